@@ -1,0 +1,1 @@
+"""Measurements of dubio beside its peers. See docs/benchmarks.md."""

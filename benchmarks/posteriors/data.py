@@ -1,0 +1,53 @@
+"""Reads posteriordb's data into the arguments that all three sets of programs take."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Data = dict[str, Any]
+
+
+def _lagged(d: Data) -> Data:
+    return {"x": np.stack([d["y"][d["K"] - lag : -lag] for lag in range(1, d["K"] + 1)], 1), "y": d["y"][d["K"] :]}
+
+
+def _wells(d: Data) -> Data:
+    return {"x": np.stack([d[name] for name in ("arsenic", "dist", "assoc", "educ")], 1), "y": d["switched"]}
+
+
+FILES: dict[str, tuple[str, Callable[[Data], Data]]] = {
+    "eight_schools": ("eight_schools-eight_schools_noncentered", lambda d: {"sigma": d["sigma"], "y": d["y"]}),
+    "kidiq": ("kidiq-kidscore_momiq", lambda d: {"x": d["mom_iq"], "y": d["kid_score"]}),
+    "earnings": ("earnings-logearn_height", lambda d: {"x": d["height"], "y": np.log(d["earn"])}),
+    "diamonds": ("diamonds-diamonds", lambda d: {"x": d["X"][:, 1:] - d["X"][:, 1:].mean(0), "y": d["Y"]}),
+    "kilpisjarvi": (
+        "kilpisjarvi_mod-kilpisjarvi",
+        lambda d: {name: d[name] for name in ("x", "y", "pmualpha", "psalpha", "pmubeta", "psbeta")},
+    ),
+    "blr": ("sblrc-blr", lambda d: {"x": d["X"], "y": d["y"]}),
+    "ark": ("arK-arK", _lagged),
+    "garch": ("garch-garch11", lambda d: {"y": d["y"], "sigma1": d["sigma1"]}),
+    "gauss_mix": ("low_dim_gauss_mix-low_dim_gauss_mix", lambda d: {"y": d["y"]}),
+    "gp_regr": ("gp_pois_regr-gp_regr", lambda d: {"x": d["x"], "y": d["y"]}),
+    "gp_pois_regr": ("gp_pois_regr-gp_pois_regr", lambda d: {"x": d["x"], "k": d["k"]}),
+    "radon": (
+        "radon_mn",
+        lambda d: {"county": d["county_idx"].astype(int) - 1, "floor": d["floor_measure"], "y": d["log_radon"]},
+    ),
+    "wells": ("wells", _wells),
+}
+
+
+def load(folder: Path, name: str) -> tuple[Data, Data]:
+    """The program's keyword arguments, and the reference summaries under our 0-based labels, if there are any."""
+    file, prepare = FILES[name]
+    contents = json.loads((folder / "posteriordb" / f"{file}.json").read_text(encoding="utf-8"))
+    data = {key: np.array(value, float) if isinstance(value, list) else value for key, value in contents["data"].items()}
+    reference = {}
+    for label, summary in contents.get("reference", {}).items():
+        site, _, index = label.rstrip("]").partition("[")
+        reference[f"{site}[{int(index) - 1}]" if index else site] = summary
+    return prepare(data), reference

@@ -1,0 +1,50 @@
+"""Decisions under uncertainty: data becomes a posterior, and the posterior decides.
+
+Names load on first use, so that `import dubio` does not pay for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dubio.core.errors import ConvergenceWarning, InputError, SpaceExhausted
+
+if TYPE_CHECKING:
+    from dubio import agents, inference, models
+    from dubio._loading import load
+    from dubio.core.posterior import Posterior
+    from dubio.inference import Trace, fit, sample
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConvergenceWarning",
+    "InputError",
+    "Posterior",
+    "SpaceExhausted",
+    "Trace",
+    "agents",
+    "fit",
+    "inference",
+    "load",
+    "models",
+    "sample",
+]
+
+_HOMES = {
+    "Posterior": "dubio.core.posterior",
+    "Trace": "dubio.inference",
+    "fit": "dubio.inference",
+    "load": "dubio._loading",
+    "sample": "dubio.inference",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in __all__:
+        return import_module(f"dubio.{name}")
+    raise AttributeError(f"module 'dubio' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,162 @@
+"""A small writer of LLVM assembly, for values that are one float64 or a vector of them."""
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+
+
+def typed(element: str, width: int) -> str:
+    return element if width == 1 else f"<{width} x {element}>"
+
+
+@dataclass(frozen=True)
+class Value:
+    """A register or a literal. Arithmetic on it writes instructions."""
+
+    code: "Assembly"
+    name: str
+    width: int
+    element: str = "double"
+
+    @property
+    def type(self) -> str:
+        return typed(self.element, self.width)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def like(self, other: "Value | float") -> "Value":
+        return other if isinstance(other, Value) else self.code.literal(other, self.width, self.element)
+
+    def binary(self, instruction: str, other: "Value | float") -> "Value":
+        element = "i1" if "cmp" in instruction else self.element
+        return self.code.value(f"{instruction} {self}, {self.like(other).name}", self.width, element)
+
+    def convert(self, instruction: str, element: str) -> "Value":
+        return self.code.value(f"{instruction} {self} to {typed(element, self.width)}", self.width, element)
+
+    def select(self, if_true: "Value | float", if_false: "Value | float") -> "Value":
+        """This truth value's choice between two others."""
+        kind = next((v for v in (if_true, if_false) if isinstance(v, Value)), Value(self.code, "", self.width))
+        return self.code.value(f"select {self}, {kind.like(if_true)}, {kind.like(if_false)}", self.width, kind.element)
+
+    def lanes(self) -> list["Value"]:
+        if self.width == 1:
+            return [self]
+        return [self.code.value(f"extractelement {self}, i32 {lane}", 1, self.element) for lane in range(self.width)]
+
+    def spread(self, width: int) -> "Value":
+        """This scalar in every lane."""
+        return self.code.vector([self] * width)
+
+    # Fusing a product into a sum is the only liberty taken, so infinities and NaNs keep their meaning.
+    def __add__(self, other: "Value | float") -> "Value":
+        return self.binary("fadd contract" if self.element == "double" else "add", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self.binary("fsub contract" if self.element == "double" else "sub", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self.binary("fmul contract" if self.element == "double" else "mul", other)
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self.binary("fdiv", other)
+
+    def __lt__(self, other: "Value | float") -> "Value":
+        return self.binary("fcmp olt", other)
+
+    def __gt__(self, other: "Value | float") -> "Value":
+        return self.binary("fcmp ogt", other)
+
+
+class Assembly:
+    """The body of one function."""
+
+    def __init__(self) -> None:
+        self.declarations: dict[str, None] = {}
+        self._variables: list[str] = []
+        self._lines: list[str] = []
+        self._numbers = count()
+
+    def text(self, signature: str) -> str:
+        body = "\n".join([*self._variables, *self._lines, "ret void"])
+        return "\n".join([*self.declarations, f"define void {signature} nounwind {{", "entry:", body, "}"])
+
+    def line(self, text: str) -> None:
+        self._lines.append(text)
+
+    def value(self, instruction: str, width: int = 1, element: str = "double") -> Value:
+        name = f"%v{next(self._numbers)}"
+        self.line(f"{name} = {instruction}")
+        return Value(self, name, width, element)
+
+    def literal(self, number: float, width: int = 1, element: str = "double") -> Value:
+        text = f"0x{struct.pack('>d', number).hex().upper()}" if element == "double" else str(int(number))
+        return Value(self, text if width == 1 else f"splat ({element} {text})", width, element)
+
+    def vector(self, lanes: Sequence[Value]) -> Value:
+        width, element = len(lanes), lanes[0].element
+        if width == 1:
+            return lanes[0]
+        result = Value(self, "poison", width, element)
+        uniform = all(lane is lanes[0] for lane in lanes)
+        for position, lane in enumerate(lanes[:1] if uniform else lanes):
+            result = self.value(f"insertelement {result}, {lane}, i32 {position}", width, element)
+        if uniform:
+            mask = f"<{width} x i32> zeroinitializer"
+            result = self.value(f"shufflevector {result}, {result.type} poison, {mask}", width, element)
+        return result
+
+    def variable(self, initial: Value) -> Value:
+        """A pointer to a local variable, which the optimiser turns into a register."""
+        pointer = Value(self, f"%v{next(self._numbers)}", 1, "ptr")
+        self._variables.append(f"{pointer.name} = alloca {initial.type}")
+        self.store(initial, pointer)
+        return pointer
+
+    def offset(self, pointer: Value, elements: Value | int) -> Value:
+        index = elements if isinstance(elements, Value) else f"i64 {elements}"
+        return self.value(f"getelementptr inbounds double, {pointer}, {index}", 1, "ptr")
+
+    def load(self, pointer: Value, width: int = 1, element: str = "double") -> Value:
+        return self.value(f"load {typed(element, width)}, {pointer}, align 8", width, element)
+
+    def store(self, value: Value, pointer: Value) -> None:
+        self.line(f"store {value}, {pointer}, align 8")
+
+    def call(self, name: str, *args: Value) -> Value:
+        """A function without side effects, whose result has the type of its last argument."""
+        result = args[-1]
+        self.declarations[f"declare {result.type} @{name}({', '.join(a.type for a in args)}) nounwind readnone"] = None
+        return self.value(f"call {result.type} @{name}({', '.join(map(str, args))})", result.width, result.element)
+
+    def intrinsic(self, name: str, x: Value) -> Value:
+        return self.call(f"llvm.{name}.{'f64' if x.width == 1 else f'v{x.width}f64'}", x)
+
+    def procedure(self, name: str, *args: Value) -> None:
+        self.declarations[f"declare void @{name}({', '.join(arg.type for arg in args)}) nounwind"] = None
+        self.line(f"call void @{name}({', '.join(map(str, args))})")
+
+    @contextmanager
+    def loop(self, stop: int, step: int = 1) -> Iterator[Value]:
+        """Runs the body at least once, for 0, step, ... below `stop`."""
+        counter, label = self.variable(self.literal(0, 1, "i64")), f"loop{next(self._numbers)}"
+        self.line(f"br label %{label}\n{label}:")
+        index = self.load(counter, 1, "i64")
+        yield index
+        following = index.binary("add nuw nsw", step)
+        self.store(following, counter)
+        self.line(f"br {following.binary('icmp slt', stop)}, label %{label}, label %{label}.end\n{label}.end:")
+
+    def unless_any(self, usual: Value, exceptional: Value, rare: Callable[[], Value]) -> Value:
+        """`usual`, except in the `exceptional` lanes. `rare` is computed only if there is such a lane."""
+        result, label = self.variable(usual), f"rare{next(self._numbers)}"
+        flags = exceptional
+        if usual.width > 1:
+            flags = self.value(f"bitcast {exceptional} to i{usual.width}", 1, f"i{usual.width}").binary("icmp ne", 0)
+        self.line(f"br {flags}, label %{label}, label %{label}.end\n{label}:")
+        self.store(exceptional.select(rare(), usual), result)
+        self.line(f"br label %{label}.end\n{label}.end:")
+        return self.load(result, usual.width)

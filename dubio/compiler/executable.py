@@ -1,0 +1,77 @@
+"""Turns graphs into machine code, through the LLVM that Numba ships, and calls it."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+
+from dubio.compiler import cache, graph, routines
+from dubio.compiler.graph import Node
+from dubio.compiler.lowering import lower
+from dubio.compiler.native import call_on_rows
+from dubio.compiler.strides import row_major
+
+Handle = tuple[int, int, int]
+_LONG_ASSEMBLY = 400_000  # characters; past this, careful instruction selection costs more than it saves
+
+
+class Executable:
+    """A native function from the concatenated inputs to the concatenated `outputs`, all flat float64."""
+
+    def __init__(self, outputs: Sequence[Node]) -> None:
+        starts = np.cumsum([0, *(node.size for node in outputs)]).tolist()
+        terms = [graph.put(n, row_major(n.shape), at) for n, at in zip(outputs, starts, strict=False) if n.size]
+        self.output_size: int = starts[-1]
+        self._lowered = lower(graph.make("accumulate", terms, (self.output_size,), "add"))
+        self.cost = self._lowered.cost
+        for name in self._lowered.routines:
+            routines.link(name)
+        self._engine = _load(self._lowered.assembly)
+        self._address = self._engine.get_function_address("entry")
+        self._threads = threading.local()
+
+    def handle(self) -> Handle:
+        """What `native.call` needs. It is valid on the calling thread, for as long as this object lives."""
+        if not hasattr(self._threads, "work"):
+            self._threads.work = np.zeros(self._lowered.work_size + 1)
+        return self._address, self._threads.work.ctypes.data, self._lowered.data.ctypes.data
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        """The outputs `[R, outputs]` for each row of inputs `[R, inputs]`."""
+        outputs = np.empty((len(rows), self.output_size))
+        call_on_rows(self.handle(), np.ascontiguousarray(rows, np.float64), outputs)
+        return outputs
+
+
+@lru_cache(maxsize=64)
+def _load(assembly: str) -> Any:
+    with global_compiler_lock:  # LLVM's global context is shared with Numba
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        processor = {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
+        target = llvm.Target.from_triple(llvm.get_process_triple())
+        machine = target.create_target_machine(**processor, opt=1 if len(assembly) > _LONG_ASSEMBLY else 2, jit=True)
+        key = repr((llvm.llvm_version_info, machine.triple, processor, assembly))
+        if (code := cache.fetch(key)) is None:
+            code = _machine_code(assembly, machine)
+            cache.keep(key, code)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine
+
+
+def _machine_code(assembly: str, machine: Any) -> bytes:
+    module = llvm.parse_assembly(assembly)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    # The loops are already fused and vectorised, so a few clean-up passes are enough.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    return bytes(machine.emit_object(module))

@@ -1,0 +1,164 @@
+"""Array functions written in the graph's few primitives."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from dubio.compiler import graph
+from dubio.compiler.graph import Node, Operand, pointwise
+from dubio.compiler.least_squares import compressed
+from dubio.compiler.strides import Shape, row_major
+
+exp, log, log1p, sqrt, square, where = (
+    partial(pointwise, op) for op in ("exp", "log", "log1p", "sqrt", "square", "where")
+)
+less, at_most, equal = (partial(pointwise, op) for op in ("lt", "le", "eq"))
+_BLAS_FROM = 12  # below this length on any side, fused loops beat a library call
+
+
+def maximum(a: Operand, b: Operand) -> Node:
+    """NaN in either argument gives NaN."""
+    return where(less(a, b), b, where(equal(b, b), a, b))
+
+
+def minimum(a: Operand, b: Operand) -> Node:
+    return where(less(b, a), b, where(equal(b, b), a, b))
+
+
+def sign(x: Node) -> Node:
+    return less(0, x) - less(x, 0)
+
+
+def _decay(x: Node) -> Node:
+    return exp(-pointwise("abs", x))
+
+
+def softplus(x: Node) -> Node:
+    return pointwise("softplus", x, _decay(x))
+
+
+def sigmoid(x: Node) -> Node:
+    return pointwise("sigmoid", x, _decay(x))
+
+
+def log_sigmoid(x: Node) -> Node:
+    return -pointwise("softplus", -x, _decay(x))
+
+
+def power(x: Operand, exponent: Operand) -> Node:
+    x, exponent = graph.lift(x), graph.lift(exponent)
+    if (base := graph.access(exponent)[0]).op == "constant" and base.size == 1:
+        x = graph.broadcast(x, np.broadcast_shapes(x.shape, exponent.shape))
+        number = base.detail.item()
+        if number in (0.5, 1):
+            return x if number == 1 else sqrt(x)
+        if number in range(2, 9):
+            return square(power(x, number // 2)) * (x if number % 2 else 1)
+        if -number == 0.5 or -number in range(1, 9):
+            return 1 / power(x, -number)
+    return pointwise("pow", x, exponent)
+
+
+def _reduced(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def total(x: Node, axes: Sequence[int]) -> Node:
+    """The sum over `axes`, which stay with length 1. Whatever does not vary along them moves outside the sum."""
+    axes = [axis for axis in axes if x.shape[axis] != 1]
+    shape = _reduced(x.shape, axes)
+    if not axes or x.size == 0:
+        return x if not axes else graph.constant(np.zeros(shape))
+    if idle := [axis for axis in axes if graph.uniform_along(x, [axis])]:
+        return total(graph.first(x, idle), axes) * math.prod(x.shape[axis] for axis in idle)
+    base, strides, _ = graph.access(x)
+    if base is not x and math.prod(shape) == 1 and base.size == x.size and strides == row_major(x.shape):
+        return graph.reshape(total(base, range(len(base.shape))), shape)
+    if x.op == "neg":
+        return -total(x.args[0], axes)
+    if x.op in ("add", "sub") and any(graph.uniform_along(a, axes) or graph.known(a) is not None for a in x.args):
+        return pointwise(x.op, *(total(arg, axes) for arg in x.args))
+    if x.op == "mul":
+        for factor, rest in (x.args, x.args[::-1]):
+            if graph.uniform_along(factor, axes):
+                return graph.first(factor, axes) * total(rest, axes)
+    if math.prod(shape) == 1 and (short := compressed(x)) is not None:
+        return graph.accumulate([graph.put(short, [0])], shape)
+    return graph.accumulate([graph.put(x, row_major(shape))], shape)
+
+
+def greatest(x: Node, axes: Sequence[int]) -> Node:
+    shape = _reduced(x.shape, axes)
+    return graph.accumulate([graph.put(x, row_major(shape))], shape, "max")
+
+
+def logsumexp(x: Node, axes: Sequence[int]) -> Node:
+    peak = greatest(x, axes)
+    peak = pointwise("stop_gradient", where(less(pointwise("abs", peak), math.inf), peak, 0))
+    return log(total(exp(x - peak), axes)) + peak
+
+
+def transpose(x: Node) -> Node:
+    rank = len(x.shape)
+    return graph.permute(x, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def flip(x: Node, axes: Sequence[int]) -> Node:
+    strides = list(row_major(x.shape))
+    offset = sum((x.shape[axis] - 1) * strides[axis] for axis in axes)
+    for axis in axes:
+        strides[axis] *= -1
+    return graph.view(x, x.shape, strides, offset)
+
+
+def slices(x: Node, axis: int) -> list[Node]:
+    """The slices along `axis`, which stays with length 1."""
+    strides = row_major(x.shape)
+    return [graph.view(x, _reduced(x.shape, [axis]), strides, at * strides[axis]) for at in range(x.shape[axis])]
+
+
+def concatenate(parts: Sequence[Node], axis: int) -> Node:
+    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
+    strides = row_major(shape)
+    starts = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist()
+    terms = [graph.put(part, strides, start * strides[axis]) for part, start in zip(parts, starts, strict=False)]
+    return graph.accumulate(terms, shape)
+
+
+def _routine(name: str, args: Sequence[Node], shape: Shape, *sizes: int) -> Node:
+    return graph.make("routine", [graph.contiguous(arg) for arg in args], shape, (name, sizes))
+
+
+def cumsum(x: Node, axis: int) -> Node:
+    if not x.shape or x.shape[axis] <= 1:
+        return x
+    sizes = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    return _routine("cumsum", [x], x.shape, *sizes, axis)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """`[..., I, K]` times `[..., K, J]`, with equal leading axes."""
+    *batch, rows, inner = a.shape
+    columns = b.shape[-1]
+    if min(rows, inner, columns) >= _BLAS_FROM:
+        return _routine("matmul", [a, b], (*batch, rows, columns), math.prod(batch), rows, inner, columns)
+    products = graph.reshape(a, (*batch, rows, inner, 1)) * graph.reshape(b, (*batch, 1, inner, columns))
+    return graph.reshape(total(products, [len(batch) + 1]), (*batch, rows, columns))
+
+
+def lower_triangle(x: Node) -> Node:
+    return where(graph.constant(np.tri(x.shape[-1])), x, 0)
+
+
+def cholesky(a: Node) -> Node:
+    """The lower factor, from the lower triangle of `a`; NaN if that is not positive definite."""
+    return _routine("cholesky", [a], a.shape, math.prod(a.shape[:-2]), a.shape[-1])
+
+
+def solve_triangular(a: Node, b: Node, *, transposed: bool = False) -> Node:
+    """`L^-1 b`, or `L^-T b`, where `L` is the lower triangle of `a`."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = graph.broadcast(a, batch + a.shape[-2:]), graph.broadcast(b, batch + b.shape[-2:])
+    return _routine("solve", [a, b], b.shape, math.prod(batch), *b.shape[-2:], int(transposed))

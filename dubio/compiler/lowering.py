@@ -1,0 +1,228 @@
+"""Writes a schedule as one LLVM function: `entry(inputs, outputs, work, data)`, all pointers to float64.
+
+Constants go in `data` rather than in the code, so the same code serves other data of the same shapes.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from dubio.compiler import graph
+from dubio.compiler.assembly import Assembly, Value
+from dubio.compiler.elementary import INSTRUCTIONS, greater_or_nan
+from dubio.compiler.graph import Node
+from dubio.compiler.schedule import Loop, Statement, is_elementwise_use, schedule, vector_axis
+from dubio.compiler.strides import Shape, axis_steps, row_major
+
+LANES = 8
+_COMBINE: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
+    "add": (Value.__add__, 0.0),
+    "max": (greater_or_nan, -math.inf),
+}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    assembly: str
+    data: np.ndarray
+    work_size: int
+    routines: frozenset[str]
+    cost: int  # roughly the arithmetic in one call
+
+
+def lower(output: Node) -> Lowered:
+    """`output` is the accumulation that fills the function's outputs."""
+    function = _Function(output)
+    for loop in function.schedule.loops:
+        function.write(loop)
+    pointers = ", ".join(f"ptr noalias %{name}" for name in ("inputs", "outputs", "work", "data"))
+    nodes = [statement.node for loop in function.schedule.loops for statement in loop.statements]
+    return Lowered(
+        function.code.text(f"@entry({pointers})"),
+        np.concatenate([np.zeros(0), *function.data]),
+        function.work_size,
+        frozenset(node.detail[0] for node in nodes if node.op == "routine"),
+        sum(node.size for node in nodes),
+    )
+
+
+class _Function:
+    """Where every array lives, and the loops around their statements."""
+
+    def __init__(self, output: Node) -> None:
+        self.code, self.schedule = Assembly(), schedule(output)
+        self.scalars: dict[Node, Value] = {}
+        self.data: list[np.ndarray] = []
+        self._data_size = self.work_size = 0
+        self._constants: dict[object, int] = {}
+        self._cleared: set[Node] = set()
+        self._starts = {output: ("outputs", 0)}
+        for array in self.schedule.stored:
+            if array is not output:
+                self._starts[array] = ("work", self.work_size)
+                self.work_size += array.size + (-array.size % LANES if array.size > 1 else 0)
+
+    def pointer(self, array: Node, offset: int = 0) -> Value:
+        if array.op == "constant":
+            return self.embed(array, array.detail)
+        name, start = ("inputs", array.detail) if array.op == "input" else self._starts[array]
+        return self.code.offset(Value(self.code, f"%{name}", 1, "ptr"), start + offset)
+
+    def embed(self, key: object, values: np.ndarray) -> Value:
+        if key not in self._constants:
+            self._constants[key] = self._data_size
+            self.data.append(np.ascontiguousarray(values).reshape(-1).view(np.float64))
+            self._data_size += values.size
+        return self.code.offset(Value(self.code, "%data", 1, "ptr"), self._constants[key])
+
+    def locate(self, array: Node, shape: Shape, strides: Shape, offset: int) -> tuple[Value, Shape]:
+        """The start and the strides, over the loop's axes, of an access to `array` as it is really laid out."""
+        if (layout := self.schedule.stored.get(array)) is not None:
+            steps = axis_steps(array.shape, shape, strides, offset) or []
+            offset, *moves = (sum(a * b for a, b in zip(step, layout, strict=True)) for step in steps)
+            strides = tuple(moves)
+        return self.pointer(array, offset), tuple(s for s, size in zip(strides, shape, strict=True) if size > 1)
+
+    def write(self, loop: Loop) -> None:
+        for _, target in loop.statements:
+            if target is not None and target not in self._cleared:
+                self._clear(target)
+        if not loop.domain:
+            _Body(self, {}, 0, 1, {}).write(loop)
+            return
+        axis = vector_axis(loop.domain)
+        whole, rest = loop.domain[axis] - loop.domain[axis] % LANES, loop.domain[axis] % LANES
+        with ExitStack() as nest:
+            outer = {a: nest.enter_context(self.code.loop(size)) for a, size in enumerate(loop.domain) if a != axis}
+            if whole:
+                # Sums along the vector axis stay in registers until the loop ends.
+                sums = {
+                    statement: self.code.variable(self.code.literal(_COMBINE[statement.target.detail][1], LANES))
+                    for statement in loop.statements
+                    if statement.target is not None and _reduces(statement.node, axis)
+                }
+                with self.code.loop(whole, LANES) as index:
+                    _Body(self, {**outer, axis: index}, axis, LANES, sums).write(loop)
+                for statement, partial in sums.items():
+                    _Body(self, outer, axis, LANES, {}).add_term(statement, self.code.load(partial, LANES))
+            if rest:
+                _Body(self, {**outer, axis: self.code.literal(whole, 1, "i64")}, axis, rest, {}).write(loop)
+
+    def _clear(self, target: Node) -> None:
+        self._cleared.add(target)
+        empty, start, rest = _COMBINE[target.detail][1], self.pointer(target), target.size % LANES
+        if target.size >= LANES:
+            with self.code.loop(target.size - rest, LANES) as index:
+                self.code.store(self.code.literal(empty, LANES), self.code.offset(start, index))
+        if rest:
+            self.code.store(self.code.literal(empty, rest), self.code.offset(start, target.size - rest))
+
+
+def _reduces(term: Node, axis: int) -> bool:
+    return term.op == "put" and [s for s, size in zip(term.detail[0], term.shape, strict=True) if size > 1][axis] == 0
+
+
+class _Body:
+    """One pass over a loop's statements, for `width` neighbouring positions along `axis`."""
+
+    def __init__(
+        self, function: _Function, indices: dict[int, Value], axis: int, width: int, sums: dict[Statement, Value]
+    ) -> None:
+        self._function, self._code = function, function.code
+        self._indices, self._axis, self._width, self._sums = indices, axis, width, sums
+        self._values: dict[Node, Value] = {} if indices else function.scalars
+
+    def write(self, loop: Loop) -> None:
+        for statement in loop.statements:
+            node = statement.node
+            if statement.target is not None:
+                self.add_term(statement, self._read(node, node.args[0]))
+            elif node.op == "routine":
+                arrays = [self._function.pointer(array) for array in (node, node.args[0], node.args[-1])]
+                sizes = [self._code.literal(size, 1, "i64") for size in (*node.detail[1], 0, 0)[:4]]
+                self._code.procedure(f"dubio_{node.detail[0]}", *arrays, *sizes)
+            else:
+                self._values[node] = self._compute(node)
+                if node in self._function.schedule.stored:
+                    place = self._function.locate(node, node.shape, row_major(node.shape), 0)
+                    self._update(*self._address(*place), self._values[node], None)
+
+    def add_term(self, statement: Statement, value: Value) -> None:
+        term, target = statement
+        assert target is not None
+        combine = _COMBINE[target.detail][0]
+        if statement in self._sums:
+            self._update(self._sums[statement], 1, value, combine)
+        elif term.op == "put":
+            self._update(*self._address(*self._function.locate(target, term.shape, *term.detail)), value, combine)
+        else:
+            for pointer, lane in zip(self._indexed(term, target), value.lanes(), strict=True):
+                self._update(pointer, 1, lane, combine)
+
+    def _compute(self, node: Node) -> Value:
+        if node.op == "gather":
+            return self._code.vector([self._code.load(pointer) for pointer in self._indexed(node, node.args[0])])
+        return INSTRUCTIONS[node.op](*(self._read(node, arg) for arg in node.args))
+
+    def _read(self, user: Node, arg: Node) -> Value:
+        base, strides, offset = graph.access(arg)
+        if base in self._function.scalars:
+            return self._function.scalars[base].spread(self._width)
+        if base in self._values and is_elementwise_use(user, arg):
+            return self._values[base]
+        if base.op == "constant":
+            return self._load(*self._constant(arg, "double"))
+        return self._load(*self._address(*self._function.locate(base, arg.shape, strides, offset)))
+
+    def _constant(self, node: Node, element: str) -> tuple[Value, int]:
+        """Constants are laid out to suit the loop that reads them, so a data matrix is transposed once."""
+        values = np.squeeze(np.asarray(graph.known(node)))
+        values = values[(..., *(slice(None if stride else 1) for stride in values.strides))]
+        order = sorted(range(values.ndim), key=lambda axis: axis == self._axis)
+        arranged = np.transpose(values, order)
+        walk = tuple(step for step in zip(arranged.shape, arranged.strides, strict=True) if step[0] > 1)
+        key = (graph.access(node)[0], element, walk)
+        start = self._function.embed(key, arranged if element == "double" else arranged.astype(np.int64))
+        strides = row_major(arranged.shape)
+        return self._address(start, tuple(strides[order.index(axis)] for axis in range(values.ndim)))
+
+    def _indexed(self, node: Node, array: Node) -> list[Value]:
+        """A pointer into `array` for each lane of the node's index."""
+        if graph.known(node.args[1]) is not None:
+            first, stride = self._constant(node.args[1], "i64")
+            places = [self._code.load(self._code.offset(first, i * stride), 1, "i64") for i in range(self._width)]
+        else:
+            # An index computed at run time must not be able to leave its array.
+            index = self._read(node, node.args[1])
+            index = (index > 0).select(index, 0)
+            places = (index < array.size).select(index, array.size - 1).convert("fptosi", "i64").lanes()
+        start = self._function.pointer(array)
+        return [self._code.offset(start, place) for place in places]
+
+    def _address(self, start: Value, strides: Shape) -> tuple[Value, int]:
+        """The pointer for the first lane, and the distance from lane to lane."""
+        for axis, index in self._indices.items():
+            if strides[axis]:
+                start = self._code.offset(start, index * strides[axis])
+        return start, strides[self._axis] if strides else 0
+
+    def _load(self, pointer: Value, stride: int) -> Value:
+        if stride in (0, 1):
+            return self._code.load(pointer, self._width) if stride else self._code.load(pointer).spread(self._width)
+        return self._code.vector([self._code.load(self._code.offset(pointer, i * stride)) for i in range(self._width)])
+
+    def _update(self, pointer: Value, stride: int, value: Value, combine: Callable[..., Value] | None) -> None:
+        if stride == 1 or value.width == 1:
+            self._code.store(combine(self._code.load(pointer, value.width), value) if combine else value, pointer)
+        elif stride == 0 and combine is not None:
+            lanes = value.lanes()
+            while len(lanes) > 1:  # pairwise, because a chain of additions would wait on itself
+                lanes = [reduce(combine, lanes[start : start + 2]) for start in range(0, len(lanes), 2)]
+            self._update(pointer, 1, lanes[0], combine)
+        else:
+            for position, lane in enumerate(value.lanes()):
+                self._update(self._code.offset(pointer, position * stride), 1, lane, combine)

@@ -1,0 +1,89 @@
+"""Hand-written inner loops, compiled by Numba, and their way of calling compiled functions."""
+
+import inspect
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import serialize, types
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
+from numba.extending import intrinsic
+
+from dubio.compiler import cache
+from dubio.core.progress import note
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
+
+
+class CheckedCache(NullCache):
+    """Numba's own cache raises on a damaged file, and misses changes to callees in other files."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def _key(self, signature: Any, codegen: Any) -> str:
+        used = [self._function, *(getattr(value, "py_func", None) for value in self._function.__globals__.values())]
+        files = sorted({__file__, *(inspect.getfile(function) for function in used if inspect.isfunction(function))})
+        sources = [Path(file).read_text(encoding="utf-8") for file in files]
+        versions = (sys.version, numba.__version__, codegen.magic_tuple())
+        return repr((self._function.__qualname__, str(signature), versions, sources))
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if (entry := cache.fetch(self._key(signature, context.codegen()))) is None:
+            note("compiling dubio's native loops; this happens once on each machine")
+            return None
+        rtsys.initialize(context)
+        return CompileResult._rebuild(context, *pickle.loads(entry))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        cache.keep(self._key(signature, result.codegen), serialize.dumps(result._reduce()))
+
+
+def native(function: Callable[..., Any]) -> Any:
+    """Compile on first use, release the GIL, and cache on disk. Sums may be reordered; NaN keeps its meaning."""
+    compiled = numba.njit(**_OPTIONS)(function)
+    compiled._cache = CheckedCache(function)
+    return compiled
+
+
+def inner(function: Callable[..., Any]) -> Any:
+    """For a function that only native functions call. It cannot allocate, which makes its slices free."""
+    return numba.njit(**_OPTIONS, _nrt=False, no_cpython_wrapper=True)(function)
+
+
+@intrinsic
+def call(_: Any, handle: Any, inputs: Any, outputs: Any) -> Any:
+    """Call a compiled function on two contiguous float64 arrays. `handle` comes from `Instance.handle`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = ir.DoubleType().as_pointer()
+        address, work, data = (builder.extract_value(args[0], position) for position in range(3))
+        arrays = [context.make_array(signature.args[i])(context, builder, args[i]).data for i in (1, 2)]
+        entry = builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [pointer] * 4).as_pointer())
+        builder.call(entry, [*arrays, builder.inttoptr(work, pointer), builder.inttoptr(data, pointer)])
+        return context.get_dummy_value()
+
+    return types.void(handle, inputs, outputs), generate
+
+
+@intrinsic
+def is_set(_: Any, flag: Any) -> Any:
+    """Whether another thread has set the first element of an integer array. An ordinary read could be hoisted."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load_atomic(context.make_array(flag)(context, builder, args[0]).data, "monotonic", 8)
+        return builder.icmp_signed("!=", value, value.type(0))
+
+    return types.boolean(flag), generate
+
+
+@native
+def call_on_rows(handle: Any, inputs: Any, outputs: Any) -> None:
+    for row in range(len(inputs)):
+        call(handle, inputs[row], outputs[row])

@@ -1,0 +1,67 @@
+"""Moves a choice of rows from the end of a computation to its start, so that a minibatch costs only its own rows."""
+
+from dubio.compiler import functions as f
+from dubio.compiler import graph
+from dubio.compiler.graph import Node
+from dubio.compiler.strides import Shape, axis_steps, positions, row_major
+
+
+def select_rows(node: Node, axis: int, rows: Node) -> Node:
+    """`node` at the run-time positions `rows` `[B]` along `axis`."""
+    done: dict[tuple[Node, int], Node] = {}
+
+    def shortened(shape: Shape, axis: int) -> Shape:
+        return (*shape[:axis], rows.size, *shape[axis + 1 :])
+
+    def remapped(array: Shape, along: int, steps: list[list[int]]) -> tuple[list[int], int]:
+        strides = row_major(shortened(array, along))
+        offset, *moves = (sum(a * b for a, b in zip(step, strides, strict=True)) for step in steps)
+        return moves, offset
+
+    def select(node: Node, axis: int) -> Node:
+        if (node, axis) not in done:
+            done[node, axis] = pushed(node, axis) or looked_up(node, axis)
+        return done[node, axis]
+
+    def pushed(node: Node, axis: int) -> Node | None:
+        shape, (base, strides, offset) = shortened(node.shape, axis), graph.access(node)
+        if strides[axis] == 0:
+            return graph.view(base, shape, strides, offset)
+        if node.op in graph.POINTWISE:
+            return graph.pointwise(node.op, *(select(arg, axis) for arg in node.args))
+        if node.op == "gather":
+            return graph.gather(node.args[0], select(node.args[1], axis))
+        if node.op == "routine" and node.detail[0] == "matmul" and axis == len(shape) - 2:
+            return f.matmul(select(node.args[0], axis), node.args[1])
+        if node.op == "view":
+            steps, pairs = _paired_axes(base.shape, node)
+            if axis in pairs:
+                return graph.view(select(base, pairs[axis]), shape, *remapped(base.shape, pairs[axis], steps))
+        if node.op == "accumulate" and all(term.op == "put" for term in node.args):
+            terms = []
+            for term in node.args:
+                steps, pairs = _paired_axes(node.shape, term)
+                if not (own := [mine for mine, theirs in pairs.items() if theirs == axis]):
+                    return None
+                terms.append(graph.put(select(term.args[0], own[0]), *remapped(node.shape, axis, steps)))
+            return graph.accumulate(terms, shape, node.detail)
+        return None
+
+    def looked_up(node: Node, axis: int) -> Node:
+        base, strides, offset = graph.access(node)
+        others = positions((*node.shape[:axis], 1, *node.shape[axis + 1 :]), strides, offset)
+        chosen = graph.reshape(rows, shortened((1,) * len(node.shape), axis))
+        return graph.gather(base, chosen * strides[axis] + graph.constant(others))
+
+    return select(node, axis)
+
+
+def _paired_axes(array: Shape, use: Node) -> tuple[list[list[int]], dict[int, int]]:
+    """The steps of a strided use of `array`, and which of its axes run over exactly one whole axis of the array."""
+    steps = axis_steps(array, use.shape, *use.detail) or [[]]
+    pairs = {}
+    for axis, step in enumerate(steps[1:]):
+        moved = [position for position, distance in enumerate(step) if distance]
+        if len(moved) == 1 and step[moved[0]] == 1 and array[moved[0]] == use.shape[axis]:
+            pairs[axis] = moved[0]
+    return steps, pairs

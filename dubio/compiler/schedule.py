@@ -1,0 +1,139 @@
+"""Groups a graph's work into as few loops as its dependencies allow, and decides what is stored and how."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dubio.compiler import graph
+from dubio.compiler.graph import Node
+from dubio.compiler.strides import Shape, axis_steps, row_major
+
+
+class Statement(NamedTuple):
+    """Compute `node`; or, with a `target`, add the term `node` to that accumulation."""
+
+    node: Node
+    target: Node | None = None
+
+
+@dataclass
+class Loop:
+    """Statements that run together over the elements of one shape. Scalars and routines have an empty domain."""
+
+    domain: Shape
+    statements: list[Statement] = field(default_factory=list)
+
+
+@dataclass
+class Schedule:
+    loops: list[Loop]
+    stored: dict[Node, Shape | None]  # the arrays kept in memory, with their strides; None means row-major
+
+
+def domain_of(node: Node) -> Shape:
+    return () if node.op == "routine" else tuple(size for size in node.shape if size > 1)
+
+
+def vector_axis(shape: Shape) -> int:
+    """The axis that the innermost, vectorised loop runs along: the longest, and the last of equals."""
+    return max(range(len(shape)), key=lambda axis: (shape[axis], axis))
+
+
+def addressed_whole(node: Node) -> tuple[Node, ...]:
+    """The arguments that `node` addresses as whole arrays rather than element by element."""
+    return node.args if node.op == "routine" else node.args[:1] if node.op == "gather" else ()
+
+
+def is_elementwise_use(node: Node, arg: Node) -> bool:
+    """Whether each element of `node` needs only the same element of a computed `arg`, so that one loop can do both."""
+    base, strides, _ = graph.access(arg)
+    if base.op in ("input", "constant", "accumulate", "routine") or arg in addressed_whole(node):
+        return False
+    return domain_of(base) == domain_of(node) and strides == row_major(arg.shape)
+
+
+def schedule(output: Node) -> Schedule:
+    statements = []
+    for node in graph.in_order([output]):
+        if node.op == "accumulate":
+            statements += [Statement(term, node) for term in node.args]
+        elif node.op not in ("input", "constant", "view", "put", "put_at"):
+            statements.append(Statement(node))
+    loops = _fuse(statements)
+    return Schedule(loops, _layouts(loops, output))
+
+
+def _fuse(statements: list[Statement]) -> list[Loop]:
+    """Small loops go first, so that each long loop finds as much of its work ready as possible."""
+    unfinished: dict[Node, int] = defaultdict(int)
+    for statement in statements:
+        unfinished[statement.target or statement.node] += 1
+    # Who waits for each array: within the loop that computes it, or only after that loop.
+    within: dict[Node, list[int]] = defaultdict(list)
+    after: dict[Node, list[int]] = defaultdict(list)
+    waiting = [0] * len(statements)
+    ready: dict[Shape, list[Statement]] = defaultdict(list)
+    for number, statement in enumerate(statements):
+        for arg in statement.node.args:
+            if (base := graph.access(arg)[0]) in unfinished:
+                (within if is_elementwise_use(statement.node, arg) else after)[base].append(number)
+                waiting[number] += 1
+        if not waiting[number]:
+            ready[domain_of(statement.node)].append(statement)
+
+    def release(numbers: list[int]) -> None:
+        for number in numbers:
+            waiting[number] -= 1
+            if not waiting[number]:
+                ready[domain_of(statements[number].node)].append(statements[number])
+
+    loops = []
+    while ready:
+        domain = min(ready, key=math.prod)
+        for statement in ready[domain]:  # the list grows as its own statements release others
+            if statement.target is None:
+                release(within[statement.node])
+        loops.append(Loop(domain, ready.pop(domain)))
+        for statement in loops[-1].statements:
+            array = statement.target or statement.node
+            unfinished[array] -= 1
+            if not unfinished[array]:
+                release(after[array])
+    return loops
+
+
+def _layouts(loops: list[Loop], output: Node) -> dict[Node, Shape | None]:
+    home = {statement.node: loop for loop in loops for statement in loop.statements}
+    stored: dict[Node, Shape | None] = {output: None}
+
+    def keep(array: Node, shape: Shape | None = None, strides: Shape = (), offset: int = 0) -> None:
+        """Store `array` with its longest axis innermost, unless some use needs it row-major."""
+        movable = shape is not None and len(domain_of(array)) > 1 and array.op != "routine"
+        if movable and axis_steps(array.shape, shape, strides, offset) is not None:
+            stored.setdefault(array, longest_axis_last(array.shape))
+        else:
+            stored[array] = None
+
+    for loop in loops:
+        for node, target in loop.statements:
+            if target is not None:
+                keep(target, *((node.shape, *node.detail) if node.op == "put" else ()))
+            elif node.op == "routine":
+                keep(node)
+            for arg in node.args:
+                base, strides, offset = graph.access(arg)
+                if base.op in ("input", "constant"):
+                    continue
+                if arg in addressed_whole(node):
+                    keep(base)
+                elif base.size > 1 and not (is_elementwise_use(node, arg) and home[base] is loop):
+                    keep(base, arg.shape, strides, offset)
+    return stored
+
+
+def longest_axis_last(shape: Shape) -> Shape:
+    inner = vector_axis(shape)
+    order = [axis for axis in range(len(shape)) if axis != inner] + [inner]
+    strides = row_major(tuple(shape[axis] for axis in order))
+    return tuple(strides[order.index(axis)] for axis in range(len(shape)))

@@ -1,0 +1,1 @@
+"""What every layer shares: protocols, predictives, scaling, randomness, storage and errors. Private."""

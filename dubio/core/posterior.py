@@ -1,0 +1,190 @@
+"""The posterior as users see it: their units, their shapes and their column names around the fitted beliefs."""
+
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubio.core import storage
+from dubio.core.arrays import as_rows, as_targets, as_tensor, by_name, require_paired
+from dubio.core.errors import InputError, Unavailable, counted
+from dubio.core.predictive import ClassPredictive, GaussianMixture
+from dubio.core.protocols import Belief, Conjugate, Functions, Linear, Method, Model
+from dubio.core.randomness import torch_stream
+from dubio.core.records import Record
+from dubio.core.scaling import Scaling
+from dubio.core.settings import Count, checked
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Record, kind="part"):
+    """The belief about one or more neighbouring target columns, with the units that it works in."""
+
+    belief: Belief
+    scaling: Scaling
+
+
+@dataclass(frozen=True)
+class Layout(Record, kind="layout"):
+    """How the user's `x` and `y` were laid out."""
+
+    inputs: int
+    input_names: tuple[str, ...] | None
+    target_names: tuple[str, ...] | None
+    flat_target: bool
+    classes: tuple[Any, ...] | None
+
+    def rows(self, x: Any, *, differentiable: bool = False) -> Tensor:
+        rows = as_rows(by_name(x, self.input_names, "x"), "x", differentiable=differentiable)
+        self.require_width(rows)
+        return rows
+
+    def require_width(self, x: Tensor) -> None:
+        if x.shape[-1] != self.inputs:
+            hint = "; a flat x is one column, so write a single row as [[...]]" if x.shape[-1] == 1 else ""
+            raise InputError(f"x has {counted(x.shape[-1], 'column')}, but the model has {self.inputs}{hint}")
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Weights on the user's columns: `mean` `[P]` and `covariance` `[P, P]`, after an axis `[M]` of several targets."""
+
+    mean: Tensor
+    covariance: Tensor
+
+
+class Draws:
+    """S functions drawn from a posterior. They are the same at every call, and differentiable in `x`."""
+
+    def __init__(self, count: int, parts: list[tuple[Functions, Scaling]], layout: Layout) -> None:
+        self._count, self._parts, self._layout = count, parts, layout
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __call__(self, x: Any) -> Tensor:
+        """Noise-free values `[S, N]` or `[S, N, M]`, at shared points `[N, D]` or at each draw's own `[S, N, D]`.
+
+        A classifier's values are its class probabilities `[S, N, C]`.
+        """
+        return self._shaped(self._evaluate(self._points(x))[0])
+
+    def noise_variance(self, x: Any) -> Tensor:
+        """The variance of an observation around each draw, in the shape of the values."""
+        values, noise = self._evaluate(self._points(x))
+        return self._shaped(noise.expand_as(values))
+
+    def _evaluate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Unchecked, for inner loops: `[S or 1, N, D]` to values `[S, N, L]` and noise that broadcasts to them."""
+        results = []
+        for functions, scaling in self._parts:
+            values, noise = functions(scaling.x.to_model(x))
+            results.append((scaling.y.to_user(values), noise * scaling.y.scale**2))
+        if len(results) == 1:
+            return results[0]
+        noises = [noise.expand_as(values) for values, noise in results]
+        return torch.cat([values for values, _ in results], -1), torch.cat(noises, -1)
+
+    def _points(self, x: Any) -> Tensor:
+        if getattr(x, "ndim", None) != 3:
+            return self._layout.rows(x, differentiable=True)[None]
+        points = as_tensor(x, "x", differentiable=True)
+        self._layout.require_width(points)
+        if len(points) not in (1, self._count):
+            raise InputError(f"x holds points for {len(points)} draws, but there are {self._count}")
+        return points
+
+    def _shaped(self, values: Tensor) -> Tensor:
+        return values[..., 0] if self._layout.flat_target and self._layout.classes is None else values
+
+    def __repr__(self) -> str:
+        return f"Draws({counted(self._count, 'function')})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior(Record, kind="posterior"):
+    """What is believed after the data. `dubio.fit` makes one; it is immutable, and every decision maker takes it."""
+
+    model: Model
+    method: Method
+    _parts: tuple[Part, ...]
+    _layout: Layout
+
+    def predict(self, x: Any) -> Any:
+        """The distribution of a new observation, or of the class, at each row of `x`."""
+        rows = self._layout.rows(x)
+        with torch.no_grad():
+            results = [part.belief.predict(part.scaling.x.to_model(rows)) for part in self._parts]
+        predictive = results[0]
+        if isinstance(predictive, ClassPredictive):
+            return replace(predictive, classes=self._layout.classes or tuple(range(predictive.probs.shape[1])))
+        # Only a user's own program has other likelihoods, and it is a single part in the user's units.
+        mixtures = [
+            result._rescaled(part.scaling.y.shift, part.scaling.y.scale)
+            for result, part in zip(results, self._parts, strict=True)
+            if isinstance(result, GaussianMixture)
+        ]
+        if mixtures:
+            predictive = mixtures[0] if len(mixtures) == 1 else GaussianMixture.side_by_side(mixtures)
+        return predictive._flattened() if self._layout.flat_target else predictive
+
+    def draw(self, n: int = 1, seed: int = 0) -> Draws:
+        """`n` whole functions from the posterior."""
+        n = checked(n, Count, "the number of draws")
+        parts = [
+            (part.belief.draw(n, torch_stream(seed, "draw", position)), part.scaling)
+            for position, part in enumerate(self._parts)
+        ]
+        return Draws(n, parts, self._layout)
+
+    def condition(self, x: Any, y: Any) -> "Posterior":
+        """A new posterior that has also seen these rows. Hyperparameters and scaling stay as they are."""
+        beliefs = self._offering(Conjugate, "exact update; fit again on all rows")
+        rows, targets = self._layout.rows(x), as_targets(by_name(y, self._layout.target_names, "y"))
+        require_paired(rows, targets)
+        targets = targets.reshape(len(rows), -1)
+        if targets.shape[1] != len(beliefs):
+            raise InputError(f"y has {counted(targets.shape[1], 'column')}, but the model has {len(beliefs)}")
+        parts = tuple(
+            Part(belief.condition(scaling.x.to_model(rows), scaling.y.to_model(column)), scaling)
+            for (belief, scaling), column in zip(beliefs, targets.split(1, 1), strict=True)
+        )
+        return replace(self, _parts=parts)
+
+    @property
+    def log_evidence(self) -> float:
+        """The log marginal likelihood of the targets in their own units, at the fitted hyperparameters."""
+        total = 0.0
+        for belief, scaling in self._offering(Conjugate, "exact evidence"):
+            evidence, rows = belief.log_evidence()
+            total += evidence - rows * float(scaling.y.scale.log())
+        return total
+
+    @property
+    def weights(self) -> Weights:
+        """A linear model's weights. The intercept, if there is one, comes first."""
+        moments = [belief.weights(scaling) for belief, scaling in self._offering(Linear, "weights on its columns")]
+        return Weights(*(self._per_target(field) for field in zip(*moments, strict=True)))
+
+    @property
+    def hyperparameters(self) -> dict[str, Tensor]:
+        """The fitted variances and lengthscales. Several targets add a first axis."""
+        each = [part.belief.hyperparameters(part.scaling) for part in self._parts]
+        return {name: self._per_target([values[name] for values in each]) for name in each[0]}
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file that `dubio.load` opens."""
+        storage.save(self, path)
+
+    def _per_target(self, values: Any) -> Tensor:
+        return values[0].clone() if len(values) == 1 else torch.stack(values)
+
+    def _offering(self, capability: Any, what: str) -> list[tuple[Any, Scaling]]:
+        if not all(isinstance(part.belief, capability) for part in self._parts):
+            raise Unavailable(f"{type(self.model).__name__} fitted by {type(self.method).__name__} has no {what}")
+        return [(part.belief, part.scaling) for part in self._parts]
+
+    def __repr__(self) -> str:
+        return f"Posterior(model={self.model}, method={self.method}, inputs={self._layout.inputs})"

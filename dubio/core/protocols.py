@@ -1,0 +1,108 @@
+"""What models, inference methods and their results promise to one another.
+
+S draws, K mixture components, N points, D inputs, L outputs. Everything here is in the model's scaled units and has
+its output axis; `Posterior` translates for the user. Hooks on public classes start with an underscore, because they
+are not part of the public interface.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from dubio.core.predictive import Predictive
+from dubio.core.records import Record
+from dubio.core.scaling import Scaling
+from dubio.core.settings import Settings
+
+
+class Model(Settings, ABC):
+    """What is believed before the data. A model holds no fitted state."""
+
+    _default_method: ClassVar[str]
+    _shares_outputs: ClassVar[bool] = False  # otherwise each target column gets a fit of its own
+    _classifies: ClassVar[bool] = False
+
+    def program(self, x: Tensor, y: Tensor | None = None) -> Any:
+        """The model as a plain Pyro program. It does not scale its data; its observed site is "y"."""
+        x = torch.as_tensor(x)
+        x = x.reshape(len(x), -1).to(x.dtype if x.is_floating_point() else torch.get_default_dtype())
+        y = None if y is None else torch.as_tensor(y, dtype=x.dtype)
+        return self._program(Scaling.identity(x.shape[1]), x, y)
+
+    @abstractmethod
+    def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Any:
+        """The program on data that `scaling` has been applied to; variances that the user gave are converted."""
+
+    @abstractmethod
+    def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
+        """The units in which this model wants `x` `[N, D]` and `y` `[N, L]`."""
+
+    def _holds_own_code(self) -> bool:
+        """Whether the model contains code that a file cannot hold."""
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """Complete rows in scaled units: `x` `[N, D]` and `y` `[N, L]`. Class labels are positions 0, 1, ..."""
+
+    x: Tensor
+    y: Tensor
+    scaling: Scaling
+
+
+class Functions(Protocol):
+    """S fixed, differentiable functions."""
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`[S or 1, N, D]` to values `[S, N, L]`, and each draw's noise variance, which broadcasts to them."""
+
+
+class Belief(Record, ABC):
+    """An immutable posterior over functions."""
+
+    @abstractmethod
+    def predict(self, x: Tensor) -> Predictive:
+        """The predictive at `x` `[N, D]`, with entries `[N, L]`."""
+
+    @abstractmethod
+    def draw(self, count: int, generator: torch.Generator) -> Functions: ...
+
+    def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
+        """The point estimates that the belief rests on, in the user's units."""
+        return {}
+
+
+@runtime_checkable
+class JointlyGaussian(Protocol):
+    def joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean `[..., N]` and covariance `[..., N, N]` of the one noise-free output at `x` `[..., N, D]`."""
+
+
+@runtime_checkable
+class Conjugate(Protocol):
+    def condition(self, x: Tensor, y: Tensor) -> Belief:
+        """The exact update on more rows, with the hyperparameters held."""
+
+    def log_evidence(self) -> tuple[float, int]:
+        """The log marginal likelihood, and the number of targets that it covers."""
+
+
+@runtime_checkable
+class Linear(Protocol):
+    def weights(self, scaling: Scaling) -> tuple[Tensor, Tensor]:
+        """The mean and covariance of the weights on the user's columns, the intercept first."""
+
+
+class Method(Settings, ABC):
+    """A way from model and data to a belief."""
+
+    @abstractmethod
+    def _supports(self, model: Model) -> bool: ...
+
+    @abstractmethod
+    def _fit(self, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
+        """`start` is an earlier fit of the same model to similar data, to begin the search from."""

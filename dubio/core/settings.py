@@ -1,0 +1,119 @@
+"""Settings: frozen dataclasses that check their own fields, whether built in Python or from a config table."""
+
+from dataclasses import MISSING, fields
+from functools import cache
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from dubio.core.errors import InputError, nearest
+from dubio.core.records import KINDS, Record
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool | str):
+        raise ValueError("it should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_number)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+PositiveOrInfinite = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number)]
+Discount = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+
+
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def checked(value: Any, annotation: Any, name: str) -> Any:
+    """`value` as the annotated type, or an error that names it."""
+    try:
+        return _adapter(annotation).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+        raise InputError(f"{name} cannot be {value!r}: {reason}") from None
+
+
+@cache
+def _annotations(cls: type) -> dict[str, Any]:
+    return get_type_hints(cls, include_extras=True)
+
+
+def _family(annotation: Any) -> type["Settings"] | None:
+    """The base class of the settings that a field holds, if it holds any."""
+    options = (annotation, *get_args(annotation))
+    return next((option for option in options if isinstance(option, type) and issubclass(option, Settings)), None)
+
+
+class Settings(Record):
+    """The base of every model, method, agent and task."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, annotation = getattr(self, field.name), _annotations(type(self))[field.name]
+            name = f"{type(self).__name__}: {field.name}"
+            if (family := _family(annotation)) is None:
+                object.__setattr__(self, field.name, checked(value, annotation, name))
+            elif not isinstance(value, annotation):
+                raise not_one_of(family, value, name)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def kinds_of(family: type[S]) -> dict[str, type[S]]:
+    return {kind: cls for kind, cls in KINDS.items() if issubclass(cls, family)}
+
+
+def not_one_of(family: type[Settings], value: Any, name: str) -> InputError:
+    if isinstance(value, type) and issubclass(value, family):
+        return InputError(f"{name} is the class {value.__name__}; call it: {value.__name__}()")
+    choices = ", ".join(f"{cls.__name__}()" for cls in kinds_of(family).values())
+    return InputError(f"{name} cannot be {value!r}: it should be one of {choices}")
+
+
+def from_table(table: Any, family: type[S], place: str) -> S:
+    """The member of `family` that a config table names by its `kind`. `place` locates the table in messages."""
+    kinds = kinds_of(family)
+    table = {"kind": table} if isinstance(table, str) else table
+    if not isinstance(table, dict) or "kind" not in table:
+        raise InputError(f"{place} needs a table with a key 'kind', one of {', '.join(sorted(kinds))}")
+    kind = str(table["kind"])
+    if kind not in kinds:
+        raise InputError(f"{place}: unknown kind {kind!r}; {nearest(kind, kinds)}")
+    return from_keys({key: value for key, value in table.items() if key != "kind"}, kinds[kind], place)
+
+
+def from_keys(table: dict[str, Any], cls: type[S], place: str) -> S:
+    """An instance of `cls` from a config table of its fields."""
+    known = {field.name: field for field in fields(cls)}
+    values = {}
+    for key, value in table.items():
+        if key not in known:
+            raise InputError(f"{place}: unknown key {key!r}; {nearest(key, known)}")
+        family = _family(_annotations(cls)[key])
+        values[key] = value if family is None else from_table(value, family, f"{place}, {key}")
+    for key, field in known.items():
+        if key not in values and field.default is MISSING and field.default_factory is MISSING:
+            raise InputError(f"{place}: the key {key!r} is missing")
+    try:
+        return cls(**values)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def to_table(settings: Settings) -> dict[str, Any]:
+    """The config table that rebuilds `settings`, with defaults written out. TOML has no None: those are left out."""
+    table: dict[str, Any] = {"kind": settings.kind} if hasattr(settings, "kind") else {}
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if value is not None:
+            table[field.name] = to_table(value) if isinstance(value, Settings) else value
+    return table

@@ -1,0 +1,1 @@
+"""Methods that fit a point or a simple distribution to the posterior."""

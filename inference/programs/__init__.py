@@ -1,0 +1,1 @@
+"""The one bridge from a Pyro program to a density that every generic method reads."""

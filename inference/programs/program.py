@@ -1,0 +1,102 @@
+"""A user's Pyro program with its arguments, run in float64 and on all of its data."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from pyro.poutine.subsample_messenger import SubsampleMessenger
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dubio.core.arrays import is_series, is_table
+from dubio.core.errors import InputError
+
+_NARROW = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def _as_tensors(value: Any) -> Any:
+    """Numeric arrays, tables and lists become tensors. Whole numbers stay whole, because they may be indices."""
+    if type(value) is dict:
+        return {key: _as_tensors(item) for key, item in value.items()}
+    if isinstance(value, Tensor):
+        return value.detach().double() if value.is_floating_point() else value
+    if type(value) in (list, tuple):
+        items = [_as_tensors(item) for item in value]
+        if type(value) is list and items and all(isinstance(item, Real) for item in items):
+            return _as_tensors(np.array(items))
+        rows = items and all(type(a) is list and isinstance(b, Tensor) for a, b in zip(value, items, strict=True))
+        return torch.stack(items) if rows and len({item.shape for item in items}) == 1 else type(value)(items)
+    if isinstance(value, np.ndarray) or is_series(value) or is_table(value):
+        array = np.asarray(value)
+        if dtype := {"f": np.float64, "i": np.int64, "u": np.int64, "b": np.bool_}.get(array.dtype.kind):
+            return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
+    return value
+
+
+class _Widen(TorchFunctionMode):
+    """Widens float32 tensors that a program makes or has captured, which would otherwise round its density."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.used = False
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def _wide(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.dtype in _NARROW:
+            self.used = True
+            if id(value) not in self._copies:
+                self._copies[id(value)] = value, value.double()
+            return self._copies[id(value)][1]
+        if isinstance(value, torch.dtype) and value in _NARROW:
+            self.used = True
+            return torch.float64
+        return type(value)(map(self._wide, value)) if type(value) in (list, tuple) else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.float:
+            func, self.used = Tensor.double, True
+        return func(*self._wide(args), **{key: self._wide(value) for key, value in (kwargs or {}).items()})
+
+
+class Program:
+    """Call it inside `isolated` and under handlers. The first call settles how it has to be run."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
+        if not callable(function):
+            raise InputError(f"the program must be a function or a module, not {function!r}")
+        if not isinstance(args, tuple | list):
+            raise InputError("args must be a tuple of the program's arguments; write a single one as args=(y,)")
+        self.function = function
+        self.given = tuple(args), dict(kwargs or {})
+        self.arguments = _as_tensors(self.given)
+        self.subsampled: dict[str, tuple[int, int]] = {}  # each such plate's size, and the subsample size it asks for
+        self._widens: bool | None = None
+
+    def __call__(self, batch: Mapping[str, Tensor] | None = None) -> Any:
+        """Run once. A subsampling plate sees the rows that `batch` gives it, or else all of them."""
+        widen = _Widen()
+        with self._plates(batch or {}), nullcontext() if self._widens is False else widen:
+            result = self.function(*self.arguments[0], **self.arguments[1])
+        if self._widens is None:
+            self._widens = widen.used
+        return result
+
+    @contextmanager
+    def _plates(self, batch: Mapping[str, Tensor]) -> Iterator[None]:
+        # No handler can do this: a plate rejects indices whose number differs from its own `subsample_size`.
+        original = SubsampleMessenger._subsample
+
+        def subsample(name: str, size: Any = None, wanted: Any = None, indices: Any = None, *rest: Any) -> Any:
+            if indices is None and wanted is not None and wanted < size:
+                self.subsampled[name] = int(size), int(wanted)
+                wanted, indices = None, batch.get(name)
+            return original(name, size, wanted, indices, *rest)
+
+        SubsampleMessenger._subsample = staticmethod(subsample)
+        try:
+            yield
+        finally:
+            SubsampleMessenger._subsample = staticmethod(original)

@@ -1,0 +1,1 @@
+"""Markov chain samplers: their settings, their warm-up and their native loops."""

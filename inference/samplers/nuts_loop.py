@@ -1,0 +1,142 @@
+"""The No-U-Turn transition, in whitened coordinates, with multinomial sampling along the trajectory."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dubio.compiler.native import call, inner, is_set, native
+from dubio.inference.samplers.metric import move, whiten
+from dubio.inference.samplers.step_size import AVERAGE, STEP, tune
+
+STATISTICS = ("lp", "energy", "acceptance_rate", "diverging", "n_steps", "tree_depth", "step_size")
+_DIVERGENT = 1000.0  # an energy error past this means that the integrator has left the posterior
+# A stretch of trajectory is summarised by its first momentum, its last, and the sum of all of them.
+_FIRST, _LAST, _SUM = range(3)
+
+
+@inner
+def _copy(source: Any, target: Any) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+@inner
+def _leapfrog(
+    density: Any, metric: Any, step: float, point: Any, result: Any, momentum: Any, force: Any, scratch: Any
+) -> float:
+    """One step, in place. Returns the energy."""
+    for i in range(len(point)):
+        momentum[i] += 0.5 * step * force[i]
+    move(metric, point, momentum, step, scratch)
+    call(density, point, result)
+    whiten(metric, result[1:], force)
+    kinetic = 0.0
+    for i in range(len(point)):
+        momentum[i] += 0.5 * step * force[i]
+        kinetic += momentum[i] * momentum[i]
+    return 0.5 * kinetic - result[0]
+
+
+@inner
+def _join(earlier: Any, later: Any) -> bool:
+    """Extend `later` back over `earlier`. True if the whole turns, or either part with one step of the other."""
+    whole_first = whole_last = head_first = head_last = tail_first = tail_last = 0.0
+    for i in range(earlier.shape[1]):
+        whole = earlier[_SUM, i] + later[_SUM, i]
+        head, tail = earlier[_SUM, i] + later[_FIRST, i], later[_SUM, i] + earlier[_LAST, i]
+        whole_first += whole * earlier[_FIRST, i]
+        whole_last += whole * later[_LAST, i]
+        head_first += head * earlier[_FIRST, i]
+        head_last += head * later[_FIRST, i]
+        tail_first += tail * earlier[_LAST, i]
+        tail_last += tail * later[_LAST, i]
+    for i in range(earlier.shape[1]):
+        later[_SUM, i] += earlier[_SUM, i]
+    _copy(earlier[_FIRST], later[_FIRST])
+    return min(whole_first, whole_last, head_first, head_last, tail_first, tail_last) <= 0
+
+
+@inner
+def _transition(
+    density: Any, metric: Any, step: float, max_depth: int, rng: Any, stop: Any, space: Any, statistics: Any
+) -> None:
+    """Replace the current point, `points[3]`, and its result, `results[3]`, with the next draw."""
+    # Slots 0 and 1 are the trajectory's two ends; 2 is the pick within the newest half.
+    points, results, momenta, forces, stretches, scratch = space
+    newest, whole = stretches[max_depth], stretches[max_depth + 1]
+    start_energy = -results[3, 0]
+    for i in range(len(scratch)):
+        momenta[0, i] = momenta[1, i] = whole[_SUM, i] = rng.standard_normal()
+        start_energy += 0.5 * momenta[0, i] ** 2
+    for end in range(2):
+        _copy(points[3], points[end])
+        whiten(metric, results[3, 1:], forces[end])
+    weight, energy, accepted, steps, depth, ended, diverged = 1.0, start_energy, 0.0, 0, 0, False, False
+    while depth < max_depth and not ended:
+        end = 1 if rng.random() < 0.5 else 0
+        momentum = momenta[end]
+        _copy(momenta[1 - end], whole[_FIRST])
+        _copy(momentum, whole[_LAST])
+        half_weight = half_energy = 0.0
+        for leaf in range(1 << depth):
+            now = _leapfrog(
+                density, metric, step if end else -step, points[end], results[end], momentum, forces[end], scratch
+            )
+            steps += 1
+            diverged = not -np.inf < now - start_energy < _DIVERGENT
+            if diverged or is_set(stop):
+                ended = True
+                break
+            leaf_weight = math.exp(min(start_energy - now, 600.0))
+            accepted += min(leaf_weight, 1.0)
+            half_weight += leaf_weight
+            if rng.random() * half_weight <= leaf_weight:
+                half_energy = now
+                _copy(points[end], points[2])
+                _copy(results[end], results[2])
+            # The leaves form a binary counter: each carry joins two equal stretches.
+            level = 0
+            while (leaf >> level) & 1:
+                level += 1
+            stretch = newest if level == depth else stretches[level]
+            for part in range(3):
+                _copy(momentum, stretch[part])
+            for lower in range(level):
+                ended = ended or _join(stretches[lower], stretch)
+            if ended:
+                break
+        depth += 1
+        if not ended:
+            if rng.random() * weight < half_weight:
+                energy = half_energy
+                _copy(points[2], points[3])
+                _copy(results[2], results[3])
+            weight += half_weight
+            ended = _join(whole, newest)
+            _copy(newest[_SUM], whole[_SUM])
+    statistics[0], statistics[1], statistics[2] = results[3, 0], energy, accepted / steps
+    statistics[3], statistics[4], statistics[5], statistics[6] = diverged, steps, depth, step
+
+
+@native
+def advance(
+    density: Any, metric: Any, tuner: Any, adapt: bool, max_depth: int, rng: Any, stop: Any, counter: Any, chain: Any
+) -> None:
+    """Fill rows 1, 2, ... of the chain's points, results and statistics, starting from row 0."""
+    draws, results_of_draws, statistics = chain
+    size = draws.shape[1]
+    points, results = np.empty((4, size)), np.empty((4, size + 1))
+    space = points, results, np.empty((2, size)), np.empty((2, size)), np.empty((max_depth + 2, 3, size)), np.empty(size)
+    _copy(draws[0], points[3])
+    _copy(results_of_draws[0], results[3])
+    for row in range(1, len(draws)):
+        if is_set(stop):
+            return
+        step = math.exp(tuner[STEP if adapt else AVERAGE])
+        _transition(density, metric, step, max_depth, rng, stop, space, statistics[row])
+        if adapt:
+            tune(tuner, statistics[row, 2])
+        _copy(points[3], draws[row])
+        _copy(results[3], results_of_draws[row])
+        counter[0] += 1

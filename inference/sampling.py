@@ -1,0 +1,47 @@
+"""The entry points for a user's own Pyro program."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dubio.core.isolation import isolated
+from dubio.core.settings import Count, checked, not_one_of
+from dubio.inference.program_method import ProgramMethod
+from dubio.inference.programs import replay
+from dubio.inference.programs.program import Program
+from dubio.inference.programs.sites import survey
+from dubio.inference.samplers.nuts import NUTS
+from dubio.inference.trace import Trace
+
+
+def sample(
+    program: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    method: ProgramMethod | None = None,
+    seed: int = 0,
+) -> Trace:
+    """Draw from the posterior of the Pyro program `program(*args, **kwargs)`, by NUTS unless `method` is given.
+
+    The program is compiled to native code where possible and runs in float64. A doubtful fit warns.
+    """
+    method = NUTS() if method is None else method
+    if not isinstance(method, ProgramMethod):
+        raise not_one_of(ProgramMethod, method, "the method for a Pyro program")
+    return method._infer(Program(program, args, kwargs), seed)[0]
+
+
+def prior_predictive(
+    program: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    draws: int = 1000,
+    seed: int = 0,
+) -> dict[str, Tensor]:
+    """Every site `[draws, ...]` as the program generates it before any data. Observed sites are drawn too."""
+    bound = Program(program, args, kwargs)
+    with isolated(seed):
+        survey(bound)
+        return replay.simulate(bound, {}, checked(draws, Count, "draws"))
