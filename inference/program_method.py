@@ -14,6 +14,7 @@ from dubio.core.errors import listing, warn
 from dubio.core.isolation import isolated
 from dubio.core.progress import note
 from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.inference.beliefs.from_draws import READERS
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites, survey
 from dubio.inference.programs.target import Target, faithfully
@@ -92,11 +93,7 @@ class ProgramMethod(Method):
         return replace(trace, problems=tuple(problems), seconds=seconds), result
 
     def _supports(self, model: Model) -> bool:
-        from dubio.inference.beliefs.from_draws import READERS
-
         return type(model) in READERS
 
     def _fit(self, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
-        from dubio.inference.beliefs.from_draws import READERS
-
-        return READERS[type(model)](model, data, partial(self._infer, seed=seed))
+        return READERS[type(model)](model, data, lambda program: self._infer(program, seed)[1])

@@ -1,6 +1,7 @@
 """Hand-written inner loops, compiled by Numba, and their way of calling compiled functions."""
 
 import inspect
+import math
 import pickle
 import sys
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import serialize, types
 from numba.core.caching import NullCache
@@ -87,3 +89,22 @@ def is_set(_: Any, flag: Any) -> Any:
 def call_on_rows(handle: Any, inputs: Any, outputs: Any) -> None:
     for row in range(len(inputs)):
         call(handle, inputs[row], outputs[row])
+
+
+@intrinsic
+def _from_bits(_: Any, bits: Any) -> Any:
+    return types.float64(types.int64), lambda context, builder, signature, args: builder.bitcast(args[0], ir.DoubleType())
+
+
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+
+
+@numba.njit(inline="always")
+def exp_of_negative(x: float) -> float:
+    """exp(-x) for x >= 0, as a polynomial that vectorises where libm's call does not. It stops falling at 1e-100."""
+    x = min(x, 230.0)  # products of anything smaller would be denormal, which some processors handle slowly
+    halvings = np.int32(x * (1 / math.log(2)) + 0.5)
+    rest, series = halvings * math.log(2) - x, 0.0
+    for coefficient in _EXP_SERIES:
+        series = series * rest + coefficient
+    return series * _from_bits((1023 - np.int64(halvings)) << 52)

@@ -97,7 +97,7 @@ class Draws:
         return points
 
     def _shaped(self, values: Tensor) -> Tensor:
-        return values[..., 0] if self._layout.flat_target and self._layout.classes is None else values
+        return values[..., 0] if self._layout.flat_target and values.shape[-1] == 1 else values
 
     def __repr__(self) -> str:
         return f"Draws({counted(self._count, 'function')})"

@@ -152,10 +152,14 @@ class ClassPredictive:
     classes: tuple[Any, ...] = ()
 
     @classmethod
-    def _from_components(cls, probs: Tensor, weights: Tensor | None = None) -> "ClassPredictive":
+    def _mixing(cls, probs: Tensor, weights: Tensor | None = None) -> "ClassPredictive":
         """The mixture of `probs` `[K, N, C]`, with `weights` `[K]` that are equal by default."""
         weights = torch.full((len(probs),), 1 / len(probs), dtype=probs.dtype) if weights is None else weights
         return cls(torch.einsum("k,knc->nc", weights, probs), weights @ torch.special.entr(probs).sum(-1))
+
+    @classmethod
+    def _joined(cls, parts: Sequence["ClassPredictive"]) -> "ClassPredictive":
+        return cls(torch.cat([part.probs for part in parts]), torch.cat([part._expected_entropy for part in parts]))
 
     @property
     def entropy(self) -> Tensor:

@@ -6,12 +6,14 @@ are not part of the public interface.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from dubio.core.errors import InputError
 from dubio.core.predictive import Predictive
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
@@ -25,6 +27,16 @@ class Model(Settings, ABC):
     _shares_outputs: ClassVar[bool] = False  # otherwise each target column gets a fit of its own
     _classifies: ClassVar[bool] = False
 
+    @abstractmethod
+    def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
+        """The units in which this model wants `x` `[N, D]` and `y` `[N, L]`."""
+
+    def _holds_own_code(self) -> bool:
+        """Whether the model contains code that a file cannot hold."""
+        return False
+
+
+class BuiltInModel(Model):
     def program(self, x: Tensor, y: Tensor | None = None) -> Any:
         """The model as a plain Pyro program. It does not scale its data; its observed site is "y"."""
         x = torch.as_tensor(x)
@@ -35,14 +47,6 @@ class Model(Settings, ABC):
     @abstractmethod
     def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Any:
         """The program on data that `scaling` has been applied to; variances that the user gave are converted."""
-
-    @abstractmethod
-    def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        """The units in which this model wants `x` `[N, D]` and `y` `[N, L]`."""
-
-    def _holds_own_code(self) -> bool:
-        """Whether the model contains code that a file cannot hold."""
-        return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +78,17 @@ class Belief(Record, ABC):
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
         """The point estimates that the belief rests on, in the user's units."""
         return {}
+
+
+def require_same_code(saved: Tensor, recompute: Callable[[], Tensor]) -> None:
+    """A file cannot hold a user's code, so it holds a few of its results, to notice if other code is passed in."""
+    problem = "the model that was passed in is not the one that it was fitted with"
+    try:
+        now = recompute()
+    except (RuntimeError, InputError) as error:
+        raise InputError(f"{problem}: {error}") from error
+    if now.shape != saved.shape or not torch.allclose(now, saved, rtol=1e-6, atol=1e-12, equal_nan=True):
+        raise InputError(problem)
 
 
 @runtime_checkable

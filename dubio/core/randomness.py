@@ -29,3 +29,9 @@ def numpy_stream(seed: int, *names: str | int) -> np.random.Generator:
 def normal(generator: torch.Generator, *shape: int) -> torch.Tensor:
     """Standard normal draws in float64."""
     return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+
+def balanced_choice(generator: torch.Generator, options: int, count: int) -> torch.Tensor:
+    """`count` random picks from `range(options)` that use every option once before any is repeated."""
+    rounds = torch.rand(-(-count // options), options, generator=generator, dtype=torch.float64)
+    return rounds.argsort(1).reshape(-1)[:count]

@@ -1,0 +1,1 @@
+"""Fitted posteriors over functions, in scaled units."""

@@ -1,0 +1,115 @@
+"""From a model and a user's data to a posterior."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.core.arrays import as_rows, as_targets, column_names, require_paired
+from dubio.core.errors import InputError, counted, listing
+from dubio.core.posterior import Layout, Part, Posterior
+from dubio.core.protocols import Data, Method, Model
+from dubio.core.randomness import derive
+from dubio.core.settings import checked, kinds_of, not_one_of
+from dubio.inference.beliefs.program import predicts_all_targets
+from dubio.models import PyroProgram
+
+
+def fit(
+    model: Model,
+    x: Any,
+    y: Any,
+    method: Method | None = None,
+    seed: int = 0,
+    *,
+    missing: Literal["error", "drop"] = "error",
+) -> Posterior:
+    """The posterior of `model` given inputs `x` `[N]` or `[N, D]` and targets `y` `[N]` or `[N, M]`.
+
+    `method=None` is the model's default. With `missing="drop"`, each target uses the rows where it is not blank.
+    """
+    method = method_for(model, method)
+    drop = checked(missing, Literal["error", "drop"], "missing") == "drop"
+    rows = as_rows(x, "x")
+    targets, classes = _labels(y, drop) if model._classifies else (as_targets(y, blanks_allowed=drop), None)
+    require_paired(rows, targets)
+    if rows.shape[1] == 0:
+        raise InputError("x has no columns")
+    layout = Layout(rows.shape[1], column_names(x), column_names(y), targets.ndim == 1, classes)
+    return Posterior(model, method, _fit_parts(model, method, rows, targets.reshape(len(rows), -1), seed), layout)
+
+
+def refit(
+    model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: Posterior | None, extent: Tensor | None = None
+) -> Posterior:
+    """For agents, which fit again as checked rows `[N, D]` and `[N, L]` arrive.
+
+    The search begins from `start`. Inputs are scaled by `extent`, points that span their range, if that is known.
+    """
+    parts = _fit_parts(model, method, x, y, seed, start, extent)
+    return Posterior(model, method, parts, Layout(x.shape[1], None, None, False, None))
+
+
+def methods_for(model: Model) -> list[Method]:
+    """Every method that can fit `model`, with its default settings."""
+    return [method for cls in kinds_of(Method).values() if (method := cls())._supports(model)]  # type: ignore[type-abstract]
+
+
+def method_for(model: Model, method: Method | None) -> Method:
+    """`method`, or the model's default. An unsupported pair fails here, before any work."""
+    if not isinstance(model, Model):
+        hint = "; wrap a Pyro program in models.PyroProgram" if callable(model) and not isinstance(model, type) else ""
+        raise InputError(f"{not_one_of(Model, model, 'the model')}{hint}")
+    if method is None:
+        return next(method for method in methods_for(model) if method.kind == model._default_method)
+    if not isinstance(method, Method):
+        raise not_one_of(Method, method, "the method")
+    if not method._supports(model):
+        fitting = ", ".join(f"{type(other).__name__} (kind {other.kind!r})" for other in methods_for(model))
+        raise InputError(f"{type(method).__name__} cannot fit {type(model).__name__}; use {fitting}")
+    return method
+
+
+def _fit_parts(
+    model: Model,
+    method: Method,
+    x: Tensor,
+    y: Tensor,
+    seed: int,
+    start: Posterior | None = None,
+    extent: Tensor | None = None,
+) -> tuple[Part, ...]:
+    present = ~y.isnan()
+    if empty := (~present.any(0)).nonzero()[:, 0].tolist():
+        raise InputError("y has no values" if y.shape[1] == 1 else f"y has no values in column {listing(empty)}")
+    together = model._shares_outputs and bool((present == present[:, :1]).all())
+    if isinstance(model, PyroProgram) and y.shape[1] > 1:
+        if (together := predicts_all_targets(model, x, y.nan_to_num())) and not present.all():
+            raise InputError("this program predicts all targets at once, so it needs rows in which none is blank")
+    parts = []
+    for position, columns in enumerate([y] if together else y.split(1, 1)):
+        kept = ~columns[:, 0].isnan()
+        inputs, targets = x[kept], columns[kept]
+        scaling = model._scaling(inputs if extent is None else extent, targets)
+        data = Data(scaling.x.to_model(inputs), scaling.y.to_model(targets), scaling)
+        earlier = start._parts[position].belief if start else None
+        parts.append(Part(method._fit(model, data, derive(seed, "fit"), earlier), scaling))
+    return tuple(parts)
+
+
+def _labels(y: Any, drop: bool) -> tuple[Tensor, tuple[Any, ...]]:
+    """Each label's position among the sorted classes, NaN for a blank; and the classes."""
+    import pandas as pd
+
+    labels = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y, dtype=object)
+    if labels.ndim not in (1, 2) or labels.size != len(labels):
+        raise InputError(f"a classifier takes one label for each row, but y has shape {labels.shape}")
+    positions, found = pd.factorize(labels.reshape(-1), sort=True)
+    classes = tuple(label.item() if isinstance(label, np.generic) else label for label in found)
+    targets = as_targets(np.where(positions < 0, np.nan, positions), blanks_allowed=drop)
+    if odd := [label for label in classes if isinstance(label, float) and not label.is_integer()]:
+        raise InputError(f"y has the labels {listing(odd)}, which look like measurements; use a regression model")
+    if len(labels) and len(classes) < 2:
+        raise InputError(f"y has {counted(len(classes), 'distinct label')}, but a classifier needs at least two")
+    return targets.to(torch.float64), classes

@@ -1,0 +1,117 @@
+"""Linear and logistic regression with Gaussian priors on the weights."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from dubio.core.errors import InputError
+from dubio.core.protocols import BuiltInModel
+from dubio.core.scaling import Scaling, Units
+from dubio.core.settings import Count, Positive, PositiveOrInfinite
+
+# The mean and sd of the log noise variance of standardised targets. It decides only where the data cannot.
+LOG_NOISE_PRIOR = (math.log(0.3), 4.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearModel(BuiltInModel):
+    prior_variance: PositiveOrInfinite | None = None
+    intercept: bool = True
+    standardize: bool = True
+
+    # The shape and rate of the inverse-gamma prior on a learned prior variance. Its rate keeps that away from zero.
+    _variance_prior: ClassVar[tuple[float, float]]
+
+    def _input_units(self, x: Tensor) -> Units:
+        units = Units.of(x, centre=self.intercept)
+        if self.standardize:
+            return units
+        # One scale for all columns leaves the model as it is on the raw ones.
+        return Units(units.shift, units.scale.square().mean().sqrt().expand_as(units.scale).clone())
+
+    def _weight_variances(self, scaling: Scaling) -> Tensor | None:
+        """The given prior variance of each column's weight, in the model's units."""
+        return None if self.prior_variance is None else self.prior_variance * (scaling.x.scale / scaling.y.scale) ** 2
+
+    def _intercept_variance(self, scaling: Scaling) -> float:
+        return 100.0
+
+    def _predictor(self, scaling: Scaling, x: Tensor, *classes: int) -> Tensor:
+        """Samples the sites "prior_variance", "weights" and "intercept", and returns `intercept + x @ weights`."""
+
+        def prior(variance: Tensor, *shape: int) -> dist.Distribution:
+            gaussian = dist.Normal(x.new_zeros(shape), variance.nan_to_num(posinf=1.0).sqrt()).to_event(len(shape))
+            return gaussian.mask(False) if self.prior_variance == math.inf else gaussian
+
+        if (variances := self._weight_variances(scaling)) is None:
+            variances = pyro.sample("prior_variance", dist.InverseGamma(*x.new_tensor(self._variance_prior)))
+        weights = pyro.sample("weights", prior(variances.to(x.dtype), *classes, x.shape[1]))
+        predictor = x @ (weights.mT if classes else weights)
+        if self.intercept:
+            return predictor + pyro.sample("intercept", prior(x.new_tensor(self._intercept_variance(scaling)), *classes))
+        return predictor
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearRegression(LinearModel, kind="linear_regression"):
+    """`y = intercept + x @ weights + noise`. Exact by default.
+
+    `prior_variance` is that of each raw column's weight, and `math.inf` makes the prior flat. It and `noise_variance`
+    are in your units; None means learned. A learned prior variance is shared by the standardised columns, or with
+    `standardize=False` by the raw ones. The intercept has a wide prior of its own.
+    """
+
+    noise_variance: Positive | None = None
+
+    _default_method = "exact"
+    _variance_prior = (0.5, 0.05)
+
+    def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
+        return Scaling(self._input_units(x), Units.of(y, centre=self.intercept))
+
+    def _intercept_variance(self, scaling: Scaling) -> float:
+        wide = 1e6 * max(1.0, scaling.target_variance(self.noise_variance) or 0.0)
+        return math.inf if self.prior_variance == math.inf else wide
+
+    def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Tensor:
+        mean = self._predictor(scaling, x)
+        if (given := scaling.target_variance(self.noise_variance)) is None:
+            noise = pyro.sample("noise_variance", dist.LogNormal(*x.new_tensor(LOG_NOISE_PRIOR)))
+        else:
+            noise = x.new_tensor(given)
+        with pyro.plate("rows", len(x)):
+            return pyro.sample("y", dist.Normal(mean, noise.sqrt()), obs=None if y is None else y.reshape(len(x)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogisticRegression(LinearModel, kind="logistic_regression"):
+    """Class probabilities from linear logits: one set of weights for two classes, one for each of more.
+
+    The priors are as in `LinearRegression`. The default method is `Laplace`. `classes` is needed only to run
+    `program` without labels on more than two classes.
+    """
+
+    classes: Count | None = None
+
+    _default_method = "laplace"
+    _classifies = True
+    _variance_prior = (1.5, 1.5)
+
+    def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
+        return Scaling(self._input_units(x), Units.identity(1))
+
+    def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Tensor:
+        classes = self.classes or (2 if y is None else int(y.max()) + 1)
+        if classes > 2 and self.prior_variance == math.inf:
+            raise InputError("with more than two classes a flat prior leaves the weights undetermined")
+        if classes > 2:
+            likelihood = dist.Categorical(logits=self._predictor(scaling, x, classes))
+        else:
+            likelihood = dist.Bernoulli(logits=self._predictor(scaling, x))
+        with pyro.plate("rows", len(x)):
+            return pyro.sample("y", likelihood, obs=None if y is None else y.reshape(len(x)))
