@@ -71,6 +71,13 @@ def method_for(model: Model, method: Method | None) -> Method:
     return method
 
 
+def regression_method_for(model: Model, method: Method | None) -> Method:
+    method = method_for(model, method)
+    if model._classifies:
+        raise InputError(f"this needs a regression model, but {model} is a classifier")
+    return method
+
+
 def _fit_parts(
     model: Model,
     method: Method,
@@ -93,7 +100,7 @@ def _fit_parts(
         inputs, targets = x[kept], columns[kept]
         scaling = model._scaling(inputs if extent is None else extent, targets)
         data = Data(scaling.x.to_model(inputs), scaling.y.to_model(targets), scaling)
-        earlier = start._parts[position].belief if start else None
+        earlier = start._parts[position].belief if start and position < len(start._parts) else None
         parts.append(Part(method._fit(model, data, derive(seed, "fit"), earlier), scaling))
     return tuple(parts)
 
