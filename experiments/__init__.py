@@ -1,0 +1,1 @@
+"""Reproducible experiments from TOML configs. The command line is their public interface."""

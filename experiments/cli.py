@@ -1,0 +1,60 @@
+"""The `dubio` command. Commands import what they need, so that `--help` is instant."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import dubio
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dubio {dubio.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Decisions under uncertainty."""
+
+
+@app.command()
+def run(
+    config: Annotated[str, typer.Argument(help="A TOML file, or a shipped config's name, such as quickstart.")],
+    out: Annotated[Path | None, typer.Option(help="The run's folder.  [default: runs/NAME]", metavar="DIR")] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="How many trials run at once.", metavar="N")] = 1,
+) -> None:
+    """Run an experiment, and write results.csv and report.html.
+
+    Running it again with the same folder does only what is missing. The results also go to standard output.
+    """
+    from dubio.experiments.config import read_config
+    from dubio.experiments.running import run_experiment
+
+    experiment = read_config(config)
+    outcome = run_experiment(experiment, out or Path("runs") / experiment.name, jobs)
+    sys.stdout.write(outcome.results)
+    if outcome.failures:
+        raise typer.Exit(1)
+
+
+@app.command("list")
+def list_kinds() -> None:
+    """Show what a config can name, with default settings, and which methods fit each model."""
+    from dubio.experiments.catalogue import catalogue
+
+    print(catalogue())
+
+
+def main() -> None:
+    try:
+        app(prog_name="dubio")
+    except dubio.InputError as error:
+        print(f"dubio: {error}", file=sys.stderr)
+        sys.exit(2)
