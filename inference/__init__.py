@@ -1,6 +1,35 @@
-from dubio.inference.samplers.nuts import NUTS
-from dubio.inference.sampling import sample
-from dubio.inference.trace import Trace
-from dubio.inference.fitting import fit
-from dubio.inference.exact import Exact
+"""From a model and data to a posterior: exactly, by approximation or by sampling."""
+
+from dubio.inference.approximations.moment_matching import MomentMatching
+from dubio.inference.approximations.point import MAP, Laplace
+from dubio.inference.approximations.svi import SVI
+from dubio.inference.averaging import RobbinsMonro, hoeffding_sample_size
 from dubio.inference.ensemble import Ensemble
+from dubio.inference.exact import Exact
+from dubio.inference.fitting import fit
+from dubio.inference.samplers.gibbs import Gibbs
+from dubio.inference.samplers.metropolis import MALA, MetropolisHastings
+from dubio.inference.samplers.nuts import NUTS
+from dubio.inference.samplers.sgld import SGLD
+from dubio.inference.sampling import prior_predictive, sample
+from dubio.inference.trace import Trace
+
+__all__ = [
+    "MALA",
+    "MAP",
+    "NUTS",
+    "SGLD",
+    "SVI",
+    "Ensemble",
+    "Exact",
+    "Gibbs",
+    "Laplace",
+    "MetropolisHastings",
+    "MomentMatching",
+    "RobbinsMonro",
+    "Trace",
+    "fit",
+    "hoeffding_sample_size",
+    "prior_predictive",
+    "sample",
+]

@@ -19,10 +19,12 @@ from dubio.inference.diagnostics import Diagnostics, diagnose
 from dubio.inference.programs import replay
 from dubio.inference.programs.density import element_names
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import survey
+from dubio.inference.programs.sites import Sites, survey
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_FLAGS = ("diverging", "reached_max_treedepth")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,10 +38,16 @@ class Trace(Record, kind="trace"):
     _sites: dict[str, Tensor]
     _latent: tuple[str, ...]
     statistics: dict[str, Tensor]
-    compiled: bool
+    compiled: bool = False
     problems: tuple[str, ...] = ()
     seconds: dict[str, float] = field(default_factory=dict)
     _program: Program | None = None
+
+    @classmethod
+    def _of(cls, draws: dict[str, Tensor], sites: Sites, statistics: dict[str, np.ndarray]) -> "Trace":
+        types = {name: torch.bool if name in _FLAGS else torch.float64 for name in statistics}
+        tensors = {name: torch.tensor(value, dtype=types[name]) for name, value in statistics.items()}
+        return cls(draws, tuple(name for name in draws if name not in sites.deterministic), tensors)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._sites:

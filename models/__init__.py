@@ -2,7 +2,8 @@
 
 from dubio.models.gaussian_process import GaussianProcess
 from dubio.models.linear import LinearRegression, LogisticRegression
+from dubio.models.markov_chain import MarkovChain
 from dubio.models.neural_network import NeuralNetwork
 from dubio.models.pyro_program import PyroProgram
 
-__all__ = ["GaussianProcess", "LinearRegression", "LogisticRegression", "NeuralNetwork", "PyroProgram"]
+__all__ = ["GaussianProcess", "LinearRegression", "LogisticRegression", "MarkovChain", "NeuralNetwork", "PyroProgram"]

@@ -108,3 +108,9 @@ def exp_of_negative(x: float) -> float:
     for coefficient in _EXP_SERIES:
         series = series * rest + coefficient
     return series * _from_bits((1023 - np.int64(halvings)) << 52)
+
+
+@inner
+def copy(source: Any, target: Any) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]

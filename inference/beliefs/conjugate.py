@@ -1,10 +1,13 @@
 """Exact Bayesian linear regression, by QR throughout. The data enter only as the triangular factor of `[X y]`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from pyro.distributions import InverseGamma
 from torch import Tensor
 
 from dubio.core.errors import InputError, Unavailable, listing
@@ -119,3 +122,22 @@ def _by_evidence(model: LinearRegression, data: Data, summary: Tensor, noise: fl
     grid = [np.clip([v, n], *np.transpose(bounds)) for v in range(-6, 15, 4) for n in (0, -2, -5, -10, -20, -40)]
     best = minimise(loss, min(grid, key=lambda logs: loss(logs)[0]), bounds).point
     return math.exp(best[0]), noise or math.exp(best[1])
+
+
+def linear_conditionals(model: LinearRegression, data: Data) -> dict[str, Callable[[dict[str, Tensor]], Any]]:
+    """The conjugate full conditionals of the model's program. The noise has none, as its prior is log-normal."""
+    summary, skip = summarise(model, data), int(model.intercept)
+    given_noise, (shape, rate) = data.scaling.target_variance(model.noise_variance), model._variance_prior
+
+    def draw(state: dict[str, Tensor]) -> Tensor:
+        """All coefficients. The columns are centred, so the intercept and the weights are independent."""
+        variances = prior_variances(model, data, float(state.get("prior_variance", 1.0)))
+        noise = given_noise or float(state["noise_variance"])
+        return solved(summary, len(data.x), variances, noise, model.intercept).law.pick(1, torch.default_generator)[0][0, 0]
+
+    def variance(state: dict[str, Tensor]) -> Any:
+        return InverseGamma(shape + data.x.shape[1] / 2, rate + state["weights"].square().sum() / 2)
+
+    conditionals = {"weights": lambda state: draw(state)[skip:], "intercept": lambda state: draw(state)[0]}
+    absent = {"intercept": not model.intercept, "prior_variance": model.prior_variance is not None}
+    return {name: rule for name, rule in (conditionals | {"prior_variance": variance}).items() if not absent.get(name)}

@@ -112,6 +112,16 @@ class Density:
                 nodes = poutine.trace(self.program).get_trace().nodes
         return {name: nodes[name]["value"] for name in self.recorded}
 
+    def raw_values(self, point: np.ndarray) -> dict[str, Tensor]:
+        values = {name: torch.tensor(point[self.slices[name]]).reshape(self.shapes[name]) for name in self.raw}
+        return {name: value.to(self.sites.latent[name].dtype) for name, value in values.items()}
+
+    def set_raw(self, point: np.ndarray, name: str, value: Any) -> None:
+        value = torch.as_tensor(value).detach()
+        if tuple(value.shape) != self.shapes[name]:
+            raise InputError(f"the site {name!r} has shape {self.shapes[name]}, but its new value has {tuple(value.shape)}")
+        point[self.slices[name]] = value.reshape(-1).numpy()
+
     def draw_raw(self, point: np.ndarray) -> None:
         """Turn the random numbers in the raw sites' slots into values in their supports, in place."""
         with _Evaluate(self, torch.from_numpy(point), None, scoring=False) as handler, pyro.validation_enabled(False):

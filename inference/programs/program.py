@@ -77,8 +77,18 @@ class Program:
 
     def __call__(self, batch: Mapping[str, Tensor] | None = None) -> Any:
         """Run once. A subsampling plate sees the rows that `batch` gives it, or else all of them."""
+        with self._plates(batch or {}):
+            return self.subsampling()
+
+    def with_function(self, function: Any) -> "Program":
+        other = Program(function, (), None)
+        other.arguments = self.arguments
+        return other
+
+    def subsampling(self) -> Any:
+        """Run once, with plates that subsample as they do in plain Pyro."""
         widen = _Widen()
-        with self._plates(batch or {}), nullcontext() if self._widens is False else widen:
+        with nullcontext() if self._widens is False else widen:
             result = self.function(*self.arguments[0], **self.arguments[1])
         if self._widens is None:
             self._widens = widen.used

@@ -23,9 +23,10 @@ class Latent:
     shape: tuple[int, ...]
     free_shape: tuple[int, ...]  # of its unconstrained form
     dtype: torch.dtype
-    discrete: bool
-    enumerable: bool
-    categories: int  # values 0, 1, ... of each element; 0 if they are not of that form
+    discrete: bool = False
+    enumerable: bool = False
+    categories: int = 0  # each element takes the values 0, 1, ... below this; 0 if there is no such limit
+    joint: bool = False  # whether its elements must keep their sum
 
 
 @dataclass
@@ -115,14 +116,11 @@ class _Survey(Messenger):
             transform = transform_of(message)
             free_shape = tuple(transform.inverse_shape(shape))
             message["value"] = transform(torch.rand(free_shape) - 0.5)
-            return Latent(shape, free_shape, torch.float64, False, False, 0)
-        if support is constraints.one_hot or isinstance(support, constraints.multinomial):
-            categories = 0
-        else:
-            top = 1 if support is constraints.boolean else getattr(support, "upper_bound", -1)
-            categories = int(torch.as_tensor(top).max()) + 1
-        message["value"] = fn.sample()
-        return Latent(shape, shape, message["value"].dtype, True, fn.has_enumerate_support, categories)
+            return Latent(shape, free_shape, torch.float64)
+        joint = support is constraints.one_hot or isinstance(support, constraints.multinomial)
+        top = 1 if support is constraints.boolean else getattr(support, "upper_bound", -1)
+        value = message["value"] = fn.sample()
+        return Latent(shape, shape, value.dtype, True, fn.has_enumerate_support, int(torch.as_tensor(top).max()) + 1, joint)
 
     def _require_in_support(self, message: Message, value: Tensor) -> None:
         name, fn = message["name"], message["fn"]

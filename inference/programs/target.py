@@ -70,6 +70,9 @@ class Target:
         """`[log density, gradient]` at one vector of inputs."""
         return self._native(inputs[None])[0] if self._native else self._remembered(inputs.tobytes())
 
+    def at_rows(self, points: np.ndarray) -> np.ndarray:
+        return self._native(points) if self._native else np.array([self(point) for point in points])
+
     def values(self, points: np.ndarray) -> dict[str, Tensor]:
         """Every recorded site at `points` `[..., size]`, in float64."""
         flat, shapes = points.reshape(-1, self.size), self.density.recorded
@@ -143,12 +146,12 @@ class Target:
         result = np.zeros(self.outputs)
         try:
             with torch.set_grad_enabled(self.gradients):
-                run = self.density.run(point.requires_grad_(), rows if self.batch else None, validate=validate)
+                run = self.density.run(point.requires_grad_(self.gradients), rows if self.batch else None, validate=validate)
                 log_density = run.log_density
         except torch.linalg.LinAlgError:
             return result * np.nan
         result[0] = log_density.item()
-        if log_density.requires_grad:
+        if self.gradients and log_density.requires_grad:
             result[1:] = torch.autograd.grad(log_density, point)[0].numpy()
         return result
 

@@ -35,13 +35,19 @@ def single_threaded_blas() -> Iterator[None]:
 
 
 def in_threads(
-    target: Target, jobs: int, steps: int | None, description: str, work: Callable[[int, np.ndarray], Result]
+    target: Target,
+    jobs: int,
+    steps: int | None,
+    description: str,
+    work: Callable[[int, np.ndarray], Result],
+    *,
+    in_turn: bool = False,
 ) -> list[Result]:
     """`work(job, counter)` for each job. It adds to `counter[0]` for each step, and returns once `target.stop` is set."""
     counters = np.zeros((jobs, 16), np.int64)  # a cache line or two apart
     # Pyro's handlers are global, so eager chains take turns.
-    workers = min(jobs, torch.get_num_threads()) if target.compiled else 1
-    with single_threaded_blas(), ThreadPoolExecutor(workers) as pool, progress(description, steps and jobs * steps) as bar:
+    workers = min(jobs, torch.get_num_threads()) if target.compiled and not in_turn else 1
+    with ThreadPoolExecutor(workers) as pool, progress(description, steps and jobs * steps) as bar:
         try:
             futures = [pool.submit(work, job, counters[job]) for job in range(jobs)]
             while wait(futures, 0.1, FIRST_EXCEPTION).not_done:

@@ -22,15 +22,25 @@ class Chain(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampler(ProgramMethod):
+class ChainMethod(ProgramMethod):
+    """Each of `chains` chains tunes itself for `warmup` iterations, which are dropped, and then makes `draws` draws."""
+
     chains: Count = 4
     warmup: Natural = 1000
     draws: Count = 1000
+
+
+class Sampler(ChainMethod):
+    """A method whose chains start at random and see all the data."""
 
     _needs_gradients: ClassVar[bool] = True
 
     def _density(self, program: Program, sites: Sites) -> Density:
         return Density(program, sites)
+
+    def _user_code(self) -> object:
+        """The user's own moves, if any. They draw from torch's one generator, so their chains take turns."""
+        return None
 
     @abstractmethod
     def _chain(self, target: Target, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray) -> Chain:
@@ -47,6 +57,7 @@ class Sampler(ProgramMethod):
             self.warmup + self.draws,
             type(self).__name__,
             lambda number, counter: self._chain(target, starts[number], streams[number], counter),
+            in_turn=bool(self._user_code()),
         )
         return gathered(target, chains)
 

@@ -29,6 +29,12 @@ class Metric(NamedTuple):
     def initial(cls, gradient: np.ndarray) -> "Metric":
         return cls.diagonal(np.clip(np.abs(gradient), 1e-2, 1e30) ** -0.5)
 
+    @classmethod
+    def from_covariance(cls, covariance: np.ndarray) -> "Metric":
+        scale = np.sqrt(covariance.diagonal())
+        values, vectors = np.linalg.eigh(covariance / np.outer(scale, scale))
+        return cls(scale, np.ascontiguousarray(vectors.T), np.sqrt(values.clip(1e-16)) - 1)
+
 
 @inner
 def _stretch(metric: Any, vector: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dubio.compiler.native import call, inner, is_set, native
+from dubio.compiler.native import call, copy, inner, is_set, native
 from dubio.inference.samplers.metric import move, whiten
 from dubio.inference.samplers.step_size import AVERAGE, STEP, tune
 
@@ -13,12 +13,6 @@ STATISTICS = ("lp", "energy", "acceptance_rate", "diverging", "n_steps", "tree_d
 _DIVERGENT = 1000.0  # an energy error past this means that the integrator has left the posterior
 # A stretch of trajectory is summarised by its first momentum, its last, and the sum of all of them.
 _FIRST, _LAST, _SUM = range(3)
-
-
-@inner
-def _copy(source: Any, target: Any) -> None:
-    for i in range(len(source)):
-        target[i] = source[i]
 
 
 @inner
@@ -53,7 +47,7 @@ def _join(earlier: Any, later: Any) -> bool:
         tail_last += tail * later[_LAST, i]
     for i in range(earlier.shape[1]):
         later[_SUM, i] += earlier[_SUM, i]
-    _copy(earlier[_FIRST], later[_FIRST])
+    copy(earlier[_FIRST], later[_FIRST])
     return min(whole_first, whole_last, head_first, head_last, tail_first, tail_last) <= 0
 
 
@@ -70,14 +64,14 @@ def _transition(
         momenta[0, i] = momenta[1, i] = whole[_SUM, i] = rng.standard_normal()
         start_energy += 0.5 * momenta[0, i] ** 2
     for end in range(2):
-        _copy(points[3], points[end])
+        copy(points[3], points[end])
         whiten(metric, results[3, 1:], forces[end])
     weight, energy, accepted, steps, depth, ended, diverged = 1.0, start_energy, 0.0, 0, 0, False, False
     while depth < max_depth and not ended:
         end = 1 if rng.random() < 0.5 else 0
         momentum = momenta[end]
-        _copy(momenta[1 - end], whole[_FIRST])
-        _copy(momentum, whole[_LAST])
+        copy(momenta[1 - end], whole[_FIRST])
+        copy(momentum, whole[_LAST])
         half_weight = half_energy = 0.0
         for leaf in range(1 << depth):
             now = _leapfrog(
@@ -93,15 +87,15 @@ def _transition(
             half_weight += leaf_weight
             if rng.random() * half_weight <= leaf_weight:
                 half_energy = now
-                _copy(points[end], points[2])
-                _copy(results[end], results[2])
+                copy(points[end], points[2])
+                copy(results[end], results[2])
             # The leaves form a binary counter: each carry joins two equal stretches.
             level = 0
             while (leaf >> level) & 1:
                 level += 1
             stretch = newest if level == depth else stretches[level]
             for part in range(3):
-                _copy(momentum, stretch[part])
+                copy(momentum, stretch[part])
             for lower in range(level):
                 ended = ended or _join(stretches[lower], stretch)
             if ended:
@@ -110,11 +104,11 @@ def _transition(
         if not ended:
             if rng.random() * weight < half_weight:
                 energy = half_energy
-                _copy(points[2], points[3])
-                _copy(results[2], results[3])
+                copy(points[2], points[3])
+                copy(results[2], results[3])
             weight += half_weight
             ended = _join(whole, newest)
-            _copy(newest[_SUM], whole[_SUM])
+            copy(newest[_SUM], whole[_SUM])
     statistics[0], statistics[1], statistics[2] = results[3, 0], energy, accepted / steps
     statistics[3], statistics[4], statistics[5], statistics[6] = diverged, steps, depth, step
 
@@ -128,8 +122,8 @@ def advance(
     size = draws.shape[1]
     points, results = np.empty((4, size)), np.empty((4, size + 1))
     space = points, results, np.empty((2, size)), np.empty((2, size)), np.empty((max_depth + 2, 3, size)), np.empty(size)
-    _copy(draws[0], points[3])
-    _copy(results_of_draws[0], results[3])
+    copy(draws[0], points[3])
+    copy(results_of_draws[0], results[3])
     for row in range(1, len(draws)):
         if is_set(stop):
             return
@@ -137,6 +131,6 @@ def advance(
         _transition(density, metric, step, max_depth, rng, stop, space, statistics[row])
         if adapt:
             tune(tuner, statistics[row, 2])
-        _copy(points[3], draws[row])
-        _copy(results[3], results_of_draws[row])
+        copy(points[3], draws[row])
+        copy(results[3], results_of_draws[row])
         counter[0] += 1

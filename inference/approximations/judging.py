@@ -1,0 +1,69 @@
+"""Judges a Gaussian approximation by the posterior's density and gradient at its draws."""
+
+import numpy as np
+
+from dubio.core.errors import listing
+from dubio.inference.approximations.gaussian import Approximation
+from dubio.inference.programs.target import Target
+
+_FEWEST_DRAWS, _DRAWS, _WORK = 100, 1000, 1e8
+_TOO_NARROW = 1.5
+_HEAVY = 0.7
+_SCARCE = 0.05
+
+
+def pareto_shape(log_ratios: np.ndarray) -> float:
+    """The shape of a generalised Pareto fitted to the largest ratios, by Zhang and Stephens's estimator."""
+    ratios = np.sort(np.exp(log_ratios - log_ratios.max()))
+    count = int(np.ceil(min(len(ratios) / 5, 3 * np.sqrt(len(ratios)))))
+    excess = ratios[-count:] - ratios[-count - 1]
+    if not (quartile := excess[int(count / 4 + 0.5) - 1]) > 1e-300:
+        return np.inf if ratios[0] < 0.5 else 0.0
+    grid = 30 + int(np.sqrt(count))
+    rates = 1 / excess[-1] + (1 - np.sqrt(grid / (np.arange(grid) + 0.5))) / (3 * quartile)
+    shapes = np.log1p(-np.outer(rates, excess)).mean(1)
+    profile = count * (np.log(-rates / shapes) - shapes - 1)
+    weights = np.exp(profile - profile.max())
+    shape = np.log1p(-(weights @ rates / weights.sum()) * excess).mean()
+    return float((count * shape + 5) / (count + 10))
+
+
+def judge(target: Target, gaussian: Approximation, points: np.ndarray) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The statistic "pareto_k", and a problem if the approximation is too narrow or misses much of the posterior."""
+    # On very long data fewer draws are judged, so that this stays a small part of the work.
+    points = points[: int(np.clip(_WORK / (target.density.sites.rows + 1), _FEWEST_DRAWS, _DRAWS))]
+    if len(points) < _FEWEST_DRAWS:
+        return {}, []
+    results = target.at_rows(points)
+    defined = np.isfinite(results).all(1)
+    if defined.mean() < 0.9:
+        return {}, ["the Gaussian covers values at which the program is undefined; constrain those sites"]
+    points, results = points[defined], results[defined]
+    log_ratios = results[:, 0] + gaussian.squared_distances(points) / 2
+    shape, ratios, problems = pareto_shape(log_ratios), np.exp(log_ratios - log_ratios.max()), []
+    narrowness = _narrowness(gaussian, points, results[:, 1:])
+    if narrowness.max() > _TOO_NARROW:
+        names = np.array(target.density.coordinate_names())[narrowness > _TOO_NARROW].tolist()
+        problems.append(
+            f"its sds for {listing(names, 4)} are up to {narrowness.max():.1f} times too small, because it leaves out "
+            'correlations; use guide="full_rank", or NUTS'
+        )
+    elif shape > _HEAVY and ratios.mean() ** 2 < _SCARCE * np.square(ratios).mean():
+        problems.append(
+            f"the Gaussian misses much of the posterior (Pareto k is {shape:.2f}), so its intervals are unreliable; "
+            "use NUTS"
+        )
+    return {"pareto_k": np.array(shape)}, problems
+
+
+def _narrowness(gaussian: Approximation, points: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """The sds implied by regressing the gradients on the draws, over the guide's own. A full covariance leaves none out."""
+    size = points.shape[1]
+    if not gaussian.sd.any() or len(points) < 5 * size:
+        return np.ones(size)
+    sd = gaussian.marginal_sd
+    slopes = np.linalg.lstsq((points - points.mean(0)) / sd, (gradients - gradients.mean(0)) * sd)[0]
+    values, vectors = np.linalg.eigh(-(slopes + slopes.T) / 2)
+    # A curvature below the regression's own error cannot be told from that error.
+    error = np.linalg.norm(slopes - slopes.T, 2) / 2
+    return np.sqrt(np.square(vectors) @ (1 / np.maximum(values, max(error, 1e-12))))

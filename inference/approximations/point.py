@@ -1,0 +1,64 @@
+"""The posterior's mode, alone or with a Gaussian around it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dubio.core.errors import InputError, listing
+from dubio.core.randomness import numpy_stream
+from dubio.core.settings import Count
+from dubio.inference.approximations.gaussian import Approximation
+from dubio.inference.approximations.judging import judge
+from dubio.inference.approximations.mode import DENSE_UP_TO, find_mode
+from dubio.inference.approximations.pyro_svi import fit_guide
+from dubio.inference.program_method import ProgramMethod, Result
+from dubio.inference.programs.density import Density
+from dubio.inference.programs.program import Program
+from dubio.inference.programs.sites import Sites
+from dubio.inference.programs.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class MAP(ProgramMethod, kind="map"):
+    """The most probable values, as the sites are written: one draw, with no uncertainty. The best of `starts` climbs."""
+
+    starts: Count = 3
+
+    _learns_parameters = True
+
+    def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result:
+        if sites.parameters:
+            return fit_guide(program, sites, "point", draws=1)
+        rng = numpy_stream(seed, "mode")
+        target = Target(Density(program, sites, jacobian=False), rng, compile=compile)
+        mode = find_mode(target, rng, starts=self.starts)
+        point_mass = Approximation.from_covariance(mode.point, np.zeros(target.size))
+        return Result.of(target, mode.point[None, None], {}, mode.problems(), point_mass)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(ProgramMethod, kind="laplace"):
+    """A Gaussian at the mode, with the curvature there as its precision. It sees one mode only.
+
+    Both are taken in the unconstrained coordinates, with the Jacobian, so the mode is not that of `MAP`.
+    """
+
+    draws: Count = 4000
+    starts: Count = 3
+
+    def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result:
+        density, rng = Density(program, sites), numpy_stream(seed, "mode")
+        if density.size > DENSE_UP_TO:
+            raise InputError(f"Laplace takes at most {DENSE_UP_TO:,} latent values, not {density.size:,}; use SVI")
+        target = Target(density, rng, compile=compile)
+        mode = find_mode(target, rng, starts=self.starts, dense_up_to=DENSE_UP_TO)
+        if (flat := mode.flat()).any():
+            names = listing(np.array(density.coordinate_names())[flat].tolist())
+            raise InputError(
+                f"the density does not curve down in every direction of {names}, so no Gaussian fits; "
+                "the data do not determine them, or there is no mode. Give them proper priors, or use NUTS"
+            )
+        gaussian = Approximation(mode.point, np.zeros(target.size), mode.root())
+        points = gaussian.draw(self.draws, rng)
+        statistics, problems = judge(target, gaussian, points)
+        return Result.of(target, points[None], statistics, mode.problems() + problems, gaussian)

@@ -1,0 +1,149 @@
+"""Stochastic variational inference: the guide's start, its falling rate, and when to stop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from dubio.core.randomness import numpy_stream
+from dubio.core.settings import Count, Positive
+from dubio.inference.approximations.gaussian import Approximation
+from dubio.inference.approximations.judging import judge
+from dubio.inference.approximations.pyro_svi import fit_guide
+from dubio.inference.approximations.svi_loop import ascend
+from dubio.inference.minibatches import Setup, set_up
+from dubio.inference.program_method import ProgramMethod, Result
+from dubio.inference.programs.program import Program
+from dubio.inference.programs.sites import Sites
+from dubio.inference.programs.threads import check_running, in_threads
+
+_FULL_RANK_UP_TO = 32
+_SNAPSHOTS = 10  # in each stage
+_STAGE_TIME = 20.0  # steps times rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class SVI(ProgramMethod, kind="svi"):
+    """Fits a Gaussian on the unconstrained sites by maximising the ELBO, and draws from it.
+
+    `guide` is "mean_field", "low_rank" (of rank `rank`) or "full_rank"; "auto" is full-rank up to 32 dimensions and
+    low-rank beyond. It may instead be your own Pyro guide, or a class of Pyro autoguide; those run in plain Pyro.
+    It stops when no mean moves by `tolerance` of its sd, and no sd by that share, or else after `steps` steps.
+    `batch_size` rows are used in each step. None means what a plate's `subsample_size` says, or else 512 rows if there
+    are over 10,240.
+    """
+
+    guide: Literal["auto", "mean_field", "low_rank", "full_rank"] | Callable[..., Any] = "auto"
+    rank: Count = 8
+    batch_size: Count | None = None
+    steps: Count = 400_000
+    tolerance: Positive = 0.04
+    draws: Count = 4000
+
+    _learns_parameters = True
+
+    def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result:
+        if callable(self.guide) or sites.parameters:
+            return fit_guide(program, sites, self.guide, self.draws, self.steps, self.rank)
+        rng = numpy_stream(seed, "svi")
+        setup = set_up(program, sites, self.batch_size, rng, compile)
+        start = self._start(setup, rng)
+        ((gaussian, statistics, problems),) = in_threads(
+            setup.batched, 1, None, "SVI", lambda _, counter: self._optimise(setup, *start, rng, counter)
+        )
+        points = gaussian.draw(self.draws, rng)
+        if setup.batched is not setup.full:
+            setup.batched.confirm(points[-1])
+        verdict, doubts = judge(setup.full, gaussian, points)
+        return Result.of(setup.full, points[None], statistics | verdict, problems + doubts, gaussian)
+
+    def _start(self, setup: Setup, rng: np.random.Generator) -> tuple[Approximation, float]:
+        """The best of several guides, with its ELBO. The mode gives every scale at once, but can lie far from the mass."""
+        mode, size = setup.mode, setup.full.size
+        family = ("full_rank" if size <= _FULL_RANK_UP_TO else "low_rank") if self.guide == "auto" else self.guide
+        rank = {"mean_field": 0, "low_rank": min(self.rank, size), "full_rank": size}[str(family)]
+
+        def around(mean: np.ndarray, sd: np.ndarray) -> Approximation:
+            if family == "full_rank":
+                return Approximation(mean, np.zeros(size), np.diag(sd))
+            return Approximation(mean, sd, sd[:, None] * rng.normal(0, 0.3 / math.sqrt(size), (size, rank)))
+
+        starts = [around(setup.full.start(rng), np.full(size, 0.1)), around(np.zeros(size), np.full(size, 0.1))]
+        if not mode.unsettled:
+            starts.append(around(mode.point, mode.sd))
+        if not mode.unsettled and mode.vectors is not None and rank:
+            widest = mode.root()[:, :rank]
+            starts.append(starts[-1]._replace(factor=widest))
+
+        def elbo(guide: Approximation) -> float:
+            values = setup.full.at_rows(guide.draw(9, rng))[:, 0]
+            return float(np.nan_to_num(values, nan=-1e300, neginf=-1e300).mean()) + guide.entropy()
+
+        return max(((guide, elbo(guide)) for guide in starts), key=lambda start: start[1])
+
+    def _optimise(
+        self, setup: Setup, guide: Approximation, elbo: float, rng: np.random.Generator, counter: np.ndarray
+    ) -> tuple[Approximation, dict[str, np.ndarray], list[str]]:
+        """Works in stages. The rate halves, and a stage doubles, once the ELBO has stopped climbing."""
+        size = len(guide.mean)
+        rate, margin = min(0.1, 0.5 / (guide.factor.shape[1] + 2)), 2 + size / 4
+        elbos, change, undefined = [elbo], math.inf, 0.0
+        while counter[0] < self.steps and change > self.tolerance:
+            steps = min(_STAGE_TIME / rate, self.steps - counter[0])
+            with np.errstate(all="ignore"):
+                snapshots, elbo, undefined = _stage(setup, guide, rate, steps, elbos[-1] - 10 * margin, rng, counter)
+            if not elbo > elbos[-1] - margin:
+                # The noise was too much for this rate. The margin grows in case the last ELBO was merely lucky.
+                rate, margin = rate / 2, margin * 1.5
+                continue
+            previous, guide = guide, _averaged(snapshots)
+            sd = guide.marginal_sd
+            moves = np.abs([(guide.mean - previous.mean) / sd, np.log(sd / previous.marginal_sd)])
+            change = moves.max() if len(elbos) > 1 else math.inf
+            rate /= 1 if len(elbos) > 1 and elbo > elbos[-1] + 1 else 2
+            elbos.append(elbo)
+        problems = []
+        if not change <= self.tolerance:
+            problems.append(f"the guide was still changing after {self.steps} steps; allow more, or larger batches")
+        if undefined > 0.01:
+            problems.append("the guide covers values at which the program is undefined; constrain those sites")
+        constant = size / 2 * math.log(2 * math.pi * math.e)
+        return guide, {"elbo": np.array(elbos) + constant, "steps": np.array(counter[0])}, problems
+
+
+def _stage(
+    setup: Setup,
+    guide: Approximation,
+    rate: float,
+    steps: float,
+    hopeless: float,
+    rng: np.random.Generator,
+    counter: np.ndarray,
+) -> tuple[list[Approximation], float, float]:
+    """Snapshots of the guide, their mean ELBO less a constant, and the share of steps with no finite density."""
+    target, length = setup.batched, math.ceil(steps / _SNAPSHOTS)
+    state = guide.mean.copy(), guide.sd.copy(), guide.factor.T.copy(order="C")
+    snapshots, elbos, failures = [], [], 0
+    for _ in range(_SNAPSHOTS):
+        mean, value, failed = ascend(
+            target.handle(), setup.anchor, target.batch, state, rate, length, rng, target.stop, counter
+        )
+        check_running(target)
+        snapshots.append(Approximation(mean, state[1].copy(), state[2].T.copy()))
+        elbos.append(value + snapshots[-1].entropy() if failed < length else -math.inf)
+        failures += failed
+        if not elbos[-1] > hopeless:
+            return snapshots, -math.inf, failures / (length * len(snapshots))
+    return snapshots, float(np.mean(elbos)), failures / (length * _SNAPSHOTS)
+
+
+def _averaged(guides: list[Approximation]) -> Approximation:
+    """The guide with the average mean and covariance. Factors cannot be averaged, as each may be rotated."""
+    mean, sd = np.mean([g.mean for g in guides], 0), np.sqrt(np.mean([g.sd**2 for g in guides], 0))
+    rank, scale = guides[0].factor.shape[1], guides[0].marginal_sd[:, None]
+    stacked = np.nan_to_num(np.concatenate([g.factor for g in guides], 1) / scale) / math.sqrt(len(guides))
+    left, lengths, _ = np.linalg.svd(stacked, full_matrices=False)
+    parts = scale * left * lengths
+    return Approximation(mean, np.sqrt(sd**2 + np.square(parts[:, rank:]).sum(1)), parts[:, :rank])

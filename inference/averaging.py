@@ -1,0 +1,31 @@
+"""How many independent draws an average needs, and step sizes under which a stochastic average converges."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from dubio.core.settings import Count, Fraction, Positive, Settings, checked
+
+
+def hoeffding_sample_size(error: float, failure_probability: float, *, span: float = 1.0) -> int:
+    """Enough independent draws, from a range of width `span`, for their mean to be within `error` of the truth.
+
+    It does not hold for the draws of a Markov chain, or for unbounded quantities.
+    """
+    error, span = checked(error, Positive, "error"), checked(span, Positive, "span")
+    failure_probability = checked(failure_probability, Fraction, "failure_probability")
+    return math.ceil((span / error) ** 2 * math.log(2 / failure_probability) / 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RobbinsMonro(Settings, kind="robbins_monro"):
+    """Step sizes `scale * t ** -power`. Their sum diverges and that of their squares converges iff 1/2 < power <= 1."""
+
+    scale: Positive = 1.0
+    power: Annotated[Positive, Field(gt=0.5, le=1)] = 1.0
+
+    def __call__(self, t: int) -> float:
+        """The size of step `t`, counted from 1."""
+        return float(self.scale * checked(t, Count, "t") ** -self.power)

@@ -1,0 +1,54 @@
+"""Unbiased gradients from a few rows at a time, with a control variate that keeps their noise small."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dubio.compiler.native import call, copy, inner
+from dubio.inference.approximations.mode import Mode, find_mode
+from dubio.inference.programs.density import Density, choose_batching
+from dubio.inference.programs.program import Program
+from dubio.inference.programs.sites import Sites
+from dubio.inference.programs.target import Target
+
+_DEFAULT_BATCH = 512
+
+
+class Anchor(NamedTuple):
+    """A point at which the full result is known. A batch's error there is most of its error nearby."""
+
+    rows: int  # to choose among; 0 for the full data
+    point: np.ndarray  # empty if there is no useful anchor
+    result: np.ndarray
+
+
+class Setup(NamedTuple):
+    full: Target
+    batched: Target  # the same, when every step uses all rows
+    mode: Mode
+    anchor: Anchor
+
+
+def set_up(program: Program, sites: Sites, batch_size: int | None, rng: np.random.Generator, compile: bool) -> Setup:
+    """Finding the mode takes some passes over all the data. After it, no step's cost depends on the number of rows."""
+    full = batched = Target(Density(program, sites), rng, compile=compile)
+    mode = find_mode(full, rng, starts=1)
+    batching = None if full.density.summed_out else choose_batching(program, sites, batch_size, _DEFAULT_BATCH)
+    if batching is None:
+        return Setup(full, full, mode, Anchor(0, np.zeros(0), np.zeros(0)))
+    batched = Target(Density(program, sites, batching=batching), rng, compile=full.compiled)
+    full.compile_seconds += batched.compile_seconds
+    point = np.zeros(0) if mode.unsettled else mode.point
+    return Setup(full, batched, mode, Anchor(batching.rows, point, full(mode.point)))
+
+
+@inner
+def next_batch(density: Any, anchor: Any, rng: Any, inputs: Any, correction: Any) -> None:
+    """Put fresh rows at the end of `inputs`, and in `correction` what to add to any result on those rows."""
+    for i in range(len(correction) - 1, len(inputs)):
+        inputs[i] = np.floor(rng.random() * anchor.rows)
+    if len(anchor.point):
+        copy(anchor.point, inputs)
+        call(density, inputs, correction)
+        for i in range(len(correction)):
+            correction[i] = anchor.result[i] - correction[i]

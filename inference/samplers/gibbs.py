@@ -1,0 +1,101 @@
+"""Gibbs sampling: each site in turn, from its distribution given all the others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.core.errors import InputError, nearest
+from dubio.core.protocols import Belief, Data
+from dubio.inference.beliefs.conjugate import linear_conditionals
+from dubio.inference.programs.density import Density
+from dubio.inference.programs.program import Program
+from dubio.inference.programs.sites import Sites
+from dubio.inference.programs.target import Target
+from dubio.inference.programs.threads import check_running
+from dubio.inference.samplers.chains import Chain, Sampler
+from dubio.inference.samplers.coordinates import Moves, sweep
+from dubio.models import LinearRegression
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gibbs(Sampler, kind="gibbs"):
+    """One draw is one sweep: over the sites in the program's order, or with `scan="random"` over as many random picks.
+
+    `conditionals[site](state)` takes a dictionary of every site's value, and returns that site's full conditional as a
+    distribution, or a draw from it. Elements of other sites are drawn exactly if they have a few discrete values, as
+    in a Bayesian network whose evidence is observed, and otherwise by an adaptive Metropolis step.
+    `LinearRegression` brings its own conjugate conditionals.
+    """
+
+    conditionals: dict[str, Callable[[dict[str, Tensor]], Any]] = field(default_factory=dict)
+    scan: Literal["systematic", "random"] = "systematic"
+
+    _needs_gradients = False
+
+    def _fit(self, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
+        conjugate = isinstance(model, LinearRegression) and not self.conditionals
+        method = replace(self, conditionals=linear_conditionals(model, data)) if conjugate else self
+        return Sampler._fit(method, model, data, seed, start)
+
+    def _user_code(self) -> object:
+        return self.conditionals
+
+    def _density(self, program: Program, sites: Sites) -> Density:
+        for name in self.conditionals.keys() - sites.latent.keys():
+            raise InputError(f"there is a conditional for {name!r}, which is no latent site; {nearest(name, sites.latent)}")
+        for name, latent in sites.latent.items():
+            if latent.discrete and latent.joint and name not in self.conditionals:
+                raise InputError(f"the elements of the site {name!r} cannot change one at a time; give it a conditional")
+        raw = [name for name, latent in sites.latent.items() if latent.discrete or name in self.conditionals]
+        return Density(program, sites, raw=raw)
+
+    def _chain(self, target: Target, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray) -> Chain:
+        moves, everything, at_random = Moves.of(target.density), np.arange(target.size), self.scan == "random"
+        points = np.tile(start, (1 + self.warmup + self.draws, 1))
+        statistics = np.ones((len(points), 2))
+        if not self.conditionals:
+            for rows, adapt in ((slice(self.warmup + 1), True), (slice(self.warmup, None), False)):
+                chain = points[rows], statistics[rows]
+                sweep(target.handle(), moves, everything, at_random, adapt, rng, target.stop, counter, chain)
+                check_running(target)
+            return Chain(points[-self.draws :], dict(zip(("lp", "acceptance_rate"), statistics[-self.draws :].T, strict=True)))
+        names, pair, uncounted = list(target.density.slices), points[:2].copy(), np.zeros(1, np.int64)
+        for row in range(1, len(points)):
+            for name in rng.choice(names, len(names)).tolist() if at_random else names:
+                check_running(target)
+                if name in self.conditionals:
+                    self._draw(target, name, pair[0], check=row <= 3)
+                    continue
+                own, chain = everything[target.density.slices[name]], (pair, statistics[:2])
+                sweep(target.handle(), moves, own, False, row <= self.warmup, rng, target.stop, uncounted, chain)
+                pair[0] = pair[1]
+            points[row] = pair[0]
+            counter[0] += 1
+        return Chain(points[-self.draws :], {"lp": target.at_rows(points[-self.draws :])[:, 0]})
+
+    def _draw(self, target: Target, name: str, point: np.ndarray, *, check: bool) -> None:
+        density, before = target.density, point.copy()
+        state = target.values(point) | density.raw_values(point)
+        given = self.conditionals[name](dict(state))
+        density.set_raw(point, name, given.sample() if isinstance(given, torch.distributions.Distribution) else given)
+        if not np.isfinite(after := target(point)[0]):
+            raise InputError(f"the conditional for {name!r} gave a value at which the program has no finite density")
+        if not check:
+            return
+        now = target.values(point)
+        for other in density.slices.keys() - {name}:
+            if not torch.allclose(now[other], state[other].double()):
+                raise InputError(f"the support of {other!r} depends on {name!r}, so it needs a conditional too")
+        if isinstance(given, torch.distributions.Distribution):
+            # A true full conditional changes between two values exactly as the joint density does.
+            claimed = float((given.log_prob(now[name]) - given.log_prob(state[name].double())).sum())
+            actual = after - target(before)[0]
+            if abs(claimed - actual) > 1e-4 * (1 + abs(actual)) + 1e-9 * abs(after):
+                raise InputError(
+                    f"the conditional for {name!r} does not match the program: between two values its log density "
+                    f"changes by {claimed:.4g}, but the program's by {actual:.4g}"
+                )
