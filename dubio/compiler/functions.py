@@ -15,7 +15,7 @@ exp, log, log1p, sqrt, square, where = (
     partial(pointwise, op) for op in ("exp", "log", "log1p", "sqrt", "square", "where")
 )
 less, at_most, equal = (partial(pointwise, op) for op in ("lt", "le", "eq"))
-_BLAS_FROM = 12  # below this length on any side, fused loops beat a library call
+_BLAS_FROM, _LAPACK_FROM = 12, 24  # below this length on any side, our own loops beat a library call
 
 
 def maximum(a: Operand, b: Operand) -> Node:
@@ -152,13 +152,17 @@ def lower_triangle(x: Node) -> Node:
     return where(graph.constant(np.tri(x.shape[-1])), x, 0)
 
 
+def _sized(name: str, matrix: Node) -> str:
+    return f"large_{name}" if matrix.shape[-1] >= _LAPACK_FROM else name
+
+
 def cholesky(a: Node) -> Node:
     """The lower factor, from the lower triangle of `a`; NaN if that is not positive definite."""
-    return _routine("cholesky", [a], a.shape, math.prod(a.shape[:-2]), a.shape[-1])
+    return _routine(_sized("cholesky", a), [a], a.shape, math.prod(a.shape[:-2]), a.shape[-1])
 
 
 def solve_triangular(a: Node, b: Node, *, transposed: bool = False) -> Node:
     """`L^-1 b`, or `L^-T b`, where `L` is the lower triangle of `a`."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = graph.broadcast(a, batch + a.shape[-2:]), graph.broadcast(b, batch + b.shape[-2:])
-    return _routine("solve", [a, b], b.shape, math.prod(batch), *b.shape[-2:], int(transposed))
+    return _routine(_sized("solve", a), [a, b], b.shape, math.prod(batch), *b.shape[-2:], int(transposed))

@@ -122,7 +122,7 @@ def _routine_shares(node: Node, g: Node) -> Iterator[tuple[Node, Node]]:
     elif name == "matmul":
         yield a, f.matmul(g, f.transpose(b))
         yield b, f.matmul(f.transpose(a), g)
-    elif name == "solve":
+    elif name.endswith("solve"):
         transposed = bool(sizes[-1])
         back = f.solve_triangular(a, g, transposed=not transposed)
         left, right = (node, back) if transposed else (back, node)

@@ -10,16 +10,24 @@ import llvmlite.binding as llvm
 import numpy as np
 from numba import carray, types
 from numba.core.ccallback import CFunc
-from numba.core.typing.templates import signature
-from numba.extending import get_cython_function_address
+from numba.core.cgutils import alloca_once_value
+from numba.extending import get_cython_function_address, intrinsic
 
 from dubio.compiler.native import CheckedCache
 
-_LIBRARY_FROM = 32
-_SIGNATURE = signature(types.void, *[types.CPointer(types.float64)] * 3, *[types.int64] * 4)
-_dpotrf = types.ExternalFunction("dubio_dpotrf", types.void(*[types.uintp] * 5))
-_dtrsm = types.ExternalFunction("dubio_dtrsm", types.void(*[types.uintp] * 11))
-_UPPER, _RIGHT, _PLAIN, _TRANSPOSED = (ord(letter) for letter in "URNT")
+_LETTER, _SIZE, _ARRAY = (types.CPointer(element) for element in (types.uint8, types.int32, types.float64))
+_ARGUMENTS = (*[_ARRAY] * 3, *[types.int64] * 4)
+_dpotrf = types.ExternalFunction("dubio_dpotrf", types.void(_LETTER, _SIZE, _ARRAY, _SIZE, _SIZE))
+_dtrsm = types.ExternalFunction(
+    "dubio_dtrsm", types.void(*[_LETTER] * 4, _SIZE, _SIZE, _ARRAY, _ARRAY, _SIZE, _ARRAY, _SIZE)
+)
+_UPPER, _RIGHT, _PLAIN, _TRANSPOSED = (np.uint8(ord(letter)) for letter in "URNT")
+
+
+@intrinsic
+def _pointer_to(_: Any, value: Any) -> Any:
+    """Fortran takes every argument by reference."""
+    return types.CPointer(value)(value), lambda context, builder, signature, args: alloca_once_value(builder, args[0])
 
 
 def cumsum(result: Any, source: Any, _: Any, outer: int, length: int, inner: int, axis: int) -> None:
@@ -42,65 +50,68 @@ def matmul(result: Any, left: Any, right: Any, batch: int, rows: int, inner: int
 def cholesky(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, unused_too: int) -> None:
     factors, matrices = carray(result, (batch, n, n)), carray(source, (batch, n, n))
     for item in range(batch):
-        factor, failed = factors[item], False
-        for i in range(n):
-            for j in range(n):
-                factor[i, j] = matrices[item, i, j] if j <= i else 0.0
-        if n >= _LIBRARY_FROM:
-            # LAPACK sees the transpose, so our lower triangle is its upper one.
-            letter, numbers = np.full(1, _UPPER, np.uint8), np.full(2, n, np.int32)
-            _dpotrf(letter.ctypes.data, numbers.ctypes.data, factor.ctypes.data, numbers.ctypes.data,
-                    numbers[1:].ctypes.data)  # fmt: skip
-            failed = numbers[1] != 0 or letter[0] != _UPPER
-        else:
-            for j in range(n):
-                inverse = 0.0
-                for i in range(j, n):
-                    rest = factor[i, j]
-                    for k in range(j):
-                        rest -= factor[i, k] * factor[j, k]
-                    if i == j:
-                        failed = failed or not rest > 0
-                        inverse = 1 / np.sqrt(rest)
-                    factor[i, j] = rest * inverse
-        if failed:
-            factor[:] = np.nan
+        for j in range(n):
+            inverse = 0.0
+            for i in range(j, n):
+                rest = matrices[item, i, j]
+                for k in range(j):
+                    rest -= factors[item, i, k] * factors[item, j, k]
+                if i == j:
+                    inverse = 1 / np.sqrt(rest) if rest > 0 else np.nan
+                factors[item, j, i] = 0.0
+                factors[item, i, j] = rest * inverse
+        if np.isnan(factors[item, n - 1, n - 1]):
+            factors[item] = np.nan
 
 
 def solve(result: Any, lower: Any, right: Any, batch: int, n: int, columns: int, transposed: int) -> None:
-    solutions, factors = carray(result, (batch, n, columns)), carray(lower, (batch, n, n))
+    x, factors = carray(result, (batch, n, columns)), carray(lower, (batch, n, n))
     for position in range(batch * n * columns):
         result[position] = right[position]
     for item in range(batch):
-        x, factor = solutions[item], factors[item]
-        if n >= _LIBRARY_FROM:
-            letters = np.array((_RIGHT, _UPPER, _TRANSPOSED if transposed else _PLAIN, _PLAIN), np.uint8)
-            sizes, one = np.array((columns, n), np.int32), np.ones(1)
-            at, width, height = letters.ctypes.data, sizes.ctypes.data, sizes[1:].ctypes.data
-            _dtrsm(at, letters[1:].ctypes.data, letters[2:].ctypes.data, letters[3:].ctypes.data, width, height,
-                   one.ctypes.data, factor.ctypes.data, height, x.ctypes.data, width)  # fmt: skip
-            # Numba frees an array after its last use, and a bare address does not count as one.
-            one[0] = letters[0] + sizes[0]
-            continue
         for step in range(n):
             i = n - 1 - step if transposed else step
-            inverse = 1 / factor[i, i]
+            inverse = 1 / factors[item, i, i]
             for column in range(columns):
-                x[i, column] *= inverse
+                x[item, i, column] *= inverse
             for j in range(i) if transposed else range(i + 1, n):
-                weight = factor[i, j] if transposed else factor[j, i]
+                weight = factors[item, i, j] if transposed else factors[item, j, i]
                 for column in range(columns):
-                    x[j, column] -= weight * x[i, column]
+                    x[item, j, column] -= weight * x[item, i, column]
+
+
+# LAPACK sees the transposes of our arrays, so our lower triangle is its upper one, and our left side its right.
+def large_cholesky(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, unused_too: int) -> None:
+    factors, matrices = carray(result, (batch, n, n)), carray(source, (batch, n, n))
+    for item in range(batch):
+        for i in range(n):
+            for j in range(n):
+                factors[item, i, j] = matrices[item, i, j] if j <= i else 0.0
+        size, failed = _pointer_to(np.int32(n)), _pointer_to(np.int32(0))
+        _dpotrf(_pointer_to(_UPPER), size, factors[item].ctypes, size, failed)
+        if failed[0]:
+            factors[item] = np.nan
+
+
+def large_solve(result: Any, lower: Any, right: Any, batch: int, n: int, columns: int, transposed: int) -> None:
+    x, factors = carray(result, (batch, n, columns)), carray(lower, (batch, n, n))
+    for position in range(batch * n * columns):
+        result[position] = right[position]
+    side, upper, plain = _pointer_to(_RIGHT), _pointer_to(_UPPER), _pointer_to(_PLAIN)
+    form, one = _pointer_to(_TRANSPOSED if transposed else _PLAIN), _pointer_to(1.0)
+    width, height = _pointer_to(np.int32(columns)), _pointer_to(np.int32(n))
+    for item in range(batch):
+        _dtrsm(side, upper, form, plain, width, height, one, factors[item].ctypes, height, x[item].ctypes, width)
 
 
 @cache
 def link(name: str) -> CFunc:
     """Make the routine available to compiled functions as `dubio_NAME`."""
-    if name in ("cholesky", "solve"):
+    if name.startswith("large"):
         llvm.add_symbol("dubio_dpotrf", get_cython_function_address("scipy.linalg.cython_lapack", "dpotrf"))
         llvm.add_symbol("dubio_dtrsm", get_cython_function_address("scipy.linalg.cython_blas", "dtrsm"))
-    function = {"cumsum": cumsum, "matmul": matmul, "cholesky": cholesky, "solve": solve}[name]
-    routine = CFunc(function, (_SIGNATURE.args, _SIGNATURE.return_type), {}, {"error_model": "numpy"})
+    function = globals()[name]
+    routine = CFunc(function, (_ARGUMENTS, types.void), {}, {"error_model": "numpy"})
     routine._cache = CheckedCache(function)
     routine.compile()
     llvm.add_symbol(f"dubio_{name}", routine.address)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import reduce
 from numbers import Real
 from typing import Any
 
@@ -77,7 +78,7 @@ class Program:
 
     def __call__(self, batch: Mapping[str, Tensor] | None = None) -> Any:
         """Run once. A subsampling plate sees the rows that `batch` gives it, or else all of them."""
-        with self._plates(batch or {}):
+        with _replacing(SubsampleMessenger, "_subsample", self._subsample(batch or {})):
             return self.subsampling()
 
     def with_function(self, function: Any) -> "Program":
@@ -88,14 +89,13 @@ class Program:
     def subsampling(self) -> Any:
         """Run once, with plates that subsample as they do in plain Pyro."""
         widen = _Widen()
-        with nullcontext() if self._widens is False else widen:
+        with _replacing(torch, "broadcast_shapes", _broadcast_shapes), nullcontext() if self._widens is False else widen:
             result = self.function(*self.arguments[0], **self.arguments[1])
         if self._widens is None:
             self._widens = widen.used
         return result
 
-    @contextmanager
-    def _plates(self, batch: Mapping[str, Tensor]) -> Iterator[None]:
+    def _subsample(self, batch: Mapping[str, Tensor]) -> Any:
         # No handler can do this: a plate rejects indices whose number differs from its own `subsample_size`.
         original = SubsampleMessenger._subsample
 
@@ -105,8 +105,19 @@ class Program:
                 wanted, indices = None, batch.get(name)
             return original(name, size, wanted, indices, *rest)
 
-        SubsampleMessenger._subsample = staticmethod(subsample)
-        try:
-            yield
-        finally:
-            SubsampleMessenger._subsample = staticmethod(original)
+        return staticmethod(subsample)
+
+
+def _broadcast_shapes(*shapes: Any) -> torch.Size:
+    """torch's own imports SymPy, which takes longer than compiling and sampling a small program."""
+    return reduce(torch._C._infer_size, (torch.Size([s] if isinstance(s, int) else s) for s in shapes), torch.Size())
+
+
+@contextmanager
+def _replacing(owner: Any, name: str, substitute: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, substitute)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -1,5 +1,6 @@
 """Runs native loops off the main thread, which stays free to show progress and to hear Ctrl-C."""
 
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -21,16 +22,15 @@ class Stopped(Exception):
 
 
 @cache
-def _controller() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  (it has a BLAS of its own, which must be loaded to be found)
-
+def _controller(scipy_is_loaded: bool) -> ThreadpoolController:
+    """Finding the libraries takes milliseconds, so it is repeated only once SciPy has brought its own BLAS."""
     return ThreadpoolController()
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Keeps results independent of the number of cores, and chains from competing with BLAS for them."""
-    with _controller().limit(limits=1, user_api="blas"):
+    with _controller("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas"):
         yield
 
 
@@ -47,7 +47,7 @@ def in_threads(
     counters = np.zeros((jobs, 16), np.int64)  # a cache line or two apart
     # Pyro's handlers are global, so eager chains take turns.
     workers = min(jobs, torch.get_num_threads()) if target.compiled and not in_turn else 1
-    with ThreadPoolExecutor(workers) as pool, progress(description, steps and jobs * steps) as bar:
+    with single_threaded_blas(), ThreadPoolExecutor(workers) as pool, progress(description, steps and jobs * steps) as bar:
         try:
             futures = [pool.submit(work, job, counters[job]) for job in range(jobs)]
             while wait(futures, 0.1, FIRST_EXCEPTION).not_done:

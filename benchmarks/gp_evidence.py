@@ -1,0 +1,74 @@
+"""The Gaussian process evidence with its gradient (8 inputs, Matern 5/2), beside GPyTorch and scikit-learn."""
+
+from functools import partial
+
+import gpytorch
+import numpy as np
+import torch
+from scipy.linalg import lapack
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from threadpoolctl import threadpool_limits
+
+from benchmarks.harness import Ledger, arguments, best_time, show
+from dubio.inference.gp.evidence import FusedEvidence
+
+INPUTS, LENGTHSCALE, NOISE = 8, 2.0, 0.1
+
+
+class Plain(gpytorch.models.ExactGP):
+    def __init__(self, x: torch.Tensor, y: torch.Tensor) -> None:
+        super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
+        self.mean = gpytorch.means.ConstantMean()
+        self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(ard_num_dims=INPUTS))
+
+    def forward(self, x: torch.Tensor) -> gpytorch.distributions.MultivariateNormal:
+        return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+
+def measure(rows: int, threads: int) -> dict[str, float]:
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, INPUTS))
+    y = np.sin(x).sum(1) + 0.3 * rng.normal(size=rows)
+    fused = partial(FusedEvidence(x, y), np.log([*[LENGTHSCALE] * INPUTS, 1.0, NOISE, 1.0]))
+
+    model = Plain(torch.tensor(x), torch.tensor(y)).double()
+    values = {"kernel.base_kernel.lengthscale": LENGTHSCALE, "kernel.outputscale": 1.0, "likelihood.noise": NOISE}
+    model.initialize(**values)
+    evidence = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+
+    def with_gpytorch(exact: bool) -> float:
+        with gpytorch.settings.fast_computations(*[not exact] * 3):
+            value = evidence(model(*model.train_inputs), model.train_targets)
+            torch.autograd.grad(value, list(model.parameters()))
+        return rows * value.item()
+
+    kernel = 1.0 * kernels.Matern([LENGTHSCALE] * INPUTS, nu=2.5) + kernels.WhiteKernel(NOISE)
+    regressor = GaussianProcessRegressor(kernel, alpha=0, optimizer=None).fit(x, y)
+    with_sklearn = partial(regressor.log_marginal_likelihood, kernel.theta, eval_gradient=True)
+    np.testing.assert_allclose([with_gpytorch(True), with_sklearn()[0]], fused()[0], rtol=1e-6)
+
+    matrix = np.asfortranarray(kernel(x))
+    torch.set_num_threads(threads)
+    with threadpool_limits(threads):
+        return {
+            "dubio": best_time(fused),
+            "GPyTorch": best_time(partial(with_gpytorch, True)),
+            "GPyTorch, estimated": best_time(partial(with_gpytorch, False)),
+            "scikit-learn": best_time(with_sklearn),
+            "LAPACK alone": best_time(lambda: lapack.dpotri(lapack.dpotrf(matrix, clean=0)[0], overwrite_c=1)),
+        }
+
+
+def main() -> None:
+    options = arguments(__doc__, needs_data=False)
+    ledger, table = Ledger(options.resume), []
+    for rows in map(int, options.only or (50, 300, 1000, 2000)):
+        for threads in (1, 2):
+            times = ledger.get(f"evidence, {rows} rows, {threads} threads", partial(measure, rows, threads))
+            ratio = min(times["GPyTorch"], times["GPyTorch, estimated"]) / times["dubio"]
+            table.append([rows, threads, *(f"{1000 * seconds:.4g}" for seconds in times.values()), f"{ratio:.1f}"])
+    show(["rows", "threads", *(f"{name}, ms" for name in times), "ratio to the faster GPyTorch"], table)
+
+
+if __name__ == "__main__":
+    main()
