@@ -32,7 +32,9 @@ def main() -> None:
         rates = [f"{ours:,.0f}", *(f"{rate:,.0f} ({setting})" for rate, setting in peers)]
         accuracy = [f"{z:.1f}", f"{sd_error:.1%}"] if z else ["", ""]
         rows.append([name, *rates, *(f"{ratio:.1f}" for ratio in ratios[-1]), *accuracy])
-    rows.append(["geometric mean", "", "", "", *(f"{geometric_mean(r):.1f}" for r in zip(*ratios, strict=True)), "", ""])
+    rows.append(
+        ["geometric mean", "", "", "", *(f"{geometric_mean(r):.1f}" for r in zip(*ratios, strict=True)), "", ""]
+    )
     show(["posterior", "dubio", "NumPyro", "nutpie", "over NumPyro", "over nutpie", "worst mean", "worst sd"], rows)
 
 

@@ -68,7 +68,9 @@ def main() -> None:
     for rows in (10_000, 100_000, 1_000_000):
         methods = {"SVI": partial(svi, batch_size=BATCH), "SGLD": sgld}
         measures = {name: partial(step_time, wells, logistic_data(rows), m, 100_000) for name, m in methods.items()}
-        table.append([f"{rows:,}", *(f"{1e6 * ledger.get(f'{name}, {rows} rows', m):.1f}" for name, m in measures.items())])
+        table.append(
+            [f"{rows:,}", *(f"{1e6 * ledger.get(f'{name}, {rows} rows', m):.1f}" for name, m in measures.items())]
+        )
     show(["rows", "SVI, µs a step", "SGLD, µs a step"], table)
 
 

@@ -43,6 +43,8 @@ def catalogue() -> str:
                 lines.append(f"      arms: {', '.join(map(_setting, fields(cls.arm_type)))}")
             if family is Model:
                 model = cls(print) if cls is PyroProgram else cls()
-                kinds = [method.kind + " (default)" * (method.kind == model._default_method) for method in methods_for(model)]
+                kinds = [
+                    method.kind + " (default)" * (method.kind == model._default_method) for method in methods_for(model)
+                ]
                 lines.append(f"      methods: {', '.join(kinds)}")
     return "\n".join(lines)

@@ -38,7 +38,9 @@ class Experiment:
     tasks: tuple[tuple[Task, tuple[Arm, ...]], ...]
 
     def trials(self) -> list[Trial]:
-        return [Trial(task, arm, seed) for task, arms in self.tasks for arm in arms for seed in task.seeds or self.seeds]
+        return [
+            Trial(task, arm, seed) for task, arms in self.tasks for arm in arms for seed in task.seeds or self.seeds
+        ]
 
     def resolved(self) -> str:
         """A config that gives the same experiment even if defaults change."""
@@ -89,7 +91,10 @@ def parse_config(text: str, name: str, folder: Path) -> Experiment:
     for key in table:
         if key not in _TOP_KEYS:
             raise InputError(f"unknown key {key!r}; {nearest(key, _TOP_KEYS)}")
-    seeds, threads = checked(table.get("seeds", [0]), Seeds, "seeds"), checked(table.get("threads", 1), Count, "threads")
+    seeds, threads = (
+        checked(table.get("seeds", [0]), Seeds, "seeds"),
+        checked(table.get("threads", 1), Count, "threads"),
+    )
     tasks = []
     for place, entry in _entries(table, "task", "", "[[task]]"):
         if misspelt := [key for key in entry if key != "arm" and key.lower().rstrip("s") == "arm"]:

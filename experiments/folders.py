@@ -114,4 +114,6 @@ class RunFolder:
         write_whole(self.path / name, text.encode())
 
     def _place(self, trial: Trial) -> Path:
-        return self.path / "trials" / _folder_name(trial.task.name) / _folder_name(trial.arm.name) / f"seed-{trial.seed}"
+        return (
+            self.path / "trials" / _folder_name(trial.task.name) / _folder_name(trial.arm.name) / f"seed-{trial.seed}"
+        )

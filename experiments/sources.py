@@ -85,7 +85,9 @@ class SyntheticObjective(Objective, kind="test_function"):
     def _function(self) -> Any:
         from botorch.test_functions import synthetic
 
-        names = "Ackley Beale Branin Griewank Hartmann Levy Michalewicz Rastrigin Rosenbrock SixHumpCamel StyblinskiTang"
+        names = (
+            "Ackley Beale Branin Griewank Hartmann Levy Michalewicz Rastrigin Rosenbrock SixHumpCamel StyblinskiTang"
+        )
         known = {name.lower(): getattr(synthetic, name) for name in names.split()}
         if self.name not in known:
             raise InputError(f"unknown test function {self.name!r}; {nearest(self.name, known)}")

@@ -67,7 +67,9 @@ class ExactModule(gpytorch.models.ExactGP):
             _weak_priors(self.covar_module)
         if mean is None:
             centre, sd = priors.mean
-            self.mean_module = gpytorch.means.ConstantMean(gpytorch.priors.NormalPrior(centre, centre * 0 + sd)).double()
+            self.mean_module = gpytorch.means.ConstantMean(
+                gpytorch.priors.NormalPrior(centre, centre * 0 + sd)
+            ).double()
             self.mean_module.constant = centre
         else:
             self.mean_module = copy.deepcopy(mean)

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import pyro
 import pyro.distributions as dist
-import torch
 from torch import Tensor
 
 from dubio.core.errors import InputError
@@ -53,7 +52,9 @@ class LinearModel(BuiltInModel):
         weights = pyro.sample("weights", prior(variances.to(x.dtype), *classes, x.shape[1]))
         predictor = x @ (weights.mT if classes else weights)
         if self.intercept:
-            return predictor + pyro.sample("intercept", prior(x.new_tensor(self._intercept_variance(scaling)), *classes))
+            return predictor + pyro.sample(
+                "intercept", prior(x.new_tensor(self._intercept_variance(scaling)), *classes)
+            )
         return predictor
 
 

@@ -46,7 +46,9 @@ class Dynamics(Record, kind="dynamics"):
         posterior = refit(model, method, x, y, seed, start and start.posterior)
         return cls(posterior, actions, 2 * low - high, 2 * high - low)
 
-    def objective(self, draws: Draws, state: Tensor, discount: float, horizon: int, generator: torch.Generator) -> Objective:
+    def objective(
+        self, draws: Draws, state: Tensor, discount: float, horizon: int, generator: torch.Generator
+    ) -> Objective:
         """The mean return of each plan. A particle keeps its drawn function, and gets fresh noise at every step.
 
         All plans meet the same noise, so that they are compared on their merits.

@@ -77,7 +77,12 @@ def train(agent: Agent, env: str | gymnasium.Env, steps: int, seed: int = 0) -> 
 
 
 def evaluate(
-    policy: Callable[[Any], Any], env: str | gymnasium.Env, episodes: int = 10, seed: int = 0, *, max_steps: int = 10_000
+    policy: Callable[[Any], Any],
+    env: str | gymnasium.Env,
+    episodes: int = 10,
+    seed: int = 0,
+    *,
+    max_steps: int = 10_000,
 ) -> Tensor:
     """The total reward of each of `episodes` fresh episodes. One that outlasts `max_steps` is cut off, with a warning."""
     episodes, max_steps = checked(episodes, Count, "episodes"), checked(max_steps, Count, "max_steps")

@@ -42,7 +42,9 @@ class MPC(Agent, kind="mpc"):
     def _learner(self, observations: Observations, actions: Actions, seed: int) -> Learner:
         return _Learner(self, observations, actions, seed)
 
-    def _plan(self, dynamics: Dynamics, draws: Draws, state: Tensor, guess: Tensor, generator: torch.Generator) -> Tensor:
+    def _plan(
+        self, dynamics: Dynamics, draws: Draws, state: Tensor, guess: Tensor, generator: torch.Generator
+    ) -> Tensor:
         with torch.no_grad():
             objective = dynamics.objective(draws, state, self.discount, len(guess), generator)
             return self.planner._plan(objective, guess, generator)

@@ -189,7 +189,9 @@ class Space(Record, kind="space"):
         """The first `count` points of a space-filling sequence."""
         sequence = torch.quasirandom.SobolEngine(len(self.factors), scramble=True, seed=seed)
         quantiles = sequence.draw(count, dtype=torch.float64).numpy().T
-        return list(zip(*(f._at_quantiles(q) for f, q in zip(self.factors.values(), quantiles, strict=True)), strict=True))
+        return list(
+            zip(*(f._at_quantiles(q) for f, q in zip(self.factors.values(), quantiles, strict=True)), strict=True)
+        )
 
     def _listed(self) -> list[Setting] | None:
         """Every setting, if there are few enough to list."""

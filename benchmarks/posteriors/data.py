@@ -45,7 +45,9 @@ def load(folder: Path, name: str) -> tuple[Data, Data]:
     """The program's keyword arguments, and the reference summaries under our 0-based labels, if there are any."""
     file, prepare = FILES[name]
     contents = json.loads((folder / "posteriordb" / f"{file}.json").read_text(encoding="utf-8"))
-    data = {key: np.array(value, float) if isinstance(value, list) else value for key, value in contents["data"].items()}
+    data = {
+        key: np.array(value, float) if isinstance(value, list) else value for key, value in contents["data"].items()
+    }
     reference = {}
     for label, summary in contents.get("reference", {}).items():
         site, _, index = label.rstrip("]").partition("[")

@@ -31,12 +31,19 @@ def earnings(x: Array, y: Array) -> None:
 
 
 def diamonds(x: Array, y: Array) -> None:
-    mean = numpyro.sample("Intercept", dist.StudentT(3, 8, 10)) + x @ numpyro.sample("b", dist.Normal().expand(x.shape[1:]))
-    numpyro.sample("y", dist.Normal(mean, numpyro.sample("sigma", dist.FoldedDistribution(dist.StudentT(3, 0, 10)))), obs=y)
+    mean = numpyro.sample("Intercept", dist.StudentT(3, 8, 10)) + x @ numpyro.sample(
+        "b", dist.Normal().expand(x.shape[1:])
+    )
+    numpyro.sample(
+        "y", dist.Normal(mean, numpyro.sample("sigma", dist.FoldedDistribution(dist.StudentT(3, 0, 10)))), obs=y
+    )
 
 
 def kilpisjarvi(x: Array, y: Array, pmualpha: float, psalpha: float, pmubeta: float, psbeta: float) -> None:
-    mean = numpyro.sample("alpha", dist.Normal(pmualpha, psalpha)) + numpyro.sample("beta", dist.Normal(pmubeta, psbeta)) * x
+    mean = (
+        numpyro.sample("alpha", dist.Normal(pmualpha, psalpha))
+        + numpyro.sample("beta", dist.Normal(pmubeta, psbeta)) * x
+    )
     numpyro.sample("y", dist.Normal(mean, _flat("sigma", constraints.positive)), obs=y)
 
 
@@ -65,7 +72,9 @@ def gauss_mix(y: Array) -> None:
     mu = _flat("mu", constraints.ordered_vector, 2)
     numpyro.factor("mu_prior", dist.Normal(0, 2).log_prob(mu).sum())
     sigma, theta = numpyro.sample("sigma", dist.HalfNormal(2).expand([2])), numpyro.sample("theta", dist.Beta(5, 5))
-    numpyro.sample("y", dist.MixtureSameFamily(dist.Categorical(jnp.stack([theta, 1 - theta])), dist.Normal(mu, sigma)), obs=y)
+    numpyro.sample(
+        "y", dist.MixtureSameFamily(dist.Categorical(jnp.stack([theta, 1 - theta])), dist.Normal(mu, sigma)), obs=y
+    )
 
 
 def _kernel(x: Array) -> Array:

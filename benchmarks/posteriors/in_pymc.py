@@ -76,7 +76,7 @@ def gp_pois_regr(x: ndarray, k: ndarray) -> None:
 
 
 def radon(county: ndarray, floor: ndarray, y: ndarray) -> None:
-    intercepts = pm.Normal("mu", 0, 10) + pm.HalfNormal("tau", 1) * pm.Normal("offset", shape=county.max() + 1)
+    intercepts = pm.Normal("mu", 0, 10) + pm.HalfNormal("tau", 1) * pm.Normal("offset", shape=int(county.max()) + 1)
     pm.Normal("y", intercepts[county] + pm.Normal("beta", 0, 10) * floor, pm.HalfNormal("sigma", 1), observed=y)
 
 

@@ -93,7 +93,9 @@ def call_on_rows(handle: Any, inputs: Any, outputs: Any) -> None:
 
 @intrinsic
 def _from_bits(_: Any, bits: Any) -> Any:
-    return types.float64(types.int64), lambda context, builder, signature, args: builder.bitcast(args[0], ir.DoubleType())
+    return types.float64(types.int64), lambda context, builder, signature, args: builder.bitcast(
+        args[0], ir.DoubleType()
+    )
 
 
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))

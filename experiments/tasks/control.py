@@ -39,7 +39,9 @@ class Control(Task, kind="control"):
     def run(self, arm: ControlArm, streams: Streams) -> Finished:
         run = train(arm.agent, self.environment, self.steps, streams.arm)
         returns = evaluate(run.policy, self.environment, self.episodes, streams.task)
-        rows = [(int(step), "training_return", float(value)) for step, value in zip(run.steps, run.returns, strict=True)]
+        rows = [
+            (int(step), "training_return", float(value)) for step, value in zip(run.steps, run.returns, strict=True)
+        ]
         return Finished([*rows, (self.steps, "evaluation_return", float(returns.mean()))], run.policy)
 
     def caption(self) -> str:

@@ -60,4 +60,6 @@ class Optimization(Task, kind="optimization"):
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
         axes, metric = figure.subplots(), "regret" if (results.metric == "regret").any() else "best"
         summaries.curves(axes, results[results.metric == metric])
-        axes.set(xlabel="evaluations", ylabel=metric, yscale="log" if metric == "regret" else "linear", title="Progress")
+        axes.set(
+            xlabel="evaluations", ylabel=metric, yscale="log" if metric == "regret" else "linear", title="Progress"
+        )

@@ -55,7 +55,9 @@ class Regression(Task, kind="regression"):
         posterior = fit(arm.model, x[train], y[train], arm.method, streams.arm)
         predictive, truth = posterior.predict(x[test]), y[test]
         intervals = {level: predictive.interval(level / 100) for level in _LEVELS}
-        covered = {level: ((low <= truth) & (truth <= high)).double().mean() for level, (low, high) in intervals.items()}
+        covered = {
+            level: ((low <= truth) & (truth <= high)).double().mean() for level, (low, high) in intervals.items()
+        }
         scores = {
             "log_likelihood": predictive.log_prob(truth).mean(),
             "rmse": (predictive.mean - truth).square().mean().sqrt(),

@@ -26,7 +26,9 @@ class Mode(NamedTuple):
     def root(self) -> np.ndarray:
         """A factor of the inverse of H. Directions of no curvature count as those of average curvature."""
         assert self.vectors is not None
-        return self.sd[:, None] * self.vectors / np.sqrt(np.where(np.abs(self.values) > _FLAT, np.abs(self.values), 1.0))
+        return (
+            self.sd[:, None] * self.vectors / np.sqrt(np.where(np.abs(self.values) > _FLAT, np.abs(self.values), 1.0))
+        )
 
     def flat(self) -> np.ndarray:
         """Which coordinates take part in a direction along which the density does not fall."""

@@ -104,7 +104,10 @@ def _draws(model: Program, guide: Program, sites: Sites, count: int) -> Values:
         drawn = replay(guide, {})
         values = {name: drawn[name]["value"] for name in sites.latent}
         derived = replay(model, values) if sites.deterministic else {}
-        return {name: value.double() for name, value in (values | {n: derived[n]["value"] for n in sites.deterministic}).items()}
+        return {
+            name: value.double()
+            for name, value in (values | {n: derived[n]["value"] for n in sites.deterministic}).items()
+        }
 
     with torch.no_grad():
         return for_each_draw(once, {}, count, "drawing from the guide") if sites.latent or sites.deterministic else {}

@@ -133,7 +133,9 @@ def linear_conditionals(model: LinearRegression, data: Data) -> dict[str, Callab
         """All coefficients. The columns are centred, so the intercept and the weights are independent."""
         variances = prior_variances(model, data, float(state.get("prior_variance", 1.0)))
         noise = given_noise or float(state["noise_variance"])
-        return solved(summary, len(data.x), variances, noise, model.intercept).law.pick(1, torch.default_generator)[0][0, 0]
+        return solved(summary, len(data.x), variances, noise, model.intercept).law.pick(1, torch.default_generator)[0][
+            0, 0
+        ]
 
     def variance(state: dict[str, Tensor]) -> Any:
         return InverseGamma(shape + data.x.shape[1] / 2, rate + state["weights"].square().sum() / 2)

@@ -31,7 +31,9 @@ def _weights(result: "Result", inputs: int) -> GaussianWeights | SampledWeights:
     sites = {name: width for name, width in (("intercept", 1), ("weights", inputs)) if name in result.sites}
     if result.gaussian is None or result.target is None:
         draws = [result.sites[name].flatten(0, 1) for name in sites]
-        return SampledWeights(torch.cat([d.reshape(len(d), -1, w) for d, w in zip(draws, sites.values(), strict=True)], -1))
+        return SampledWeights(
+            torch.cat([d.reshape(len(d), -1, w) for d, w in zip(draws, sites.values(), strict=True)], -1)
+        )
     (mean, sd, factor), slices = result.gaussian, result.target.density.slices
     index = np.concatenate([np.arange(len(mean))[slices[name]].reshape(-1, w) for name, w in sites.items()], -1)
     root = np.concatenate([np.diag(sd)[:, sd > 0], factor], 1)

@@ -114,7 +114,9 @@ def read_program(model: PyroProgram, data: Data, infer: Callable[[Program], Any]
             "integrate it out, or use dubio.sample"
         )
     if sites.parameters:
-        raise InputError(f"give the parameter {listing(sites.parameters)} a prior with pyro.sample, or use dubio.sample")
+        raise InputError(
+            f"give the parameter {listing(sites.parameters)} a prior with pyro.sample, or use dubio.sample"
+        )
     found = {name: values.flatten(0, 1) for name, values in infer(program).sites.items() if name in sites.latent}
     draws = {name: values[thinned(len(values))] for name, values in found.items()}
     with isolated():

@@ -64,7 +64,9 @@ class ProcessBelief(Belief, kind="gaussian_process_belief"):
         flat = x.reshape(-1, x.shape[-1])
         cross = self.prior.covariance(flat, self.x)
         root = torch.linalg.solve_triangular(factor, cross.T, upper=False).T
-        return (self.prior.mean(flat) + cross @ solution).reshape(x.shape[:-1]), root.reshape(*x.shape[:-1], len(self.x))
+        return (self.prior.mean(flat) + cross @ solution).reshape(x.shape[:-1]), root.reshape(
+            *x.shape[:-1], len(self.x)
+        )
 
     def predict(self, x: Tensor) -> GaussianMixture:
         means, variances = [x.new_zeros(0)], [x.new_zeros(0)]
@@ -122,7 +124,9 @@ class ProcessBelief(Belief, kind="gaussian_process_belief"):
             mean, root = self._explained(flat)
             features = (self.prior.covariance(flat, basis) - root @ basis_root.T) @ projection
             prior = self.prior.variance(flat)
-            rest = ((prior - root.square().sum(-1) - features.square().sum(-1)).clamp_min(0) + 1e-12 * prior + 1e-300).sqrt()
+            rest = (
+                (prior - root.square().sum(-1) - features.square().sum(-1)).clamp_min(0) + 1e-12 * prior + 1e-300
+            ).sqrt()
             mean, features, rest = (part.unflatten(0, x.shape[:2]) for part in (mean, features, rest))
             return mean + combine(features, weights) + rest * field(x)
 

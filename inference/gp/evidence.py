@@ -8,7 +8,6 @@ import numpy as np
 from dubio.compiler.native import exp_of_negative, native
 
 _ROOT_FIVE = math.sqrt(5)
-_SMALLEST_BLOCK = 96
 
 
 @native
@@ -52,9 +51,9 @@ class FusedEvidence:
     """
 
     def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
-        from scipy.linalg import blas, lapack
+        from scipy.linalg import lapack
 
-        self._blas, self._lapack = blas, lapack
+        self._lapack = lapack
         self._columns, self._y = np.ascontiguousarray((x - x[0]).T), y
         self._matrix, self._slopes = np.zeros((len(y), len(y))), np.zeros((len(y), len(y)))
 
@@ -72,21 +71,10 @@ class FusedEvidence:
         fit = residual @ solution
         value = -0.5 * (fit + rows * math.log(2 * math.pi)) - np.log(factor.diagonal()).sum()
         if gradient:
-            inverse = self._lapack.dlauum(self._inverted(factor), overwrite_c=1)[0].T
+            inverse = self._lapack.dpotri(factor, lower=0, overwrite_c=1)[0].T
             _lengthscale_gradient(columns, inverse, self._slopes, solution, result[:-3])
             result[-2] = 0.5 * noise * (solution @ solution - inverse.trace())
             # Scaling both variances scales the whole covariance, whose derivative needs no pass.
             result[-3] = 0.5 * (fit - rows) - result[-2]
             result[-1] = solution.sum()
         return float(value), result
-
-    def _inverted(self, upper: np.ndarray) -> np.ndarray:
-        """By halves, which turns most of the work into products. OpenBLAS runs those faster than its own inversion."""
-        if len(upper) <= _SMALLEST_BLOCK:
-            return self._lapack.dtrtri(upper, overwrite_c=1)[0]
-        half = len(upper) // 2
-        first, second = self._inverted(upper[:half, :half]), self._inverted(upper[half:, half:])
-        corner = self._blas.dtrmm(-1.0, first, upper[:half, half:])
-        upper[:half, half:] = self._blas.dtrmm(1.0, second, corner, side=1, overwrite_b=1)
-        upper[:half, :half], upper[half:, half:] = first, second
-        return upper

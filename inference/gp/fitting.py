@@ -31,7 +31,9 @@ def fit_process(model: GaussianProcess, data: Data, seed: int, start: Belief | N
 
 def _checked(best: Minimum) -> np.ndarray:
     if not math.isfinite(best.value):
-        raise InputError("the covariance is singular at every start; give a larger noise_variance, or let it be learned")
+        raise InputError(
+            "the covariance is singular at every start; give a larger noise_variance, or let it be learned"
+        )
     if not best.finished:
         warn("do not trust this Gaussian process: the search for its hyperparameters did not settle")
     return best.point
@@ -52,7 +54,9 @@ def _fit_fused(model: GaussianProcess, data: Data, start: Belief | None) -> Proc
         value, slope = evidence(centres + sds * point, gradient=gradient)
         return 0.5 * point @ point - value, point - sds * slope
 
-    starts = [np.array([*[length] * x.shape[1], 0, noise, 0]) for length in (0.5, -0.3, -1.2, -2) for noise in (0.4, -1)]
+    starts = [
+        np.array([*[length] * x.shape[1], 0, noise, 0]) for length in (0.5, -0.3, -1.2, -2) for noise in (0.4, -1)
+    ]
     restarts = 3 if len(x) <= _RESTARTS_UP_TO else 1
     if isinstance(start, ProcessBelief) and isinstance(prior := start.prior, MaternPrior):
         logs = np.log([*prior.lengthscale.tolist(), prior.signal_variance, max(start.noise, floor)])
@@ -79,7 +83,9 @@ def _fit_module(model: GaussianProcess, data: Data) -> ProcessBelief:
     try:
         module.covar_module(data.x[:2]).to_dense(), module.mean_module(data.x[:2])
     except (RuntimeError, IndexError) as error:
-        raise InputError(f"the kernel or the mean does not fit x, which has {data.x.shape[1]} columns: {error}") from error
+        raise InputError(
+            f"the kernel or the mean does not fit x, which has {data.x.shape[1]} columns: {error}"
+        ) from error
     if free := [parameter for parameter in module.parameters() if parameter.requires_grad]:
 
         def loss(point: np.ndarray) -> tuple[float, np.ndarray]:

@@ -119,7 +119,9 @@ class Density:
     def set_raw(self, point: np.ndarray, name: str, value: Any) -> None:
         value = torch.as_tensor(value).detach()
         if tuple(value.shape) != self.shapes[name]:
-            raise InputError(f"the site {name!r} has shape {self.shapes[name]}, but its new value has {tuple(value.shape)}")
+            raise InputError(
+                f"the site {name!r} has shape {self.shapes[name]}, but its new value has {tuple(value.shape)}"
+            )
         point[self.slices[name]] = value.reshape(-1).numpy()
 
     def draw_raw(self, point: np.ndarray) -> None:
@@ -210,7 +212,9 @@ class _Evaluate(Messenger):
         latent = self._density.sites.latent[message["name"]]
         if latent.discrete:
             return message["fn"].sample()
-        return site.transform_of(message)(numbers.reshape(-1)[: math.prod(latent.free_shape)].reshape(latent.free_shape))
+        return site.transform_of(message)(
+            numbers.reshape(-1)[: math.prod(latent.free_shape)].reshape(latent.free_shape)
+        )
 
     def _log_prob(self, message: Message, latent: bool) -> Tensor:
         name, fn, density = message["name"], message["fn"], self._density
@@ -222,14 +226,22 @@ class _Evaluate(Messenger):
         mask = None if latent and name.endswith("_unobserved") else message["mask"]
         log_prob = scale_and_mask(log_prob, message["scale"], mask)
         batching = density.batching
-        if self._rows is not None and batching and not batching.plate and not latent and batching.rows in log_prob.shape:
+        if (
+            self._rows is not None
+            and batching
+            and not batching.plate
+            and not latent
+            and batching.rows in log_prob.shape
+        ):
             chosen = log_prob.index_select(log_prob.shape.index(batching.rows), self._rows)
             return chosen * (batching.rows / batching.size)
         return log_prob
 
 
 def _changing(name: str) -> InputError:
-    return InputError(f"the site {name!r} exists in some runs of the program but not in others; its sites must be fixed")
+    return InputError(
+        f"the site {name!r} exists in some runs of the program but not in others; its sites must be fixed"
+    )
 
 
 def choose_batching(program: Program, sites: Sites, batch_size: int | None, default: int) -> Batching | None:

@@ -89,7 +89,10 @@ class Program:
     def subsampling(self) -> Any:
         """Run once, with plates that subsample as they do in plain Pyro."""
         widen = _Widen()
-        with _replacing(torch, "broadcast_shapes", _broadcast_shapes), nullcontext() if self._widens is False else widen:
+        with (
+            _replacing(torch, "broadcast_shapes", _broadcast_shapes),
+            nullcontext() if self._widens is False else widen,
+        ):
             result = self.function(*self.arguments[0], **self.arguments[1])
         if self._widens is None:
             self._widens = widen.used

@@ -120,7 +120,9 @@ class _Survey(Messenger):
         joint = support is constraints.one_hot or isinstance(support, constraints.multinomial)
         top = 1 if support is constraints.boolean else getattr(support, "upper_bound", -1)
         value = message["value"] = fn.sample()
-        return Latent(shape, shape, value.dtype, True, fn.has_enumerate_support, int(torch.as_tensor(top).max()) + 1, joint)
+        return Latent(
+            shape, shape, value.dtype, True, fn.has_enumerate_support, int(torch.as_tensor(top).max()) + 1, joint
+        )
 
     def _require_in_support(self, message: Message, value: Tensor) -> None:
         name, fn = message["name"], message["fn"]

@@ -64,7 +64,9 @@ class Target:
         return self._native.cost if self._native else 10**7
 
     def handle(self) -> Handle:
-        return self._native.handle() if self._native else (ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0, 0)
+        return (
+            self._native.handle() if self._native else (ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0, 0)
+        )
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """`[log density, gradient]` at one vector of inputs."""
@@ -146,7 +148,9 @@ class Target:
         result = np.zeros(self.outputs)
         try:
             with torch.set_grad_enabled(self.gradients):
-                run = self.density.run(point.requires_grad_(self.gradients), rows if self.batch else None, validate=validate)
+                run = self.density.run(
+                    point.requires_grad_(self.gradients), rows if self.batch else None, validate=validate
+                )
                 log_density = run.log_density
         except torch.linalg.LinAlgError:
             return result * np.nan

@@ -47,7 +47,11 @@ def in_threads(
     counters = np.zeros((jobs, 16), np.int64)  # a cache line or two apart
     # Pyro's handlers are global, so eager chains take turns.
     workers = min(jobs, torch.get_num_threads()) if target.compiled and not in_turn else 1
-    with single_threaded_blas(), ThreadPoolExecutor(workers) as pool, progress(description, steps and jobs * steps) as bar:
+    with (
+        single_threaded_blas(),
+        ThreadPoolExecutor(workers) as pool,
+        progress(description, steps and jobs * steps) as bar,
+    ):
         try:
             futures = [pool.submit(work, job, counters[job]) for job in range(jobs)]
             while wait(futures, 0.1, FIRST_EXCEPTION).not_done:

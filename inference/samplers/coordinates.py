@@ -49,7 +49,15 @@ def _draw_category(density: Any, point: Any, i: int, categories: int, rng: Any, 
 
 @native
 def sweep(
-    density: Any, moves: Any, coordinates: Any, at_random: bool, adapt: bool, rng: Any, stop: Any, counter: Any, chain: Any
+    density: Any,
+    moves: Any,
+    coordinates: Any,
+    at_random: bool,
+    adapt: bool,
+    rng: Any,
+    stop: Any,
+    counter: Any,
+    chain: Any,
 ) -> None:
     """Fill rows 1, 2, ... of the chain's points and of its (log density, acceptance), with one sweep for each."""
     points, statistics = chain

@@ -46,10 +46,14 @@ class Gibbs(Sampler, kind="gibbs"):
 
     def _density(self, program: Program, sites: Sites) -> Density:
         for name in self.conditionals.keys() - sites.latent.keys():
-            raise InputError(f"there is a conditional for {name!r}, which is no latent site; {nearest(name, sites.latent)}")
+            raise InputError(
+                f"there is a conditional for {name!r}, which is no latent site; {nearest(name, sites.latent)}"
+            )
         for name, latent in sites.latent.items():
             if latent.discrete and latent.joint and name not in self.conditionals:
-                raise InputError(f"the elements of the site {name!r} cannot change one at a time; give it a conditional")
+                raise InputError(
+                    f"the elements of the site {name!r} cannot change one at a time; give it a conditional"
+                )
         raw = [name for name, latent in sites.latent.items() if latent.discrete or name in self.conditionals]
         return Density(program, sites, raw=raw)
 
@@ -62,7 +66,9 @@ class Gibbs(Sampler, kind="gibbs"):
                 chain = points[rows], statistics[rows]
                 sweep(target.handle(), moves, everything, at_random, adapt, rng, target.stop, counter, chain)
                 check_running(target)
-            return Chain(points[-self.draws :], dict(zip(("lp", "acceptance_rate"), statistics[-self.draws :].T, strict=True)))
+            return Chain(
+                points[-self.draws :], dict(zip(("lp", "acceptance_rate"), statistics[-self.draws :].T, strict=True))
+            )
         names, pair, uncounted = list(target.density.slices), points[:2].copy(), np.zeros(1, np.int64)
         for row in range(1, len(points)):
             for name in rng.choice(names, len(names)).tolist() if at_random else names:

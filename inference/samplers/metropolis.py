@@ -104,7 +104,12 @@ class MetropolisHastings(Sampler, kind="metropolis_hastings"):
         return walk.finish(self.draws, metric, tuner, True)
 
     def _own_chain(
-        self, proposal: Callable[..., Any], target: Target, point: np.ndarray, rng: np.random.Generator, counter: np.ndarray
+        self,
+        proposal: Callable[..., Any],
+        target: Target,
+        point: np.ndarray,
+        rng: np.random.Generator,
+        counter: np.ndarray,
     ) -> Chain:
         density, thin = target.density, self.thin or 1
 
@@ -116,7 +121,9 @@ class MetropolisHastings(Sampler, kind="metropolis_hastings"):
             return state, moves
 
         def log_chance(moves: dict[str, Any], state: dict[str, Tensor]) -> float:
-            terms = (fn.log_prob(state[name]).where(fn.support.check(state[name]), -math.inf) for name, fn in moves.items())
+            terms = (
+                fn.log_prob(state[name]).where(fn.support.check(state[name]), -math.inf) for name, fn in moves.items()
+            )
             return sum(float(term.sum()) for term in terms)
 
         now, (state, moves) = target(point)[0], state_and_moves(point)

@@ -121,7 +121,14 @@ def advance(
     draws, results_of_draws, statistics = chain
     size = draws.shape[1]
     points, results = np.empty((4, size)), np.empty((4, size + 1))
-    space = points, results, np.empty((2, size)), np.empty((2, size)), np.empty((max_depth + 2, 3, size)), np.empty(size)
+    space = (
+        points,
+        results,
+        np.empty((2, size)),
+        np.empty((2, size)),
+        np.empty((max_depth + 2, 3, size)),
+        np.empty(size),
+    )
     copy(draws[0], points[3])
     copy(results_of_draws[0], results[3])
     for row in range(1, len(draws)):

@@ -36,7 +36,9 @@ def run_reference(settings: "NUTS", program: Program, sites: Sites, seed: int) -
                 max_tree_depth=settings.max_tree_depth,
             )
             start = {"point": torch.from_numpy(target.start(numpy_stream(seed, "chain", number)))}
-            mcmc = MCMC(kernel, settings.draws, settings.warmup, start, 1, lambda *_: bar.update(), disable_progbar=True)
+            mcmc = MCMC(
+                kernel, settings.draws, settings.warmup, start, 1, lambda *_: bar.update(), disable_progbar=True
+            )
             mcmc.run()
             diverging = np.zeros(settings.draws)
             diverging[mcmc._diagnostics[0]["divergences"]] = 1

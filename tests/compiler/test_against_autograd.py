@@ -1,0 +1,209 @@
+"""Compiled values and gradients against torch's own, for each operation and for random compositions of them."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from dubio.compiler.executable import Executable
+from dubio.compiler.gradient import gradient
+from dubio.compiler.graph import Unsupported
+from dubio.compiler.tracing import trace
+from dubio.core.randomness import normal, torch_stream
+from tests.checks import check_close, double
+
+
+def fixed(*shape):
+    return torch.arange(math.prod(shape), dtype=torch.float64).mul(1.7).sin().reshape(shape)
+
+
+def compiled(function, *examples):
+    def outputs(*inputs):
+        value = function(*inputs)
+        return [(value * fixed(*value.shape).add(2)).sum(), value]
+
+    inputs, (total, value) = trace(outputs, examples)
+    return Executable([value, gradient(total, inputs[0])]), outputs
+
+
+def check_against_autograd(function, shape, seed=0):
+    generator = torch_stream(seed)
+    native, outputs = compiled(function, normal(generator, *shape))
+    point = normal(generator, *shape).requires_grad_()
+    total, value = outputs(point)
+    slope = torch.autograd.grad(total, point)[0] if total.requires_grad else torch.zeros(shape)
+    expected = torch.cat([value.detach().double().flatten(), slope.flatten()])
+    check_close(
+        native(point.detach().numpy().reshape(1, -1))[0], expected, 1e-8, 1e-10 * (1 + float(expected.abs().max()))
+    )
+    return native
+
+
+def written_in_place(x):
+    result = torch.zeros(x.shape, dtype=x.dtype)
+    alias = result.view(-1)
+    result[0] = x[-1]
+    result[..., 1:] += 2 * x[..., :-1]
+    alias[0] = x.sum()
+    return result.mul_(3)
+
+
+def recurrence(x):
+    states = torch.zeros(x.numel(), dtype=x.dtype)
+    for step, value in enumerate(x.flatten()[1:], 1):
+        states[step] = 0.5 * states[step - 1].clone().tanh() + value
+    return states
+
+
+def definite(x):
+    return x @ x.mT + torch.eye(len(x), dtype=x.dtype)
+
+
+def last_indices(x, count=5):
+    return torch.arange(count) ** 2 % x.shape[-1]
+
+
+# Each maps a tensor with at least one axis to another, and is smooth almost everywhere.
+ANY_SHAPE = {
+    "arithmetic": lambda x: (x * x - 2) / (1.5 + x**2) + 1 / (2 + x.abs()) - (3 - x),
+    "powers": lambda x: (
+        (x.abs() + 0.5) ** 1.3 + 2 ** x.tanh() + (x**2 + 1).rsqrt() + x.sin() ** 3 + (x.cos() + 2) ** -2
+    ),
+    "exponentials": lambda x: (-x.abs()).exp() + x.tanh().expm1() + x.square().log1p() + (x.square() + 1).log10(),
+    "logistic": lambda x: x.sigmoid() + functional.softplus(x, 2) + functional.logsigmoid(x) + functional.silu(x),
+    "special": lambda x: (x.abs() + 0.1).lgamma() + x.erf() + x.erfc() * x.atan() + torch.xlogy(x, x * x + 1),
+    "choices": lambda x: torch.where(x > 0.1, x, 0.2 * x).clamp(-1, 2) + x.relu() + torch.maximum(x, fixed(*x.shape)),
+    "truths": lambda x: x * ((x > 0.1) & ~(x >= 1.1) | (x < -1.1)) + x.masked_fill(fixed(*x.shape) > 0, 3.0),
+    "decomposed": lambda x: functional.elu(x) + functional.gelu(x) + torch.lerp(x, x.cos(), 0.3),
+    "logaddexp": lambda x: torch.logaddexp(x, x.flip(0) * 0.7),
+    "sum": lambda x: x + x.sum(-1, keepdim=True) * 0.1 - x.mean(0),
+    "softmax": lambda x: x.softmax(0) + x.log_softmax(-1) - x.logsumexp(-1, keepdim=True),
+    "extremes": lambda x: x.amax(-1, keepdim=True) - x.min() + x.max(0).values * x,
+    "scans": lambda x: x.cumsum(0) + x.sigmoid().cumprod(-1) + x.cos().prod(0),
+    "spread": lambda x: x * (x.var(correction=0) + 1).log() + (x + 0.1).norm(dim=-1, keepdim=True),
+    "transpose": lambda x: x.transpose(0, -1),
+    "flatten": lambda x: x.transpose(0, -1).reshape(-1),
+    "outer": lambda x: x.flatten()[:9, None] * x.flatten()[-3:],
+    "slice": lambda x: x[::2][..., -3:],
+    "index": lambda x: x[..., last_indices(x, 11)],
+    "mask": lambda x: x[fixed(*x.shape) >= 0],
+    "gather": lambda x: x.gather(-1, last_indices(x).expand(*x.shape[:-1], 5)),
+    "index_add": lambda x: x.index_add(-1, last_indices(x), x[..., last_indices(x)].cos()),
+    "join": lambda x: torch.cat([x, torch.ones_like(x[:1]), x[-1:].sin()]),
+    "stack": lambda x: torch.stack([x.flatten(), -x.flatten().cos()], -1),
+    "pad": lambda x: functional.pad(x, (1, 2), value=0.5).roll(1, 0),
+    "expand": lambda x: x.flatten()[:10].expand(3, 2, -1),
+    "in_place": written_in_place,
+    "matrix_vector": lambda x: x * (x @ fixed(x.shape[-1]))[..., None].tanh(),
+    "matrix_matrix": lambda x: functional.linear(x, fixed(13, x.shape[-1]), x.flatten()[0].expand(13)),
+}
+MATRICES = {
+    "recurrence": lambda x: recurrence(x[:3]),
+    "triangles": lambda x: x.tril() + x.triu(2) * 2 + x.diagonal().diag_embed(),
+    "products": lambda x: torch.einsum("ij,kj->ik", x, x.sin()) + (torch.stack([x, -x]) @ x).sum(0),
+    "cholesky": lambda x: torch.linalg.cholesky(definite(x)) + torch.linalg.cholesky(definite(x), upper=True),
+    "batched_cholesky": lambda x: torch.linalg.cholesky(torch.stack([definite(x), definite(x.cos())])),
+    "solve": lambda x: torch.linalg.solve_triangular(definite(x), x[:, :2], upper=False),
+    "solve_upper_right": lambda x: torch.linalg.solve_triangular(definite(x), x, upper=True, left=False),
+    "cholesky_solve": lambda x: torch.cholesky_solve(x[:, :1], torch.linalg.cholesky(definite(x))),
+    "distances": lambda x: torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist"),
+}
+
+
+@pytest.mark.parametrize("shape", [(1,), (19,), (3, 13), (14, 2, 12)], ids=str)
+@pytest.mark.parametrize("name", ANY_SHAPE)
+def test_each_operation(name, shape):
+    check_against_autograd(ANY_SHAPE[name], shape)
+
+
+@pytest.mark.parametrize("size", [1, 5, 26])
+@pytest.mark.parametrize("name", MATRICES)
+def test_each_matrix_operation(name, size):
+    check_against_autograd(MATRICES[name], (size, size))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_expression_graphs(seed):
+    def expression(x):
+        chooser, values = random.Random(seed), [x]
+        for _ in range(6):
+            value = chooser.choice(list(ANY_SHAPE.values()))(chooser.choice(values[-2:]))
+            partner = chooser.choice(values)
+            value = value + (partner if partner.shape == value.shape else partner.mean()) * chooser.random()
+            values.append(value if value.numel() < 600 else value.flatten()[:600:7])
+            values[-1] = values[-1] / (1 + values[-1].square()).sqrt().mean()
+        return values[-1]
+
+    chooser = random.Random(seed)
+    check_against_autograd(expression, [chooser.choice([1, 2, 3, 8, 11]) for _ in range(chooser.randint(1, 3))], seed)
+
+
+@pytest.mark.parametrize("function", [torch.exp, torch.log, torch.log1p, torch.sigmoid, torch.lgamma, torch.digamma])
+def test_the_vector_functions_hold_over_the_whole_range(function):
+    sizes = double([*np.logspace(-320, 308, 400), *np.linspace(0.01, 750, 400), 0.0, 1.0, math.inf, math.nan])
+    points = torch.cat([sizes, -sizes[400:] - 0.0])
+    if function is torch.digamma:
+        points = points[(points.abs() > 1e-300) & ((points > 0) | (points != points.round()))]
+    _, (value,) = trace(lambda x: [function(x)], [points])
+    absolute = 1e-13 if function in (torch.lgamma, torch.digamma) else 1e-307
+    check_close(
+        Executable([value])(points.numpy()[None])[0], function(points), 1e-10 if absolute > 1e-20 else 2e-15, absolute
+    )
+
+
+@pytest.mark.parametrize(
+    "residual",
+    [
+        lambda p: fixed(5000, 4) @ p - 1e3 * fixed(5000).cos(),
+        lambda p: (p[0] + p[1].exp() * (fixed(5000) + 1e4) - fixed(5000).cos()) / (2 + fixed(5000)),
+        lambda p: (p * p[0])[torch.arange(5000) ** 2 % 4] - fixed(5000),
+    ],
+)
+def test_a_long_sum_of_affine_squares_costs_no_more_than_a_short_one(residual):
+    assert check_against_autograd(lambda p: residual(p).square().sum(), (4,)).cost < 500
+
+
+@pytest.mark.parametrize(
+    "rowwise",
+    [
+        lambda p, x: (x @ p).sigmoid() * x[:, 0],
+        lambda p, x: (x @ p.outer(p)).tanh().logsumexp(1) + p[torch.arange(len(x)) ** 2 % 12],
+    ],
+)
+def test_choosing_rows_at_run_time_costs_only_those_rows(rowwise):
+    x, point, rows = fixed(20_000, 12), fixed(12).requires_grad_(), torch.tensor([7, 19_999, 7, -3, 512])
+    native, outputs = compiled(lambda p, chosen: rowwise(p, x)[chosen], point + 1, torch.arange(5))
+    total, value = outputs(point, rows)
+    expected = torch.cat([value.detach(), torch.autograd.grad(total, point)[0]])
+    check_close(native(np.r_[point.detach(), rows][None])[0], expected)
+    assert native.cost < 5000
+
+
+def swallowed(x):
+    try:
+        return x * float(x[0])
+    except Exception:
+        return x
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x if x[0] > 0 else -x, "branches"),
+        (lambda x: x * math.exp(x[0]), "branches"),
+        (swallowed, "branches"),
+        (lambda x: x * x.tolist()[0], "tolist"),
+        (lambda x: x * np.sin(x.detach().numpy())[0], "numpy"),
+        (lambda x: torch.tensor([x[0], x[1]]), "tensor"),
+        (lambda x: x + torch.randn(3), "random"),
+        (lambda x: x[x > 0], "mask"),
+        (lambda x: x * x.max(0).indices, "position of a maximum"),
+        (lambda x: torch.special.i0(x), "i0"),
+    ],
+)
+def test_what_cannot_be_traced_faithfully_is_refused(function, reason):
+    with pytest.raises(Unsupported, match=reason):
+        compiled(function, fixed(3))

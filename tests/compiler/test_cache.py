@@ -1,0 +1,36 @@
+import os
+import subprocess
+import sys
+
+SCRIPT = """
+import numpy as np, torch
+from dubio.compiler import executable, tracing
+built = []
+build = executable._machine_code
+executable._machine_code = lambda *args: built.append(1) or build(*args)
+scale = torch.tensor([2.0, 3.0, {}], dtype=torch.float64)
+_, outputs = tracing.trace(lambda x: [(x * scale).cumsum(0)], [torch.zeros(3, dtype=torch.float64)])
+print(executable.Executable(outputs)(np.ones((1, 3)))[0, -1], len(built))
+"""
+
+
+def start(cache, last=4.0):
+    command, environment = [sys.executable, "-c", SCRIPT.format(last)], os.environ | {"DUBIO_CACHE": str(cache)}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_the_cache_is_shared_by_processes_serves_other_data_and_heals(tmp_path):
+    assert [process.communicate()[0].split()[0] for process in (start(tmp_path), start(tmp_path))] == ["9.0", "9.0"]
+    assert start(tmp_path, last=7.5).communicate() == ("12.5 0\n", "")
+    entries = sorted(tmp_path.iterdir())
+    for position, entry in enumerate(entries):
+        whole = entry.read_bytes()
+        entry.write_bytes(whole[:100] if position == 0 else whole[:500] + bytes(200) + whole[700:])
+    assert start(tmp_path).communicate()[0] == "9.0 1\n"
+    assert start(tmp_path).communicate() == ("9.0 0\n", "")
+    assert sorted(tmp_path.iterdir()) == entries
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert start(tmp_path / "file" / "cache").communicate()[0] == "9.0 1\n"

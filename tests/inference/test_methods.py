@@ -1,0 +1,364 @@
+"""Every method on one conjugate problem, then the identities that set each apart."""
+
+import math
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.distributions import constraints
+from pyro.infer import autoguide
+from scipy import stats
+
+import dubio
+from dubio import inference
+from dubio.experiments.examples import eight_schools
+from dubio.inference import MALA, MAP, NUTS, SGLD, SVI, Gibbs, Laplace, MetropolisHastings, MomentMatching
+from dubio.inference.approximations.gaussian import RunningMoments
+from tests.checks import check_close, check_moments, double
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(300, 3)) @ [[1, 0.6, 0], [0, 1, 3], [0, 0, 10]]
+Y = X @ [1, -2, 0.1] + RNG.normal(size=300)
+PRECISION = X.T @ X + np.eye(3) / 4
+COVARIANCE = np.linalg.inv(PRECISION)
+MEAN, SD = COVARIANCE @ X.T @ Y, np.sqrt(np.diag(COVARIANCE))
+SIGMA, EFFECTS = np.array([15, 10, 16, 11, 9, 11, 10, 18.0]), np.array([28, 8, -3, 7, -1, 1, 18, 12.0])
+
+
+def conjugate(x, y, subsample_size=None):
+    w = pyro.sample("w", dist.Normal(torch.zeros(3), 2.0).to_event(1))
+    with pyro.plate("rows", len(x), subsample_size=subsample_size) as rows:
+        pyro.sample("y", dist.Normal(x[rows] @ w, 1.0), obs=y[rows])
+
+
+def single(fn):
+    return lambda: pyro.sample("x", fn())
+
+
+standard_normal = single(partial(dist.Normal, 0.0, 1.0))
+
+
+def label(value):
+    changed = {k: v for k, v in vars(value).items() if v != vars(type(value)())[k]} if hasattr(value, "kind") else None
+    return None if changed is None else f"{value.kind}({','.join(changed)})"
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        *(NUTS(mass=mass) for mass in ("auto", "diagonal", "dense", "low_rank")),
+        NUTS(compile=False, chains=2, warmup=100, draws=250),
+        MetropolisHastings(),
+        MALA(),
+        Gibbs(),
+        Gibbs(scan="random", draws=3000),
+        SGLD(),
+        SGLD(batch_size=50),
+    ],
+    ids=label,
+)
+def test_samplers_recover_a_conjugate_posterior(method):
+    trace = dubio.sample(conjugate, (X, Y), method=method)
+    assert trace["w"].shape == (method.chains, method.draws, 3)
+    assert trace.compiled == method.compile
+    check_moments(trace["w"], MEAN, SD)
+
+
+@pytest.mark.parametrize(
+    ("method", "subsample_size", "tolerance"),
+    [
+        (Laplace(), None, 1e-6),
+        (Laplace(compile=False), None, 1e-6),
+        (SVI(), None, 1e-6),
+        # From here on the tolerance is twice the stopping rule's, or 4 standard errors of the chains underneath.
+        (SVI(guide="low_rank", rank=2), None, 0.08),
+        (SVI(batch_size=40), None, 0.08),
+        (SVI(), 40, 0.08),
+        (MomentMatching(), None, 4 / 3000**0.5),
+        (SGLD(keep="gaussian"), 40, 4 / 600**0.5),
+    ],
+    ids=label,
+)
+def test_gaussian_approximations_recover_a_conjugate_posterior(method, subsample_size, tolerance):
+    trace = dubio.sample(conjugate, (X, Y, subsample_size), method=method)
+    (draws,) = trace["w"].numpy()
+    check_close((draws.mean(0) - MEAN) / SD, 0, atol=tolerance)
+    check_close(draws.std(0), SD, rtol=tolerance)
+    check_close(np.corrcoef(draws.T), COVARIANCE / np.outer(SD, SD), atol=tolerance)
+
+
+def test_reverse_kl_gives_conditional_variances_and_says_so_and_forward_kl_marginal_ones():
+    covariance = double([[1, 1.8], [1.8, 4]])
+    program = single(lambda: dist.MultivariateNormal(torch.zeros(2), covariance))
+    with pytest.warns(dubio.ConvergenceWarning, match="2.3 times too small"):
+        reverse = dubio.sample(program, method=SVI(guide="mean_field", tolerance=0.01))
+    check_close(reverse["x"][0].std(0), covariance.inverse().diag().rsqrt(), rtol=0.02)
+    forward = dubio.sample(program, method=MomentMatching(covariance="diagonal"))
+    check_close(forward["x"][0].std(0), [1, 2], rtol=4 / (2 * 1500) ** 0.5)
+    check_close(forward["x"][0].T.corrcoef()[0, 1], 0, atol=1e-9)
+
+
+def test_the_elbo_of_a_full_rank_guide_reaches_the_evidence():
+    statistics = dubio.sample(conjugate, (X, Y), method=SVI()).statistics
+    evidence = stats.multivariate_normal(cov=4 * X @ X.T + np.eye(300)).logpdf(Y)
+    # A step's estimate has the variance of half a chi-square with 3 degrees; the last stage has over half the steps.
+    assert abs(statistics["elbo"][-1] - evidence) < 4 * (1.5 / (statistics["steps"] / 2)) ** 0.5
+
+
+def test_svi_reaches_the_best_gaussian_where_that_is_not_the_laplace_one():
+    # For log x under Gamma(a, 1), the ELBO peaks at variance 1 / a and mean log(a) - 1 / (2 a).
+    logs = dubio.sample(single(partial(dist.Gamma, 2.0, 1.0)), method=SVI(tolerance=0.01))["x"].log()
+    check_close([logs.mean(), logs.std()], [math.log(2) - 0.25, 0.5**0.5], atol=0.02)
+
+
+def test_svi_that_runs_out_of_steps_warns():
+    with pytest.warns(dubio.ConvergenceWarning, match="still changing"):
+        dubio.sample(eight_schools, (SIGMA, EFFECTS), method=SVI(steps=100))
+
+
+def shifted(slope):
+    pyro.sample("y", dist.Normal(pyro.sample("x", dist.Normal(0.0, 1.0)), 1.0), obs=torch.tensor(2.0 * slope))
+
+
+def own_guide(slope):
+    scale = pyro.param("scale", torch.tensor(1.0), constraint=constraints.positive)
+    pyro.sample("x", dist.Normal(pyro.param("loc", torch.tensor(0.0)), scale))
+
+
+@pytest.mark.parametrize("guide", [own_guide, autoguide.AutoNormal], ids=["function", "autoguide"])
+def test_a_users_guide_is_fitted_apart_from_other_fits(guide):
+    with pyro.get_param_store().scope():
+        for slope in (3, -3):
+            draws = dubio.sample(shifted, (slope,), method=SVI(guide=guide))["x"]
+            # Adam's last rate leaves the parameters wandering by about sqrt(rate / 2) = 0.04.
+            check_close([draws.mean(), draws.std()], [slope, 0.5**0.5], atol=4 * 0.04)
+        assert not pyro.get_param_store().keys()
+
+
+def test_map_learns_pyro_params():
+    def program():
+        x = pyro.sample("x", dist.Normal(pyro.param("centre", torch.tensor(0.0)), 1.0))
+        pyro.sample("y", dist.Normal(x, 1.0), obs=torch.tensor(3.0))
+
+    trace = dubio.sample(program, method=MAP())
+    check_close([trace["x"].item(), trace["centre"].item()], [3, 3], atol=1e-3)
+
+
+def test_map_is_the_mode_as_written_and_laplace_the_unconstrained_one():
+    check_close(dubio.sample(single(partial(dist.Gamma, 3.0, 1.0)), method=MAP())["x"], [[2.0]], 1e-6)
+    logits = dubio.sample(single(partial(dist.Beta, 8.0, 5.0)), method=Laplace())["x"].logit()
+    check_close([logits.mean(), logits.var(correction=0)], [math.log(8 / 5), 1 / 8 + 1 / 5], 1e-6)
+
+
+def sum_of_two(prior):
+    pyro.sample("c", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.Normal(pyro.sample("a", prior) + pyro.sample("b", prior), 1.0), obs=torch.tensor(0.0))
+
+
+def test_laplace_finds_correlations_and_names_what_is_undetermined():
+    trace = dubio.sample(sum_of_two, (dist.Normal(0.0, 1.0),), method=Laplace())
+    check_close(torch.cat([trace["a"], trace["b"]]).cov(correction=0), [[2 / 3, -1 / 3], [-1 / 3, 2 / 3]], 1e-6)
+    with pytest.raises(dubio.InputError, match="of a, b, so"):
+        dubio.sample(sum_of_two, (dist.ImproperUniform(constraints.real, (), ()),), method=Laplace())
+
+
+def centred_schools():
+    mu, tau = pyro.sample("mu", dist.Normal(0.0, 5.0)), pyro.sample("tau", dist.HalfCauchy(5.0))
+    with pyro.plate("schools", 8):
+        pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Normal(mu, tau)), double(SIGMA)), obs=double(EFFECTS))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_centred_eight_schools_warn(seed):
+    with pytest.warns(dubio.ConvergenceWarning, match="do not trust"):
+        assert dubio.sample(centred_schools, seed=seed).problems
+
+
+def test_separate_modes_and_an_improper_posterior_warn():
+    mixture = single(
+        lambda: dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Normal(double([-1, 1]), 0.01))
+    )
+    with pytest.warns(dubio.ConvergenceWarning, match="chains disagree about x"):
+        dubio.sample(mixture, method=NUTS(chains=12))
+    with pytest.warns(dubio.ConvergenceWarning, match="do not trust"):
+        dubio.sample(sum_of_two, (dist.ImproperUniform(constraints.real, (), ()),))
+
+
+def test_eight_schools_match_quadrature():
+    # Given tau everything is Gaussian, which leaves one dimension to integrate.
+    tau = np.exp(np.linspace(-10, 7, 2000))[:, None]
+    variances = SIGMA**2 + tau**2
+    precision = 1 / 25 + (1 / variances).sum(1)
+    mu = (EFFECTS / variances).sum(1) / precision
+    evidence = -0.5 * (
+        np.log(variances).sum(1) + np.log(precision) + (EFFECTS**2 / variances).sum(1) - mu**2 * precision
+    )
+    mass = np.exp(evidence) * tau[:, 0] / (25 + tau[:, 0] ** 2)
+    mass /= mass.sum()
+    trace = dubio.sample(eight_schools, (SIGMA, EFFECTS), method=NUTS(draws=10_000))
+    assert trace.compiled
+    check_moments(trace["mu"], mass @ mu, np.sqrt(mass @ (mu**2 + 1 / precision) - (mass @ mu) ** 2))
+    check_moments(trace["tau"], mass @ tau[:, 0])
+    check_moments(trace["theta"], mass @ ((tau**2 * EFFECTS + SIGMA**2 * mu[:, None]) / variances))
+
+
+@pytest.mark.parametrize(
+    "method", [NUTS(draws=50_000), MALA(draws=20_000), MetropolisHastings(draws=20_000)], ids=label
+)
+def test_long_chains_have_the_exact_quantiles_of_a_skewed_target(method):
+    draws = dubio.sample(single(lambda: dist.Gamma(double([0.7, 5]), 1.0).to_event(1)), method=method)["x"].numpy()
+    for level in (0.02, 0.5, 0.98):
+        check_moments(draws < stats.gamma([0.7, 5]).ppf(level), level)
+
+
+def test_chains_differ_and_do_not_depend_on_the_number_of_threads():
+    def local():
+        pyro.sample("x", dist.Normal(0.0, 1.0))
+
+    before, runs = torch.get_num_threads(), []
+    for threads in (1, 4):
+        torch.set_num_threads(threads)
+        runs.append(dubio.sample(local, seed=2**40)["x"])
+    torch.set_num_threads(before)
+    assert torch.equal(*runs)
+    assert len(runs[0][:, 0].unique()) == 4
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_ctrl_c_stops_a_run_that_would_take_hours(compile):
+    script = f"""
+import signal, pyro, torch, dubio
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def program(): pyro.sample("x", pyro.distributions.Normal(0.0, 1.0))
+dubio.sample(program, method=dubio.inference.MALA())
+print(flush=True)
+try:
+    dubio.sample(program, method=dubio.inference.MALA(thin=10**9, compile={compile}))
+except KeyboardInterrupt:
+    print("stopped", torch.get_default_dtype())
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            process.stdout.readline()
+            time.sleep(1)
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60)[0] == "stopped torch.float32\n"
+        finally:
+            process.kill()
+
+
+def test_a_random_walk_recovers_very_different_scales():
+    program = single(lambda: dist.Normal(0.0, double([0.01, 100])).to_event(1))
+    check_moments(dubio.sample(program, method=MetropolisHastings())["x"], 0, [0.01, 100])
+
+
+def test_a_fixed_random_walk_accepts_at_the_known_rate():
+    trace = dubio.sample(standard_normal, method=MetropolisHastings(step=1.5, thin=1, draws=5000))
+    check_moments(trace.statistics["acceptance_rate"], 2 / math.pi * math.atan(2 / 1.5))
+    check_moments(trace["x"].diff() != 0, 2 / math.pi * math.atan(2 / 1.5))
+
+
+def test_an_asymmetric_proposal_is_corrected_for():
+    method = MetropolisHastings(
+        proposal=lambda state: {"x": dist.LogNormal(state["x"].log() + 0.3, 1.0)}, chains=2, draws=2500
+    )
+    check_moments(dubio.sample(single(partial(dist.Gamma, 3.0, 1.0)), method=method)["x"], 3, 3**0.5)
+
+
+def test_mala_is_exact_at_a_step_where_plain_langevin_is_not():
+    check_moments(dubio.sample(standard_normal, method=MALA(step=0.5, thin=1, draws=5000))["x"], 0, 1)
+    with pytest.warns(dubio.ConvergenceWarning, match="1.3 times too large"):
+        unadjusted = dubio.sample(
+            standard_normal, method=SGLD(step=0.5, decay=0, precondition=False, thin=1, draws=5000)
+        )
+    check_moments(unadjusted["x"], 0, (4 / 3) ** 0.5)
+
+
+def bivariate():
+    pyro.sample("b", dist.Normal(0.8 * pyro.sample("a", dist.Normal(0.0, 1.0)), 0.6))
+
+
+CONDITIONALS = {
+    "a": lambda state: dist.Normal(0.8 * state["b"], 0.6),
+    "b": lambda state: dist.Normal(0.8 * state["a"], 0.6),
+}
+
+
+def test_a_systematic_gibbs_scan_has_autocorrelation_rho_squared():
+    a = dubio.sample(bivariate, method=Gibbs(conditionals=CONDITIONALS, warmup=20))["a"]
+    check_moments(a, 0, 1)
+    check_moments(a[:, 1:] * (a[:, :-1]) - 0.64 * a[:, :-1] ** 2, 0)
+
+
+def test_gibbs_mixes_conditionals_with_metropolis_steps_at_random():
+    trace = dubio.sample(bivariate, method=Gibbs(conditionals={"a": CONDITIONALS["a"]}, scan="random", draws=3000))
+    check_moments(trace["a"] * trace["b"], 0.8)
+
+
+def test_a_conditional_that_contradicts_the_program_is_refused():
+    with pytest.raises(dubio.InputError, match="conditional for 'a' does not match"):
+        dubio.sample(bivariate, method=Gibbs(conditionals={"a": lambda state: dist.Normal(0.8 * state["b"], 0.36)}))
+
+
+@pytest.mark.parametrize("scan", ["systematic", "random"])
+@pytest.mark.parametrize("style", ["tables", "branches"])
+def test_gibbs_on_the_sprinkler_network_matches_enumeration(scan, style):
+    def network():
+        def given(table, value):
+            return double(table)[value.long()] if style == "tables" else table[int(value)]
+
+        cloudy = pyro.sample("cloudy", dist.Bernoulli(0.5))
+        sprinkler = pyro.sample("sprinkler", dist.Bernoulli(given([0.5, 0.1], cloudy)))
+        rain = pyro.sample("rain", dist.Bernoulli(given([0.2, 0.8], cloudy)))
+        pyro.sample("wet", dist.Bernoulli(given([0.0, 0.9, 0.99], sprinkler + rain)), obs=torch.tensor(1.0))
+
+    trace = dubio.sample(network, method=Gibbs(scan=scan, draws=5000))
+    assert trace.compiled == (style == "tables")
+    check_moments(trace["rain"], 0.707928)
+
+
+def test_gibbs_handles_labels_and_unbounded_counts():
+    def program():
+        label = pyro.sample("label", dist.Categorical(double([0.2, 0.3, 0.5])))
+        count = pyro.sample("count", dist.Poisson(double([3.0, 4.0, 5.0])[label]))
+        pyro.sample("seen", dist.Binomial(count, 0.5), obs=torch.tensor(2.0))
+
+    rates = np.array([3, 4, 5])
+    chances = np.array([0.2, 0.3, 0.5]) * stats.poisson(rates / 2).pmf(2)
+    check_moments(dubio.sample(program, method=Gibbs(draws=3000))["count"], 2 + chances @ rates / 2 / chances.sum())
+
+
+def test_conjugate_gibbs_for_linear_regression_matches_the_exact_posterior():
+    model = dubio.models.LinearRegression(prior_variance=4.0, noise_variance=1.0)
+    exact, sampled = (dubio.fit(model, X + 3, Y, method).weights for method in (None, Gibbs(warmup=10)))
+    sd = exact.covariance.diag().sqrt()
+    check_close((sampled.mean - exact.mean) / sd, 0, atol=4 / 4000**0.5)
+    check_close(sampled.covariance.diag().sqrt(), sd, rtol=4 / 8000**0.5)
+
+
+@pytest.mark.parametrize("full", [True, False])
+def test_running_moments_equal_batch_moments(full):
+    parts = [RunningMoments(3, full), RunningMoments(3, full)]
+    for position, block in enumerate(np.split(X + 1e6, [1, 50, 220])):
+        parts[position % 2].add(block)
+    whole = RunningMoments.merged(parts)
+    check_close(whole.mean, X.mean(0) + 1e6)
+    check_close(whole.covariance, np.cov(X.T, bias=True) if full else X.var(0), 1e-7)
+
+
+def test_hoeffding_and_robbins_monro():
+    assert inference.hoeffding_sample_size(0.01, 0.05) == 18445
+    estimate, schedule = 0.0, inference.RobbinsMonro()
+    for t, value in enumerate(Y, 1):
+        estimate += schedule(t) * (value - estimate)
+    check_close(estimate, Y.mean())
+    for power in (0.5, 1.01):
+        with pytest.raises(dubio.InputError, match="power"):
+            inference.RobbinsMonro(power=power)
