@@ -92,7 +92,8 @@ def _fit_parts(
         raise InputError("y has no values" if y.shape[1] == 1 else f"y has no values in column {listing(empty)}")
     together = model._shares_outputs and bool((present == present[:, :1]).all())
     if isinstance(model, PyroProgram) and y.shape[1] > 1:
-        if (together := predicts_all_targets(model, x, y.nan_to_num())) and not present.all():
+        together = predicts_all_targets(model, x, y.nan_to_num())
+        if together and not present.all():
             raise InputError("this program predicts all targets at once, so it needs rows in which none is blank")
     parts = []
     for position, columns in enumerate([y] if together else y.split(1, 1)):

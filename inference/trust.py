@@ -31,14 +31,14 @@ def chain_problems(trace: Trace) -> list[str]:
         return [*problems, "there are too few draws to tell whether the chains have converged"]
     if np.isnan(found.r_hat).all() and not trace.statistics.get("acceptance_rate", np.ones(1)).any():
         return [*problems, "the chains never moved"]
+    effective = np.fmin(found.ess_bulk, found.ess_tail)
     # Among many parameters the largest R-hat passes 1.01 by chance: its square less 1 is about chi^2 / ESS.
-    allowed = np.maximum(_R_HAT, 1 + (chains + 2 * np.log(len(labels)) + 4) / np.fmin(found.ess_bulk, chains * draws))
+    allowed = np.maximum(_R_HAT, 1 + (chains + 2 * np.log(len(labels)) + 4) / np.fmin(effective, chains * draws))
     if (found.r_hat > np.minimum(allowed, 1.05)).any():
         problems.append(
             f"the chains disagree about {worst(found.r_hat, _R_HAT)} (R-hat up to {np.nanmax(found.r_hat):.3f}); "
             "run them longer, and look for several modes or a parameter that the data do not determine"
         )
-    effective = np.fmin(found.ess_bulk, found.ess_tail)
     if (effective < (enough := max(100, _EFFECTIVE_PER_CHAIN * chains))).any():
         problems.append(
             f"the draws of {worst(-effective, -enough)} are worth only {np.nanmin(effective):.0f} independent ones; "

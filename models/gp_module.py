@@ -31,9 +31,13 @@ def _set_logarithm(name: str, owner: Any, value: Tensor) -> None:
 
 
 def _log_normal(owner: Any, name: str, centre: Tensor, sd: float) -> None:
-    """Put a normal prior on a parameter's logarithm, and start it at the prior's centre."""
+    """Put a normal prior on a parameter's logarithm."""
     prior = gpytorch.priors.NormalPrior(centre, torch.full_like(centre, sd))
     owner.register_prior(f"log_{name}_prior", prior, partial(_logarithm, name), partial(_set_logarithm, name))
+
+
+def _start_log_normal(owner: Any, name: str, centre: Tensor, sd: float) -> None:
+    _log_normal(owner, name, centre, sd)
     _set_logarithm(name, owner, centre)
 
 
@@ -53,15 +57,15 @@ class ExactModule(gpytorch.models.ExactGP):
         likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=_above(floor)).double()
         super().__init__(x.clone(), y.clone(), likelihood)
         if noise_variance is None:
-            _log_normal(likelihood.noise_covar, "noise", *priors.noise_variance)
+            _start_log_normal(likelihood.noise_covar, "noise", *priors.noise_variance)
         else:
             likelihood.noise = y.new_tensor(noise_variance)
             likelihood.requires_grad_(False)
         if kernel is None:
             matern = gpytorch.kernels.MaternKernel(2.5, ard_num_dims=x.shape[1], lengthscale_constraint=_above(0.0))
             self.covar_module = gpytorch.kernels.ScaleKernel(matern, outputscale_constraint=_above(0.0)).double()
-            _log_normal(matern, "lengthscale", *priors.lengthscale)
-            _log_normal(self.covar_module, "outputscale", *priors.signal_variance)
+            _start_log_normal(matern, "lengthscale", *priors.lengthscale)
+            _start_log_normal(self.covar_module, "outputscale", *priors.signal_variance)
         else:
             self.covar_module = copy.deepcopy(kernel)
             _weak_priors(self.covar_module)

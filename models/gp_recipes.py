@@ -58,14 +58,14 @@ def rebuilt(found: Recipe) -> Any:
 
 
 def _structure(module: Any) -> Recipe:
-    keywords = {name: getattr(module, name) for name in _STOCK[type(module)]}
+    keywords = {name: value for name in _STOCK[type(module)] if (value := getattr(module, name)) is not None}
     keywords |= {name: prior for name, (prior, _, _) in getattr(module, "_priors", {}).items()}
     keywords |= {name.removeprefix("raw_"): bound for name, bound in getattr(module, "_constraints", {}).items()}
     if isinstance(module, gpytorch.means.LinearMean):
         keywords = {"input_size": len(module.weights), "bias": module.bias is not None}
     if "mean_prior" in keywords:
         keywords["constant_prior"] = keywords.pop("mean_prior")
-    if keywords.get("active_dims") is not None:
+    if "active_dims" in keywords:
         keywords["active_dims"] = keywords["active_dims"].tolist()
     return {
         "class": type(module).__name__,

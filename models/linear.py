@@ -8,13 +8,23 @@ import pyro
 import pyro.distributions as dist
 from torch import Tensor
 
-from dubio.core.errors import InputError
 from dubio.core.protocols import BuiltInModel
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Count, Positive, PositiveOrInfinite
 
 # The mean and sd of the log noise variance of standardised targets. It decides only where the data cannot.
 LOG_NOISE_PRIOR = (math.log(0.3), 4.0)
+
+
+def contrasts(classes: int) -> Tensor:
+    """Orthonormal columns `[C, C - 1]` that each sum to zero.
+
+    Adding a constant to all logits changes nothing. Weights on these contrasts leave that direction out, and have the
+    same law as independent weights for each class.
+    """
+    steps = torch.arange(1, classes, dtype=torch.float64)
+    rows = torch.arange(classes)[:, None]
+    return ((rows < steps).double() - (rows == steps) * steps) / (steps * (steps + 1)).sqrt()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,8 +103,8 @@ class LinearRegression(LinearModel, kind="linear_regression"):
 class LogisticRegression(LinearModel, kind="logistic_regression"):
     """Class probabilities from linear logits: one set of weights for two classes, one for each of more.
 
-    The priors are as in `LinearRegression`. The default method is `Laplace`. `classes` is needed only to run
-    `program` without labels on more than two classes.
+    The priors are as in `LinearRegression`. The default method is `Laplace`. With more than two classes the weights
+    sum to zero over the classes, the sites of `program` are their contrasts, and it needs `classes` if it has no labels.
     """
 
     classes: Count | None = None
@@ -108,10 +118,9 @@ class LogisticRegression(LinearModel, kind="logistic_regression"):
 
     def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Tensor:
         classes = self.classes or (2 if y is None else int(y.max()) + 1)
-        if classes > 2 and self.prior_variance == math.inf:
-            raise InputError("with more than two classes a flat prior leaves the weights undetermined")
         if classes > 2:
-            likelihood = dist.Categorical(logits=self._predictor(scaling, x, classes))
+            logits = self._predictor(scaling, x, classes - 1) @ contrasts(classes).T.to(x.dtype)
+            likelihood = dist.Categorical(logits=logits)
         else:
             likelihood = dist.Bernoulli(logits=self._predictor(scaling, x))
         with pyro.plate("rows", len(x)):

@@ -80,7 +80,7 @@ def weight_count(widths: tuple[int, ...]) -> int:
 
 
 def unpack(weights: Tensor, widths: tuple[int, ...]) -> list[Layer]:
-    """Each layer's matrix and bias from flat `weights` `[S, P]`. Matrices are scaled so that any width behaves alike."""
+    """Each layer's matrix and bias from flat `weights` `[S, P]`. They are scaled so that all widths behave alike."""
     sizes = [size for inputs, outputs in pairwise(widths) for size in (inputs * outputs, outputs)]
     pieces = weights.split(sizes, 1)
     layers = []

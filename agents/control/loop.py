@@ -84,7 +84,7 @@ def evaluate(
     *,
     max_steps: int = 10_000,
 ) -> Tensor:
-    """The total reward of each of `episodes` fresh episodes. One that outlasts `max_steps` is cut off, with a warning."""
+    """The total reward of each of `episodes` fresh episodes. One that outlasts `max_steps` is cut off, and warns."""
     episodes, max_steps = checked(episodes, Count, "episodes"), checked(max_steps, Count, "max_steps")
     returns = torch.zeros(episodes, dtype=torch.float64)
     with opened(env) as env, progress("evaluating", episodes, "episode") as bar:

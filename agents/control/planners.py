@@ -45,5 +45,6 @@ class CrossEntropy(Planner, kind="cross_entropy"):
             plans = torch.cat([torch.stack([best, mean]), (mean + sd * noise).clamp(-1, 1)])
             order = objective(plans).nan_to_num(-torch.inf).argsort(descending=True, stable=True)
             elites = plans[order[: max(2, round(self.elite * self.candidates))]]
-            mean, sd, best = elites.mean(0), torch.lerp(sd, elites.std(0), 0.8), elites[0]
+            # Spread is measured from the old mean, so it does not collapse while the mean is still travelling.
+            mean, sd, best = elites.mean(0), (elites - mean).square().mean(0).sqrt(), elites[0]
         return best

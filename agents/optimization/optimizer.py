@@ -4,6 +4,7 @@ import math
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from dubio.agents.optimization.acquisitions import Acquisition, ExpectedImprovement
@@ -118,7 +119,7 @@ class Optimizer(Record, kind="optimizer"):
     @property
     def results(self) -> "pd.DataFrame":
         """Every run that has been told, in order."""
-        return self._table(self._settings).assign(**{self._outcome: torch.tensor(self._values, dtype=torch.float64)})
+        return self._table(self._settings).assign(**{self._outcome: np.array(self._values, float)})
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file, from which `dubio.load` resumes exactly."""

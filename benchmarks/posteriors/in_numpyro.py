@@ -61,8 +61,10 @@ def ark(x: Array, y: Array) -> None:
 
 
 def garch(y: Array, sigma1: float) -> None:
-    mu, alpha0, alpha1 = _flat("mu"), _flat("alpha0", constraints.positive), _flat("alpha1", constraints.unit_interval)
-    beta1 = _flat("beta1", constraints.interval(0, 1 - alpha1))
+    mu, alpha0 = _flat("mu"), _flat("alpha0", constraints.positive)
+    alpha1 = numpyro.sample("alpha1", dist.Uniform(0, 1))
+    beta1 = numpyro.sample("beta1", dist.Uniform(0, 1 - alpha1))
+    numpyro.factor("flat_on_the_triangle", jnp.log1p(-alpha1))
     shocks = alpha0 + alpha1 * (y[:-1] - mu) ** 2
     _, variances = jax.lax.scan(lambda last, shock: (shock + beta1 * last,) * 2, jnp.array(sigma1**2), shocks)
     numpyro.sample("y", dist.Normal(mu, jnp.sqrt(jnp.append(sigma1**2, variances))), obs=y)

@@ -14,6 +14,7 @@ from dubio.compiler import graph
 from dubio.compiler.graph import Node, Operand, Unsupported, lift, pointwise
 
 Axes = int | Sequence[int] | None
+_LONGEST_SORT = 256
 
 
 def _axes(x: Node, dim: Axes) -> list[int]:
@@ -142,6 +143,37 @@ def _cholesky_solve(b: Node, factor: Node, upper: bool = False) -> Node:
     return f.solve_triangular(factor, f.solve_triangular(factor, b), transposed=True)
 
 
+def _solve(a: Node, b: Node, left: bool = True, check_errors: bool = False) -> tuple[Node | None, ...]:
+    inverse = f.inverted(a)[0]
+    if len(b.shape) == 1 or b.shape == a.shape[:-1]:
+        b = graph.reshape(b, (*b.shape, 1))
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    inverse, b = (graph.broadcast(x, batch + x.shape[-2:]) for x in (inverse, b))
+    return f.matmul(inverse, b) if left else f.matmul(b, inverse), None, None, None
+
+
+def _sort(x: Node, dim: int = -1, descending: bool = False, stable: bool = False) -> tuple[Node, None]:
+    """Each value goes to its rank, which is a count of the values before it."""
+    axis = dim % max(len(x.shape), 1)
+    outer, length = math.prod(x.shape[:axis]), x.shape[axis] if x.shape else 1
+    if length > _LONGEST_SORT:
+        raise Unsupported(f"it sorts more than {_LONGEST_SORT} values")
+    inner, keys = x.size // (outer * length), -x if descending else x
+    mine, others = graph.reshape(keys, (outer, length, 1, inner)), graph.reshape(keys, (outer, 1, length, inner))
+    earlier = graph.constant(np.tri(length, k=-1)[..., None])
+    ranks = f.total(f.less(others, mine) + f.equal(others, mine) * earlier, [2])
+    places = ranks * inner + graph.constant(np.arange(x.size).reshape(outer, length, 1, inner)[:, :1])
+    return graph.accumulate([graph.put_at(graph.reshape(x, places.shape), places)], x.shape), None
+
+
+def _log_normal_cdf(x: Node) -> Node:
+    """Below -30 erfc nears underflow, and the asymptotic series is exact to rounding."""
+    usual, far = f.maximum(x, -30), f.minimum(x, -30)
+    series = reduce(lambda tail, odd: 1 - tail * odd / f.square(far), (11, 9, 7, 5, 3, 1), lift(1))
+    asymptotic = f.log(series / -far) - f.square(far) * 0.5 - 0.5 * math.log(2 * math.pi)
+    return f.where(f.less(x, -30), asymptotic, f.log(pointwise("erfc", usual * -math.sqrt(0.5)) * 0.5))
+
+
 def cast(x: Node, source: torch.dtype, target: torch.dtype) -> Node:
     if target == torch.bool and source != torch.bool:
         return _truth(x)
@@ -233,7 +265,13 @@ RULES: dict[str, Callable[..., Any]] = {
     "cholesky": lambda a, upper=False: _cholesky(a, upper)[0],
     "linalg_solve_triangular": _solve_triangular,
     "cholesky_solve": _cholesky_solve,
-    "_linalg_check_errors": lambda *args, **kwargs: (),
+    "linalg_inv_ex": lambda a, check_errors=False: (f.inverted(a)[0], None),
+    "_linalg_solve_ex": _solve,
+    "_linalg_slogdet": lambda a: (f.inverted(a)[2], f.inverted(a)[1], None, None),
+    "_linalg_det": lambda a: (f.inverted(a)[2] * f.exp(f.inverted(a)[1]), None, None),
+    "sort": _sort,
+    "remainder": lambda a, b: a - pointwise("floor", lift(a) / b) * b,
+    "special_log_ndtr": _log_normal_cdf,
 }
 
 # On truth values these are the logical operations; on integers they are not supported.

@@ -166,3 +166,18 @@ def solve_triangular(a: Node, b: Node, *, transposed: bool = False) -> Node:
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = graph.broadcast(a, batch + a.shape[-2:]), graph.broadcast(b, batch + b.shape[-2:])
     return _routine(_sized("solve", a), [a, b], b.shape, math.prod(batch), *b.shape[-2:], int(transposed))
+
+
+def inverted(a: Node) -> tuple[Node, Node, Node]:
+    """A square matrix's inverse, the log of its determinant's size, and that determinant's sign."""
+    n = a.shape[-1]
+    return unpacked(_routine("invert", [a], (*a.shape[:-2], n * n + 2), math.prod(a.shape[:-2]), n), n)
+
+
+def unpacked(packed: Node, n: int) -> tuple[Node, Node, Node]:
+    """The three results of the routine "invert", each with two trailing axes."""
+    batch, strides = packed.shape[:-1], (*row_major(packed.shape)[:-1], n, 1)
+    inverse, log_size, sign = (
+        graph.view(packed, (*batch, size, size), strides, start) for size, start in ((n, 0), (1, n * n), (1, n * n + 1))
+    )
+    return inverse, log_size, pointwise("stop_gradient", sign)

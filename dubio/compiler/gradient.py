@@ -122,6 +122,10 @@ def _routine_shares(node: Node, g: Node) -> Iterator[tuple[Node, Node]]:
     elif name == "matmul":
         yield a, f.matmul(g, f.transpose(b))
         yield b, f.matmul(f.transpose(a), g)
+    elif name == "invert":
+        inverse = f.transpose(f.unpacked(node, sizes[1])[0])
+        of_inverse, of_log_size, _ = f.unpacked(g, sizes[1])
+        yield a, inverse * of_log_size - f.matmul(inverse, f.matmul(of_inverse, inverse))
     elif name.endswith("solve"):
         transposed = bool(sizes[-1])
         back = f.solve_triangular(a, g, transposed=not transposed)

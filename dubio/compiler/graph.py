@@ -181,7 +181,9 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     # Both take exp(-|x|) as a second argument, so that a value and its derivative share one exponential.
     "softplus": lambda x, decay: np.maximum(x, 0) + np.log1p(decay),
     "sigmoid": lambda x, decay: np.where(x >= 0, 1, decay) / (1 + decay),
-    **{name: getattr(np, name) for name in ["abs", "cos", "exp", "expm1", "floor", "log", "log1p", "reciprocal", "sin", "sqrt", "square"]},
+    **{name: getattr(np, name) for name in ("abs", "cos", "exp", "expm1", "floor", "log", "log1p", "sin", "sqrt")},
+    "reciprocal": np.reciprocal,
+    "square": np.square,
     **{name: _through_torch(name) for name in ("digamma", "erf", "erfc", "lgamma")},
 }
 

@@ -91,6 +91,10 @@ def added_at_indices(name: str, args: Sequence[Any], kwargs: Any, read: Callable
 
 def looked_up(name: str, args: Sequence[Any], read: Callable[[Any], Node]) -> Node:
     """Indexing by values known only at run time, such as the rows of a minibatch."""
+    fills = "index_put" in name and not adds_at_indices(name, args) and len(args[1]) == args[2].numel() == 1
+    if fills and (mask := args[1][0]).dtype == torch.bool:  # x[mask] = number
+        condition = graph.reshape(read(mask), (*mask.shape, *[1] * (args[0].ndim - mask.ndim)))
+        return f.where(condition, graph.reshape(read(args[2]), ()), read(args[0]))
     if name not in ("gather", "index_select", "index"):
         raise Unsupported(f"the indices of {name} depend on a parameter")
     base = read(args[0])

@@ -80,6 +80,31 @@ def solve(result: Any, lower: Any, right: Any, batch: int, n: int, columns: int,
                     x[item, j, column] -= weight * x[item, i, column]
 
 
+def invert(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, unused_too: int) -> None:
+    """Gauss-Jordan elimination with row pivoting. Each inverse is followed by log |determinant| and its sign."""
+    packed, matrices, work = carray(result, (batch, n * n + 2)), carray(source, (batch, n, n)), np.empty((n, 2 * n))
+    for item in range(batch):
+        log_size, sign = 0.0, 1.0
+        for i in range(n):
+            for j in range(n):
+                work[i, j], work[i, n + j] = matrices[item, i, j], i == j
+        for k in range(n):
+            best = k
+            for i in range(k + 1, n):
+                best = i if abs(work[i, k]) > abs(work[best, k]) else best
+            pivot = work[best, k]
+            log_size, sign = log_size + np.log(abs(pivot)), sign * np.sign(pivot) * (1 if best == k else -1)
+            for j in range(2 * n):
+                work[best, j], work[k, j] = work[k, j], work[best, j] / pivot
+            for i in range(n):
+                weight = work[i, k] if i != k else 0.0
+                for j in range(2 * n):
+                    work[i, j] -= weight * work[k, j]
+        for position in range(n * n):
+            packed[item, position] = work[position // n, n + position % n]
+        packed[item, -2], packed[item, -1] = log_size, sign
+
+
 # LAPACK sees the transposes of our arrays, so our lower triangle is its upper one, and our left side its right.
 def large_cholesky(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, unused_too: int) -> None:
     factors, matrices = carray(result, (batch, n, n)), carray(source, (batch, n, n))

@@ -22,6 +22,7 @@ MAX_OPERATIONS = 30_000
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")} | {
     f"new_{fill}" for fill in ("empty", "empty_strided", "zeros", "ones", "full")
 }
+_ASSERTIONS = {"_is_all_true", "_linalg_check_errors"}  # torch uses these only to raise
 _BRANCHES = {"_local_scalar_dense", "is_nonzero", "equal", "allclose"}
 _ESCAPES = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "tensor", "as_tensor", "asarray", "new_tensor"}
 
@@ -47,7 +48,7 @@ class _Storage:
 
     def read(self, tensor: Tensor) -> Node:
         if self._node is None:
-            raise Unsupported("it uses the position of a maximum, which jumps as the parameters move")
+            raise Unsupported("it uses a by-product of an operation, such as the position of a maximum")
         if self._numbers is None:
             return graph.view(self._node, *_layout(tensor))
         return self._pool.collect(np.asarray(self._numbers[positions(*_layout(tensor))]))
@@ -101,7 +102,7 @@ class _Recorder(TorchDispatchMode):
         name, in_place, aliases, is_random = _describe(op)
         if is_random:
             raise Unsupported("it draws random numbers")
-        if aliases or name in _SHAPE_ONLY or not self.varies([args, list(kwargs.values())]):
+        if aliases or name in _SHAPE_ONLY or name in _ASSERTIONS or not self.varies([args, list(kwargs.values())]):
             return op(*args, **kwargs)
         self._operations += 1
         if self._operations > MAX_OPERATIONS:

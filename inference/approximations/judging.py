@@ -57,7 +57,7 @@ def judge(target: Target, gaussian: Approximation, points: np.ndarray) -> tuple[
 
 
 def _narrowness(gaussian: Approximation, points: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-    """The sds implied by regressing the gradients on the draws, over the guide's own. A full covariance leaves none out."""
+    """The sds implied by regressing the gradients on the draws, over the guide's own. Full guides are not checked."""
     size = points.shape[1]
     if not gaussian.sd.any() or len(points) < 5 * size:
         return np.ones(size)

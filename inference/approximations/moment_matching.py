@@ -20,7 +20,7 @@ from dubio.inference.trust import chain_problems
 
 @dataclass(frozen=True, kw_only=True)
 class MomentMatching(ProgramMethod, kind="moment_matching"):
-    """A Gaussian with the unconstrained mean and covariance of `sampler`'s draws. Unlike SVI, it covers all the mass."""
+    """A Gaussian with the unconstrained mean and covariance of `sampler`'s draws. Unlike SVI, it covers the mass."""
 
     sampler: Sampler = field(default_factory=NUTS)
     covariance: Literal["full", "diagonal"] = "full"

@@ -20,7 +20,7 @@ from dubio.inference.programs.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class MAP(ProgramMethod, kind="map"):
-    """The most probable values, as the sites are written: one draw, with no uncertainty. The best of `starts` climbs."""
+    """The most probable values, as the sites are written: a single draw, from the best of `starts` climbs."""
 
     starts: Count = 3
 

@@ -60,7 +60,7 @@ class SVI(ProgramMethod, kind="svi"):
         return Result.of(setup.full, points[None], statistics | verdict, problems + doubts, gaussian)
 
     def _start(self, setup: Setup, rng: np.random.Generator) -> tuple[Approximation, float]:
-        """The best of several guides, with its ELBO. The mode gives every scale at once, but can lie far from the mass."""
+        """The best of several guides, and its ELBO. The mode gives all scales, but can lie far from the mass."""
         mode, size = setup.mode, setup.full.size
         family = ("full_rank" if size <= _FULL_RANK_UP_TO else "low_rank") if self.guide == "auto" else self.guide
         rank = {"mean_field": 0, "low_rank": min(self.rank, size), "full_rank": size}[str(family)]
@@ -78,7 +78,9 @@ class SVI(ProgramMethod, kind="svi"):
             starts.append(starts[-1]._replace(factor=widest))
 
         def elbo(guide: Approximation) -> float:
-            values = setup.full.at_rows(guide.draw(9, rng))[:, 0]
+            points = guide.draw(9, rng)
+            # Subtracting the guide's own log density removes the noise wherever the guide fits.
+            values = setup.full.at_rows(points)[:, 0] + (guide.squared_distances(points) - size) / 2
             return float(np.nan_to_num(values, nan=-1e300, neginf=-1e300).mean()) + guide.entropy()
 
         return max(((guide, elbo(guide)) for guide in starts), key=lambda start: start[1])
@@ -127,11 +129,11 @@ def _stage(
     state = guide.mean.copy(), guide.sd.copy(), guide.factor.T.copy(order="C")
     snapshots, elbos, failures = [], [], 0
     for _ in range(_SNAPSHOTS):
-        mean, value, failed = ascend(
+        (mean, sd), value, failed = ascend(
             target.handle(), setup.anchor, target.batch, state, rate, length, rng, target.stop, counter
         )
         check_running(target)
-        snapshots.append(Approximation(mean, state[1].copy(), state[2].T.copy()))
+        snapshots.append(Approximation(mean, sd, state[2].T.copy()))
         elbos.append(value + snapshots[-1].entropy() if failed < length else -math.inf)
         failures += failed
         if not elbos[-1] > hopeless:

@@ -64,7 +64,7 @@ def ascend(
 ) -> tuple[Any, float, int]:
     """Update the guide's mean, sd and columns `[R, D]` in place.
 
-    Returns the average of the mean, the average log density, and how many steps met a density that was not finite.
+    Returns the average mean and sd, the average log density, and how many steps met a density that was not finite.
     """
     mean, sd, columns = guide
     rank, size = columns.shape
@@ -73,12 +73,13 @@ def ascend(
     own, shared, offset = np.zeros(size), np.empty(rank), np.empty(size)
     even, odd, direction, score = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
     system, scaled = np.empty((rank, rank + 1)), np.empty((rank, size))
-    average, total, failures = np.zeros(size), 0.0, 0
+    average, total, failures = np.zeros((2, size)), 0.0, 0
     for _ in range(steps):
         if is_set(stop):
             break
         counter[0] += 1
-        _add(average, 1 / steps, mean)
+        _add(average[0], 1 / steps, mean)
+        _add(average[1], 1 / steps, sd)
         next_batch(density, anchor, rng, inputs, correction)
         for i in range(size):
             own[i] = sd[i] * rng.standard_normal() if has_sd else 0.0

@@ -59,7 +59,7 @@ def solved(summary: Tensor, rows: int, prior_variances: Tensor, noise: float, in
     root = stacked[:-1, :-1]
     undetermined = prior_variances.isinf() & (root.diagonal().abs() <= 1e-13 * root.norm(dim=0))
     if undetermined.any():
-        columns = listing((undetermined.nonzero()[:, 0] - intercept).tolist())
+        columns = listing((undetermined.nonzero()[:, 0] - int(intercept)).tolist())
         raise InputError(
             f"under a flat prior the data do not determine the weight of column {columns} of x, which is constant "
             "or a combination of earlier columns; drop it, add rows, or give a finite prior_variance"
@@ -129,17 +129,20 @@ def linear_conditionals(model: LinearRegression, data: Data) -> dict[str, Callab
     summary, skip = summarise(model, data), int(model.intercept)
     given_noise, (shape, rate) = data.scaling.target_variance(model.noise_variance), model._variance_prior
 
-    def draw(state: dict[str, Tensor]) -> Tensor:
-        """All coefficients. The columns are centred, so the intercept and the weights are independent."""
-        variances = prior_variances(model, data, float(state.get("prior_variance", 1.0)))
-        noise = given_noise or float(state["noise_variance"])
-        return solved(summary, len(data.x), variances, noise, model.intercept).law.pick(1, torch.default_generator)[0][
-            0, 0
-        ]
+    def noise(state: dict[str, Tensor]) -> float:
+        return given_noise or float(state["noise_variance"])
+
+    # The columns and the target are centred, so the intercept has mean zero and is independent of the weights.
+    def intercept(state: dict[str, Tensor]) -> Tensor:
+        return torch.randn(()) / math.sqrt(len(data.x) / noise(state) + 1 / model._intercept_variance(data.scaling))
+
+    def weights(state: dict[str, Tensor]) -> Tensor:
+        variances = prior_variances(model, data, float(state.get("prior_variance", 1.0)))[skip:]
+        root = _with_prior(summary[skip:, skip:], variances, noise(state))[:-1]
+        return torch.linalg.solve_triangular(root[:, :-1], root[:, -1:] + torch.randn(len(root), 1), upper=True)[:, 0]
 
     def variance(state: dict[str, Tensor]) -> Any:
         return InverseGamma(shape + data.x.shape[1] / 2, rate + state["weights"].square().sum() / 2)
 
-    conditionals = {"weights": lambda state: draw(state)[skip:], "intercept": lambda state: draw(state)[0]}
-    absent = {"intercept": not model.intercept, "prior_variance": model.prior_variance is not None}
-    return {name: rule for name, rule in (conditionals | {"prior_variance": variance}).items() if not absent.get(name)}
+    present = {"weights": True, "intercept": model.intercept, "prior_variance": model.prior_variance is None}
+    return {name: rule for name, rule in zip(present, (weights, intercept, variance), strict=True) if present[name]}

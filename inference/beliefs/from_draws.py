@@ -14,7 +14,7 @@ from dubio.inference.beliefs.linear import GaussianWeights, LogisticBelief, Regr
 from dubio.inference.beliefs.program import read_program
 from dubio.inference.programs.program import Program
 from dubio.models import LinearRegression, LogisticRegression, PyroProgram
-from dubio.models.linear import LinearModel
+from dubio.models.linear import LinearModel, contrasts
 
 if TYPE_CHECKING:
     from dubio.inference.program_method import Result
@@ -52,7 +52,8 @@ def _read_linear(model: LinearRegression, data: Data, infer: Infer) -> Belief:
 def _read_logistic(model: LogisticRegression, data: Data, infer: Infer) -> Belief:
     if model.classes not in (None, found := int(data.y.max()) + 1):
         raise InputError(f"the model has classes={model.classes}, but y has {found} distinct labels")
-    return LogisticBelief(_weights(_run(model, data, infer), data.x.shape[1]), model.intercept)
+    law = _weights(_run(model, data, infer), data.x.shape[1])
+    return LogisticBelief(law.combined(contrasts(found)) if found > 2 else law, model.intercept)
 
 
 READERS: dict[type, Callable[[Any, Data, Infer], Belief]] = {

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from dubio.core.predictive import ClassPredictive, GaussianMixture
 from dubio.core.protocols import Belief, Functions
-from dubio.core.randomness import balanced_choice, normal, torch_stream
+from dubio.core.randomness import balanced_choice, normal
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
 
 MIXTURE_SIZE = 1000  # predictions mix at most this many draws, evenly thinned
+_QUASI_DRAWS = 2048
 
 
 def thinned(count: int) -> Tensor:
@@ -30,6 +31,15 @@ class GaussianWeights(Record, kind="gaussian_weights"):
     def moments(self) -> tuple[Tensor, Tensor]:
         return self.mean, self.factor @ self.factor.mT
 
+    def combined(self, matrix: Tensor) -> "GaussianWeights":
+        return GaussianWeights(matrix @ self.mean, torch.einsum("ml,lpr->mpr", matrix, self.factor).contiguous())
+
+    def mixture(self) -> Tensor:
+        """Quasi-random draws `[K, L, P]`, whose averages are far closer than those of random ones."""
+        sequence = torch.quasirandom.SobolEngine(max(self.factor.shape[-1], 1), scramble=True, seed=0)
+        noise = torch.special.ndtri(sequence.draw(_QUASI_DRAWS, dtype=torch.float64).clamp_min(1e-10))
+        return self.mean + torch.einsum("lpr,sr->slp", self.factor, noise[:, : self.factor.shape[-1]])
+
     def pick(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Draws `[S, L, P]`, and the component that each comes from."""
         noise = normal(generator, count, self.factor.shape[-1])
@@ -45,6 +55,12 @@ class SampledWeights(Record, kind="sampled_weights"):
     def moments(self) -> tuple[Tensor, Tensor]:
         centred = (self.draws - self.draws.mean(0)).permute(1, 2, 0)
         return self.draws.mean(0), centred @ centred.mT / len(self.draws)
+
+    def combined(self, matrix: Tensor) -> "SampledWeights":
+        return SampledWeights(matrix @ self.draws)
+
+    def mixture(self) -> Tensor:
+        return self.draws[thinned(len(self.draws))]
 
     def pick(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         kept = thinned(len(self.draws))
@@ -89,7 +105,7 @@ class RegressionBelief(_LinearBelief, kind="linear_belief"):
             latent = (features @ self.law.factor[0]).square().sum(-1)
             return GaussianMixture((features @ self.law.mean.T)[None], latent[:, None], self.noise)
         kept = thinned(len(self.noise))
-        return GaussianMixture((self.law.draws[kept, 0] @ features.T)[..., None], 0.0, self.noise[kept, None, None])
+        return GaussianMixture((self.law.mixture()[:, 0] @ features.T)[..., None], 0.0, self.noise[kept, None, None])
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
         return {"noise_variance": self.noise.mean() * scaling.y.scale[0] ** 2}
@@ -104,12 +120,16 @@ class LogisticBelief(_LinearBelief, kind="logistic_belief"):
         if isinstance(self.law, GaussianWeights) and len(self.law.mean) == 1:
             features = design(x, self.intercept)
             return _by_quadrature(features @ self.law.mean[0], (features @ self.law.factor[0]).norm(dim=-1))
-        functions = self.draw(MIXTURE_SIZE, torch_stream(0, "logistic"))
-        return ClassPredictive._joined([ClassPredictive._mixing(functions(rows[None])[0]) for rows in x.split(2048)])
+        weights, blocks = self.law.mixture().mT, design(x, self.intercept).split(1024)
+        return ClassPredictive._joined([ClassPredictive._mixing(_probabilities(rows @ weights)) for rows in blocks])
 
     def _observed(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
-        probs = _two_classes(predictor[..., 0]) if predictor.shape[-1] == 1 else predictor.softmax(-1)
+        probs = _probabilities(predictor)
         return probs, probs * (1 - probs)
+
+
+def _probabilities(logits: Tensor) -> Tensor:
+    return _two_classes(logits[..., 0]) if logits.shape[-1] == 1 else logits.softmax(-1)
 
 
 def _two_classes(logit: Tensor) -> Tensor:

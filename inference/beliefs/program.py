@@ -33,6 +33,8 @@ class ProgramBelief(Belief, kind="program_belief"):
 
     def _each(self, draws: Values, x: Tensor, read: Callable[[Any], Values]) -> Values:
         """`read` of the distribution of "y" under each draw, at `x` `[S or 1, N, D]`, as `[S, N, L]`."""
+        if x.shape[1] == 0:  # Pyro's plates cannot be empty
+            return {name: value[:, :0] for name, value in self._each(draws, self.example[None], read).items()}
         count = len(next(iter(draws.values())))
 
         def once(arguments: dict[str, Any]) -> Values:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from dubio.core.arrays import is_series, is_table
@@ -88,9 +89,10 @@ class Program:
 
     def subsampling(self) -> Any:
         """Run once, with plates that subsample as they do in plain Pyro."""
-        widen = _Widen()
+        widen, check = _Widen(), Distribution._validate_sample if Distribution._validate_args else _unchecked
         with (
             _replacing(torch, "broadcast_shapes", _broadcast_shapes),
+            _replacing(Distribution, "_validate_sample", check),
             nullcontext() if self._widens is False else widen,
         ):
             result = self.function(*self.arguments[0], **self.arguments[1])
@@ -109,6 +111,10 @@ class Program:
             return original(name, size, wanted, indices, *rest)
 
         return staticmethod(subsample)
+
+
+def _unchecked(distribution: Distribution, value: Tensor) -> None:
+    """A distribution that was built outside the program would otherwise keep validating after that is turned off."""
 
 
 def _broadcast_shapes(*shapes: Any) -> torch.Size:

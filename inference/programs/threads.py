@@ -43,7 +43,7 @@ def in_threads(
     *,
     in_turn: bool = False,
 ) -> list[Result]:
-    """`work(job, counter)` for each job. It adds to `counter[0]` for each step, and returns once `target.stop` is set."""
+    """`work(job, counter)` for each job. It counts its steps in `counter[0]`, and ends when `target.stop` is set."""
     counters = np.zeros((jobs, 16), np.int64)  # a cache line or two apart
     # Pyro's handlers are global, so eager chains take turns.
     workers = min(jobs, torch.get_num_threads()) if target.compiled and not in_turn else 1

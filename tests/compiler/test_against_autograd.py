@@ -51,6 +51,12 @@ def written_in_place(x):
     return result.mul_(3)
 
 
+def filled(x):
+    result = x.sin()
+    result[x < -0.3] = 2.0
+    return result
+
+
 def recurrence(x):
     states = torch.zeros(x.numel(), dtype=x.dtype)
     for step, value in enumerate(x.flatten()[1:], 1):
@@ -78,6 +84,9 @@ ANY_SHAPE = {
     "choices": lambda x: torch.where(x > 0.1, x, 0.2 * x).clamp(-1, 2) + x.relu() + torch.maximum(x, fixed(*x.shape)),
     "truths": lambda x: x * ((x > 0.1) & ~(x >= 1.1) | (x < -1.1)) + x.masked_fill(fixed(*x.shape) > 0, 3.0),
     "decomposed": lambda x: functional.elu(x) + functional.gelu(x) + torch.lerp(x, x.cos(), 0.3),
+    "tails": lambda x: torch.special.log_ndtr(25 * x) / 100 + x.remainder(0.7),
+    "sort": lambda x: (x[:200] + fixed(*x.shape)[:200]).sort(0, descending=True).values,
+    "fill": filled,
     "logaddexp": lambda x: torch.logaddexp(x, x.flip(0) * 0.7),
     "sum": lambda x: x + x.sum(-1, keepdim=True) * 0.1 - x.mean(0),
     "softmax": lambda x: x.softmax(0) + x.log_softmax(-1) - x.logsumexp(-1, keepdim=True),
@@ -109,6 +118,8 @@ MATRICES = {
     "solve": lambda x: torch.linalg.solve_triangular(definite(x), x[:, :2], upper=False),
     "solve_upper_right": lambda x: torch.linalg.solve_triangular(definite(x), x, upper=True, left=False),
     "cholesky_solve": lambda x: torch.cholesky_solve(x[:, :1], torch.linalg.cholesky(definite(x))),
+    "inverse": lambda x: torch.stack([x, x.cos()]).inverse() + definite(x).logdet() + (x / 3).det() + x.trace(),
+    "general_solve": lambda x: torch.linalg.solve(x, x[0].cos()) + torch.linalg.solve(x, x.sin()),
     "distances": lambda x: torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist"),
 }
 

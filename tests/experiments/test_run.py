@@ -49,7 +49,10 @@ environment = "CartPole-v1"
 steps = 40
 episodes = 1
 seeds = [7]
-arm = [{ name = "mpc", agent = { kind = "mpc", model = { kind = "linear_regression" }, planner = { kind = "cross_entropy", horizon = 2 } } }]
+
+[[task.arm]]
+name = "mpc"
+agent = { kind = "mpc", model = { kind = "linear_regression" }, planner = { kind = "cross_entropy", horizon = 2 } }
 """
 
 

@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -124,10 +125,7 @@ def test_the_logistic_predictive_is_the_one_dimensional_integral(position):
 
     def average(function):
         pieces = np.unique(np.r_[logit.ppf([1e-13, 0.5, 1 - 1e-13]), -40, 0, 40])
-        return sum(
-            integrate.quad(lambda f: function(f) * logit.pdf(f), a, b)[0]
-            for a, b in zip(pieces, pieces[1:], strict=False)
-        )
+        return sum(integrate.quad(lambda f: function(f) * logit.pdf(f), a, b)[0] for a, b in pairwise(pieces))
 
     predictive, probability = posterior.predict([position]), average(special.expit)
     check_close(predictive.probs[0], [1 - probability, probability], atol=1e-7)

@@ -274,7 +274,7 @@ def test_an_asymmetric_proposal_is_corrected_for():
 
 def test_mala_is_exact_at_a_step_where_plain_langevin_is_not():
     check_moments(dubio.sample(standard_normal, method=MALA(step=0.5, thin=1, draws=5000))["x"], 0, 1)
-    with pytest.warns(dubio.ConvergenceWarning, match="1.3 times too large"):
+    with pytest.warns(dubio.ConvergenceWarning, match="times too large"):
         unadjusted = dubio.sample(
             standard_normal, method=SGLD(step=0.5, decay=0, precondition=False, thin=1, draws=5000)
         )

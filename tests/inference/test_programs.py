@@ -8,7 +8,6 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro.distributions import constraints
 from pyro.infer.mcmc.util import initialize_model
 from pyro.nn import PyroModule, PyroSample
 from scipy import special, stats
@@ -111,7 +110,9 @@ def varying_slopes(group, x, y):
 
 
 def ordered_and_nested(group, x, y):
-    cuts = pyro.sample("cuts", dist.ImproperUniform(constraints.ordered_vector, (), (6,)))
+    cuts = pyro.sample(
+        "cuts", dist.TransformedDistribution(dist.Normal(0.0, 1.0).expand([6]), dist.transforms.OrderedTransform())
+    )
     pyro.factor("penalty", -cuts.square().sum())
     with pyro.plate("a", 3, dim=-2), pyro.plate("b", 11, dim=-1):
         z = pyro.sample("z", dist.Normal(0.0, 1.0))

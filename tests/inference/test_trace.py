@@ -34,7 +34,7 @@ def autoregressive(rho, shape):
 )
 def test_diagnostics_equal_arvizs(draws):
     expected = [arviz.mcse(draws), arviz.ess(draws, method="bulk"), arviz.ess(draws, method="tail"), arviz.rhat(draws)]
-    check_close(np.ravel(diagnose(draws[..., None])), expected, rtol=5e-3)
+    check_close(np.ravel(diagnose(draws[..., None])), np.hstack(expected), rtol=5e-3)
     check_close(energy_fraction(draws), arviz.bfmi(draws))
 
 
