@@ -9,6 +9,7 @@ import jinja2
 import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from dubio.experiments.config import Experiment, Trial
 from dubio.experiments.tasks.base import Task
@@ -19,7 +20,7 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "axes.titlelocation": "left",
     "axes.titlesize": 11,
-    "axes.prop_cycle": matplotlib.cycler(color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]),
+    "axes.prop_cycle": cycler(color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]),
     "legend.frameon": False,
     "svg.hashsalt": "dubio",
 }

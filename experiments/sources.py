@@ -39,7 +39,7 @@ class SklearnData(Dataset, kind="sklearn"):
     def _load(self) -> tuple[Any, Any]:
         from sklearn import datasets
 
-        return getattr(datasets, f"load_{self.name}")(return_X_y=True)  # type: ignore[no-any-return]
+        return getattr(datasets, f"load_{self.name}")(return_X_y=True)
 
 
 @dataclass(frozen=True, kw_only=True)

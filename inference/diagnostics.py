@@ -96,13 +96,13 @@ def _autocovariance(centred: Any, chains: int, lag: int) -> float:
 
 
 @inner
-def _mixing(values: Any, chains: int) -> tuple[float, float, float]:
-    """The effective size by Geyer's initial monotone sequence, R-hat and the variance. Overwrites `values`."""
+def _mixing(values: Any, chains: int) -> tuple[float, float]:
+    """The effective size by Geyer's initial monotone sequence, and R-hat. Overwrites `values`."""
     length = len(values) // chains
     within, between = _centre(values, chains)
     variance = within * (length - 1) / length + between
     if not variance > 0:
-        return float(len(values)), 1.0, 0.0
+        return float(len(values)), 1.0
     time, previous, lag, even = -1.0, np.inf, 0, 1.0
     while True:
         pair = even + 1 - (within - _autocovariance(values, chains, lag + 1)) / variance
@@ -113,7 +113,7 @@ def _mixing(values: Any, chains: int) -> tuple[float, float, float]:
         lag += 2
         even = 1 - (within - _autocovariance(values, chains, lag)) / variance
     time = max(time + max(even, 0.0), 1 / math.log10(len(values)))
-    return len(values) / time, math.sqrt(variance / within), variance
+    return len(values) / time, math.sqrt(variance / within)
 
 
 @native
@@ -126,9 +126,9 @@ def _diagnose(columns: Any, orders: Any, scores: Any, chains: int, results: Any)
             continue
         for i in range(count):
             work[i] = values[i]
-        size, _, variance = _mixing(work, chains)
+        size, variance = _mixing(work, chains)[0], values.var() * count / (count - 1)
         _rank_normalise(values, order, scores, work)
-        bulk, r_hat, _ = _mixing(work, chains)
+        bulk, r_hat = _mixing(work, chains)
         tail = np.inf
         for level in (_TAIL, 1 - _TAIL):
             threshold = values[order[int(level * (count - 1))]]

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import pyro
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 
 from dubio.core.protocols import BuiltInModel
@@ -104,7 +105,7 @@ class LogisticRegression(LinearModel, kind="logistic_regression"):
     """Class probabilities from linear logits: one set of weights for two classes, one for each of more.
 
     The priors are as in `LinearRegression`. The default method is `Laplace`. With more than two classes the weights
-    sum to zero over the classes, the sites of `program` are their contrasts, and it needs `classes` if it has no labels.
+    sum to zero over the classes, and the sites of `program` are their contrasts; without labels it needs `classes`.
     """
 
     classes: Count | None = None

@@ -43,7 +43,7 @@ class Dynamics(Record, kind="dynamics"):
         outcomes = torch.tensor([rewards, terminated] if any(terminated) else [rewards], dtype=torch.float64).T
         x, y = torch.cat([before, actions.features(torch.stack(choices))], 1), torch.cat([after - before, outcomes], 1)
         low, high = torch.cat([before, after]).aminmax(dim=0)
-        posterior = refit(model, method, x, y, seed, start and start.posterior)
+        posterior = refit(model, method, x, y, seed, start.posterior if start else None)
         return cls(posterior, actions, 2 * low - high, 2 * high - low)
 
     def objective(

@@ -12,7 +12,7 @@ from dubio.core.settings import Count, Fraction, Settings
 
 Objective = Callable[[Tensor], Tensor]  # plans [C, H, A] to scores [C]
 _FIRST_SD = 0.9
-_PERSISTENCE = 0.8  # the correlation of a perturbation from one step to the next
+_PERSISTENCE = 0.8  # the correlation of a perturbation from one step to the next, at first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class Planner(Settings, ABC):
 class CrossEntropy(Planner, kind="cross_entropy"):
     """Scores `candidates` plans, refits a Gaussian to the best share `elite` of them, and repeats `iterations` times.
 
-    Perturbations are correlated in time, because white noise averages out in most dynamics.
+    Perturbations start out correlated in time, because white noise averages out in most dynamics, and then get finer.
     """
 
     candidates: Count = 48
@@ -37,9 +37,9 @@ class CrossEntropy(Planner, kind="cross_entropy"):
 
     def _plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
         steps = torch.arange(len(guess), dtype=torch.float64)
-        smoothing = torch.linalg.cholesky(_PERSISTENCE ** (steps[:, None] - steps).abs())
         mean, sd, best = guess, torch.full_like(guess, _FIRST_SD), guess
-        for _ in range(self.iterations):
+        for iteration in range(self.iterations):
+            smoothing = torch.linalg.cholesky(_PERSISTENCE ** ((1 + iteration / 3) * (steps[:, None] - steps).abs()))
             noise = smoothing @ normal(generator, self.candidates, *guess.shape)
             # The best plan so far always competes, so the score never falls.
             plans = torch.cat([torch.stack([best, mean]), (mean + sd * noise).clamp(-1, 1)])

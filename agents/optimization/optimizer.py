@@ -158,7 +158,7 @@ class Optimizer(Record, kind="optimizer"):
         if listed is None:
             return untried(space, design, taken)[:n]
         offered, cube = untried(space, listed, taken), cube_of(space)
-        distances = torch.cdist(*(cube.to_model(space._features(settings)) for settings in (design, offered)))
+        distances = torch.cdist(cube.to_model(space._features(design)), cube.to_model(space._features(offered)))
         chosen = []
         for row in distances:
             chosen.append(offered[position := int(row.argmin())])

@@ -269,6 +269,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "_linalg_solve_ex": _solve,
     "_linalg_slogdet": lambda a: (f.inverted(a)[2], f.inverted(a)[1], None, None),
     "_linalg_det": lambda a: (f.inverted(a)[2] * f.exp(f.inverted(a)[1]), None, None),
+    "trace": lambda x: _sum(graph.view(x, (min(x.shape),), [x.shape[1] + 1])),
     "sort": _sort,
     "remainder": lambda a, b: a - pointwise("floor", lift(a) / b) * b,
     "special_log_ndtr": _log_normal_cdf,

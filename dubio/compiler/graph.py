@@ -85,7 +85,9 @@ def lift(operand: Operand) -> Node:
 
 def access(node: Node) -> tuple[Node, Shape, int]:
     """The array that `node` reads, with the strides and offset into its row-major contents."""
-    return (node.args[0], *node.detail) if node.op == "view" else (node, row_major(node.shape), 0)
+    if node.op == "view":
+        return node.args[0], node.detail[0], node.detail[1]
+    return node, row_major(node.shape), 0
 
 
 def known(node: Node) -> np.ndarray | None:

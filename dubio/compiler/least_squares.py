@@ -40,7 +40,7 @@ def compressed(terms: Node) -> Node | None:
     matrix *= np.sqrt(weights).reshape(-1, 1)
     if not np.isfinite(matrix).all():
         return None
-    factor = np.linalg.qr(matrix, mode="r")
+    factor = np.asarray(np.linalg.qr(matrix, mode="r"))
     short, start = graph.constant(factor[:, -1]), 0
     for node in unknowns:
         products = graph.constant(factor[:, start : start + node.size]) * graph.reshape(node, (node.size,))

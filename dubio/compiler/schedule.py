@@ -117,10 +117,10 @@ def _layouts(loops: list[Loop], output: Node) -> dict[Node, Shape | None]:
 
     for loop in loops:
         for node, target in loop.statements:
-            if target is not None:
-                keep(target, *((node.shape, *node.detail) if node.op == "put" else ()))
-            elif node.op == "routine":
-                keep(node)
+            if target is not None and node.op == "put":
+                keep(target, node.shape, *node.detail)
+            elif target is not None or node.op == "routine":
+                keep(target or node)
             for arg in node.args:
                 base, strides, offset = graph.access(arg)
                 if base.op in ("input", "constant"):

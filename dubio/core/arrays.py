@@ -42,7 +42,7 @@ def as_tensor(values: Any, name: str, *, differentiable: bool = False) -> Tensor
         array = np.ma.asarray(values)
         if array.dtype.kind in "cmM":
             raise TypeError(f"its type is {array.dtype}")
-        return torch.from_numpy(np.array(array.astype(np.float64).filled(np.nan), order="C"))
+        return torch.from_numpy(np.array(np.ma.filled(array.astype(np.float64), np.nan), order="C"))
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be a rectangular array of real numbers: {error}") from None
 

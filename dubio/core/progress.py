@@ -15,4 +15,4 @@ def progress(description: str, total: int | None, unit: str = "step") -> tqdm:
 @cache
 def note(message: str) -> None:
     """One line on standard error, once in a process."""
-    tqdm.write(f"dubio: {message}", file=sys.stderr)
+    print(f"dubio: {message}", file=sys.stderr)

@@ -1,7 +1,8 @@
 """Settings: frozen dataclasses that check their own fields, whether built in Python or from a config table."""
 
+from collections.abc import Callable
 from dataclasses import MISSING, fields
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -41,9 +42,7 @@ def checked(value: Any, annotation: Any, name: str) -> Any:
         raise InputError(f"{name} cannot be {value!r}: {reason}") from None
 
 
-@cache
-def _annotations(cls: type) -> dict[str, Any]:
-    return get_type_hints(cls, include_extras=True)
+_annotations: Callable[[Any], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 
 
 def _family(annotation: Any) -> type["Settings"] | None:

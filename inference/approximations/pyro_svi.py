@@ -41,7 +41,7 @@ def fit_guide(
     cause = "it has pyro.param sites" if isinstance(guide, str) else "its guide is your own"
     note(f"this program runs eagerly, which is much slower, because {cause}")
     # Modules hold their own parameters. Fitting copies leaves the user's objects as they were.
-    function = program.function
+    function: Any = program.function
     if isinstance(function, torch.nn.Module) or isinstance(guide, torch.nn.Module):
         function, guide = copy.deepcopy((function, guide))
         function, guide = (part.double() if isinstance(part, torch.nn.Module) else part for part in (function, guide))
