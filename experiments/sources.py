@@ -52,7 +52,7 @@ class OwnData(Dataset, kind="python"):
         with isolated():
             loaded = self.function()
         if not isinstance(loaded, tuple | list) or len(loaded) != 2:
-            raise InputError(f"the data function must return x, y, not a {type(loaded).__name__}")
+            raise InputError(f"the data function must return just x, y, but it returned {loaded!r:.80}")
         return loaded[0], loaded[1]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, as_targets, column_names, require_paired
+from dubio.core.arrays import as_rows, as_targets, column_names, require_paired, warn_if_shuffled
 from dubio.core.errors import InputError, counted, listing
 from dubio.core.posterior import Layout, Part, Posterior
 from dubio.core.protocols import Data, Method, Model
@@ -34,6 +34,7 @@ def fit(
     rows = as_rows(x, "x")
     targets, classes = _labels(y, drop) if model._classifies else (as_targets(y, blanks_allowed=drop), None)
     require_paired(rows, targets)
+    warn_if_shuffled(x, y)
     if rows.shape[1] == 0:
         raise InputError("x has no columns")
     layout = Layout(rows.shape[1], column_names(x), column_names(y), targets.ndim == 1, classes)

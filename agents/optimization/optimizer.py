@@ -20,6 +20,7 @@ from dubio.core.randomness import derive
 from dubio.core.records import Record
 from dubio.core.scaling import Units
 from dubio.core.settings import Count, checked, not_one_of
+from dubio.inference import Exact
 from dubio.inference.fitting import refit, regression_method_for
 from dubio.models import GaussianProcess, PyroProgram
 
@@ -97,7 +98,7 @@ class Optimizer(Record, kind="optimizer"):
     def tell(self, results: "pd.DataFrame") -> None:
         """Add runs: a DataFrame with the settings and the outcome. Other columns are ignored.
 
-        A blank outcome marks a failed run. It is kept and never suggested again, but no model is fitted to it.
+        A blank outcome marks a failed run. It is not imputed or repeated, and suggestions keep away from failures.
         """
         if (names := column_names(results)) is None:
             raise InputError(f"tell takes a DataFrame of settings and outcomes, not a {type(results).__name__}")
@@ -145,11 +146,20 @@ class Optimizer(Record, kind="optimizer"):
         values = torch.tensor([[self._values[row]] for row in rows], dtype=torch.float64)
         return self._space._features([self._settings[row] for row in rows]), self._fitted_sign * values
 
+    def _extent(self) -> torch.Tensor:
+        """Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster."""
+        return cube_of(self._space).to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
+
     def _fit(self, measured: list[int]) -> Posterior:
-        # Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster.
-        cube = cube_of(self._space)
-        extent = cube.to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
-        return refit(self._model, self._method, *self._data(measured), derive(self._seed, len(measured)), None, extent)
+        seed = derive(self._seed, len(measured))
+        return refit(self._model, self._method, *self._data(measured), seed, None, self._extent())
+
+    def _success(self) -> Posterior:
+        """A regression of whether runs succeed. Failures with no pattern end up in its noise, and steer nothing."""
+        succeeded = torch.tensor([[not math.isnan(value)] for value in self._values], dtype=torch.float64)
+        return refit(
+            GaussianProcess(), Exact(), self._space._features(self._settings), succeeded, 0, None, self._extent()
+        )
 
     def _fill_space(self, n: int) -> list[Setting]:
         space, taken = self._space, self._taken()
@@ -174,13 +184,15 @@ class Optimizer(Record, kind="optimizer"):
         outcome = Units(units.shift, units.scale * self._sign * self._fitted_sign)
         leader = self._settings[measured[int(outcome.to_model(y).argmax())]]
         chosen: list[Setting] = []
+        success = self._success() if len(measured) < len(self._values) else None
         with isolated(seed), exact_gpytorch():
             surrogate = Surrogate(posterior, cube, outcome, seed)
             for position in range(n):
                 waiting = self._pending + chosen
                 pending = cube.to_model(self._space._features(waiting)) if waiting else None
                 score = self._acquisition._build(surrogate, cube.to_model(x), pending, derive(seed, position))
-                chosen.append(best_setting(score, self._space, self._taken() + chosen, leader, derive(seed, position)))
+                taken = self._taken() + chosen
+                chosen.append(best_setting(score, self._space, taken, leader, success, derive(seed, position)))
         return chosen
 
     def _state(self) -> dict[str, Any]:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from dubio.agents.optimization.spaces import Setting, Space
+from dubio.core.posterior import Posterior
 from dubio.core.randomness import derive, normal, torch_stream
 from dubio.core.scaling import Units
 
 _SPREAD, _NEARBY, _STARTS = 512, 128, 6
+_SAFE_SHARE = 0.8
 _RESOLUTION = 1e-4  # of each range: settings closer than this are the same experiment
 
 
@@ -25,8 +27,13 @@ def untried(space: Space, settings: list[Setting], taken: Collection[Setting]) -
     return [setting for setting in dict.fromkeys(settings) if setting not in known]
 
 
-def best_setting(acquisition: Any, space: Space, taken: list[Setting], leader: Setting, seed: int) -> Setting:
-    """Scores every setting of a small space. In any other, scores a sample and climbs from the best of it."""
+def best_setting(
+    acquisition: Any, space: Space, taken: list[Setting], leader: Setting, success: Posterior | None, seed: int
+) -> Setting:
+    """Scores every setting of a small space. In any other, scores a sample and climbs from the best of it.
+
+    `success` predicts the chance that a run does not fail. Settings where that is well below the best come last.
+    """
     cube = cube_of(space)
 
     def ranked(settings: list[Setting]) -> tuple[list[Setting], Tensor]:
@@ -34,6 +41,10 @@ def best_setting(acquisition: Any, space: Space, taken: list[Setting], leader: S
         with torch.no_grad():
             scores = torch.cat([acquisition(block[:, None]) for block in points.split(1024)])
         order = scores.nan_to_num(-torch.inf).argsort(descending=True, stable=True)
+        if success is not None:
+            chances = success.predict(space._features(settings)).mean[order, 0]
+            risky = chances < _SAFE_SHARE * chances.max().clamp(max=1)
+            order = order[risky.byte().argsort(stable=True)]
         return [settings[position] for position in order], points[order]
 
     if (listed := space._listed()) is not None:

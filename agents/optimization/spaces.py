@@ -217,7 +217,17 @@ class Pool(Space, kind="pool"):
                 low, high = column.min().item(), column.max().item()
                 factors[name] = (Real if column.dtype.kind == "f" else Integer)(low, high if high > low else low + 1)
         super().__init__(factors)
-        self._settings = list(dict.fromkeys(self._read(candidates)))
+        self._settings = list(dict.fromkeys(super()._read(candidates)))
+
+    def _read(self, table: Any) -> list[Setting]:
+        """Numbers that went through float32 or a short format are taken for the pool's own."""
+        columns = [list(column) for column in zip(*super()._read(table), strict=True)]
+        for position, (factor, column) in enumerate(zip(self.factors.values(), columns, strict=False)):
+            if type(factor) is Real:
+                offered = np.unique([setting[position] for setting in self._settings])
+                closest = [float(offered[np.abs(offered - value).argmin()]) for value in column]
+                column[:] = np.where(np.isclose(column, closest, rtol=1e-6, atol=0), closest, column).tolist()
+        return list(zip(*columns, strict=True))
 
     def _listed(self) -> list[Setting]:
         return self._settings

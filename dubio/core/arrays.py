@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.errors import InputError, counted, listing
+from dubio.core.errors import InputError, counted, listing, warn
 
 
 def is_table(values: Any) -> bool:
@@ -76,6 +76,12 @@ def require_paired(x: Tensor, y: Tensor) -> None:
         raise InputError(f"x has {counted(len(x), 'row')} but y has {len(y)}; they must be equally long")
     if len(x) == 0:
         raise InputError("x and y have no rows")
+
+
+def warn_if_shuffled(x: Any, y: Any) -> None:
+    labelled = all(is_table(values) or is_series(values) for values in (x, y))
+    if labelled and not x.index.equals(y.index) and x.index.isin(y.index).all():
+        warn("x and y have the same index in different orders, but their rows are paired by position", UserWarning)
 
 
 def as_targets(values: Any, *, blanks_allowed: bool = False) -> Tensor:

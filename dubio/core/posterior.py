@@ -128,6 +128,7 @@ class Posterior(Record, kind="posterior"):
         ]
         if mixtures:
             predictive = mixtures[0] if len(mixtures) == 1 else GaussianMixture.side_by_side(mixtures)
+        predictive._target_names = self._layout.target_names
         return predictive._flattened() if self._layout.flat_target else predictive
 
     def draw(self, n: int = 1, seed: int = 0) -> Draws:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_tensor, require_finite
+from dubio.core.arrays import as_tensor, by_name, require_finite
 from dubio.core.errors import InputError, listing
 from dubio.core.settings import Fraction, checked
 
@@ -19,6 +19,8 @@ _BISECTIONS = 64
 
 class RegressionPredictive(ABC):
     """The distribution of a new observation at each of N points. Results are `[N]` or `[N, M]`, as `y` was."""
+
+    _target_names: tuple[str, ...] | None = None
 
     @property
     @abstractmethod
@@ -79,7 +81,7 @@ class RegressionPredictive(ABC):
 
     def _aligned(self, y: Any) -> Tensor:
         """`y` in the shape of the predictions. Broadcasting `[N, 1]` against `[N]` would be silently wrong."""
-        values, shape = as_tensor(y, "y"), tuple(self.mean.shape)
+        values, shape = as_tensor(by_name(y, self._target_names, "y"), "y"), tuple(self.mean.shape)
         if bool(values.isnan().any()):
             require_finite(values, "y")
         if values.ndim == 0:

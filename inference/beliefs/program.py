@@ -66,8 +66,8 @@ class ProgramBelief(Belief, kind="program_belief"):
 
         return evaluate
 
-    def _fingerprint(self, rows: slice = slice(None)) -> Tensor:
-        found = self._each({name: values[:1] for name, values in self.draws.items()}, self.example[None, rows], moments)
+    def _fingerprint(self) -> Tensor:
+        found = self._each({name: values[:1] for name, values in self.draws.items()}, self.example[None], moments)
         return torch.cat(list(found.values()), -1).detach()
 
     def _state(self) -> dict[str, Any]:
@@ -115,6 +115,10 @@ def read_program(model: PyroProgram, data: Data, infer: Callable[[Program], Any]
             f"the site {listing(local)} has a value for each row, so the program cannot predict new rows; "
             "integrate it out, or use dubio.sample"
         )
+    if not torch.equal(sites.observed["y"].flatten(), data.y.flatten()):
+        raise InputError(
+            'the site "y" must observe y itself, or predictions would be of something else; transform y first'
+        )
     if sites.parameters:
         raise InputError(
             f"give the parameter {listing(sites.parameters)} a prior with pyro.sample, or use dubio.sample"
@@ -126,6 +130,12 @@ def read_program(model: PyroProgram, data: Data, infer: Callable[[Program], Any]
         fn = elementwise(site["fn"], len(data.x))
     family = next((name for name, cls in _FAMILIES.items() if isinstance(fn, cls)), "other")
     belief = ProgramBelief(model, draws, flat_x, family, data.x[:4].clone())
-    if not torch.allclose(belief._fingerprint(slice(2)), belief._fingerprint()[:, :2], equal_nan=True):
-        warn("the program's prediction for a row depends on the other rows, so it will change with the batch")
+    # The first and the last rows alone, without y, must get what they got among all the rows.
+    fitted, first = moments(fn)["mean"].reshape(len(data.x), -1), {name: v[:1] for name, v in draws.items()}
+    for rows in (slice(2), slice(-2, None)):
+        if not torch.allclose(
+            belief._each(first, data.x[None, rows], moments)["mean"][0], fitted[rows], equal_nan=True
+        ):
+            warn("the program's prediction for a row depends on the other rows, or on y, so new rows will be wrong")
+            break
     return belief

@@ -1,5 +1,6 @@
 """A program's log density as a plain torch function of one flat vector. The compiled form is traced from this one."""
 
+import copy
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from dubio.core.progress import note
 from dubio.inference.programs import sites as site
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Message, Sites
+from dubio.inference.programs.supports import guarded_log_prob
 
 _MOST_RECORDED = 2**16  # values of one deterministic site in one draw
 
@@ -152,6 +154,8 @@ class Density:
 def _naming(discrete: list[str]) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"cannot sum out {listing(discrete)}; every batch axis needs a pyro.plate: {error}") from error
 
@@ -189,6 +193,10 @@ class _Evaluate(Messenger):
         if self.scoring:
             term = self._log_prob(message, latent).sum()
             self.run.terms[name] = term + self.run.terms.get(name, 0)
+        elif self.observes:
+            # Pyro does the summing here, so it gets the guards as part of the distribution.
+            fn, message["fn"] = message["fn"], copy.copy(message["fn"])
+            message["fn"].log_prob = lambda value: self._guarded(name, fn, value, latent)
 
     def _substitute(self, message: Message) -> None:
         name, density = message["name"], self._density
@@ -203,6 +211,8 @@ class _Evaluate(Messenger):
             # Taken anew in each run, because a bound may depend on another site.
             transform = site.transform_of(message)
             value = transform(free)
+            if value.shape != density.sites.latent[name].shape:
+                raise InputError(f"the support of {name!r} depends on a discrete site; use inference.Gibbs()")
             if density.jacobian and (self.scoring or self.observes):
                 self.run.terms[name] = transform.log_abs_det_jacobian(free, value).sum()
         self.run.values[name] = message["value"] = value
@@ -216,12 +226,15 @@ class _Evaluate(Messenger):
             numbers.reshape(-1)[: math.prod(latent.free_shape)].reshape(latent.free_shape)
         )
 
+    def _guarded(self, name: str, fn: Any, value: Tensor, latent: bool) -> Tensor:
+        density = self._density
+        if name in density.sites.observed:
+            value = site.observation({"name": name, "value": value}, density.sites.fillers)
+        return guarded_log_prob(fn, value, check_support=name in (density.raw if latent else density.sites.observed))
+
     def _log_prob(self, message: Message, latent: bool) -> Tensor:
         name, fn, density = message["name"], message["fn"], self._density
-        value = message["value"] if latent else site.observation(message, density.sites.fillers)
-        log_prob = fn.log_prob(value)
-        if name in density.raw if latent else name in density.sites.observed and site.has_moving_bounds(fn):
-            log_prob = torch.where(site.support_of(fn).check(value), log_prob, -math.inf)
+        log_prob = self._guarded(name, fn, message["value"], latent)
         # `obs_mask=` makes a latent for every entry; those that it does not use keep their prior, to stay proper.
         mask = None if latent and name.endswith("_unobserved") else message["mask"]
         log_prob = scale_and_mask(log_prob, message["scale"], mask)

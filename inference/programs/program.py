@@ -8,34 +8,47 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-from dubio.core.arrays import is_series, is_table
+from dubio.core.arrays import as_tensor, is_series, is_table
 from dubio.core.errors import InputError
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def _as_tensors(value: Any) -> Any:
-    """Numeric arrays, tables and lists become tensors. Whole numbers stay whole, because they may be indices."""
+def _as_tensors(value: Any, *, convert: bool = True) -> Any:
+    """Tensors become float64. With `convert`, so do numeric arrays, tables and lists. Whole numbers may be indices."""
     if type(value) is dict:
-        return {key: _as_tensors(item) for key, item in value.items()}
+        return {key: _as_tensors(item, convert=convert) for key, item in value.items()}
     if isinstance(value, Tensor):
         return value.detach().double() if value.is_floating_point() else value
     if type(value) in (list, tuple):
-        items = [_as_tensors(item) for item in value]
-        if type(value) is list and items and all(isinstance(item, Real) for item in items):
+        items = [_as_tensors(item, convert=convert) for item in value]
+        if not convert or type(value) is tuple or not items:
+            return type(value)(items)
+        if all(isinstance(item, Real) for item in items):
             return _as_tensors(np.array(items))
-        rows = items and all(type(a) is list and isinstance(b, Tensor) for a, b in zip(value, items, strict=True))
-        return torch.stack(items) if rows and len({item.shape for item in items}) == 1 else type(value)(items)
-    if isinstance(value, np.ndarray) or is_series(value) or is_table(value):
+        rows = all(type(a) is list and isinstance(b, Tensor) for a, b in zip(value, items, strict=True))
+        return torch.stack(items) if rows and len({item.shape for item in items}) == 1 else items
+    if convert and (isinstance(value, np.ndarray) or is_series(value) or is_table(value)):
         array = np.asarray(value)
         if dtype := {"f": np.float64, "i": np.int64, "u": np.int64, "b": np.bool_}.get(array.dtype.kind):
             return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
     return value
+
+
+class _Observations(Messenger):
+    """Lets `obs=` be any array or number."""
+
+    def _pyro_sample(self, message: Any) -> None:
+        if message["is_observed"] and not isinstance(message["value"], Tensor):
+            value = as_tensor(message["value"], f"the observation at the site {message['name']!r}")
+            labels = isinstance(message["fn"], torch.distributions.Categorical) and bool((value == value.round()).all())
+            message["value"] = value.long() if labels else value
 
 
 class _Widen(TorchFunctionMode):
@@ -64,7 +77,7 @@ class _Widen(TorchFunctionMode):
 
 
 class Program:
-    """Call it inside `isolated` and under handlers. The first call settles how it has to be run."""
+    """Call it inside `isolated` and under handlers. `survey` settles how it has to be run."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
         if not callable(function):
@@ -72,8 +85,7 @@ class Program:
         if not isinstance(args, tuple | list):
             raise InputError("args must be a tuple of the program's arguments; write a single one as args=(y,)")
         self.function = function
-        self.given = tuple(args), dict(kwargs or {})
-        self.arguments = _as_tensors(self.given)
+        self._given = self.arguments = tuple(args), dict(kwargs or {})
         self.subsampled: dict[str, tuple[int, int]] = {}  # each such plate's size, and the subsample size it asks for
         self._widens: bool | None = None
 
@@ -81,6 +93,10 @@ class Program:
         """Run once. A subsampling plate sees the rows that `batch` gives it, or else all of them."""
         with _replacing(SubsampleMessenger, "_subsample", self._subsample(batch or {})):
             return self.subsampling()
+
+    def forms(self) -> list[Any]:
+        """The arguments as given, and as tensors."""
+        return [_as_tensors(self._given, convert=convert) for convert in (False, True)]
 
     def with_function(self, function: Any) -> "Program":
         other = Program(function, (), None)
@@ -94,6 +110,7 @@ class Program:
             _replacing(torch, "broadcast_shapes", _broadcast_shapes),
             _replacing(Distribution, "_validate_sample", check),
             nullcontext() if self._widens is False else widen,
+            _Observations(),
         ):
             result = self.function(*self.arguments[0], **self.arguments[1])
         if self._widens is None:

@@ -14,6 +14,7 @@ from torch.distributions import Transform, biject_to, constraints
 
 from dubio.core.errors import InputError, listing
 from dubio.inference.programs.program import Program
+from dubio.inference.programs.supports import counted_elements, innermost, support_of, tensor_bounds
 
 Message = Any
 
@@ -41,24 +42,6 @@ class Sites:
     rows: int = 0  # the longest batch axis of any observation
 
 
-def support_of(distribution: Any) -> Any:
-    support = distribution.support
-    while isinstance(support, constraints.MixtureSameFamilyConstraint):
-        support = support.base_constraint
-    return support
-
-
-def innermost(support: Any) -> Any:
-    return innermost(support.base_constraint) if isinstance(support, constraints.independent) else support
-
-
-def has_moving_bounds(distribution: Any) -> bool:
-    """Whether the support may depend on other sites. Many densities are finite outside theirs."""
-    support = innermost(support_of(distribution))
-    bounds = (getattr(support, side, None) for side in ("lower_bound", "upper_bound"))
-    return any(isinstance(bound, Tensor) for bound in bounds) and not support.is_discrete
-
-
 def transform_of(message: Message) -> Transform:
     """From unconstrained numbers onto the site's support as it is in this run."""
     try:
@@ -75,7 +58,7 @@ def is_deterministic(message: Message) -> bool:
 
 
 def observation(message: Message, fillers: dict[str, float]) -> Tensor:
-    value = torch.as_tensor(message["value"], dtype=torch.float64)
+    value = message["value"].double()
     return value.nan_to_num(fillers[message["name"]]) if message["name"] in fillers else value
 
 
@@ -89,7 +72,7 @@ class _Survey(Messenger):
         self.sites.parameters.append(message["name"])
 
     def _pyro_sample(self, message: Message) -> None:
-        name, fn = message["name"], message["fn"]
+        name = message["name"]
         if site_is_subsample(message):
             return
         if name in self._names:
@@ -103,8 +86,9 @@ class _Survey(Messenger):
             self.sites.plates_of_latents.update(frame.name for frame in message["cond_indep_stack"])
             self.sites.latent[name] = self._start(message)
         elif not site_is_factor(message):
-            value = self.sites.observed[name] = observation(message, {})
-            batch = _require_matching_shape(name, fn, value, {frame.dim for frame in frames})
+            value = observation(message, {})
+            self.sites.observed[name] = value.detach()
+            batch = _require_matching_shape(message, value, {frame.dim for frame in frames})
             self.sites.rows = max([self.sites.rows, *batch])
             self._require_in_support(message, value)
 
@@ -115,63 +99,74 @@ class _Survey(Messenger):
         if not support.is_discrete:
             transform = transform_of(message)
             free_shape = tuple(transform.inverse_shape(shape))
-            message["value"] = transform(torch.rand(free_shape) - 0.5)
+            message["value"] = transform((torch.rand(free_shape) - 0.5).requires_grad_(torch.is_grad_enabled()))
             return Latent(shape, free_shape, torch.float64)
         joint = support is constraints.one_hot or isinstance(support, constraints.multinomial)
         top = 1 if support is constraints.boolean else getattr(support, "upper_bound", -1)
+        top = -1 if isinstance(top, Tensor) else top  # such a bound may move with another site
         value = message["value"] = fn.sample()
-        return Latent(
-            shape, shape, value.dtype, True, fn.has_enumerate_support, int(torch.as_tensor(top).max()) + 1, joint
-        )
+        return Latent(shape, shape, value.dtype, True, fn.has_enumerate_support, top + 1, joint)
 
     def _require_in_support(self, message: Message, value: Tensor) -> None:
+        """What depends on a latent site cannot be judged from one run. The density rules that out where it must."""
         name, fn = message["name"], message["fn"]
-        valid = value.isfinite()
-        for _ in fn.event_shape:
-            valid = valid.all(-1)
-        if not has_moving_bounds(fn):
-            valid = valid & support_of(fn).check(value)
-        counts = torch.as_tensor(True)
-        for mask in (message["mask"], getattr(fn, "_mask", None)):
-            counts = counts if mask is None else counts & torch.as_tensor(mask)
-        if bool((faulty := ~valid & counts).any()):
+        support = innermost(support_of(fn))
+        after_discrete = any(latent.discrete for latent in self.sites.latent.values())
+        moves = value.requires_grad or any(after_discrete or bound.requires_grad for bound in tensor_bounds(support))
+        valid = value.isfinite() | value.requires_grad
+        if not moves:
+            inside = support.check(value)
+            valid = valid & inside.reshape(inside.shape + (1,) * support.event_dim)
+        mask = torch.as_tensor(True if message["mask"] is None else message["mask"])
+        faulty = ~valid & counted_elements(fn) & mask.reshape(mask.shape + (1,) * len(fn.event_shape))
+        if bool(faulty.any()):
             places = [row[0] if len(row) == 1 else tuple(row) for row in faulty.nonzero().tolist()]
-            example = value.expand(faulty.shape + fn.event_shape)[faulty][0].tolist()
-            where = f" (at {listing(places)})" if faulty.ndim else ""
-            raise InputError(f"the site {name!r} observes {example}{where}, which is outside {support_of(fn)}")
-        if bool((blank := value.isnan()).any()):
+            example, where = (
+                value.expand(faulty.shape)[faulty][0].item(),
+                f" (at {listing(places)})" * bool(faulty.ndim),
+            )
+            raise InputError(f"the site {name!r} observes {example}{where}, which is outside {support}")
+        if not value.requires_grad and bool((blank := value.isnan()).any()):
             self.sites.fillers[name] = float(value[~blank][0]) if not blank.all() else 1.0
 
 
-def _require_matching_shape(name: str, fn: Any, value: Tensor, plate_dims: set[int]) -> tuple[int, ...]:
-    """The batch shape of the site's log probability. Only a constant, or declared plates, may repeat a value."""
-    expected = tuple(fn.batch_shape + fn.event_shape)
+def _require_matching_shape(message: Message, value: Tensor, plate_dims: set[int]) -> tuple[int, ...]:
+    """The batch shape of the site's log probability. Only a constant, or an outer plate, may repeat a value."""
+    name, fn = message["name"], message["fn"]
+    expected, events = tuple(fn.batch_shape + fn.event_shape), len(fn.event_shape)
+    weights = [
+        (*weight.shape, *[1] * events) for weight in (message["mask"], message["scale"]) if torch.is_tensor(weight)
+    ]
     problem = f"the site {name!r} observes shape {tuple(value.shape)}, but its distribution has shape {expected}"
+    problem += "".join(f" and a mask or scale of shape {weight[: len(weight) - events]}" for weight in weights)
     try:
-        shape = torch.broadcast_tensors(value, torch.empty(()).expand(expected))[0].shape
+        shape = torch.broadcast_shapes(value.shape, expected, *weights)
     except RuntimeError:
         raise InputError(problem) from None
-    batch = tuple(shape[: len(shape) - len(fn.event_shape)])
+    batch = tuple(shape[: len(shape) - events])
     declared = all(size == 1 or axis - len(batch) in plate_dims for axis, size in enumerate(batch))
-    if 1 < value.numel() < math.prod(shape) and not (declared and shape == expected and batch):
+    if 1 < value.numel() < math.prod(shape) and not (declared and shape == expected and value.ndim > events):
         raise InputError(f"{problem}: broadcasting to {tuple(shape)} would count each value many times; reshape one")
     return batch
 
 
 def survey(program: Program) -> Sites:
-    def attempt() -> Sites:
-        with _Survey() as found, torch.no_grad(), pyro.validation_enabled(False):
-            program()
-        return found.sites
+    """Also settles the form of the arguments.
 
-    try:
-        return attempt()
-    except InputError:
-        raise
-    except (TypeError, AttributeError, IndexError, KeyError) as error:
-        # The program may need its NumPy arrays, tables and lists as they were, to convert them itself.
-        program.arguments = program.given
+    They stay as given if the program works on them, since arrays, lists and tensors mean different things by the same
+    code. Gradients are on to reveal a product with a NumPy array, which would otherwise pass here and fail later.
+    """
+    errors = []
+    forms = program.forms()
+    for arguments, gradients in [*((form, True) for form in forms), *((form, False) for form in forms)]:
+        program.arguments = arguments
         try:
-            return attempt()
-        except (TypeError, AttributeError, IndexError, KeyError):
-            raise error from None
+            with _Survey() as found, torch.set_grad_enabled(gradients), pyro.validation_enabled(False):
+                program()
+        except InputError:
+            raise
+        except Exception as error:
+            errors.append(error)
+        else:
+            return found.sites
+    raise errors[len(forms) - 1]

@@ -186,8 +186,9 @@ class Target:
             return InputError(f"{problem}: {error}")
         if culprits := [repr(name) for name, term in terms.items() if not term.isfinite()]:
             return InputError(f"{problem}: look at the data and the parameters of the site {listing(culprits)}")
+        advice = "a blank input does this even in a masked row, as does a NaN in the unused side of torch.where"
         names = np.array(self.density.coordinate_names())[~np.isfinite(self(inputs)[1:])]
-        return InputError(f"{problem} and gradient: the gradient fails for {listing(names.tolist())}")
+        return InputError(f"{problem} and gradient: the gradient fails for {listing(names.tolist())}; {advice}")
 
 
 def _close(actual: np.ndarray, expected: Any, tolerance: float = 1e-5) -> bool:

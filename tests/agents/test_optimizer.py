@@ -155,3 +155,19 @@ def test_a_classifier_is_asked_about_the_rows_nearest_its_boundary():
     assert agents.select(posterior, [-2.0, 0.05, 2.5, -0.8], 2).tolist() == [1, 3]
     with pytest.raises(dubio.InputError, match="cannot select 3 of 2"):
         agents.select(posterior, [0, 1], 3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_suggestions_move_away_from_where_runs_fail(seed):
+    optimizer = Optimizer(Space({"x": Real(0, 1)}), maximize="y", seed=seed)
+    results = campaign(optimizer, [1] * 20, lambda table: table.x.where(table.x <= 0.8))
+    assert results.y.max() > 0.75
+    assert results.y[10:].isna().mean() <= 0.3
+
+
+def test_a_pool_knows_its_rows_after_they_have_been_float32():
+    pool = pd.DataFrame({"x": [0.1, 0.2, 0.3]})
+    optimizer = Optimizer(Pool(pool), maximize="y")
+    optimizer.tell(pool.astype("float32").assign(y=[1, 2, 3]))
+    with pytest.raises(dubio.SpaceExhausted):
+        optimizer.ask()

@@ -154,3 +154,11 @@ def test_columns_match_by_name_and_the_data_are_copied():
 def test_bad_settings_fail_at_once_and_say_what_to_do(call, message):
     with pytest.raises(dubio.InputError, match=message):
         call()
+
+
+def test_targets_match_by_name_and_a_shuffled_index_is_pointed_out():
+    targets = pd.DataFrame({"p": Y, "q": -Y})
+    predictive = dubio.fit(models.LinearRegression(), X, targets).predict(X)
+    assert torch.equal(predictive.log_prob(targets[["q", "p"]]), predictive.log_prob(targets))
+    with pytest.warns(UserWarning, match="paired by position"):
+        dubio.fit(models.LinearRegression(), pd.Series(X), pd.Series(Y)[::-1])

@@ -70,3 +70,7 @@ def test_programs_that_cannot_predict_new_rows_are_refused_or_flagged():
         dubio.fit(local, X, COUNTS)
     with pytest.warns(dubio.ConvergenceWarning, match="depends on the other rows"):
         dubio.fit(with_likelihood(lambda mean: dist.Normal(mean - mean.mean(), 1.0)), X, COUNTS)
+    with pytest.warns(dubio.ConvergenceWarning, match="depends on the other rows"):
+        dubio.fit(with_likelihood(lambda mean: dist.Normal(mean - mean[0], 1.0)), X, COUNTS)
+    with pytest.raises(dubio.InputError, match="must observe y itself"):
+        dubio.fit(PyroProgram(lambda x, y=None: with_likelihood(dist.Poisson).program(x, 2 * y)), X, COUNTS)

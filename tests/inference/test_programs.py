@@ -1,6 +1,7 @@
 """Pyro programs as people write them: the compiled density against Pyro's own, and what must not compile."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.distributions.transforms import AffineTransform
 from pyro.infer.mcmc.util import initialize_model
 from pyro.nn import PyroModule, PyroSample
 from scipy import special, stats
@@ -15,7 +17,7 @@ from scipy import special, stats
 import dubio
 from dubio.compiler import tracing
 from dubio.core.isolation import isolated
-from dubio.inference import MAP, NUTS, MetropolisHastings
+from dubio.inference import MAP, NUTS, Gibbs, MetropolisHastings
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import survey
@@ -287,8 +289,11 @@ def test_faulty_programs_are_refused_by_site(program, message):
 
 
 def test_parameters_outside_their_constraints_warn():
-    with pytest.warns(dubio.ConvergenceWarning, match="not valid at the values"):
-        dubio.sample(observing(lambda a: dist.Poisson(a - 5), 0.0))
+    with pytest.warns(dubio.ConvergenceWarning) as caught:
+        dubio.sample(
+            observing(lambda a: dist.Dirichlet(0.1 * a.tanh() - 1.5 + double([0, 3])), [0.5, 0.5]), method=MAP()
+        )
+    assert "not valid at the values" in str(caught[0].message)
 
 
 def test_an_error_in_the_middle_of_an_eager_run_reaches_the_caller():
@@ -297,4 +302,79 @@ def test_an_error_in_the_middle_of_an_eager_run_reaches_the_caller():
             raise ZeroDivisionError("mine")
 
     with pytest.raises(ZeroDivisionError, match="mine"):
+        dubio.sample(program)
+
+
+@pytest.mark.parametrize(
+    ("read", "argument", "expected"),
+    [
+        (lambda x: x.std(), np.array([1.0, 3.0]), 1.0),
+        (lambda x: x.repeat(2)[1], np.array([1.0, -1.0]), 1.0),
+        (lambda table: table.mean().sum(), pd.DataFrame({"u": [1, 3], "v": [10, 30]}), 22.0),
+        (lambda series: series[0], pd.Series([5.0, 7.0], index=[1, 0]), 7.0),
+        (lambda numbers: len(numbers + numbers), [1.0, 2.0], 4.0),
+    ],
+)
+def test_arguments_keep_their_own_meaning_where_the_program_can_use_them(read, argument, expected):
+    trace = dubio.sample(
+        lambda given: pyro.sample("x", dist.Normal(float(read(given)), 1.0)), (argument,), method=MAP()
+    )
+    check_close(trace["x"], [[expected]], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda a: pyro.sample("y", dist.Exponential(1.0), obs=-1 - a),
+        lambda a: pyro.sample(
+            "y", dist.TransformedDistribution(dist.Exponential(1.0), AffineTransform(a, 1.0)), obs=-1
+        ),
+    ],
+    ids=["moving_value", "shifted"],
+)
+def test_values_that_put_an_observation_out_of_bounds_have_no_density(observe):
+    trace = dubio.sample(lambda: observe(pyro.sample("a", dist.Normal(0.0, 1.0))), method=MetropolisHastings())
+    check_moments(trace["a"], stats.truncnorm(-np.inf, -2, loc=1).mean())
+
+
+def test_a_probability_above_one_has_no_density():
+    def program():
+        pyro.sample("y", dist.Bernoulli(pyro.sample("a", dist.Uniform(0.0, 2.0))).expand([5]).to_event(1), obs=[1] * 5)
+
+    check_moments(dubio.sample(program, method=MetropolisHastings())["a"], 6 / 7)
+
+
+def test_bounds_hold_when_sites_are_summed_out():
+    def program():
+        pyro.sample("w", dist.Normal(pyro.sample("z", dist.Bernoulli(0.5)), 1.0), obs=0)
+        pyro.sample("y", dist.Pareto(pyro.sample("least", dist.Uniform(0.0, 3.0)), 3.0), obs=2)
+
+    check_moments(dubio.sample(program, method=MetropolisHastings(chains=1, warmup=200, draws=1500))["least"], 1.6)
+
+
+def test_a_mixture_of_different_supports_covers_them_all():
+    mixture = dist.MixtureSameFamily(dist.Categorical(double([1, 1])), dist.Pareto(double([1, 1.2]), 5.0))
+    check_moments(dubio.sample(lambda: pyro.sample("x", mixture), method=MetropolisHastings())["x"], 1.1 * 5 / 4)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_discrete_bound_may_depend_on_another_site(seed):
+    def program():
+        total = pyro.sample("total", dist.Poisson(10.0))
+        pyro.sample("seen", dist.Binomial(total, 0.5), obs=12)
+        pyro.sample("hidden", dist.Binomial(total, 0.5))
+
+    trace = dubio.sample(program, method=Gibbs(draws=3000), seed=seed)
+    check_moments(torch.stack([trace["total"], trace["hidden"]], -1), [17, 8.5])
+
+
+@pytest.mark.parametrize("slip", ["mask", "scale", "to_event"])
+def test_other_ways_of_counting_a_value_many_times_are_refused(slip):
+    def program():
+        fn, column = dist.Normal(pyro.sample("a", dist.Normal(0.0, 1.0)), 1.0), torch.ones(3, 1)
+        handler = pyro.poutine.mask(mask=column > 0) if slip == "mask" else pyro.poutine.scale(scale=column)
+        with pyro.plate("rows", 3), nullcontext() if slip == "to_event" else handler:
+            pyro.sample("y", fn.expand([3]).to_event(1) if slip == "to_event" else fn, obs=torch.ones(3))
+
+    with pytest.raises(dubio.InputError, match="count each value many times"):
         dubio.sample(program)

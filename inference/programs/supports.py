@@ -1,0 +1,82 @@
+"""Where a distribution is defined. With validation off, many log densities are finite outside of that."""
+
+import math
+from typing import Any
+
+import torch
+from pyro.distributions import MaskedDistribution
+from torch import Tensor
+from torch.distributions import ComposeTransform, Independent, MixtureSameFamily, constraints
+
+# Negative values of these parameters, and probabilities above 1, give a finite density rather than NaN.
+_UNGUARDED = ("rate", "concentration", "concentration0", "concentration1", "total_count")
+
+
+def innermost(support: Any) -> Any:
+    return innermost(support.base_constraint) if isinstance(support, constraints.independent) else support
+
+
+def tensor_bounds(support: Any) -> list[Tensor]:
+    bounds = (getattr(innermost(support), side, None) for side in ("lower_bound", "upper_bound"))
+    return [bound for bound in bounds if isinstance(bound, Tensor)]
+
+
+def support_of(fn: Any) -> Any:
+    """For a mixture, the smallest support that holds every component's."""
+    support = fn.support
+    if isinstance(support, constraints.independent) and isinstance(fn, Independent):
+        return constraints.independent(support_of(fn.base_dist), fn.reinterpreted_batch_ndims)
+    if not isinstance(support, constraints.MixtureSameFamilyConstraint):
+        return support
+    support = support.base_constraint
+    if not tensor_bounds(support) or support.event_dim:
+        return support
+    reductions = {"lower_bound": torch.amin, "upper_bound": torch.amax}
+    ends = [(getattr(support, side), reduce) for side, reduce in reductions.items() if hasattr(support, side)]
+    return type(support)(*(reduce(end, -1) if isinstance(end, Tensor) else end for end, reduce in ends))
+
+
+def counted_elements(fn: Any) -> Tensor:
+    """Which of a value's independent elements the distribution's own masks keep, aligned with the value's last axes."""
+    kept = torch.as_tensor(True)
+    while isinstance(fn, Independent | MaskedDistribution):
+        if isinstance(fn, MaskedDistribution):
+            mask = torch.as_tensor(fn._mask)
+            kept = kept & mask.reshape(mask.shape + (1,) * len(fn.event_shape))
+        fn = fn.base_dist
+    return kept
+
+
+def guarded_log_prob(fn: Any, value: Tensor, *, check_support: bool) -> Tensor:
+    """`fn.log_prob(value)`, but minus infinity wherever a parameter, or if asked the value, is out of bounds."""
+    if type(fn).log_prob is Independent.log_prob:
+        inner = guarded_log_prob(fn.base_dist, value, check_support=check_support)
+        return inner.flatten(-fn.reinterpreted_batch_ndims).sum(-1) if fn.reinterpreted_batch_ndims else inner
+    if isinstance(fn, MaskedDistribution):
+        if fn._mask is False:
+            return fn.log_prob(value)
+        return guarded_log_prob(fn.base_dist, value, check_support=check_support).where(torch.as_tensor(fn._mask), 0.0)
+    if isinstance(fn, MixtureSameFamily) and tensor_bounds(fn.component_distribution.support):
+        each = guarded_log_prob(fn.component_distribution, fn._pad(value), check_support=True)
+        return (each + fn.mixture_distribution.logits).logsumexp(-1)
+    conditions = _valid_parameters(fn)
+    if check_support and innermost(support_of(fn)) is not constraints.real:
+        conditions.append(support_of(fn).check(value))
+    if type(fn).__name__ == "TransformedDistribution" and innermost(fn.base_dist.support) is not constraints.real:
+        # Its support is only that of its last transform: a shifted exponential claims the whole line.
+        original = ComposeTransform(fn.transforms).inv(value)
+        conditions.append(support_of(fn.base_dist).check(original))
+    log_prob = fn.log_prob(value)
+    for condition in conditions:
+        log_prob = log_prob.where(condition, -math.inf)
+    return log_prob
+
+
+def _valid_parameters(fn: Any) -> list[Tensor]:
+    if fn.event_shape:
+        return []
+    conditions = [value >= 0 for name in _UNGUARDED if isinstance(value := getattr(fn, name, None), Tensor)]
+    if "probs" in vars(fn):
+        inside = (fn.probs >= 0) & (fn.probs <= 1)
+        conditions.append(inside.all(-1) if inside.ndim > len(fn.batch_shape) else inside)
+    return conditions
