@@ -26,6 +26,8 @@ def main() -> None:
         for library, settings in SETTINGS.items():
             command = ("benchmarks.posteriors.worker", library, name, options.data, *settings)
             runs[library] = ledger.get(f"{name} {library}", partial(in_process, *command, limit=LIMIT))
+        # A peer that gave another posterior would mean that its program here is wrong, not that it is slow.
+        assert all(min(run["z"] for run in found) < 5 for found in runs.values()), name
         (ours, _), *peers = (best_rate(found) for found in runs.values())
         ratios.append([ours / rate for rate, _ in peers])
         z, sd_error = (max(run[key] for run in runs["dubio"]) for key in ("z", "sd_error"))

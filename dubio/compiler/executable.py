@@ -11,7 +11,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from dubio.compiler import cache, graph, routines
 from dubio.compiler.graph import Node
-from dubio.compiler.lowering import lower
+from dubio.compiler.lowering import aligned_zeros, lower
 from dubio.compiler.native import call_on_rows
 from dubio.compiler.strides import row_major
 
@@ -37,7 +37,7 @@ class Executable:
     def handle(self) -> Handle:
         """What `native.call` needs. It is valid on the calling thread, for as long as this object lives."""
         if not hasattr(self._threads, "work"):
-            self._threads.work = np.zeros(self._lowered.work_size + 1)
+            self._threads.work = aligned_zeros(self._lowered.work_size)
         return self._address, self._threads.work.ctypes.data, self._lowered.data.ctypes.data
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:

@@ -34,6 +34,16 @@ class Lowered:
     cost: int  # roughly the arithmetic in one call
 
 
+def aligned_zeros(size: int) -> np.ndarray:
+    """Starting on a cache line, so that neither a vector nor a short row of data straddles two."""
+    memory = np.zeros(size + LANES)
+    return memory[-memory.ctypes.data // 8 % LANES :][:size]
+
+
+def _start_for(size: int, used: int) -> int:
+    return used + (-used % LANES if size >= LANES else 0)
+
+
 def lower(output: Node) -> Lowered:
     """`output` is the accumulation that fills the function's outputs."""
     function = _Function(output)
@@ -41,9 +51,12 @@ def lower(output: Node) -> Lowered:
         function.write(loop)
     pointers = ", ".join(f"ptr noalias %{name}" for name in ("inputs", "outputs", "work", "data"))
     nodes = [statement.node for loop in function.schedule.loops for statement in loop.statements]
+    data = aligned_zeros(function.data_size)
+    for start, values in function.data.items():
+        data[start : start + values.size] = values
     return Lowered(
         function.code.text(f"@entry({pointers})"),
-        np.concatenate([np.zeros(0), *function.data]),
+        data,
         function.work_size,
         frozenset(node.detail[0] for node in nodes if node.op == "routine"),
         sum(node.size for node in nodes),
@@ -56,15 +69,15 @@ class _Function:
     def __init__(self, output: Node) -> None:
         self.code, self.schedule = Assembly(), schedule(output)
         self.scalars: dict[Node, Value] = {}
-        self.data: list[np.ndarray] = []
-        self._data_size = self.work_size = 0
+        self.data: dict[int, np.ndarray] = {}
+        self.data_size = self.work_size = 0
         self._constants: dict[object, int] = {}
         self._cleared: set[Node] = set()
         self._starts = {output: ("outputs", 0)}
         for array in self.schedule.stored:
             if array is not output:
-                self._starts[array] = ("work", self.work_size)
-                self.work_size += array.size + (-array.size % LANES if array.size > 1 else 0)
+                self._starts[array] = ("work", start := _start_for(array.size, self.work_size))
+                self.work_size = start + array.size
 
     def pointer(self, array: Node, offset: int = 0) -> Value:
         if array.op == "constant":
@@ -74,9 +87,9 @@ class _Function:
 
     def embed(self, key: object, values: np.ndarray) -> Value:
         if key not in self._constants:
-            self._constants[key] = self._data_size
-            self.data.append(np.ascontiguousarray(values).reshape(-1).view(np.float64))
-            self._data_size += values.size
+            start = self._constants[key] = _start_for(values.size, self.data_size)
+            self.data[start] = np.ascontiguousarray(values).reshape(-1).view(np.float64)
+            self.data_size = start + values.size
         return self.code.offset(Value(self.code, "%data", 1, "ptr"), self._constants[key])
 
     def locate(self, array: Node, shape: Shape, strides: Shape, offset: int) -> tuple[Value, Shape]:
