@@ -65,9 +65,9 @@ def main() -> None:
     for rows in map(int, options.only or (50, 300, 1000, 2000)):
         for threads in (1, 2):
             times = ledger.get(f"evidence, {rows} rows, {threads} threads", partial(measure, rows, threads))
-            ratio = min(times["GPyTorch"], times["GPyTorch, estimated"]) / times["dubio"]
-            table.append([rows, threads, *(f"{1000 * seconds:.4g}" for seconds in times.values()), f"{ratio:.1f}"])
-    show(["rows", "threads", *(f"{name}, ms" for name in times), "ratio to the faster GPyTorch"], table)
+            ratios = [f"{times[peer] / times['dubio']:.1f}" for peer in ("GPyTorch", "GPyTorch, estimated")]
+            table.append([rows, threads, *(f"{1000 * seconds:.4g}" for seconds in times.values()), *ratios])
+    show(["rows", "threads", *(f"{name}, ms" for name in times), "over GPyTorch", "over its estimate"], table)
 
 
 if __name__ == "__main__":

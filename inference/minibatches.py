@@ -12,6 +12,7 @@ from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 
 _DEFAULT_BATCH = 512
+_RUN, _RUNS_FROM = 4, 50_000
 
 
 class Anchor(NamedTuple):
@@ -45,8 +46,12 @@ def set_up(program: Program, sites: Sites, batch_size: int | None, rng: np.rando
 @inner
 def next_batch(density: Any, anchor: Any, rng: Any, inputs: Any, correction: Any) -> None:
     """Put fresh rows at the end of `inputs`, and in `correction` what to add to any result on those rows."""
-    for i in range(len(correction) - 1, len(inputs)):
-        inputs[i] = np.floor(rng.random() * anchor.rows)
+    first = len(correction) - 1
+    # On long data, waiting for memory is most of a step. Short runs of neighbours are still unbiased, and wait less.
+    run = _RUN if anchor.rows >= _RUNS_FROM else 1
+    for i in range(first, len(inputs)):
+        row = inputs[i - 1] + 1 if (i - first) % run else np.floor(rng.random() * anchor.rows)
+        inputs[i] = row if row < anchor.rows else 0.0
     if len(anchor.point):
         copy(anchor.point, inputs)
         call(density, inputs, correction)

@@ -104,13 +104,13 @@ class LinearRegression(LinearModel, kind="linear_regression"):
 class LogisticRegression(LinearModel, kind="logistic_regression"):
     """Class probabilities from linear logits: one set of weights for two classes, one for each of more.
 
-    The priors are as in `LinearRegression`. The default method is `Laplace`. With more than two classes the weights
+    The priors are as in `LinearRegression`. The default method is `NUTS`. With more than two classes the weights
     sum to zero over the classes, and the sites of `program` are their contrasts; without labels it needs `classes`.
     """
 
     classes: Count | None = None
 
-    _default_method = "laplace"
+    _default_method = "nuts"
     _classifies = True
     _variance_prior = (1.5, 1.5)
 

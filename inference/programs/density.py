@@ -21,7 +21,7 @@ from dubio.core.progress import note
 from dubio.inference.programs import sites as site
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Message, Sites
-from dubio.inference.programs.supports import guarded_log_prob
+from dubio.inference.programs.supports import guarded_log_prob, support_of
 
 _MOST_RECORDED = 2**16  # values of one deterministic site in one draw
 
@@ -196,7 +196,7 @@ class _Evaluate(Messenger):
         elif self.observes:
             # Pyro does the summing here, so it gets the guards as part of the distribution.
             fn, message["fn"] = message["fn"], copy.copy(message["fn"])
-            message["fn"].log_prob = lambda value: self._guarded(name, fn, value, latent)
+            message["fn"].log_prob = lambda value: self._guarded(name, fn, value)
 
     def _substitute(self, message: Message) -> None:
         name, density = message["name"], self._density
@@ -226,15 +226,17 @@ class _Evaluate(Messenger):
             numbers.reshape(-1)[: math.prod(latent.free_shape)].reshape(latent.free_shape)
         )
 
-    def _guarded(self, name: str, fn: Any, value: Tensor, latent: bool) -> Tensor:
+    def _guarded(self, name: str, fn: Any, value: Tensor) -> Tensor:
         density = self._density
         if name in density.sites.observed:
             value = site.observation({"name": name, "value": value}, density.sites.fillers)
-        return guarded_log_prob(fn, value, check_support=name in (density.raw if latent else density.sites.observed))
+        log_prob = guarded_log_prob(fn, value, check_support=name in density.sites.observed)
+        # A raw value has no transform to keep it in its support, and a flat prior's mask must not lift that.
+        return log_prob.where(support_of(fn).check(value), -math.inf) if name in density.raw else log_prob
 
     def _log_prob(self, message: Message, latent: bool) -> Tensor:
         name, fn, density = message["name"], message["fn"], self._density
-        log_prob = self._guarded(name, fn, message["value"], latent)
+        log_prob = self._guarded(name, fn, message["value"])
         # `obs_mask=` makes a latent for every entry; those that it does not use keep their prior, to stay proper.
         mask = None if latent and name.endswith("_unobserved") else message["mask"]
         log_prob = scale_and_mask(log_prob, message["scale"], mask)

@@ -63,7 +63,8 @@ class _Widen(TorchFunctionMode):
         if isinstance(value, Tensor) and value.dtype in _NARROW:
             self.used = True
             if id(value) not in self._copies:
-                self._copies[id(value)] = value, value.double()
+                with torch.enable_grad():  # the copy outlives any no_grad block that it is first needed in
+                    self._copies[id(value)] = value, value.double()
             return self._copies[id(value)][1]
         if isinstance(value, torch.dtype) and value in _NARROW:
             self.used = True
@@ -71,6 +72,8 @@ class _Widen(TorchFunctionMode):
         return type(value)(map(self._wide, value)) if type(value) in (list, tuple) else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.contiguous, Tensor.requires_grad_) and isinstance(args[0], torch.nn.Parameter):
+            return func(*args, **(kwargs or {}))  # Pyro's store must get a module's own parameter, not a copy
         if func is Tensor.float:
             func, self.used = Tensor.double, True
         return func(*self._wide(args), **{key: self._wide(value) for key, value in (kwargs or {}).items()})

@@ -23,6 +23,10 @@ class _Replay(Messenger):
         self.messages: dict[str, Message] = {}
         self._values, self._simulate, self._stop_at = values, simulate, stop_at
 
+    def _pyro_param(self, message: Message) -> None:
+        if message["name"] in self._values:
+            message["value"] = self._values[message["name"]]
+
     def _pyro_sample(self, message: Message) -> None:
         name, fn = message["name"], message["fn"]
         if site_is_subsample(message) or site_is_factor(message):

@@ -23,6 +23,7 @@ from dubio.core.progress import note, progress
 from dubio.inference.programs.density import Density
 
 _CALLBACK = ctypes.CFUNCTYPE(None, *[ctypes.POINTER(ctypes.c_double)] * 4)
+_DIFFERENCE = 1e-5
 _START_RADII = [2.0] * 40 + [0.5, 0.1, 5.0, 10.0, 20.0] * 12
 
 
@@ -39,7 +40,7 @@ class Target:
         self.failure: BaseException | None = None
         self._native: Executable | None = None
         self._native_values: Executable | None = None
-        self._rng = rng
+        self._rng, self._by_differences = rng, False
         self._callback = _CALLBACK(self._called_back)
         # Chains over discrete sites return to the same few states.
         self._remembered = lru_cache(maxsize=2**14 if density.raw else 0)(lambda key: self._eager(np.frombuffer(key)))
@@ -51,7 +52,7 @@ class Target:
                 self._native = self._native_values = None
                 note(f"this program runs eagerly, which is much slower, because {reason}")
         if not self.compiled:
-            self._require_repeatable()
+            self._check_eager()
         self.compile_seconds = time.perf_counter() - began
 
     @property
@@ -144,20 +145,28 @@ class Target:
         return np.concatenate([point, self._random_rows(rng)])
 
     def _eager(self, inputs: np.ndarray, *, validate: bool = False) -> np.ndarray:
-        point, rows = self._split(inputs)
-        result = np.zeros(self.outputs)
+        result = self._through_torch(inputs, self.gradients and not self._by_differences, validate)
+        if self._by_differences and np.isfinite(result[0]):
+            result[1:] = [self._slope(inputs, direction) for direction in np.eye(self.size, len(inputs))]
+        return result
+
+    def _through_torch(self, inputs: np.ndarray, autograd: bool, validate: bool = False) -> np.ndarray:
+        (point, rows), result = self._split(inputs), np.zeros(self.outputs)
         try:
-            with torch.set_grad_enabled(self.gradients):
-                run = self.density.run(
-                    point.requires_grad_(self.gradients), rows if self.batch else None, validate=validate
-                )
+            with torch.set_grad_enabled(autograd):
+                run = self.density.run(point.requires_grad_(autograd), rows if self.batch else None, validate=validate)
                 log_density = run.log_density
         except torch.linalg.LinAlgError:
             return result * np.nan
         result[0] = log_density.item()
-        if self.gradients and log_density.requires_grad:
+        if autograd and log_density.requires_grad:
             result[1:] = torch.autograd.grad(log_density, point)[0].numpy()
         return result
+
+    def _slope(self, inputs: np.ndarray, direction: np.ndarray) -> float:
+        step = _DIFFERENCE * max(1.0, np.abs(inputs * direction).max())
+        ahead, behind = (self._through_torch(inputs + sign * step * direction, False)[0] for sign in (1, -1))
+        return float(ahead - behind) / (2 * step)
 
     def _eager_values(self, point: np.ndarray) -> Tensor:
         values = self.density.values(torch.tensor(point))
@@ -170,13 +179,22 @@ class Target:
         except BaseException as error:  # an exception cannot cross native code
             results[:], self.stop[0], self.failure = np.nan, 1, self.failure or error
 
-    def _require_repeatable(self) -> None:
+    def _check_eager(self) -> None:
         inputs = np.concatenate([self.start(self._rng), self._random_rows(self._rng)])
-        if not _agree(self._eager(inputs), self._eager(inputs)):
+        if not _agree(result := self._eager(inputs), self._eager(inputs)):
             raise InputError(
                 "the program gives different densities at the same values; draw its random numbers with pyro.sample, "
-                "and subsample with pyro.plate"
+                "subsample with pyro.plate, and do not change its arguments in place"
             )
+        if not self.gradients:
+            return
+        # A parameter that passes through math, NumPy or torch.tensor([...]) loses its gradient without any error.
+        direction = np.concatenate([self._rng.uniform(-1, 1, self.size), np.zeros(self.batch)])
+        parts = result[1:] * direction[: self.size]
+        allowed = 1e-3 * np.abs(parts).sum() + 1e-8 * (1 + abs(result[0]))
+        if np.inf > abs(parts.sum() - self._slope(inputs, direction)) > allowed:
+            self._by_differences = True
+            note("autograd misses a part of this program's gradient, so that is found by finite differences")
 
     def _no_start(self, inputs: np.ndarray) -> InputError:
         problem = f"none of {len(_START_RADII)} random starts gives the program a finite density"

@@ -119,7 +119,7 @@ def test_the_logistic_posterior_matches_quadrature_in_two_dimensions():
 @pytest.mark.parametrize("position", [0.1, 1.5, 6.0, 40.0, 2000.0])
 def test_the_logistic_predictive_is_the_one_dimensional_integral(position):
     x = np.linspace(-2, 2, 30)
-    posterior = dubio.fit(LogisticRegression(prior_variance=1.0), x, np.sin(7 * x) + 0.3 * x > 0)
+    posterior = dubio.fit(LogisticRegression(prior_variance=1.0), x, np.sin(7 * x) + 0.3 * x > 0, inference.Laplace())
     row, weights = double([1, position]), posterior.weights
     logit = stats.norm(float(row @ weights.mean), float(row @ weights.covariance @ row) ** 0.5)
 

@@ -132,7 +132,16 @@ def own_guide(slope):
     pyro.sample("x", dist.Normal(pyro.param("loc", torch.tensor(0.0)), scale))
 
 
-@pytest.mark.parametrize("guide", [own_guide, autoguide.AutoNormal], ids=["function", "autoguide"])
+ENCODER = torch.nn.Linear(1, 2)
+ENCODER.load_state_dict({"weight": torch.zeros(2, 1), "bias": torch.zeros(2)})
+
+
+def amortised_guide(slope):
+    loc, log_scale = pyro.module("encoder", ENCODER)(torch.ones(1))
+    pyro.sample("x", dist.Normal(loc, log_scale.exp()))
+
+
+@pytest.mark.parametrize("guide", [own_guide, autoguide.AutoNormal, amortised_guide], ids=lambda guide: guide.__name__)
 def test_a_users_guide_is_fitted_apart_from_other_fits(guide):
     with pyro.get_param_store().scope():
         for slope in (3, -3):
@@ -149,6 +158,14 @@ def test_map_learns_pyro_params():
 
     trace = dubio.sample(program, method=MAP())
     check_close([trace["x"].item(), trace["centre"].item()], [3, 3], atol=1e-3)
+
+
+def test_predictions_use_the_learned_pyro_params():
+    def program():
+        pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(pyro.param("centre", torch.tensor(0.0)), 0.01), obs=torch.tensor(3.0))
+
+    check_close(dubio.sample(program, method=MAP()).predictive()["y"], [[3]], atol=0.04)
 
 
 def test_map_is_the_mode_as_written_and_laplace_the_unconstrained_one():
@@ -362,3 +379,12 @@ def test_hoeffding_and_robbins_monro():
     for power in (0.5, 1.01):
         with pytest.raises(dubio.InputError, match="power"):
             inference.RobbinsMonro(power=power)
+
+
+def test_minibatches_are_chosen_unasked_for_long_data_and_are_right_when_it_is_sorted():
+    def program(y):
+        pyro.sample("y", dist.Poisson(pyro.sample("rate", dist.Gamma(1.0, 1.0))), obs=y)
+
+    y = np.sort(np.random.default_rng(0).poisson(3, 60_000))
+    exact = stats.gamma(1 + y.sum(), scale=1 / (1 + len(y)))
+    check_moments(dubio.sample(program, (y,), method=SGLD())["rate"], exact.mean(), exact.std())

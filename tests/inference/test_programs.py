@@ -17,7 +17,7 @@ from scipy import special, stats
 import dubio
 from dubio.compiler import tracing
 from dubio.core.isolation import isolated
-from dubio.inference import MAP, NUTS, Gibbs, MetropolisHastings
+from dubio.inference import MAP, NUTS, Gibbs, Laplace, MetropolisHastings
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import survey
@@ -378,3 +378,13 @@ def test_other_ways_of_counting_a_value_many_times_are_refused(slip):
 
     with pytest.raises(dubio.InputError, match="count each value many times"):
         dubio.sample(program)
+
+
+@pytest.mark.parametrize("cut", [lambda x: torch.tensor([x, x]).mean(), lambda x: x.detach(), lambda x: x.item()])
+def test_a_gradient_that_the_program_cuts_is_found_by_differences(cut, capsys):
+    def program():
+        pyro.sample("y", dist.Normal(cut(pyro.sample("x", dist.Normal(0.0, 1.0))), 1.0), obs=4)
+
+    draws = dubio.sample(program, method=Laplace(draws=200))["x"]
+    assert "finite differences" in capsys.readouterr().err
+    check_close([draws.mean(), draws.var(correction=0)], [2, 0.5], 1e-4)
