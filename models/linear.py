@@ -112,7 +112,7 @@ class LogisticRegression(LinearModel, kind="logistic_regression"):
 
     _default_method = "nuts"
     _classifies = True
-    _variance_prior = (1.5, 1.5)
+    _variance_prior = (5.0, 6.0)  # separable classes leave its tail to decide, and a heavier one mixes poorly
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
         return Scaling(self._input_units(x), Units.identity(1))
