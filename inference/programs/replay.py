@@ -1,5 +1,6 @@
 """Runs a program forwards from many sets of site values at once."""
 
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -70,7 +71,9 @@ def for_each_draw(function: Callable[[Any], Values], draws: Any, count: int, des
     """`function` of each slice of `draws`, a nest of tensors with a leading axis `count`, stacked along that axis."""
     pytree = torch.utils._pytree
     try:
-        return torch.vmap(lambda one, _: function(one), randomness="different")(draws, torch.empty(count))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # about vmap, which users did not ask for
+            return torch.vmap(lambda one, _: function(one), randomness="different")(draws, torch.empty(count))
     except InputError:
         raise
     except (RuntimeError, TypeError, ValueError):
