@@ -14,7 +14,7 @@ Row = tuple[int, str, float]  # step, metric, value
 
 def _plain_name(name: str) -> str:
     # A first character such as = or + would make a spreadsheet run the name as a formula.
-    if not name[:1].isalnum() or not name.isprintable() or len(name) > 100:
+    if not name[:1].isalnum() or any(character < " " for character in name) or len(name) > 100:
         raise ValueError("a name starts with a letter or a digit, and is one line of at most 100 characters")
     return name
 
