@@ -14,7 +14,7 @@ from dubio.core.files import write_whole
 
 def arguments(description: str | None, *, needs_data: bool = True) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, required=needs_data, help="the folder that holds posteriordb/")
+    parser.add_argument("--data", type=Path, required=needs_data, help="the folder of data sets; see docs/benchmarks")
     parser.add_argument("--resume", type=Path, help="a file that keeps finished measurements, which are not repeated")
     parser.add_argument("--only", nargs="*", help="a subset of the cases")
     return parser.parse_args()

@@ -9,7 +9,8 @@ from dubio.agents.optimization.acquisitions import Acquisition
 from dubio.core.protocols import Method, Model
 from dubio.core.settings import Settings, kinds_of
 from dubio.experiments.config import shipped_configs
-from dubio.experiments.sources import Dataset, Objective
+from dubio.experiments.datasets import Dataset
+from dubio.experiments.objectives import Objective
 from dubio.experiments.tasks.base import Task
 from dubio.inference.fitting import methods_for
 from dubio.models import PyroProgram

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dubio.core.arrays import as_rows, as_targets, column_names, require_paired, warn_if_shuffled
+from dubio.core.devices import CPU, checked_device
 from dubio.core.errors import InputError, counted, listing
 from dubio.core.posterior import Layout, Part, Posterior
 from dubio.core.protocols import Data, Method, Model
@@ -24,12 +25,16 @@ def fit(
     seed: int = 0,
     *,
     missing: Literal["error", "drop"] = "error",
+    device: str | torch.device = "cpu",
 ) -> Posterior:
     """The posterior of `model` given inputs `x` `[N]` or `[N, D]` and targets `y` `[N]` or `[N, M]`.
 
     `method=None` is the model's default. With `missing="drop"`, each target uses the rows where it is not blank.
+    Gaussian processes and networks can work on `device="cuda"`; results are on the CPU either way.
     """
-    method = method_for(model, method)
+    method, where = method_for(model, method), checked_device(device)
+    if where != CPU and not model._runs_on_cuda:
+        raise InputError(f"{type(model).__name__} runs only on the CPU; leave out device=")
     drop = checked(missing, Literal["error", "drop"], "missing") == "drop"
     rows = as_rows(x, "x")
     targets, classes = _labels(y, drop) if model._classifies else (as_targets(y, blanks_allowed=drop), None)
@@ -38,7 +43,8 @@ def fit(
     if rows.shape[1] == 0:
         raise InputError("x has no columns")
     layout = Layout(rows.shape[1], column_names(x), column_names(y), targets.ndim == 1, classes)
-    return Posterior(model, method, _fit_parts(model, method, rows, targets.reshape(len(rows), -1), seed), layout)
+    parts = _fit_parts(model, method, rows, targets.reshape(len(rows), -1), seed, device=where)
+    return Posterior(model, method, parts, layout)
 
 
 def refit(
@@ -87,6 +93,7 @@ def _fit_parts(
     seed: int,
     start: Posterior | None = None,
     extent: Tensor | None = None,
+    device: torch.device = CPU,
 ) -> tuple[Part, ...]:
     present = ~y.isnan()
     if empty := (~present.any(0)).nonzero()[:, 0].tolist():
@@ -101,7 +108,7 @@ def _fit_parts(
         kept = ~columns[:, 0].isnan()
         inputs, targets = x[kept], columns[kept]
         scaling = model._scaling(inputs if extent is None else extent, targets)
-        data = Data(scaling.x.to_model(inputs), scaling.y.to_model(targets), scaling)
+        data = Data(scaling.x.to_model(inputs), scaling.y.to_model(targets), scaling, device)
         earlier = start._parts[position].belief if start and position < len(start._parts) else None
         parts.append(Part(method._fit(model, data, derive(seed, "fit"), earlier), scaling))
     return tuple(parts)

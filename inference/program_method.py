@@ -16,6 +16,7 @@ from dubio.core.progress import note
 from dubio.core.protocols import Belief, Data, Method, Model
 from dubio.inference.approximations.gaussian import Approximation
 from dubio.inference.beliefs.from_draws import READERS
+from dubio.inference.pairs import fitter_for
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites, survey
 from dubio.inference.programs.target import Target, faithfully
@@ -79,9 +80,11 @@ class ProgramMethod(Method):
         return replace(trace, compiled=compiled, problems=tuple(problems), seconds=seconds, _program=program), result
 
     def _supports(self, model: Model) -> bool:
-        return type(model) in READERS
+        return type(model) in READERS or fitter_for(self, model) is not None
 
     def _fit(self, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
+        if fitter := fitter_for(self, model):
+            return fitter(self, model, data, seed, start)
         return READERS[type(model)](model, data, lambda program: self._infer(program, seed)[1])
 
     def _state(self) -> dict[str, Any]:

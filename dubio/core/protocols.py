@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from dubio.core.devices import CPU
 from dubio.core.errors import InputError
 from dubio.core.predictive import Predictive
 from dubio.core.records import Record
@@ -26,6 +27,7 @@ class Model(Settings, ABC):
     _default_method: ClassVar[str]
     _shares_outputs: ClassVar[bool] = False  # otherwise each target column gets a fit of its own
     _classifies: ClassVar[bool] = False
+    _runs_on_cuda: ClassVar[bool] = False
 
     @abstractmethod
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
@@ -51,11 +53,15 @@ class BuiltInModel(Model):
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """Complete rows in scaled units: `x` `[N, D]` and `y` `[N, L]`. Class labels are positions 0, 1, ..."""
+    """Complete rows in scaled units: `x` `[N, D]` and `y` `[N, L]`. Class labels are positions 0, 1, ...
+
+    They are on the CPU. `device` is where the user asked for the work to be done.
+    """
 
     x: Tensor
     y: Tensor
     scaling: Scaling
+    device: torch.device = CPU
 
 
 class Functions(Protocol):
@@ -89,6 +95,23 @@ def require_same_code(saved: Tensor, recompute: Callable[[], Tensor]) -> None:
         raise InputError(f"{problem}: {error}") from error
     if now.shape != saved.shape or not torch.allclose(now, saved, rtol=1e-6, atol=1e-12, equal_nan=True):
         raise InputError(problem)
+
+
+class Fingerprinted(Record):
+    """A record that may rest on the user's own code, and so checks on loading that it was given the same."""
+
+    @abstractmethod
+    def _fingerprint(self) -> Tensor:
+        """A few of that code's results."""
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"fingerprint": self._fingerprint()}
+
+    @classmethod
+    def _restore(cls, state: dict[str, Any]) -> Any:
+        saved, record = state.pop("fingerprint"), cls(**state)
+        require_same_code(saved, record._fingerprint)
+        return record
 
 
 @runtime_checkable

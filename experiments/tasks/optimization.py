@@ -12,7 +12,7 @@ from dubio.core.progress import progress
 from dubio.core.protocols import Model
 from dubio.core.settings import Count
 from dubio.experiments import summaries
-from dubio.experiments.sources import Objective
+from dubio.experiments.objectives import Objective
 from dubio.experiments.tasks.base import Finished, Streams, Task
 from dubio.experiments.tasks.regression import RegressionArm
 from dubio.models import GaussianProcess

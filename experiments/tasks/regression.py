@@ -11,7 +11,7 @@ from dubio.core.protocols import Method, Model
 from dubio.core.randomness import torch_stream
 from dubio.core.settings import Fraction
 from dubio.experiments import summaries
-from dubio.experiments.sources import Dataset
+from dubio.experiments.datasets import Dataset
 from dubio.experiments.tasks.base import Arm, Finished, Streams, Task
 from dubio.inference.fitting import fit, regression_method_for
 

@@ -11,7 +11,7 @@ from torch.distributions import Bernoulli, Categorical, Normal
 from dubio.core.errors import InputError, listing, warn
 from dubio.core.isolation import isolated
 from dubio.core.predictive import ClassPredictive, GaussianMixture, Predictive
-from dubio.core.protocols import Belief, Data, Functions, require_same_code
+from dubio.core.protocols import Belief, Data, Fingerprinted, Functions
 from dubio.core.randomness import balanced_choice
 from dubio.inference.beliefs.likelihoods import BinaryPredictive, SitePredictive, elementwise, moments
 from dubio.inference.beliefs.linear import thinned
@@ -24,7 +24,7 @@ _FAMILIES = {"normal": Normal, "bernoulli": Bernoulli, "categorical": Categorica
 
 
 @dataclass(frozen=True, eq=False)
-class ProgramBelief(Belief, kind="program_belief"):
+class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
     model: PyroProgram
     draws: Values  # each [K, ...]
     flat_x: bool
@@ -69,15 +69,6 @@ class ProgramBelief(Belief, kind="program_belief"):
     def _fingerprint(self) -> Tensor:
         found = self._each({name: values[:1] for name, values in self.draws.items()}, self.example[None], moments)
         return torch.cat(list(found.values()), -1).detach()
-
-    def _state(self) -> dict[str, Any]:
-        return super()._state() | {"fingerprint": self._fingerprint()}
-
-    @classmethod
-    def _restore(cls, state: dict[str, Any]) -> "ProgramBelief":
-        saved, belief = state.pop("fingerprint"), cls(**state)
-        require_same_code(saved, belief._fingerprint)
-        return belief
 
 
 def _bind(model: PyroProgram, x: Tensor, y: Tensor) -> tuple[Program, Sites, bool]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubio.core.errors import InputError, warn
 from dubio.core.predictive import GaussianMixture
-from dubio.core.protocols import Belief, Functions, require_same_code
+from dubio.core.protocols import Belief, Fingerprinted, Functions
 from dubio.core.randomness import normal
 from dubio.core.scaling import Scaling
 from dubio.inference.gp.priors import MaternPrior, ModulePrior, combine
@@ -41,7 +41,7 @@ def jittered_cholesky(covariance: Tensor, noise: Tensor | float) -> tuple[Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class ProcessBelief(Belief, kind="gaussian_process_belief"):
+class ProcessBelief(Fingerprinted, Belief, kind="gaussian_process_belief"):
     """Its factor is recomputed on loading, which keeps a saved file as small as the data."""
 
     prior: MaternPrior | ModulePrior
@@ -147,12 +147,3 @@ class ProcessBelief(Belief, kind="gaussian_process_belief"):
     def _fingerprint(self) -> Tensor:
         rows = self.x[:8]
         return torch.cat([self.prior.covariance(rows, rows + 0.5).flatten(), self.prior.mean(rows)])
-
-    def _state(self) -> dict[str, Any]:
-        return super()._state() | {"fingerprint": self._fingerprint()}
-
-    @classmethod
-    def _restore(cls, state: dict[str, Any]) -> "ProcessBelief":
-        saved, belief = state.pop("fingerprint"), cls(**state)
-        require_same_code(saved, belief._fingerprint)
-        return belief

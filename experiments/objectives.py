@@ -1,59 +1,19 @@
-"""Where a config's data sets and objective functions come from."""
+"""Where a config's objective functions come from."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from dubio.agents import Real, Space
-from dubio.core.arrays import as_rows, as_targets, require_paired
+from dubio.core.arrays import as_rows
 from dubio.core.errors import InputError, nearest
-from dubio.core.isolation import isolated
 from dubio.core.settings import Count, Settings
-
-
-class Dataset(Settings, ABC):
-    @abstractmethod
-    def _load(self) -> tuple[Any, Any]: ...
-
-    @cached_property
-    def arrays(self) -> tuple[Tensor, Tensor]:
-        x, y = self._load()
-        rows, targets = as_rows(x, "x"), as_targets(y)
-        require_paired(rows, targets)
-        return rows, targets
-
-
-@dataclass(frozen=True, kw_only=True)
-class SklearnData(Dataset, kind="sklearn"):
-    """A regression data set that scikit-learn ships."""
-
-    name: Literal["diabetes", "linnerud"]
-
-    def _load(self) -> tuple[Any, Any]:
-        from sklearn import datasets
-
-        return getattr(datasets, f"load_{self.name}")(return_X_y=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OwnData(Dataset, kind="python"):
-    """`function()` returns `x, y`."""
-
-    function: Callable[[], Any]
-
-    def _load(self) -> tuple[Any, Any]:
-        with isolated():
-            loaded = self.function()
-        if not isinstance(loaded, tuple | list) or len(loaded) != 2:
-            raise InputError(f"the data function must return just x, y, but it returned {loaded!r:.80}")
-        return loaded[0], loaded[1]
 
 
 class Objective(Settings, ABC):
