@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import dubio
+from dubio.experiments.suggest_command import suggest
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -42,6 +43,9 @@ def run(
     sys.stdout.write(outcome.results)
     if outcome.failures:
         raise typer.Exit(1)
+
+
+app.command()(suggest)
 
 
 @app.command("list")

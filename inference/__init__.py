@@ -33,3 +33,8 @@ __all__ = [
     "prior_predictive",
     "sample",
 ]
+
+from dubio.inference.state_space import *  # noqa
+from dubio.inference.networks import *  # noqa
+from dubio.inference.calibration import *  # noqa
+from dubio.inference.auto import *  # noqa

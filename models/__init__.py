@@ -7,3 +7,7 @@ from dubio.models.neural_network import NeuralNetwork
 from dubio.models.pyro_program import PyroProgram
 
 __all__ = ["GaussianProcess", "LinearRegression", "LogisticRegression", "MarkovChain", "NeuralNetwork", "PyroProgram"]
+
+from dubio.models.auto import *  # noqa
+from dubio.models.features import *  # noqa
+from dubio.models.state_space import *  # noqa

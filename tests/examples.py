@@ -1,12 +1,12 @@
 """One example of each model, and small data for it. The contract test runs every method that fits each."""
 
-import gpytorch
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
 
 from dubio import inference, models
+from tests import gp_examples, linear_examples, network_examples
 
 
 def line(x, y=None):
@@ -17,19 +17,9 @@ def line(x, y=None):
         pyro.sample("y", dist.Normal(intercept + x @ weights, sd), obs=y)
 
 
-kernels = gpytorch.kernels
-MODELS = {
-    "linear": models.LinearRegression(),
-    "logistic": models.LogisticRegression(),
-    "multinomial": models.LogisticRegression(classes=3),
-    "gp": models.GaussianProcess(),
-    "gp_own_kernel": models.GaussianProcess(kernel=kernels.ScaleKernel(kernels.RBFKernel()) + kernels.LinearKernel()),
-    "network": models.NeuralNetwork(hidden=(16,)),
-    "network_heteroscedastic": models.NeuralNetwork(hidden=(16,), heteroscedastic=True),
-    "network_classifier": models.NeuralNetwork(hidden=(16,), task="classification"),
-    "program": models.PyroProgram(line),
-}
-QUICKER = {"ensemble": inference.Ensemble(steps=300), "gibbs": inference.Gibbs(chains=2, warmup=200, draws=3000)}
+MODELS = linear_examples.MODELS | gp_examples.MODELS | network_examples.MODELS | {"program": models.PyroProgram(line)}
+# Settings that replace a method's defaults, for one pair or for every model.
+QUICKER = gp_examples.QUICKER | network_examples.QUICKER | {"gibbs": inference.Gibbs(chains=2, warmup=200, draws=3000)}
 
 
 def data_for(name):

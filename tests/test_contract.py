@@ -17,7 +17,11 @@ from dubio.inference.samplers.chains import ChainMethod
 from tests.checks import check_close, double, python
 from tests.examples import MODELS, QUERY, QUICKER, data_for
 
-METHODS = {(name, m.kind): QUICKER.get(m.kind, m) for name, model in MODELS.items() for m in methods_for(model)}
+METHODS = {
+    (name, m.kind): QUICKER.get((name, m.kind), QUICKER.get(m.kind, m))
+    for name, model in MODELS.items()
+    for m in methods_for(model)
+}
 each_pair = pytest.mark.parametrize("pair", METHODS, ids="-".join)
 pytestmark = pytest.mark.xdist_group("contract")
 
@@ -30,6 +34,14 @@ def fit(pair, x=None, y=None):
 
 
 fitted = cache(fit)
+
+
+def can_draw(pair):
+    """A local process picks its neighbours for each query, so it has no joint law."""
+    return MODELS[pair[0]].kind != "local_gp"
+
+
+each_drawing_pair = pytest.mark.parametrize("pair", [*filter(can_draw, METHODS)], ids="-".join)
 
 
 def numbers(posterior, x):
@@ -63,26 +75,29 @@ def test_the_same_seed_gives_the_same_posterior_and_global_state_is_untouched(pa
         pyro.param("weights", torch.ones(3))
         before = global_state()
         again = fit(pair)
-        results = numbers(again, QUERY), again.draw(3, seed=1)(QUERY)
+        results = numbers(again, QUERY), again.draw(3, seed=1)(QUERY) if can_draw(pair) else double([])
         assert global_state() == before
     assert torch.equal(results[0], numbers(fitted(pair), QUERY))
-    assert torch.equal(results[1], fitted(pair).draw(3, seed=1)(QUERY))
+    assert not can_draw(pair) or torch.equal(results[1], fitted(pair).draw(3, seed=1)(QUERY))
     assert all(result.dtype == torch.float64 and not result.requires_grad for result in results)
 
 
 @each_pair
 def test_a_row_gets_the_same_answer_in_any_batch(pair):
     posterior, order = fitted(pair), [3, 0, 4, 2, 1]
-    together, functions = numbers(posterior, QUERY), posterior.draw(4)
+    together = numbers(posterior, QUERY)
     check_close(numbers(posterior, QUERY[order]), together[order], atol=1e-10)
     check_close(numbers(posterior, QUERY[2:3]), together[2:3], atol=1e-10)
+    assert len(numbers(posterior, QUERY[:0])) == 0
+    if not can_draw(pair):
+        return
+    functions = posterior.draw(4)
     check_close(functions(QUERY[order]), functions(QUERY)[:, order], atol=1e-6)
     own_points = double(QUERY[:4, None])
     check_close(functions(own_points)[:, 0], functions(QUERY)[range(4), range(4)], atol=1e-6)
-    assert len(numbers(posterior, QUERY[:0])) == 0
 
 
-@each_pair
+@each_drawing_pair
 def test_draws_agree_with_predict(pair):
     posterior, count = fitted(pair), 4000
     functions, predictive = posterior.draw(count, seed=2), posterior.predict(QUERY)
@@ -101,7 +116,7 @@ def test_draws_agree_with_predict(pair):
         check_close(predictive.variance, predictive.epistemic_variance + predictive.aleatoric_variance)
 
 
-@each_pair
+@each_drawing_pair
 def test_draws_have_the_right_gradient_in_x(pair):
     points = double(np.concatenate([QUERY[1:3], data_for(pair[0])[0][:1]])).requires_grad_()
     assert torch.autograd.gradcheck(fitted(pair).draw(2), points, eps=1e-4, atol=1e-4)
@@ -132,11 +147,11 @@ def test_every_pair_predicts_the_same_after_loading_in_a_new_process(tmp_path):
     script = """
 import pathlib, sys, torch, dubio
 from tests.examples import MODELS, QUERY
-from tests.test_contract import numbers
+from tests.test_contract import can_draw, numbers
 found = {}
 for path in pathlib.Path(sys.argv[1]).iterdir():
     posterior = dubio.load(path, model=MODELS["program"] if path.name.startswith("program") else None)
-    found[path.name] = numbers(posterior, QUERY), posterior.draw(3)(QUERY)
+    found[path.name] = numbers(posterior, QUERY), can_draw(path.name.split("-")) and posterior.draw(3)(QUERY)
 torch.save(found, sys.argv[1] + "/found")
 """
     finished = python("-c", f"import torch; torch.set_num_threads({torch.get_num_threads()})\n{script}", tmp_path)
@@ -144,4 +159,5 @@ torch.save(found, sys.argv[1] + "/found")
     found = torch.load(tmp_path / "found")
     for pair in METHODS:
         assert torch.equal(found["-".join(pair)][0], numbers(fitted(pair), QUERY)), pair
-        assert torch.equal(found["-".join(pair)][1], fitted(pair).draw(3)(QUERY)), pair
+        if can_draw(pair):
+            assert torch.equal(found["-".join(pair)][1], fitted(pair).draw(3)(QUERY)), pair

@@ -1,0 +1,5 @@
+"""The `dubio suggest` command."""
+
+
+def suggest() -> None:
+    """Suggest the next experiments."""

@@ -1,0 +1,3 @@
+"""In progress."""
+
+__all__: list[str] = []
