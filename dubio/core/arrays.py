@@ -1,6 +1,9 @@
 """The boundary for users' arrays: anything numeric in, checked float64 tensors out."""
 
+import re
 import sys
+import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,21 @@ def column_names(values: Any) -> tuple[str, ...] | None:
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise InputError(f"the table has more than one column named {listing(repeated)}; rename them")
     return names
+
+
+def loosely(name: str) -> str:
+    """What is left of a name without its letter case and the ways of separating words."""
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def find_column(name: str, names: Sequence[str]) -> int | None:
+    """The position of `name`, or else of the one name that differs from it only in case or spacing."""
+    if name in names:
+        return names.index(name)
+    close = [position for position, other in enumerate(names) if loosely(other) == loosely(name)]
+    if len(close) > 1:
+        raise InputError(f"{name!r} could be any of the columns {listing([repr(names[at]) for at in close])}")
+    return close[0] if close else None
 
 
 def as_tensor(values: Any, name: str, *, differentiable: bool = False) -> Tensor:

@@ -1,0 +1,42 @@
+"""Self-contained HTML pages. A template extends "page.html.j2" and fills its blocks `title` and `body`."""
+
+import base64
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+
+_STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "axes.prop_cycle": cycler(color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]),
+    "legend.frameon": False,
+    "svg.hashsalt": "dubio",
+}
+
+
+def picture(draw: Callable[[Figure], Any], size: tuple[float, float] = (9, 3.6)) -> str:
+    """The `src` of an image of what `draw(figure)` plots. `size` is in inches.
+
+    Users' names go through `summaries.as_text` before they become labels.
+    """
+    buffer = io.BytesIO()
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=size, layout="constrained")
+        draw(figure)
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def render(template: str, **values: Any) -> str:
+    """The page that `template`, a path below this folder, makes of `values`. All of them are escaped."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    return pages.get_template(template).render(**values)

@@ -1,0 +1,184 @@
+"""A CSV, TSV, Parquet or xlsx file as a DataFrame whose index holds the file's own row numbers."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from dubio.core.arrays import find_column, loosely
+from dubio.core.cells import Kind, Spelling, as_label, kind_of, tidy, typed
+from dubio.core.errors import InputError, listing, nearest
+from dubio.core.progress import note
+from dubio.experiments.tables.formats import HEADER_WITHIN, MAX_BYTES, Grid, sheet_grids, text_grid
+from dubio.experiments.tables.options import ReadOptions
+
+_GUARDED = re.compile(r"^'(?=[-=+@])")  # the mark with which `to_csv` keeps text from running as a formula
+_TOTALS = {"total", "totals", "total:", "grandtotal", "sum"}
+_REMEDIES = {
+    "decimal_comma": "give --decimal-comma if it has a decimal comma",
+    "thousands": "give --thousands MARK if a mark groups its thousands",
+    "day_first": "give --day-first or --month-first",
+    "blank": "give --blank WORD if it stands for no value",
+    "text": "give --text COLUMN if the column holds labels",
+}
+
+
+def read_table(
+    path: Path,
+    needed: Sequence[str],
+    options: ReadOptions | None = None,
+    *,
+    kinds: Mapping[str, Kind] | None = None,
+    only_needed: bool = False,
+) -> pd.DataFrame:
+    """The table whose header is the first row that names all of `needed`; those columns take that spelling.
+
+    Columns are float64, datetime64 (UTC), "boolean" or text objects, as `kinds` says or else as their cells do.
+    Blanks are missing values. `only_needed` leaves out the other columns, whose cells then cannot be at fault.
+    """
+    cells = read_cells(path, needed, options)
+    return typed_table(cells, path, needed, options, kinds=kinds, only_needed=only_needed)
+
+
+def place(path: Path, row: Any, column: str) -> str:
+    """How a message names a cell. `row` is a label of the table's index."""
+    return f"{path}, row {row}, column {column!r}"
+
+
+def read_cells(path: Path, needed: Sequence[str], options: ReadOptions | None = None) -> pd.DataFrame:
+    """The first half of `read_table`: names and cells as the file has them. A column without a name is named ""."""
+    options, suffix = options or ReadOptions(), path.suffix.lower()
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"it is larger than the limit of {MAX_BYTES // 2**30} GiB")
+        if suffix in (".parquet", ".pq"):
+            return _parquet(path, needed)
+        if suffix in (".xls", ".ods", ".numbers"):
+            raise InputError("save it as xlsx or CSV first")
+        if suffix in (".xlsx", ".xlsm"):
+            return _first_table(sheet_grids(path, options.sheet), needed)
+        return _first_table([("", text_grid(path, needed, options))], needed)
+    except InputError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def typed_table(
+    cells: pd.DataFrame,
+    path: Path,
+    needed: Sequence[str],
+    options: ReadOptions | None = None,
+    *,
+    kinds: Mapping[str, Kind] | None = None,
+    only_needed: bool = False,
+) -> pd.DataFrame:
+    """The second half of `read_table`."""
+    options, names = options or ReadOptions(), list(cells.columns)
+    if options.thousands is not None and options.thousands not in (" ", "'", "." if options.decimal_comma else ","):
+        raise InputError("""--thousands takes ',' or "'", or '.' together with --decimal-comma""")
+    spelling = Spelling(
+        remedies=_REMEDIES,
+        decimal_comma=options.decimal_comma,
+        thousands=options.thousands,
+        day_first=options.day_first,
+    )
+    wanted = {find_column(name, names): name for name in needed}
+    declared = {find_column(name, names): kind for name, kind in (kinds or {}).items()}
+    declared |= {find_column(name, names): "text" for name in options.text or ()}
+    columns = {}
+    for position, name in enumerate(names):
+        if only_needed and position not in wanted:
+            continue
+        if not name:
+            note(f"{path}: left out a column that has no name")
+            continue
+        name, column = wanted.get(position, name), cells.iloc[:, position]
+        if options.blank:
+            column = column.mask(column.map(as_label).str.lower().isin([word.lower() for word in options.blank]))
+        columns[name] = typed(column, declared.get(position), spelling, partial(place, path, column=name))
+        if kind_of(columns[name]) == "text":
+            _note_near_twins(columns[name], path, name)
+    return pd.DataFrame(columns, cells.index)
+
+
+def _note_near_twins(column: pd.Series, path: Path, name: str) -> None:
+    # "CO" and "Co" are different things, so such labels are pointed out, not merged.
+    seen: dict[str, str] = {}
+    for row, label in column.dropna().drop_duplicates().items():
+        if (twin := seen.setdefault(loosely(label).rstrip("."), label)) != label:
+            note(f"{place(path, row, name)}: {label!r} and {twin!r} count as different labels")
+            return
+
+
+def _parquet(path: Path, needed: Sequence[str]) -> pd.DataFrame:
+    try:
+        with path.open("rb") as file:
+            table = pd.read_parquet(file)
+    except ValueError as error:
+        raise InputError(f"it is damaged or is not a Parquet file ({error})") from None
+    table = table.reset_index(drop=not any(table.index.names))
+    names = [tidy(str(name)) for name in table.columns]
+    if absent := _absent(needed, names):
+        raise _lacking(absent, names)
+    return table.set_axis(names, axis=1).set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
+
+
+def _cell(value: Any) -> Any:
+    return (_GUARDED.sub("", value.strip(" \t\n\xa0\0")) or None) if isinstance(value, str) else value
+
+
+def _absent(needed: Sequence[str], names: Sequence[str]) -> list[str]:
+    keys = {loosely(name) for name in names}
+    return [name for name in needed if loosely(name) not in keys]
+
+
+def _lacking(absent: Sequence[str], names: Sequence[str]) -> InputError:
+    if len(names) == 1 and re.search(r"[,;\t|\0]", names[0]):
+        advice = f"the header reads as one name, {names[0][:60]!r}; give --separator or --encoding"
+    else:
+        advice = nearest(absent[0], [name for name in names[:50] if name])
+    return InputError(f"it has no column {listing([repr(name) for name in absent])}; {advice}")
+
+
+def _first_table(grids: Iterable[tuple[str, Grid]], needed: Sequence[str]) -> pd.DataFrame:
+    misses = []
+    for order, (sheet, grid) in enumerate(grids):
+        top = [["" if _cell(cell) is None else as_label(_cell(cell)) for cell in row] for row in grid[:HEADER_WITHIN]]
+        filled = {row: sum(map(bool, names)) for row, names in enumerate(top) if any(names)}
+        if headers := [row for row in filled if not _absent(needed, top[row])]:
+            # A title may be just the name of the one needed column.
+            header = next((row for row in headers if filled[row] > 1), headers[0])
+            if order:
+                note(f"read the sheet {sheet!r}; --sheet chooses another")
+            return _below(grid, header, top[header])
+        misses += [top[row] for row in filled]
+    if not misses:
+        raise InputError("it is empty")
+    closest = min(misses, key=lambda names: (len(_absent(needed, names)), sum(map(bool, names)) < 2))
+    raise _lacking(_absent(needed, closest), closest)
+
+
+def _below(grid: Grid, header: int, names: list[str]) -> pd.DataFrame:
+    if repeated := sorted({repr(name) for name in names if name and names.count(name) > 1}):
+        raise InputError(f"row {header + 1} has more than one column named {listing(repeated)}; rename them")
+    rows = {}
+    for number, row in enumerate(grid[header + 1 :], header + 2):
+        cells = [_cell(cell) for cell in row]
+        if any(cell is not None for cell in cells[len(names) :]):
+            raise InputError(
+                f"row {number} has {len(cells)} cells, but the header in row {header + 1} has {len(names)}; "
+                "name every column, put quotes around a cell that holds the separator, or give --separator"
+            )
+        if any(cell is not None for cell in cells):
+            rows[number] = (cells + [None] * len(names))[: len(names)]
+    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="row", dtype=int), names, dtype=object)
+    table = table.loc[:, (table.columns != "") | table.notna().any().to_numpy()]
+    first = table.iloc[:, 0].map(lambda cell: loosely(str(cell)))
+    if len(table) > 1 and first.iloc[-1] in _TOTALS and not first.iloc[:-1].isin(_TOTALS).any():
+        note(f"left out row {table.index[-1]}, which is a row of totals")
+        return table.iloc[:-1]
+    return table
