@@ -1,14 +1,18 @@
 """From a model and a user's data to a posterior."""
 
+import zlib
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, as_targets, column_names, require_paired, warn_if_shuffled
+from dubio.core.arrays import as_rows, as_targets, column_names, is_series, is_table, require_paired, warn_if_shuffled
 from dubio.core.devices import CPU, checked_device
+from dubio.core.encoding import columns_of, encode
 from dubio.core.errors import InputError, counted, listing
+from dubio.core.extent import Extent
 from dubio.core.posterior import Layout, Part, Posterior
 from dubio.core.protocols import Data, Method, Model
 from dubio.core.randomness import derive
@@ -29,6 +33,7 @@ def fit(
 ) -> Posterior:
     """The posterior of `model` given inputs `x` `[N]` or `[N, D]` and targets `y` `[N]` or `[N, M]`.
 
+    A DataFrame `x` may have text, boolean and date columns; later tables are matched to them by name.
     `method=None` is the model's default. With `missing="drop"`, each target uses the rows where it is not blank.
     Gaussian processes and networks can work on `device="cuda"`; results are on the CPU either way.
     """
@@ -36,15 +41,37 @@ def fit(
     if where != CPU and not model._runs_on_cuda:
         raise InputError(f"{type(model).__name__} runs only on the CPU; leave out device=")
     drop = checked(missing, Literal["error", "drop"], "missing") == "drop"
-    rows = as_rows(x, "x")
+    rows, targets, layout = laid_out(model, x, y, drop)
+    return fit_rows(model, method, rows, targets, layout, seed, where)
+
+
+def laid_out(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, Tensor, Layout]:
+    """The user's data as checked numbers `[N, D]` and `[N, L]`, and the way back to their names and shapes."""
+    columns, names = columns_of(x), column_names(x)
+    rows = as_rows(x if columns is None else encode(columns, x, names), "x")
     targets, classes = _labels(y, drop) if model._classifies else (as_targets(y, blanks_allowed=drop), None)
     require_paired(rows, targets)
     warn_if_shuffled(x, y)
     if rows.shape[1] == 0:
         raise InputError("x has no columns")
-    layout = Layout(rows.shape[1], column_names(x), column_names(y), targets.ndim == 1, classes)
-    parts = _fit_parts(model, method, rows, targets.reshape(len(rows), -1), seed, device=where)
-    return Posterior(model, method, parts, layout)
+    target_name = y.name if is_series(y) and isinstance(y.name, str) else None
+    extent = Extent.of(rows) if is_table(x) or is_series(x) else None
+    layout = Layout(rows.shape[1], names, column_names(y), targets.ndim == 1, classes, columns, target_name, extent)
+    return rows, targets.reshape(len(rows), -1), layout
+
+
+def fit_rows(
+    model: Model, method: Method, x: Tensor, y: Tensor, layout: Layout, seed: int, device: torch.device = CPU
+) -> Posterior:
+    """The posterior given some or all of the rows that `laid_out` returned."""
+    parts = _fit_parts(model, method, x, y, seed, device=device)
+    return Posterior(model, method, parts, replace(layout, digest=digest(x, y)))
+
+
+def digest(x: Tensor, y: Tensor) -> int:
+    """A quick mark by which the same data can be recognised, from about a thousand of its rows."""
+    step = len(x) // 1000 + 1
+    return zlib.crc32(torch.cat([x[::step], y[::step]], 1).numpy().tobytes())
 
 
 def refit(

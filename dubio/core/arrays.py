@@ -3,6 +3,7 @@
 import re
 import sys
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,6 +46,16 @@ def find_column(name: str, names: Sequence[str]) -> int | None:
     if len(close) > 1:
         raise InputError(f"{name!r} could be any of the columns {listing([repr(names[at]) for at in close])}")
     return close[0] if close else None
+
+
+def find_columns(wanted: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """The position of each wanted name that is found. Where both "T" and "t" are wanted, case counts."""
+    exact = {name: position for position, name in enumerate(names)}
+    if all(name in exact for name in wanted):
+        return {name: exact[name] for name in wanted}
+    alike = Counter(map(loosely, set(wanted)))
+    found = {name: find_column(name, names) if alike[loosely(name)] == 1 else exact.get(name) for name in wanted}
+    return {name: position for name, position in found.items() if position is not None}
 
 
 def as_tensor(values: Any, name: str, *, differentiable: bool = False) -> Tensor:
@@ -117,6 +128,7 @@ def by_name(values: Any, names: tuple[str, ...] | None, name: str) -> Any:
     present = column_names(values)
     if names is None or present is None:
         return values
-    if absent := [repr(column) for column in names if column not in present]:
+    positions = find_columns(names, present)
+    if absent := [repr(column) for column in names if column not in positions]:
         raise InputError(f"{name} lacks the columns {listing(absent)} that the model was fitted on")
-    return values.iloc[:, [present.index(column) for column in names]]
+    return values.iloc[:, [positions[column] for column in names]]

@@ -63,6 +63,10 @@ def typed(cells: pd.Series, kind: Kind | None, spelling: Spelling, place: Callab
     """
     if cells.dtype.kind in "iuf" and kind in (None, "number"):
         return pd.Series(cells.to_numpy(np.float64, na_value=np.nan), cells.index, name=cells.name)
+    if cells.dtype.kind == "m" and kind in (None, "number"):
+        return cells / pd.Timedelta(days=1)
+    if cells.dtype.kind == "M" and kind in (None, "date"):
+        return pd.to_datetime(cells, utc=True).dt.tz_localize(None).astype("datetime64[us]")
     column = _Column(cells, spelling, place, kind_is_open=kind is None)
     kind = kind or column.likeliest_kind()
     if kind == "text":

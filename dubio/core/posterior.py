@@ -9,8 +9,11 @@ from torch import Tensor
 
 from dubio.core import storage
 from dubio.core.arrays import as_rows, as_targets, as_tensor, by_name, require_paired
+from dubio.core.derived import joined, rescaled
+from dubio.core.encoding import Column, encode
 from dubio.core.errors import InputError, Unavailable, counted
-from dubio.core.predictive import ClassPredictive, GaussianMixture
+from dubio.core.extent import Extent
+from dubio.core.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.protocols import Belief, Conjugate, Functions, Linear, Method, Model
 from dubio.core.randomness import torch_stream
 from dubio.core.records import Record
@@ -28,16 +31,26 @@ class Part(Record, kind="part"):
 
 @dataclass(frozen=True)
 class Layout(Record, kind="layout"):
-    """How the user's `x` and `y` were laid out."""
+    """How the user's `x` and `y` were laid out. `inputs` counts the numbers that a row becomes."""
 
     inputs: int
     input_names: tuple[str, ...] | None
     target_names: tuple[str, ...] | None
     flat_target: bool
     classes: tuple[Any, ...] | None
+    columns: tuple[Column, ...] | None = None  # None where all were plain numbers
+    target_name: str | None = None  # of a flat target
+    extent: Extent | None = None  # kept for tables
+    digest: int | None = None  # of the training rows, to notice them being passed off as held out
 
     def rows(self, x: Any, *, differentiable: bool = False) -> Tensor:
-        rows = as_rows(by_name(x, self.input_names, "x"), "x", differentiable=differentiable)
+        """`x` as checked numbers `[N, inputs]`. A tensor of that width counts as encoded already."""
+        encoded = isinstance(x, Tensor) and (x.shape[-1] if x.ndim > 1 else 1) == self.inputs
+        if self.columns is None or encoded:
+            x = by_name(x, self.input_names, "x")
+        else:
+            x = encode(self.columns, x.tolist() if isinstance(x, Tensor) else x, self.input_names)
+        rows = as_rows(x, "x", differentiable=differentiable)
         self.require_width(rows)
         return rows
 
@@ -120,14 +133,13 @@ class Posterior(Record, kind="posterior"):
         predictive = results[0]
         if isinstance(predictive, ClassPredictive):
             return replace(predictive, classes=self._layout.classes or tuple(range(predictive.probs.shape[1])))
-        # Only a user's own program has other likelihoods, and it is a single part in the user's units.
-        mixtures = [
-            result._rescaled(part.scaling.y.shift, part.scaling.y.scale)
-            for result, part in zip(results, self._parts, strict=True)
-            if isinstance(result, GaussianMixture)
-        ]
-        if mixtures:
-            predictive = mixtures[0] if len(mixtures) == 1 else GaussianMixture.side_by_side(mixtures)
+        predictive = joined(
+            [
+                rescaled(result, part.scaling.y.shift, part.scaling.y.scale)
+                for result, part in zip(results, self._parts, strict=True)
+                if isinstance(result, RegressionPredictive)
+            ]
+        )
         predictive._target_names = self._layout.target_names
         return predictive._flattened() if self._layout.flat_target else predictive
 
@@ -153,6 +165,18 @@ class Posterior(Record, kind="posterior"):
             for (belief, scaling), column in zip(beliefs, targets.split(1, 1), strict=True)
         )
         return replace(self, _parts=parts)
+
+    @property
+    def features(self) -> tuple[str, ...] | None:
+        """After a fit to a table, the names of the numbers that the model sees, as `weights` orders them."""
+        columns = self._layout.columns
+        return self._layout.input_names if columns is None else tuple(name for c in columns for name in c.features)
+
+    def outside(self, x: Any) -> Tensor:
+        """After a fit to a table, which rows of `x` lie far from its rows, so that the model can only guess."""
+        if self._layout.extent is None:
+            raise Unavailable("this posterior does not know its training range; fit it again on a DataFrame")
+        return self._layout.extent.far(self._layout.rows(x))
 
     @property
     def log_evidence(self) -> float:

@@ -23,6 +23,11 @@ class RegressionPredictive(ABC):
     _target_names: tuple[str, ...] | None = None
 
     @property
+    def _discrete(self) -> bool:
+        """Whether only whole numbers can be observed."""
+        return False
+
+    @property
     @abstractmethod
     def mean(self) -> Tensor: ...
 
@@ -56,7 +61,10 @@ class RegressionPredictive(ABC):
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval that holds a new observation with probability `level`."""
-        tail = (1 - checked(level, Fraction, "the level")) / 2
+        return self._interval(checked(level, Fraction, "the level"))
+
+    def _interval(self, level: float) -> tuple[Tensor, Tensor]:
+        tail = (1 - level) / 2
         return self._quantile(tail), self._quantile(1 - tail)
 
     @abstractmethod
@@ -175,13 +183,17 @@ class ClassPredictive:
 
     def log_prob(self, y: Any) -> Tensor:
         """The log probability of each label in `y`."""
+        return self.probs[torch.arange(len(self.probs)), self._positions(y)].log()
+
+    def _positions(self, y: Any) -> Tensor:
+        """The column of `probs` for each label."""
         labels = np.asarray(y).reshape(-1).tolist()
         if len(labels) != len(self.probs):
             raise InputError(f"y has {len(labels)} labels, but there are {len(self.probs)} predictions")
         positions = {label: position for position, label in enumerate(self.classes)}
         if unseen := [repr(label) for label in dict.fromkeys(labels) if label not in positions]:
             raise InputError(f"y has the labels {listing(unseen)}, but the classes are {listing(self.classes)}")
-        return self.probs[torch.arange(len(labels)), [positions[label] for label in labels]].log()
+        return torch.tensor([positions[label] for label in labels], dtype=torch.int64)
 
     def __repr__(self) -> str:
         return f"Predictive(classes={self.classes}, probs={self.probs})"

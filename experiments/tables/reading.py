@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from dubio.core.arrays import find_column, loosely
+from dubio.core.arrays import find_column, find_columns, loosely
 from dubio.core.cells import Kind, Spelling, as_label, kind_of, tidy, typed
 from dubio.core.errors import InputError, listing, nearest
 from dubio.core.progress import note
@@ -86,7 +86,7 @@ def typed_table(
         thousands=options.thousands,
         day_first=options.day_first,
     )
-    wanted = {find_column(name, names): name for name in needed}
+    wanted = {position: name for name, position in find_columns(needed, names).items()}
     declared = {find_column(name, names): kind for name, kind in (kinds or {}).items()}
     declared |= {find_column(name, names): "text" for name in options.text or ()}
     columns = {}
@@ -133,7 +133,10 @@ def _cell(value: Any) -> Any:
 
 def _absent(needed: Sequence[str], names: Sequence[str]) -> list[str]:
     keys = {loosely(name) for name in names}
-    return [name for name in needed if loosely(name) not in keys]
+    if absent := [name for name in needed if loosely(name) not in keys]:
+        return absent
+    found = find_columns(needed, names)
+    return [name for name in needed if name not in found]
 
 
 def _lacking(absent: Sequence[str], names: Sequence[str]) -> InputError:
@@ -149,9 +152,9 @@ def _first_table(grids: Iterable[tuple[str, Grid]], needed: Sequence[str]) -> pd
     for order, (sheet, grid) in enumerate(grids):
         top = [["" if _cell(cell) is None else as_label(_cell(cell)) for cell in row] for row in grid[:HEADER_WITHIN]]
         filled = {row: sum(map(bool, names)) for row, names in enumerate(top) if any(names)}
-        if headers := [row for row in filled if not _absent(needed, top[row])]:
-            # A title may be just the name of the one needed column.
-            header = next((row for row in headers if filled[row] > 1), headers[0])
+        # A title may be just the name of the one needed column, so rows of one cell are tried last.
+        rows = sorted(filled, key=lambda row: filled[row] < 2)
+        if (header := next((row for row in rows if not _absent(needed, top[row])), None)) is not None:
             if order:
                 note(f"read the sheet {sheet!r}; --sheet chooses another")
             return _below(grid, header, top[header])

@@ -105,8 +105,11 @@ class SitePredictive(RegressionPredictive):
                 break
             width = width.where(covered, 4 * width + 1e-3 * centre.abs() + 1e-12)
         quantile = self._bisect(probability, centre - width, centre + width)
-        discrete = self._each(lambda fn: {"": torch.full(fn.batch_shape, fn.support.is_discrete)})[""].all()
-        return quantile.round() + 0.0 if discrete else quantile
+        return quantile.round() + 0.0 if self._discrete else quantile
+
+    @property
+    def _discrete(self) -> bool:
+        return bool(self._each(lambda fn: {"": torch.full(fn.batch_shape, fn.support.is_discrete)})[""].all())
 
 
 class BinaryPredictive(SitePredictive):

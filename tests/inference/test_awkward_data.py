@@ -93,7 +93,7 @@ def test_types_and_shapes_do_not_change_the_numbers(model):
         ([1, 2, 3], [1, 2], "x has 3 rows but y has 2"),
         ([], [], "no rows"),
         ([[1, 2], [3]], [1, 2], "x must be a rectangular array"),
-        (pd.DataFrame({"a": [1, 2], "b": ["u", "v"]}), [1, 2], "column 'b' of x"),
+        (pd.DataFrame({"a": [1, 2], "b": ["3", "v"]}), [1, 2], "column 'b' of x, row 1: 'v' is not a number"),
         ([1j, 2], [1, 2], "real numbers"),
     ],
 )
