@@ -8,6 +8,7 @@ import typer
 
 import dubio
 from dubio.experiments.suggest_command import suggest
+from dubio.experiments.tables.commands import fit, predict
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -45,6 +46,8 @@ def run(
         raise typer.Exit(1)
 
 
+app.command()(fit)
+app.command()(predict)
 app.command()(suggest)
 
 

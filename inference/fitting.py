@@ -18,7 +18,7 @@ from dubio.core.protocols import Data, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.settings import checked, kinds_of, not_one_of
 from dubio.inference.beliefs.program import predicts_all_targets
-from dubio.models import PyroProgram
+from dubio.models import GaussianProcess, NeuralNetwork, PyroProgram
 
 
 def fit(
@@ -83,6 +83,11 @@ def refit(
     """
     parts = _fit_parts(model, method, x, y, seed, start, extent)
     return Posterior(model, method, parts, Layout(x.shape[1], None, None, False, None))
+
+
+def default_model(*, classifies: bool) -> Model:
+    """The model for users who name none."""
+    return NeuralNetwork(task="classification") if classifies else GaussianProcess()
 
 
 def methods_for(model: Model) -> list[Method]:

@@ -1,5 +1,6 @@
 """How a table's text, boolean and date columns become the numbers that a model sees."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +40,10 @@ class Column(Record, kind="column"):
     @property
     def features(self) -> list[str]:
         return [f"{self.name}={label}" for label in self.categories] or [self.name]
+
+    def shown(self, number: float) -> str:
+        """An encoded number or date as its owner would write it."""
+        return str(np.datetime64(math.floor(number), "D")) if self.holds == "date" else f"{number:.6g}"
 
     def encode(self, cells: Any, place: Place) -> np.ndarray:
         """A Series to `[N, features]`."""

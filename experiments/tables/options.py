@@ -1,8 +1,8 @@
 """The options with which every command reads a table. Name each parameter as its field in `ReadOptions`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Self
 
 import typer
 
@@ -37,3 +37,8 @@ class ReadOptions:
     sheet: str | None = None
     blank: Sequence[str] | None = None
     text: Sequence[str] | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """The options among a command's arguments."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})

@@ -1,0 +1,122 @@
+"""How a way of fitting does on rows that it has not seen."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubio.core.posterior import Posterior
+from dubio.core.predictive import ClassPredictive
+from dubio.core.progress import progress
+from dubio.core.randomness import torch_stream
+from dubio.inference.calibration import reliability, score
+from dubio.inference.calibration.reliability import Reliability
+
+FOLDS = 5
+_ENOUGH_ROWS = 200  # coverage is then known to about 2 points
+_MOST_ROWS = 10_000
+
+Fitter = Callable[[Tensor, Tensor], Posterior]
+
+
+def folds_of(y: Tensor, classifies: bool, seed: int, name: str) -> Tensor:
+    """Each row's fold. Classes are spread evenly, and the only row of a class is in none, as -1."""
+    order = torch.randperm(len(y), generator=torch_stream(seed, name))
+    if classifies:
+        order = order[y[order, 0].argsort(stable=True)]
+    folds = order.argsort() % FOLDS
+    return folds.where(y[:, 0].long().bincount()[y[:, 0].long()] > 1, -1) if classifies else folds
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    posterior: Posterior
+    x: Tensor
+    y: Any  # values, or labels
+    guess: Tensor  # made without the inputs: the training mean, or the training shares of the classes
+    predictive: Any
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    folds: list[Fold]
+
+    @property
+    def rows(self) -> int:
+        return sum(len(fold.x) for fold in self.folds)
+
+    @property
+    def classifies(self) -> bool:
+        return isinstance(self.folds[0].predictive, ClassPredictive)
+
+    def pooled(self, read: Callable[[Fold], Tensor]) -> Tensor:
+        return torch.cat([read(fold) for fold in self.folds])
+
+    def mean(self, read: Callable[[Fold], Tensor]) -> Tensor:
+        """The mean over rows of something that `read` gives as a mean over each fold's rows."""
+        return torch.stack([len(fold.x) * read(fold) for fold in self.folds]).sum(0) / self.rows
+
+    def labels(self) -> tuple[Tensor, Tensor]:
+        """A classifier's probabilities, and the column of the true class."""
+        return self.pooled(lambda f: f.predictive.probs), self.pooled(lambda f: f.predictive._positions(f.y))
+
+    def metrics(self) -> dict[str, float]:
+        if self.classifies:
+            probs, truth = self.labels()
+            guesses = self.pooled(lambda fold: fold.guess.expand(len(fold.x), -1))
+            baseline = score(guesses, truth)
+            found = vars(score(probs, truth)) | {
+                "baseline_accuracy": baseline.accuracy,
+                "baseline_log_likelihood": baseline.log_likelihood,
+            }
+        else:
+            each = {fold: vars(score(fold.predictive, fold.y)) for fold in self.folds}
+            found = {name: self.mean(lambda f, name=name: each[f][name]) for name in each[self.folds[0]]}  # type: ignore[misc]
+            found["rmse"] = self.mean(lambda fold: each[fold]["rmse"] ** 2).sqrt()
+            found["baseline_rmse"] = self.pooled(lambda fold: fold.y - fold.guess).square().mean().sqrt()
+        return {name: float(value) for name, value in found.items()}
+
+    def diagram(self) -> Reliability:
+        if self.classifies:
+            return reliability(*self.labels())
+        each = {fold: reliability(fold.predictive, fold.y) for fold in self.folds}
+        first, observed = each[self.folds[0]], self.mean(lambda fold: each[fold].observed)
+        return replace(first, observed=observed, counts=torch.full_like(first.counts, self.rows))
+
+    def importance(self, columns: slice, seed: int) -> float:
+        """How much worse the RMSE, or the Brier score, gets when these inputs are shuffled among the rows."""
+
+        def loss(fold: Fold, shuffled: bool) -> Tensor:
+            # Small folds are repeated, so that one unlucky shuffle does not decide.
+            rows = torch.arange(min(len(fold.x), 1000)).repeat(math.ceil(_ENOUGH_ROWS / len(fold.x)))
+            x = fold.x[rows]
+            if shuffled:
+                x[:, columns] = x[torch.randperm(len(x), generator=torch_stream(seed, "shuffle")), columns]
+            predictive = fold.posterior.predict(x)
+            if self.classifies:
+                return score(predictive.probs, fold.predictive._positions(fold.y)[rows]).brier
+            return (predictive.mean - fold.y[rows]).square().mean()
+
+        after, before = self.mean(lambda f: loss(f, True)), self.mean(lambda f: loss(f, False))
+        return float(after - before if self.classifies else after.sqrt() - before.sqrt())
+
+
+def hold_out(
+    fit: Fitter, x: Tensor, y: Tensor, classes: tuple[Any, ...] | None, count: int | None, seed: int
+) -> HeldOut:
+    """Fit without each of `count` fifths of the rows in turn; by default, as many as hold enough rows."""
+    which, folds = folds_of(y, classes is not None, seed, "held out"), []
+    count = min(FOLDS, math.ceil(FOLDS * _ENOUGH_ROWS / len(y))) if count is None else count
+    with progress("checking on held-out rows", count, "fit") as bar:
+        for fold in range(count):
+            test, train = (which == fold).nonzero()[:, 0], which != fold
+            if len(test := test[:: len(test) // _MOST_ROWS + 1]):
+                posterior, seen = fit(x[train], y[train]), y[train, 0]
+                truth = y[test, 0] if classes is None else [classes[int(label)] for label in y[test, 0]]
+                guess = seen.mean() if classes is None else seen.long().bincount().double() / len(seen)
+                folds.append(Fold(posterior, x[test], truth, guess, posterior.predict(x[test])))
+            bar.update()
+    return HeldOut(folds)
