@@ -7,6 +7,7 @@ from dubio.inference.averaging import RobbinsMonro, hoeffding_sample_size
 from dubio.inference.ensemble import Ensemble
 from dubio.inference.exact import Exact
 from dubio.inference.fitting import fit
+from dubio.inference.gp import sampled  # noqa: F401  (registers NUTS for Gaussian processes)
 from dubio.inference.samplers.gibbs import Gibbs
 from dubio.inference.samplers.metropolis import MALA, MetropolisHastings
 from dubio.inference.samplers.nuts import NUTS

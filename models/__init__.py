@@ -1,12 +1,25 @@
 """What is believed before the data. Each model is also a Pyro program, `model.program`, for use on its own."""
 
-from dubio.models.gaussian_process import GaussianProcess
+from dubio.models import kernels
+from dubio.models.gp.process import GaussianProcess
+from dubio.models.gp.scalable import LocalGP, RandomFeatureGP, SparseGP
 from dubio.models.linear import LinearRegression, LogisticRegression
 from dubio.models.markov_chain import MarkovChain
 from dubio.models.neural_network import NeuralNetwork
 from dubio.models.pyro_program import PyroProgram
 
-__all__ = ["GaussianProcess", "LinearRegression", "LogisticRegression", "MarkovChain", "NeuralNetwork", "PyroProgram"]
+__all__ = [
+    "GaussianProcess",
+    "LinearRegression",
+    "LocalGP",
+    "LogisticRegression",
+    "MarkovChain",
+    "NeuralNetwork",
+    "PyroProgram",
+    "RandomFeatureGP",
+    "SparseGP",
+    "kernels",
+]
 
 from dubio.models.auto import *  # noqa
 from dubio.models.features import *  # noqa

@@ -55,13 +55,15 @@ class BuiltInModel(Model):
 class Data:
     """Complete rows in scaled units: `x` `[N, D]` and `y` `[N, L]`. Class labels are positions 0, 1, ...
 
-    They are on the CPU. `device` is where the user asked for the work to be done.
+    They are on the CPU. `device` is where the user asked for the work to be done. `kept` marks which of the user's
+    rows these are, where some were left out.
     """
 
     x: Tensor
     y: Tensor
     scaling: Scaling
     device: torch.device = CPU
+    kept: Tensor | None = None
 
 
 class Functions(Protocol):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import MISSING, fields
 from functools import cache, partial
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -17,6 +17,12 @@ def _number(value: Any) -> Any:
     return value
 
 
+def plain(value: Any) -> Any:
+    """An array, tensor or table as lists of Python numbers, and anything else as it is."""
+    value = value.to_numpy() if hasattr(value, "to_numpy") else value
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 Whole = Annotated[int, BeforeValidator(_number)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
@@ -25,6 +31,7 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 PositiveOrInfinite = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number)]
+_SEVERAL = Annotated[tuple[Any, ...], Field(min_length=1)]
 Discount = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 
 
@@ -39,7 +46,11 @@ def checked(value: Any, annotation: Any, name: str) -> Any:
         return _adapter(annotation).validate_python(value)
     except ValidationError as error:
         reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
-        raise InputError(f"{name} cannot be {value!r}: {reason}") from None
+        raise InputError(f"{name} cannot be {_short(value)}: {reason}") from None
+
+
+def _short(value: Any) -> str:
+    return text if len(text := repr(value)) <= 200 else f"{text[:200]}..."
 
 
 _annotations: Callable[[Any], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
@@ -60,6 +71,10 @@ class Settings(Record):
             name = f"{type(self).__name__}: {field.name}"
             if (family := _family(annotation)) is None:
                 object.__setattr__(self, field.name, checked(value, annotation, name))
+            elif get_origin(annotation) is tuple:
+                object.__setattr__(self, field.name, members := checked(value, _SEVERAL, name))
+                if strangers := [member for member in members if not isinstance(member, family)]:
+                    raise not_one_of(family, strangers[0], name)
             elif not isinstance(value, annotation):
                 raise not_one_of(family, value, name)
 
@@ -98,7 +113,12 @@ def from_keys(table: dict[str, Any], cls: type[S], place: str) -> S:
         if key not in known:
             raise InputError(f"{place}: unknown key {key!r}; {nearest(key, known)}")
         family = _family(_annotations(cls)[key])
-        values[key] = value if family is None else from_table(value, family, f"{place}, {key}")
+        if family is None:
+            values[key] = value
+        elif isinstance(value, list) and get_origin(_annotations(cls)[key]) is tuple:
+            values[key] = [from_table(item, family, f"{place}, {key} {n}") for n, item in enumerate(value, 1)]
+        else:
+            values[key] = from_table(value, family, f"{place}, {key}")
     for key, field in known.items():
         if key not in values and field.default is MISSING and field.default_factory is MISSING:
             raise InputError(f"{place}: the key {key!r} is missing")
@@ -114,5 +134,11 @@ def to_table(settings: Settings) -> dict[str, Any]:
     for field in fields(settings):
         value = getattr(settings, field.name)
         if value is not None:
-            table[field.name] = to_table(value) if isinstance(value, Settings) else value
+            table[field.name] = _as_table(value)
     return table
+
+
+def _as_table(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_as_table, value))
+    return to_table(value) if isinstance(value, Settings) else value

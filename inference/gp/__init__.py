@@ -1,1 +1,1 @@
-"""Exact inference for Gaussian processes."""
+"""Inference for Gaussian processes: exact, sparse, by random features and local."""

@@ -1,80 +1,92 @@
-"""The fused evidence: one pass for the kernel, LAPACK's factor and inverse, and one pass for every gradient."""
+"""The log marginal likelihood with its gradient: fused on the CPU, and through torch for other kernels and devices."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from dubio.compiler.native import exp_of_negative, native
-
-_ROOT_FIVE = math.sqrt(5)
-
-
-@native
-def _fill(columns: Any, signal: float, noise: float, matrix: Any, slopes: Any) -> None:
-    """The lower triangles of the Matern 5/2 covariance, and of its derivative in minus half the squared distance."""
-    for i in range(columns.shape[1]):
-        row, slope = matrix[i], slopes[i]
-        for j in range(i):
-            row[j] = 0.0
-        for column in columns:
-            here = column[i]
-            for j in range(i):
-                row[j] += (here - column[j]) ** 2
-        for j in range(i):
-            z = _ROOT_FIVE * math.sqrt(row[j])
-            decay = signal * exp_of_negative(z)
-            row[j] = (1 + z + z * z * (1 / 3)) * decay
-            slope[j] = 5 / 3 * (1 + z) * decay
-        row[i] = signal + noise
+from dubio.core.errors import InputError
+from dubio.inference.gp.moments import NO_POINTS, NO_VALUES, Moments, block_rows, jittered_cholesky
+from dubio.inference.gp.tape import evidence_weights, sweep
+from dubio.models.gp.form import Form
 
 
-@native
-def _lengthscale_gradient(columns: Any, inverse: Any, slopes: Any, solution: Any, result: Any) -> None:
-    """`tr((a a^T - K^-1) dK) / 2` for each log lengthscale, from the strict lower triangle."""
-    result[:] = 0.0
-    for i in range(columns.shape[1]):
-        row, weights = inverse[i], slopes[i]
-        for j in range(i):
-            weights[j] *= solution[i] * solution[j] - row[j]
-        for d in range(len(columns)):
-            column, total = columns[d], 0.0
-            for j in range(i):
-                total += weights[j] * (column[i] - column[j]) ** 2
-            result[d] += total
+class Rows(NamedTuple):
+    """`x` `[N, D]`, `y` `[N]`, and each row's noise variance if it is known."""
+
+    x: Tensor
+    y: Tensor
+    noise: Tensor | None = None
+
+    def at(self, index: Tensor | slice) -> "Rows":
+        return Rows(self.x[index], self.y[index], None if self.noise is None else self.noise[index])
+
+    def to(self, device: torch.device) -> "Rows":
+        return Rows(self.x.to(device), self.y.to(device), None if self.noise is None else self.noise.to(device))
+
+
+class Slopes(NamedTuple):
+    """The evidence, and its derivatives in the kernel's values, in a common noise variance and in each row's mean."""
+
+    evidence: float
+    values: np.ndarray
+    noise: float
+    mean: np.ndarray
 
 
 class FusedEvidence:
-    """The log marginal likelihood of `y` `[N]` at `x` `[N, D]`, under the default kernel and a constant mean.
+    """One pass for the kernel, LAPACK's factor and inverse in place, and one pass for every gradient."""
 
-    Its parameters are the D log lengthscales, the log signal variance, the log noise variance and the mean.
-    """
-
-    def __init__(self, x: np.ndarray, y: np.ndarray) -> None:
+    def __init__(self, form: Form, x: np.ndarray) -> None:
         from scipy.linalg import lapack
 
-        self._lapack = lapack
-        self._columns, self._y = np.ascontiguousarray((x - x[0]).T), y
-        self._matrix, self._slopes = np.zeros((len(y), len(y))), np.zeros((len(y), len(y)))
+        self._lapack, self._tape, self._x = lapack, form.tape, np.ascontiguousarray(x)
+        self._matrix = np.zeros((len(x), len(x)))
+        self._diagonal = self._matrix.reshape(-1)[:: len(x) + 1]
+        self._constant = len(x) * math.log(2 * math.pi)
 
-    def __call__(self, parameters: np.ndarray, *, gradient: bool = True) -> tuple[float, np.ndarray]:
-        """The value and its gradient. The value is NaN where rounding has made the covariance indefinite."""
-        signal, noise, rows = math.exp(parameters[-3]), math.exp(parameters[-2]), len(self._y)
-        columns, residual = self._columns * np.exp(-parameters[:-3, None]), self._y - parameters[-1]
-        result = np.zeros(len(parameters))
-        _fill(columns, signal, noise, self._matrix, self._slopes)
+    def __call__(
+        self, values: np.ndarray, noise: np.ndarray | float, residual: np.ndarray, gradient: bool = True
+    ) -> Slopes:
+        """The evidence is NaN where rounding has made the covariance indefinite."""
+        x, matrix, by_value = self._x, self._matrix, np.zeros(len(values))
+        sweep(self._tape, values, x, x, matrix, True, NO_VALUES, NO_POINTS)
+        self._diagonal += noise
         # LAPACK reads columns, so it finds our lower triangle in the upper one of the transpose, with no copy.
-        factor, failed = self._lapack.dpotrf(self._matrix.T, lower=0, clean=0, overwrite_a=1)
+        factor, failed = self._lapack.dpotrf(matrix.T, 0, 0, 1)
         if failed:
-            return math.nan, result
-        solution = self._lapack.dpotrs(factor, residual, lower=0)[0]
-        fit = residual @ solution
-        value = -0.5 * (fit + rows * math.log(2 * math.pi)) - np.log(factor.diagonal()).sum()
-        if gradient:
-            inverse = self._lapack.dpotri(factor, lower=0, overwrite_c=1)[0].T
-            _lengthscale_gradient(columns, inverse, self._slopes, solution, result[:-3])
-            result[-2] = 0.5 * noise * (solution @ solution - inverse.trace())
-            # Scaling both variances scales the whole covariance, whose derivative needs no pass.
-            result[-3] = 0.5 * (fit - rows) - result[-2]
-            result[-1] = solution.sum()
-        return float(value), result
+            return Slopes(math.nan, by_value, 0.0, residual)
+        solution = self._lapack.dpotrs(factor, residual)[0]
+        evidence = float(-0.5 * (residual @ solution + self._constant) - np.log(self._diagonal).sum())
+        if not gradient:
+            return Slopes(evidence, by_value, 0.0, solution)
+        self._lapack.dpotri(factor, 0, 1)
+        evidence_weights(matrix, solution)
+        sweep(self._tape, values, x, x, matrix, True, by_value, NO_POINTS)
+        return Slopes(evidence, by_value, self._diagonal.sum(), solution)
+
+
+def evidence_through_torch(moments: Moments, noise: Tensor, rows: Rows, gradient: bool = True) -> float:
+    """The plain twin. It adds the gradient to that of whatever `moments` and `noise` were computed from."""
+    residual = rows.y - moments.mean(rows.x)
+    try:
+        factor, _ = jittered_cholesky(moments.gram(rows.x), noise.detach())
+    except InputError:
+        return math.nan
+    solution = torch.cholesky_solve(residual.detach()[:, None], factor)[:, 0]
+    fit = residual.detach() @ solution + len(solution) * math.log(2 * math.pi)
+    evidence = float(-0.5 * fit - factor.diagonal().log().sum())
+    if gradient:
+        weights = torch.cholesky_inverse(factor).addr_(solution, solution, beta=-0.5, alpha=0.5)
+        add_gradient((weights.diagonal() * noise).sum() - residual @ solution)
+        size = block_rows(len(solution))
+        for points, block in zip(rows.x.split(size), weights.split(size), strict=True):
+            add_gradient((moments.covariance(points, rows.x) * block).sum())
+    return evidence
+
+
+def add_gradient(value: Tensor) -> None:
+    if value.requires_grad:
+        value.backward(retain_graph=True)

@@ -1,105 +1,96 @@
-"""Chooses a Gaussian process's hyperparameters: the maximum of the marginal likelihood times the hyperpriors."""
+"""The fits whose hyperparameters come from exact evidences: of all rows, of a subset, or of neighbourhoods."""
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from dubio.core.errors import InputError, warn
-from dubio.core.isolation import exact_gpytorch, isolated
+from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
-from dubio.inference.gp.belief import ProcessBelief, jittered_cholesky, require_affordable
-from dubio.inference.gp.evidence import FusedEvidence
-from dubio.inference.gp.priors import MaternPrior, ModulePrior
-from dubio.inference.minimising import Minimum, minimise
-from dubio.models.gaussian_process import LEAST_NOISE, GaussianProcess, Hyperpriors
+from dubio.core.randomness import torch_stream
+from dubio.core.scaling import Units
+from dubio.inference.gp.evidence import Rows
+from dubio.inference.gp.exact import ExactBelief, require_affordable
+from dubio.inference.gp.local import LocalBelief
+from dubio.inference.gp.placing import one_per_cluster
+from dubio.inference.gp.search import Search
+from dubio.inference.gp.spectra import expanded, random_features
+from dubio.inference.gp.tuning import rows_of, sample_of, searching, tuned
+from dubio.inference.gp.weighted import FeatureBelief, Sums, WeightedBelief
+from dubio.inference.minimising import minimise
+from dubio.models import GaussianProcess, LocalGP, RandomFeatureGP
 
-_RESTARTS_UP_TO = 300  # rows; with more, the best of the screened starts is nearly always in the right basin
-_REACH = 8  # sds of a hyperprior
-_DESCRIPTION = "fitting the Gaussian process"
-
-
-def fit_process(model: GaussianProcess, data: Data, seed: int, start: Belief | None) -> ProcessBelief:
-    require_affordable(len(data.x))
-    if model.kernel is None and model.mean is None:
-        return _fit_fused(model, data, start)
-    with isolated(seed), exact_gpytorch(), torch.enable_grad():
-        return _fit_module(model, data)
+_TUNING_ROWS = 1000
+_NEIGHBOURHOODS, _NEIGHBOURHOOD_ROWS = 10, 250
 
 
-def _checked(best: Minimum) -> np.ndarray:
-    if not math.isfinite(best.value):
+def kept_rows(model: GaussianProcess, data: Data, seed: int) -> Rows:
+    rows, count = rows_of(model, data), min(model.subset or len(data.x), len(data.x))
+    require_affordable(count, data.device)
+    if model.placement == "clustered" and count < len(rows.x):
+        return rows.at(one_per_cluster(rows.x, count, seed))
+    return sample_of(rows, count, seed)
+
+
+def fit_exact(model: GaussianProcess, data: Data, seed: int, start: Belief | None) -> ExactBelief:
+    rows = kept_rows(model, data, seed)
+    with searching(model, data, rows, seed) as search:
+        return ExactBelief(*search.frozen(tuned(search, [rows], seed, start)), *rows, device=data.device)
+
+
+def tuning_blocks(rows: Rows, seed: int) -> list[Rows]:
+    """Rows that stand in for all: a thin sample shows the long scales, and neighbourhoods the short."""
+    if len(rows.x) <= _TUNING_ROWS:
+        return [rows]
+    x, order = Units.of(rows.x).to_model(rows.x), torch.randperm(len(rows.x), generator=torch_stream(seed, "blocks"))
+    blocks, taken = [rows.at(order[: 2 * _NEIGHBOURHOOD_ROWS])], torch.zeros(len(x), dtype=torch.bool)
+    taken[order[: 2 * _NEIGHBOURHOOD_ROWS]] = True
+    for centre in order[: min(_NEIGHBOURHOODS, len(x) // _NEIGHBOURHOOD_ROWS - 2)]:
+        distances = (x - x[centre]).square().sum(1).masked_fill(taken, math.inf)
+        taken[near := distances.topk(_NEIGHBOURHOOD_ROWS, largest=False).indices] = True
+        blocks.append(rows.at(near))
+    return blocks
+
+
+def fit_local(model: LocalGP, data: Data, seed: int, start: Belief | None) -> LocalBelief:
+    rows, threshold = rows_of(model, data), data.scaling.target_variance(model.threshold) or 0.0
+    if model.neighbours is None:
+        require_affordable(len(rows.x), data.device)
+    with searching(model, data, rows, seed) as search:
+        prior, noise = search.frozen(tuned(search, tuning_blocks(rows, seed), seed, start))
+    return LocalBelief(prior, noise, *rows, model.neighbours, threshold, device=data.device)
+
+
+def fit_features(model: RandomFeatureGP, data: Data, seed: int, start: Belief | None) -> WeightedBelief:
+    rows = rows_of(model, data)
+    with searching(model, data, rows, seed) as search:
+        prior, noise = search.frozen(tuned(search, [sample_of(rows, _TUNING_ROWS, seed)], seed, start))
+    if not (terms := expanded(moments := prior.on(data.device))):
         raise InputError(
-            "the covariance is singular at every start; give a larger noise_variance, or let it be learned"
+            "RandomFeatureGP needs a kernel that is a short sum of products of stationary and linear ones; use SparseGP"
         )
-    if not best.finished:
-        warn("do not trust this Gaussian process: the search for its hyperparameters did not settle")
-    return best.point
+    features = random_features(moments, terms, rows.x.shape[1], -(-model.features // 2), torch_stream(seed, "features"))
+    sums = Sums.empty(2 * len(features.amplitudes))
+    belief = FeatureBelief(prior, noise, sums, features, rows.x[:8].clone(), device=data.device)
+    return with_best_noise(belief.seeing(rows), search)
 
 
-def _fit_fused(model: GaussianProcess, data: Data, start: Belief | None) -> ProcessBelief:
-    x, y = data.x, data.y[:, 0]
-    evidence, priors = FusedEvidence(x.numpy(), y.numpy()), Hyperpriors.for_data(x, y)
-    # The search moves in units of each hyperprior's sd from its centre, so it is the same whatever the data's units.
-    centres = np.concatenate([np.atleast_1d(centre.numpy()) for centre, _ in priors])
-    sds = np.concatenate([np.full(centre.numel(), sd) for centre, sd in priors])
-    low, high = np.full(len(sds), -_REACH, float), np.full(len(sds), _REACH, float)
-    given, floor = data.scaling.target_variance(model.noise_variance), math.exp(centres[-3]) * LEAST_NOISE
-    low[-2] = (math.log(floor if given is None else max(given, floor * 1e-4)) - centres[-2]) / sds[-2]
-    high[-2] = high[-2] if given is None else low[-2]
+def with_best_noise(belief: WeightedBelief, search: Search) -> WeightedBelief:
+    """Where the noise is learned, set it by the evidence of all rows, so that it takes up what the basis cannot fit."""
+    if search.given is not None:
+        return belief
+    sums, hyper = belief.sums, search.noise
+    values, vectors = (part.numpy() for part in torch.linalg.eigh(sums.outer))
+    values, along = values.clip(0), np.square(sums.inner.numpy() @ vectors)
+    centre, pull = hyper.centre[0] - math.log(belief.noise), search.model.hyperpriors / hyper.sd**2
 
-    def loss(point: np.ndarray, gradient: bool = True) -> tuple[float, np.ndarray]:
-        value, slope = evidence(centres + sds * point, gradient=gradient)
-        return 0.5 * point @ point - value, point - sds * slope
+    def loss(log: np.ndarray) -> tuple[float, np.ndarray]:
+        totals = values + np.exp(log)
+        left = (sums.misfit - (along / totals).sum()) * np.exp(-log)
+        value = left + (sums.rows - len(values)) * log + np.log(totals).sum() + pull * (log - centre) ** 2
+        slope = (along / totals**2).sum() - left + sums.rows - (values / totals).sum() + 2 * pull * (log - centre)
+        return value[0] / 2, slope / 2
 
-    starts = [
-        np.array([*[length] * x.shape[1], 0, noise, 0]) for length in (0.5, -0.3, -1.2, -2) for noise in (0.4, -1)
-    ]
-    restarts = 3 if len(x) <= _RESTARTS_UP_TO else 1
-    if isinstance(start, ProcessBelief) and isinstance(prior := start.prior, MaternPrior):
-        logs = np.log([*prior.lengthscale.tolist(), prior.signal_variance, max(start.noise, floor)])
-        starts, restarts = [*starts, (np.append(logs, prior.constant) - centres) / sds], min(restarts, 2)
-    starts = list(np.unique(np.clip(starts, low, high), axis=0))
-    starts.sort(key=lambda point: np.nan_to_num(loss(point, False)[0], nan=np.inf))
-    bounds = list(zip(low, high, strict=True))
-    searches = [minimise(loss, at, bounds, tolerance=1e-7, description=_DESCRIPTION) for at in starts[:restarts]]
-    rough = min(searches, key=lambda search: search.value).point
-    best = centres + sds * _checked(minimise(loss, rough, bounds, tolerance=1e-12, description=_DESCRIPTION))
-    fitted = MaternPrior(torch.from_numpy(np.exp(best[:-3])), math.exp(best[-3]), float(best[-1]))
-    return ProcessBelief(fitted, math.exp(best[-2]) if given is None else given, x, y)
-
-
-def module_evidence(module: Any) -> Tensor:
-    """The log marginal likelihood of a GPyTorch module by dense Cholesky: the plain twin of the fused evidence."""
-    x, y = module.train_inputs[0], module.train_targets
-    factor, _ = jittered_cholesky(module.covar_module(x).to_dense(), module.likelihood.noise)
-    return torch.distributions.MultivariateNormal(module.mean_module(x), scale_tril=factor).log_prob(y)
-
-
-def _fit_module(model: GaussianProcess, data: Data) -> ProcessBelief:
-    module = model._module(data.scaling, data.x, data.y[:, 0]).train()
-    try:
-        module.covar_module(data.x[:2]).to_dense(), module.mean_module(data.x[:2])
-    except (RuntimeError, IndexError) as error:
-        raise InputError(
-            f"the kernel or the mean does not fit x, which has {data.x.shape[1]} columns: {error}"
-        ) from error
-    if free := [parameter for parameter in module.parameters() if parameter.requires_grad]:
-
-        def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-            torch.nn.utils.vector_to_parameters(torch.tensor(point), free)
-            try:
-                value = -module_evidence(module) - module.log_hyperprior()
-            except ValueError:
-                return math.nan, point
-            slopes = torch.autograd.grad(value, free, materialize_grads=True)
-            return value.item(), torch.cat([slope.reshape(-1) for slope in slopes]).numpy()
-
-        initial = torch.nn.utils.parameters_to_vector(free).detach().numpy()
-        best = _checked(minimise(loss, initial, tolerance=1e-12, description=_DESCRIPTION))
-        torch.nn.utils.vector_to_parameters(torch.tensor(best), free)
-    values = {name: dict(module.get_submodule(name).state_dict()) for name in ("covar_module", "mean_module")}
-    prior = ModulePrior(model, data.x.shape[1], values)
-    return ProcessBelief(prior, module.likelihood.noise.item(), data.x, data.y[:, 0])
+    factor = math.exp(minimise(loss, np.zeros(1), [(math.log(search.floor / belief.noise), 30.0)]).point[0])
+    return replace(belief, noise=belief.noise * factor, sums=sums.rescaled(factor))

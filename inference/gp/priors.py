@@ -1,117 +1,118 @@
-"""A Gaussian process's mean and kernel at fitted hyperparameters: the default in plain torch, any other in GPyTorch."""
+"""Fitted hyperparameters as they are stored: for dubio's kernels, and for models with a part from GPyTorch."""
 
-import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dubio.core.isolation import exact_gpytorch, isolated
-from dubio.core.randomness import normal
+from dubio.core.isolation import isolated
 from dubio.core.records import Record
-from dubio.core.scaling import Scaling
-from dubio.models.gaussian_process import GaussianProcess, matern
+from dubio.core.scaling import Scaling, Units
+from dubio.inference.gp.moments import Moments
+from dubio.models.gp.builder import Builder
+from dubio.models.gp.form import Form
+from dubio.models.gp.process import Process
+from dubio.models.kernels import Kernel, Matern
 
-_FREQUENCIES = 512
-_DRAWS_PER_BASIS = 64  # further draws get fresh frequencies, so that the error of one basis averages out
+
+class Prior(Record, ABC):
+    @abstractmethod
+    def on(self, device: torch.device) -> Moments: ...
+
+    @abstractmethod
+    def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]: ...
+
+
+def _layout(kernel: Kernel, scaling: Scaling) -> Builder:
+    """The expression and the names do not depend on the data."""
+    return kernel._laid_out(scaling, Units.identity(len(scaling.x.scale)), 0.0)
+
+
+def _in_user_units(kernel: Kernel, scaling: Scaling, values: dict[str, Tensor]) -> dict[str, Tensor]:
+    found = {}
+    for hyper in _layout(kernel, scaling).hypers:
+        if hyper.offset is not None:
+            by_column = hyper.name.endswith(("lengthscale", "period"))
+            found[hyper.name] = (
+                (values[hyper.name] + torch.from_numpy(hyper.offset)).exp().squeeze(() if by_column else 0)
+            )
+    return found
 
 
 @dataclass(frozen=True, eq=False)
-class MaternPrior(Record, kind="matern_prior"):
-    lengthscale: Tensor  # [D]
-    signal_variance: float
+class KernelPrior(Prior, kind="kernel_prior"):
+    """One of dubio's kernels with its `values` by name, most of them logarithms; and a constant mean."""
+
+    kernel: Kernel
+    inputs: int
+    values: dict[str, Tensor]
     constant: float
 
-    def mean(self, x: Tensor) -> Tensor:
-        return x.new_full(x.shape[:-1], self.constant)
-
-    def variance(self, x: Tensor) -> Tensor:
-        return x.new_full(x.shape[:-1], self.signal_variance)
-
-    def covariance(self, a: Tensor, b: Tensor) -> Tensor:
-        return matern(a, b, self.lengthscale, self.signal_variance)
-
-    def paths(self, count: int, generator: torch.Generator) -> Callable[[Tensor], Tensor]:
-        """Zero-mean prior draws `[S or 1, N, D] -> [S, N]`, from random Fourier features."""
-        bases = [
-            self._basis(min(_DRAWS_PER_BASIS, count - start), generator) for start in range(0, count, _DRAWS_PER_BASIS)
-        ]
-
-        def evaluate(x: Tensor) -> Tensor:
-            values = []
-            blocks = x.split(_DRAWS_PER_BASIS) if len(x) > 1 else [x] * len(bases)
-            for block, (frequencies, sines, cosines) in zip(blocks, bases, strict=True):
-                phases = block @ frequencies
-                values.append(combine(phases.sin(), sines) + combine(phases.cos(), cosines))
-            return torch.cat(values)
-
-        return evaluate
-
-    def _basis(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """The spectrum is Student's t with 5 degrees of freedom: a normal over the root of a chi-square.
-
-        Near the data the posterior variance lies in its far tail, so the tail is oversampled and weighted down.
-        """
-        from scipy.special import gammaincinv
-
-        strata = torch.arange(_FREQUENCIES) + torch.rand(_FREQUENCIES, generator=generator, dtype=torch.float64)
-        power = 1 + 4 / math.sqrt(len(self.lengthscale))
-        strata = strata / _FREQUENCIES
-        chi_square = 2 * torch.from_numpy(gammaincinv(2.5, (strata**power).numpy()))
-        frequencies = normal(generator, len(self.lengthscale), _FREQUENCIES) * (5 / chi_square).sqrt()
-        weights = strata ** (power - 1)
-        amplitudes = (self.signal_variance * weights / weights.sum()).sqrt()
-        sines, cosines = normal(generator, 2, count, _FREQUENCIES) * amplitudes
-        return frequencies / self.lengthscale[:, None], sines, cosines
+    def on(self, device: torch.device) -> Moments:
+        builder = _layout(self.kernel, Scaling.identity(self.inputs))
+        values = torch.cat([self.values[hyper.name] for hyper in builder.hypers]).to(device)
+        return Moments(lambda x: x.new_full(x.shape[:-1], self.constant), Form(tuple(builder.nodes)), values)
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
-        shift, scale = scaling.y.shift[0], scaling.y.scale[0]
-        return {
-            "lengthscale": self.lengthscale * scaling.x.scale,
-            "signal_variance": self.signal_variance * scale**2,
-            "mean": shift + scale * self.constant,
-        }
+        return _in_user_units(self.kernel, scaling, self.values) | {"mean": scaling.y.to_user(self.constant)[0]}  # type: ignore[arg-type]
 
 
-def combine(features: Tensor, weights: Tensor) -> Tensor:
-    """`[S or 1, N, F]` with each draw's weights `[S, F]`, to `[S, N]`."""
-    return weights @ features[0].T if len(features) == 1 else (features @ weights[..., None])[..., 0]
+class _StoredMatern(Record, kind="matern_prior"):
+    """Files hold the default kernel in this form too."""
+
+    @classmethod
+    def _restore(cls, state: dict[str, Any]) -> KernelPrior:
+        lengthscale = state["lengthscale"]
+        variance = lengthscale.new_tensor([state["signal_variance"]])
+        values = {"lengthscale": lengthscale.log(), "signal_variance": variance.log()}
+        return KernelPrior(Matern(), len(lengthscale), values, state["constant"])
+
+
+def module_moments(module: Any, translation: Any, learning: bool = False) -> Moments:
+    if translation is None:
+        return Moments(module.mean_module, None, torch.zeros(0), module.covar_module)
+    return Moments(module.mean_module, translation.form, translation.values(), learning=learning)
 
 
 @dataclass(frozen=True, eq=False)
-class ModulePrior(Record, kind="module_prior"):
+class ModulePrior(Prior, kind="module_prior"):
     """The model's own kernel or mean, with the fitted `values` of their parameters."""
 
-    model: GaussianProcess
+    model: Process
     inputs: int
     values: dict[str, dict[str, Tensor]]
 
-    @cached_property
     def _module(self) -> Any:
+        from dubio.models.gp.module import ExactModule
+
         with isolated():
-            module = self.model._module(Scaling.identity(self.inputs), torch.zeros(1, self.inputs), torch.zeros(1))
+            module = ExactModule(self.model, Scaling.identity(self.inputs), torch.zeros(1, self.inputs), torch.zeros(1))
         for name, values in self.values.items():
-            module.get_submodule(name).load_state_dict(values)
+            # Priors that were added for sampling are no part of the fitted function.
+            module.get_submodule(name).load_state_dict(
+                {k: v for k, v in values.items() if k in module.get_submodule(name).state_dict()}
+            )
         return module.requires_grad_(False).eval()
 
-    def mean(self, x: Tensor) -> Tensor:
-        return self._module.mean_module(x)
+    def on(self, device: torch.device) -> Moments:
+        from dubio.models.gp.translation import translated
 
-    def variance(self, x: Tensor) -> Tensor:
-        with exact_gpytorch():
-            return self._module.covar_module(x, diag=True)
-
-    def covariance(self, a: Tensor, b: Tensor) -> Tensor:
-        with exact_gpytorch():
-            return self._module.covar_module(a, b.expand(*a.shape[:-2], -1, -1)).to_dense()
+        module = self._module().to(device)
+        return module_moments(module, translated(module.covar_module, self.inputs))
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
-        """Under GPyTorch's names, and in the units that the kernel acts in."""
-        return {
+        """GPyTorch's parts report under its names, and in the units that they act in."""
+        module, own = self._module(), "kernel" not in self.model._modules() and self.model.kernel is not None
+        found = {
             name.replace("raw_", ""): (constraint.transform(raw) if constraint else raw).detach()
-            for name, raw, constraint in self._module.named_parameters_and_constraints()
-            if not name.startswith("likelihood")
+            for name, raw, constraint in module.named_parameters_and_constraints()
+            if not name.startswith(("likelihood", "covar_module") if own else "likelihood")
         }
+        if own:
+            values = {
+                name: getattr(module.covar_module, key).detach() for name, key in module.covar_module.names.items()
+            }
+            return _in_user_units(self.model._own_kernel(), scaling, values) | found
+        return found

@@ -6,6 +6,7 @@ Either way the call maps `[point, rows]` to `[log density, gradient]`, so each s
 import ctypes
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -31,17 +32,37 @@ class Miscompiled(Exception):
     """The compiled density differed from the eager one where the method ended up; the run must be repeated."""
 
 
-class Target:
+class CalledBack(ABC):
+    """A Python function from `inputs` numbers to `outputs`, which native loops call through a pointer."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        self._inputs, self.outputs = inputs, outputs
+        self.stop = np.zeros(1, np.int64)  # native loops return once it is set
+        self.failure: BaseException | None = None
+        self._callback = _CALLBACK(self._called_back)
+
+    @abstractmethod
+    def __call__(self, inputs: np.ndarray) -> np.ndarray: ...
+
+    def handle(self) -> Handle:
+        return ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0, 0
+
+    def _called_back(self, inputs: Any, outputs: Any, *_: Any) -> None:
+        results = np.ctypeslib.as_array(outputs, (self.outputs,))
+        try:
+            results[:] = self(np.ctypeslib.as_array(inputs, (self._inputs,)))
+        except BaseException as error:  # an exception cannot cross native code
+            results[:], self.stop[0], self.failure = np.nan, 1, self.failure or error
+
+
+class Target(CalledBack):
     def __init__(self, density: Density, rng: np.random.Generator, *, compile: bool, gradients: bool = True) -> None:
         self.density, self.size, self.gradients = density, density.size, gradients
         self.batch = density.batching.size if density.batching else 0
-        self.outputs = 1 + self.size if gradients else 1
-        self.stop = np.zeros(1, np.int64)  # native loops return once it is set
-        self.failure: BaseException | None = None
+        super().__init__(self.size + self.batch, 1 + self.size if gradients else 1)
         self._native: Executable | None = None
         self._native_values: Executable | None = None
         self._rng, self._by_differences = rng, False
-        self._callback = _CALLBACK(self._called_back)
         # Chains over discrete sites return to the same few states.
         self._remembered = lru_cache(maxsize=2**14 if density.raw else 0)(lambda key: self._eager(np.frombuffer(key)))
         began = time.perf_counter()
@@ -65,9 +86,7 @@ class Target:
         return self._native.cost if self._native else 10**7
 
     def handle(self) -> Handle:
-        return (
-            self._native.handle() if self._native else (ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0, 0)
-        )
+        return self._native.handle() if self._native else super().handle()
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """`[log density, gradient]` at one vector of inputs."""
@@ -171,13 +190,6 @@ class Target:
     def _eager_values(self, point: np.ndarray) -> Tensor:
         values = self.density.values(torch.tensor(point))
         return torch.cat([values[name].double().reshape(-1) for name in self.density.recorded])
-
-    def _called_back(self, inputs: Any, outputs: Any, *_: Any) -> None:
-        results = np.ctypeslib.as_array(outputs, (self.outputs,))
-        try:
-            results[:] = self(np.ctypeslib.as_array(inputs, (self.size + self.batch,)))
-        except BaseException as error:  # an exception cannot cross native code
-            results[:], self.stop[0], self.failure = np.nan, 1, self.failure or error
 
     def _check_eager(self) -> None:
         inputs = np.concatenate([self.start(self._rng), self._random_rows(self._rng)])

@@ -11,8 +11,6 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
 import dubio
-from dubio.inference.gp.evidence import FusedEvidence
-from dubio.inference.gp.fitting import module_evidence
 from dubio.models import GaussianProcess, LinearRegression
 from tests.checks import check_close, double, python
 
@@ -39,23 +37,6 @@ def check_equals_dense_algebra(posterior, x, y):
     check_close(posterior.predict(new).mean, expected + mean, 1e-7)
     check_close(posterior.predict(new).epistemic_variance, sd**2, 1e-6)
     check_close(posterior.log_evidence, twin.log_marginal_likelihood_value_, 1e-8)
-
-
-@pytest.mark.parametrize(("rows", "inputs"), [(1, 1), (7, 3), (130, 8)])
-def test_the_fused_evidence_and_gradient_equal_gpytorchs(rows, inputs):
-    x, y = data(rows, inputs)
-    x[-1] = x[0]
-    module = GaussianProcess().module(x, y)
-    matern, scale = module.covar_module.base_kernel, module.covar_module
-    matern.lengthscale = matern.lengthscale * torch.linspace(0.01, 2, inputs)
-    raw = [matern.raw_lengthscale, scale.raw_outputscale, module.likelihood.raw_noise, module.mean_module.raw_constant]
-    expected = module_evidence(module)
-    slopes = torch.cat([slope.flatten() for slope in torch.autograd.grad(expected, raw)])
-    slopes[-2] *= module.likelihood.noise.item() / raw[2].exp().item()
-    values = [matern.lengthscale.log(), scale.outputscale.log(), module.likelihood.noise.log(), raw[3]]
-    value, gradient = FusedEvidence(x, y)(torch.cat([v.flatten() for v in values]).detach().numpy())
-    check_close(value, expected.item())
-    check_close(gradient, slopes, 1e-6, 1e-8)
 
 
 def test_the_fit_is_a_maximum_of_gpytorchs_own_objective():

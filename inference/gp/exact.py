@@ -1,0 +1,111 @@
+"""The exact posterior of a Gaussian process at fixed hyperparameters."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dubio.core.devices import CPU
+from dubio.core.errors import InputError, warn
+from dubio.core.randomness import normal
+from dubio.core.scaling import Scaling
+from dubio.inference.gp.latent import GaussianBelief, Paths, Projection
+from dubio.inference.gp.moments import jittered_cholesky, whitened
+from dubio.inference.gp.spectra import combine, prior_paths
+
+MAX_ROWS = 15_000
+_BYTES_PER_ENTRY = 32  # a covariance, its factor, its inverse and LAPACK's copy
+
+
+def require_affordable(rows: int, device: torch.device = CPU) -> None:
+    limit = MAX_ROWS if device == CPU else math.isqrt(torch.cuda.mem_get_info(device)[1] // (_BYTES_PER_ENTRY + 8))
+    if rows > limit:
+        raise InputError(
+            f"an exact Gaussian process on {rows:,} rows needs about {_BYTES_PER_ENTRY * rows**2 / 2**30:,.0f} GiB; "
+            f"the limit is {limit:,} rows. Use models.SparseGP, or keep only some rows with subset="
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
+    """Its factor is recomputed on loading, which keeps a saved file as small as the data."""
+
+    x: Tensor
+    y: Tensor  # [N]
+    row_noise: Tensor | None = None
+    region: Tensor | None = None  # where a prior, which has no rows, is expected to be used
+
+    def _landmarks(self) -> Tensor:
+        return self.x if len(self.x) or self.region is None else self.region
+
+    def _row_noise(self) -> Tensor:
+        return torch.full_like(self.y, self.noise) if self.row_noise is None else self.row_noise
+
+    @cached_property
+    def _solved(self) -> tuple[Tensor, Tensor, float]:
+        """On the device, the Cholesky factor and `K^-1 (y - mean)`; and the jitter that was added to the noise."""
+        x = self.x.to(self.device)
+        factor, jitter = jittered_cholesky(self.moments.gram(x), self._row_noise().to(self.device))
+        if jitter > 1e-9 * float(self.moments.variance(x).mean()):
+            warn(f"the covariance was singular, so {jitter:.1e} was added to the scaled noise variance")
+        half = whitened(factor, (self.y.to(self.device) - self.moments.mean(x))[:, None])
+        return factor, torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0], jitter
+
+    def _noise(self) -> float:
+        return super()._noise() + self._solved[2]
+
+    def _project(self, x: Tensor) -> Projection:
+        factor, solution, _ = self._solved
+        cross = self.moments.covariance(x, self.x.to(self.device))
+        root = whitened(factor, cross.flatten(0, -2).T).T.reshape(cross.shape)
+        return Projection(self.moments.mean(x) + cross @ solution, root, root[..., :0])
+
+    def _paths(self, count: int, generator: torch.Generator) -> Paths | None:
+        """Matheron's rule: a prior draw, corrected by the regression of its own error at the data."""
+        (factor, solution, jitter), moments = self._solved, self._on_cpu
+        if (paths := prior_paths(moments, self.x.shape[1], count, generator)) is None:
+            return None
+        simulated = paths(self.x[None]) + (self._row_noise() + jitter).sqrt() * normal(generator, count, len(self.x))
+        weights = (solution - torch.cholesky_solve(simulated.T.to(self.device), factor).T).cpu()
+        return lambda x: moments.mean(x) + paths(x) + combine(moments.covariance(x, self.x), weights)
+
+    def condition(self, x: Tensor, y: Tensor, noise: Tensor | None = None) -> "ExactBelief":
+        require_affordable(len(self.x) + len(x), self.device)
+        row_noise = joined_noise(self.noise, self.row_noise, len(self.x), noise, len(x))
+        return replace(self, x=torch.cat([self.x, x]), y=torch.cat([self.y, y[:, 0]]), row_noise=row_noise)
+
+    def log_evidence(self) -> tuple[float, int]:
+        factor, solution, _ = self._solved
+        fit = (self.y - self._on_cpu.mean(self.x)) @ solution.cpu() + len(self.y) * math.log(2 * math.pi)
+        return float(-0.5 * fit) - float(factor.diagonal().log().sum()), len(self.y)
+
+    def leave_one_out(self) -> tuple[Tensor, Tensor]:
+        """The mean `[N]` and variance `[N]`, noise included, of each row's target given all the others."""
+        return self.held_out(None)
+
+    def held_out(self, folds: list[Tensor] | None) -> tuple[Tensor, Tensor]:
+        """The same given the rows outside each row's fold."""
+        factor, solution, _ = self._solved
+        inverse = torch.cholesky_inverse(factor)
+        errors, variances = solution / inverse.diagonal(), 1 / inverse.diagonal()
+        for fold in folds or ():
+            covariance = torch.cholesky_inverse(jittered_cholesky(inverse[fold[:, None], fold], 0.0)[0])
+            errors[fold], variances[fold] = covariance @ solution[fold], covariance.diagonal()
+        return self.y - errors.cpu(), variances.cpu()
+
+    def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
+        return super().hyperparameters(scaling) | {
+            "noise_variance": (self.noise + self._solved[2]) * scaling.y.scale[0] ** 2
+        }
+
+
+def joined_noise(usual: float, old: Tensor | None, rows: int, new: Tensor | None, more: int) -> Tensor | None:
+    """Each row's noise after `more` rows are added. Those whose noise is not given have the `usual` one."""
+    if old is None and new is None:
+        return None
+    parts = ((old, rows), (new, more))
+    return torch.cat(
+        [torch.full((size,), usual, dtype=torch.float64) if part is None else part for part, size in parts]
+    )

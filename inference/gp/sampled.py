@@ -1,0 +1,122 @@
+"""Hyperparameters sampled by NUTS, with the function integrated out: a mixture of exact posteriors."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.core.errors import InputError, warn
+from dubio.core.predictive import GaussianMixture
+from dubio.core.protocols import Belief, Data, Functions
+from dubio.core.randomness import balanced_choice, numpy_stream
+from dubio.core.scaling import Scaling
+from dubio.inference.gp.exact import ExactBelief
+from dubio.inference.gp.fitting import kept_rows
+from dubio.inference.gp.priors import Prior
+from dubio.inference.gp.search import Objective
+from dubio.inference.gp.tuning import searching, tuned
+from dubio.inference.pairs import fits
+from dubio.inference.programs.target import CalledBack
+from dubio.inference.programs.threads import in_threads
+from dubio.inference.samplers.nuts import NUTS
+from dubio.inference.trace import Trace
+from dubio.inference.trust import chain_problems
+from dubio.models import GaussianProcess
+
+_COMPONENTS = 100
+_KEPT_ENTRIES = 2**27  # of all the components' factors together; past this they are recomputed at each use
+
+
+@dataclass(frozen=True, eq=False)
+class SampledBelief(Belief, kind="sampled_process_belief"):
+    """An equal mixture of `first` and of the same data under each of the other `priors` and `noises`."""
+
+    first: ExactBelief
+    priors: tuple[Prior, ...]
+    noises: tuple[float, ...]
+
+    def _rebuilt(self, position: int) -> ExactBelief:
+        return replace(self.first, prior=self.priors[position], noise=self.noises[position])
+
+    @cached_property
+    def _kept(self) -> list[ExactBelief]:
+        return [self._rebuilt(position) for position in range(len(self.priors))][
+            : _KEPT_ENTRIES // len(self.first.x) ** 2
+        ]
+
+    def _component(self, position: int) -> ExactBelief:
+        return self._kept[position] if position < len(self._kept) else self._rebuilt(position)
+
+    def predict(self, x: Tensor) -> GaussianMixture:
+        parts = [self._component(position).predict(x) for position in range(len(self.priors))]
+        fields = ("mean", "epistemic_variance", "aleatoric_variance")
+        return GaussianMixture(*(torch.stack([getattr(part, name) for part in parts]) for name in fields))
+
+    def draw(self, count: int, generator: torch.Generator) -> Functions:
+        chosen = balanced_choice(generator, len(self.priors), count)
+        groups = {position: (chosen == position).nonzero()[:, 0] for position in chosen.unique().tolist()}
+        paths = [self._component(position).paths(len(group), generator) for position, group in groups.items()]
+        order, noise = torch.cat([*groups.values()]).argsort(), torch.tensor(self.noises, dtype=torch.float64)[chosen]
+
+        def evaluate(x: Tensor) -> tuple[Tensor, Tensor]:
+            values = [own(x[group] if len(x) > 1 else x) for own, group in zip(paths, groups.values(), strict=True)]
+            return torch.cat(values)[order, :, None], noise.clamp_min(1e-16)[:, None, None]
+
+        return evaluate
+
+    def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
+        """Each component's values, along a first axis."""
+        each = [prior.hyperparameters(scaling) for prior in self.priors]
+        noise = torch.tensor(self.noises, dtype=torch.float64) * scaling.y.scale[0] ** 2
+        return {name: torch.stack([values[name] for values in each]) for name in each[0]} | {"noise_variance": noise}
+
+
+class _Evidence(CalledBack):
+    """The density of the hyperparameters, for the native sampler."""
+
+    compiled, cost = False, 10**7
+
+    def __init__(self, objective: Objective, size: int) -> None:
+        super().__init__(size, 1 + size)
+        self._objective, self.size = objective, size
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"), torch.enable_grad():
+            value, gradient = self._objective(inputs)
+        return np.concatenate([[value], gradient])
+
+
+@fits(NUTS, GaussianProcess)
+def sample_hyperparameters(method: NUTS, model: GaussianProcess, data: Data, seed: int, start: Belief | None) -> Belief:
+    if method.engine == "pyro" or not model.hyperpriors:
+        advice = "use dubio.sample on model.program" if model.hyperpriors else "the posterior would be improper"
+        raise InputError(f'NUTS fits a GaussianProcess only with engine="dubio" and hyperpriors=True; {advice}')
+    rows = kept_rows(model, data, seed)
+    with searching(model, data, rows, seed) as search:
+        mode = tuned(search, [rows], seed)
+        belief = ExactBelief(*search.frozen(mode), *rows, device=data.device)
+        if not len(mode):
+            return belief
+        search.for_sampling()
+        target: Any = _Evidence(search.objective([rows]), len(mode))
+
+        def run(number: int, counter: np.ndarray) -> Any:
+            rng = numpy_stream(seed, "chain", number)
+            nearby = mode + 0.3 * rng.standard_normal(len(mode))
+            return method._chain(target, nearby if np.isfinite(target(nearby)).all() else mode, rng, counter)
+
+        chains = in_threads(target, method.chains, method.warmup + method.draws, "NUTS", run)
+        points, names = np.stack([chain.points for chain in chains]), np.array(search.names())
+        sites = {str(name): torch.from_numpy(points[..., names == name]).squeeze(-1) for name in dict.fromkeys(names)}
+        statistics = {
+            key: torch.tensor(np.stack([chain.statistics[key] for chain in chains])) for key in chains[0].statistics
+        }
+        if problems := chain_problems(Trace(sites, tuple(sites), statistics)):
+            warn("do not trust this NUTS fit: " + ". Also, ".join(problems) + ".")
+        flat = points.reshape(-1, len(mode))
+        thinned = flat[np.linspace(0, len(flat) - 1, min(len(flat), _COMPONENTS)).round().astype(int)]
+        priors, noises = zip(*map(search.frozen, thinned), strict=True)
+    return SampledBelief(belief, priors, noises)

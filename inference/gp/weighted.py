@@ -1,0 +1,186 @@
+"""Posteriors that are linear regressions on M basis functions: those of inducing points, or random features.
+
+The weights have a standard normal prior. The rows enter only through sums, so memory does not grow with them.
+"""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from dubio.core.errors import InputError
+from dubio.core.progress import progress
+from dubio.core.randomness import normal
+from dubio.core.records import Record
+from dubio.core.scaling import Scaling
+from dubio.inference.gp.evidence import Rows
+from dubio.inference.gp.latent import GaussianBelief, Paths, Projection
+from dubio.inference.gp.moments import Moments, block_rows, jittered_cholesky, whitened
+from dubio.inference.gp.spectra import Features, combine, prior_paths
+
+_JITTERS = (1e-10, 1e-8, 1e-6)  # of the prior variance at each inducing point
+LEAST = 1e-10  # of the prior variance: sums weighted by the inverse of a smaller noise would have no digits left
+
+
+@dataclass(frozen=True, eq=False)
+class Sums(Record, kind="weighted_sums"):
+    """For a basis A `[M, N]`, residuals r and noise D: `A D^-1 A^T`, `A D^-1 r`, and the evidence's other terms."""
+
+    outer: Tensor
+    inner: Tensor
+    misfit: float  # r^T D^-1 r, and for the variational bound the variance that the basis misses, over D
+    log_noise: float
+    rows: int
+
+    @classmethod
+    def empty(cls, size: int) -> "Sums":
+        return cls(torch.zeros(size, size, dtype=torch.float64), torch.zeros(size, dtype=torch.float64), 0.0, 0.0, 0)
+
+    def plus(self, basis: Tensor, residual: Tensor, noise: Tensor, missed: Tensor | float) -> "Sums":
+        weighted, noise = basis / noise, noise.expand(len(residual))
+        return Sums(
+            self.outer + gram_of(weighted, basis).cpu(),
+            self.inner + (weighted @ residual).cpu(),
+            self.misfit + float(((residual.square() + missed) / noise).sum()),
+            self.log_noise + float(noise.log().sum()),
+            self.rows + len(residual),
+        )
+
+    def solved(self) -> tuple[Tensor, Tensor, float]:
+        """The factor of the weights' precision, their mean, and the evidence or its bound."""
+        factor, _ = jittered_cholesky(self.outer.clone(), 1.0)
+        mean = torch.cholesky_solve(self.inner[:, None], factor)[:, 0]
+        rest = self.misfit - float(self.inner @ mean) + self.log_noise + self.rows * math.log(2 * math.pi)
+        return factor, mean, -0.5 * rest - float(factor.diagonal().log().sum())
+
+    def rescaled(self, noise: float) -> "Sums":
+        """The same rows with their noise variances multiplied by `noise`."""
+        log_noise = self.log_noise + self.rows * math.log(noise)
+        return Sums(self.outer / noise, self.inner / noise, self.misfit / noise, log_noise, self.rows)
+
+
+def gram_of(weighted: Tensor, basis: Tensor) -> Tensor:
+    """`weighted @ basis.T`, which is symmetric, so that a quarter of it need not be computed."""
+    half = len(basis) // 2
+    lower, corner = weighted[half:] @ basis.T, weighted[:half] @ basis[:half].T
+    return torch.cat([torch.cat([corner, lower[:, :half].T], 1), lower])
+
+
+def inducing_factor(moments: Moments, points: Tensor) -> Tensor:
+    covariance = moments.covariance(points, points)
+    for jitter in _JITTERS:
+        factor, failed = torch.linalg.cholesky_ex(covariance + (jitter * covariance.diagonal() + 1e-300).diag())
+        if not failed:
+            return factor
+    raise InputError("the kernel's covariance is not positive definite on the inducing points, even with jitter")
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedBelief(GaussianBelief):
+    sums: Sums
+
+    @abstractmethod
+    def _basis(self, x: Tensor) -> Tensor:
+        """`[M, N]` at `x` `[N, D]`, on the device."""
+
+    def _noise_and_missed(self, x: Tensor, basis: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | float]:
+        return noise, 0.0
+
+    @cached_property
+    def _solved(self) -> tuple[Tensor, Tensor, float]:
+        factor, mean, evidence = self.sums.solved()
+        return factor.to(self.device), mean.to(self.device), evidence
+
+    def _project(self, x: Tensor) -> Projection:
+        (factor, weights, _), basis = self._solved, self._basis(x.flatten(0, -2))
+        removed, added = (part.T.unflatten(0, x.shape[:-1]) for part in (basis, whitened(factor, basis)))
+        return Projection(self.moments.mean(x) + removed @ weights, removed, added)
+
+    def _weights(self, count: int, generator: torch.Generator) -> Tensor:
+        factor, mean, _ = self._solved
+        noise = normal(generator, len(mean), count).to(self.device)
+        return (mean + torch.linalg.solve_triangular(factor.T, noise, upper=True).T).cpu()
+
+    def seeing(self, rows: Rows) -> Self:
+        sums, size = self.sums, block_rows(2 * len(self.sums.inner))
+        with torch.no_grad(), progress("summing over the rows", len(rows.x), "row") as bar:
+            for begin in range(0, len(rows.x), size):
+                x, y, known = rows.at(slice(begin, begin + size)).to(self.device)
+                basis, noise = self._basis(x), (x.new_tensor(self.noise) if known is None else known)
+                noise = noise.clamp_min(LEAST * self.moments.variance(x))
+                sums = sums.plus(basis, y - self.moments.mean(x), *self._noise_and_missed(x, basis, noise))
+                bar.update(len(x))
+        return replace(self, sums=sums)
+
+    def condition(self, x: Tensor, y: Tensor, noise: Tensor | None = None) -> Self:
+        return self.seeing(Rows(x, y[:, 0], noise))
+
+    def log_evidence(self) -> tuple[float, int]:
+        return self._solved[2], self.sums.rows
+
+
+@dataclass(frozen=True, eq=False)
+class SparseBelief(WeightedBelief, kind="sparse_process_belief"):
+    """The weights are the whitened values at `points`. With `fitc`, the variance that they miss counts as noise."""
+
+    points: Tensor
+    fitc: bool = False
+
+    def _landmarks(self) -> Tensor:
+        return self.points
+
+    @cached_property
+    def _factor(self) -> Tensor:
+        return inducing_factor(self.moments, self.points.to(self.device))
+
+    def _basis(self, x: Tensor) -> Tensor:
+        return whitened(self._factor, self.moments.covariance(x, self.points.to(self.device)).T)
+
+    def _noise_and_missed(self, x: Tensor, basis: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | float]:
+        missed = (self.moments.variance(x) - basis.square().sum(0)).clamp_min(0)
+        return (noise + missed, 0.0) if self.fitc else (noise, missed)
+
+    def _paths(self, count: int, generator: torch.Generator) -> Paths | None:
+        """A prior draw, corrected to pass through a draw of the values at the inducing points."""
+        moments, factor = self._on_cpu, self._factor.cpu()
+        if (paths := prior_paths(moments, self.points.shape[1], count, generator)) is None:
+            return None
+        added = (factor.square().sum(1) - moments.variance(self.points)).clamp_min(0)
+        jitter = added.sqrt() * normal(generator, count, len(self.points))
+        gap = self._weights(count, generator).T - whitened(factor, (paths(self.points[None]) + jitter).T)
+        weights = torch.linalg.solve_triangular(factor.T, gap, upper=True).T
+        return lambda x: moments.mean(x) + paths(x) + combine(moments.covariance(x, self.points), weights)
+
+    def hyperparameters(self, scaling: Scaling) -> dict[str, Any]:
+        return super().hyperparameters(scaling) | {"inducing": scaling.x.to_user(self.points)}
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureBelief(WeightedBelief, kind="random_feature_belief"):
+    features: Features
+    example: Tensor  # a few rows of x
+
+    def _landmarks(self) -> Tensor:
+        return self.example[torch.arange(len(self.sums.inner)) % len(self.example)]
+
+    @cached_property
+    def _features(self) -> Features:
+        return self.features.to(self.device)
+
+    def _basis(self, x: Tensor) -> Tensor:
+        return self._features(x).T
+
+    def _marginals(self, x: Tensor, at: Projection | None = None) -> tuple[Tensor, Tensor]:
+        at = at or self._project(x)
+        return at.mean, at.added.square().sum(-1)
+
+    def _between(self, a: Tensor, b: Tensor, at_a: Projection, at_b: Projection) -> Tensor:
+        return at_a.added @ at_b.added.mT
+
+    def _paths(self, count: int, generator: torch.Generator) -> Paths:
+        weights = self._weights(count, generator)
+        return lambda x: self._on_cpu.mean(x) + combine(self.features(x), weights)

@@ -1,0 +1,1 @@
+"""Gaussian process priors: their settings, and their kernels as expressions and as GPyTorch modules."""

@@ -1,0 +1,174 @@
+"""The Gaussian process as GPyTorch modules."""
+
+import copy
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gpytorch
+import pyro
+import torch
+from gpytorch.constraints import GreaterThan
+from torch import Tensor
+
+from dubio.core.scaling import Scaling
+from dubio.models.gp.builder import Builder, Hyper
+from dubio.models.gp.form import Form
+from dubio.models.gp.process import LEAST_NOISE, Process
+
+
+def _above(bound: Tensor | float) -> GreaterThan:
+    """A constraint whose raw parameter is a logarithm. The bound is set afterwards, or it would round to float32."""
+    constraint = GreaterThan(0.0, transform=torch.exp, inv_transform=torch.log).double()
+    constraint.lower_bound.fill_(bound)
+    return constraint
+
+
+def _logarithm(name: str, owner: Any) -> Tensor:
+    return getattr(owner, name).log()
+
+
+def _set_logarithm(name: str, owner: Any, value: Tensor) -> None:
+    setattr(owner, name, value.exp())
+
+
+def _log_normal(owner: Any, name: str, centre: Tensor, sd: float) -> None:
+    """Put a normal prior on a parameter's logarithm."""
+    prior = gpytorch.priors.NormalPrior(centre, torch.full_like(centre, sd))
+    owner.register_prior(f"log_{name}_prior", prior, partial(_logarithm, name), partial(_set_logarithm, name))
+
+
+def _start_log_normal(owner: Any, name: str, hyper: Hyper) -> None:
+    centre = torch.from_numpy(hyper.centre)
+    centre = centre if name == "lengthscale" else centre[0]
+    if math.isfinite(hyper.sd):
+        _log_normal(owner, name, centre, hyper.sd)
+    _set_logarithm(name, owner, centre)
+
+
+def add_weak_priors(kernel: Any, sds: dict[str, float]) -> None:
+    """A log-normal prior around its present value, for each named parameter that is learned and has no prior."""
+    for part in list(kernel.modules()):
+        for name, sd in sds.items():
+            raw = part._parameters.get(f"raw_{name}")
+            if raw is not None and raw.requires_grad and not any(name in prior for prior in part._priors):
+                _log_normal(part, name, getattr(part, name).detach(), sd)
+
+
+def _parameter(name: str, owner: Any) -> Tensor:
+    return getattr(owner, name)
+
+
+def _set_parameter(name: str, owner: Any, value: Tensor) -> None:
+    owner.initialize(**{name: value})
+
+
+class FormKernel(gpytorch.kernels.Kernel):
+    """One of dubio's kernels. Its parameters are the logarithms of its hyperparameters."""
+
+    def __init__(self, builder: Builder) -> None:
+        super().__init__()
+        self.form = Form(tuple(builder.nodes))
+        self.names = {hyper.name: "log_" + hyper.name.replace(".", "_") for hyper in builder.hypers}
+        for hyper, name in zip(builder.hypers, self.names.values(), strict=True):
+            centre = torch.tensor(hyper.centre)
+            self.register_parameter(name, torch.nn.Parameter(centre.clone(), requires_grad=hyper.sd > 0))
+            if 0 < hyper.sd < math.inf:
+                prior = gpytorch.priors.NormalPrior(centre, torch.full_like(centre, hyper.sd))
+                self.register_prior(f"{name}_prior", prior, partial(_parameter, name), partial(_set_parameter, name))
+
+    def values(self) -> Tensor:
+        return torch.cat([getattr(self, name) for name in self.names.values()])
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
+        if diag:
+            return self.form.covariance(self.values(), x1[..., None, :], x2[..., None, :])[..., 0, 0]
+        return self.form.covariance(self.values(), x1, x2)
+
+
+def _kernel(model: Process, builder: Builder) -> Any:
+    if model.kernel is None:
+        lengthscale, variance = builder.hypers
+        columns = len(lengthscale.centre)
+        matern = gpytorch.kernels.MaternKernel(2.5, ard_num_dims=columns, lengthscale_constraint=_above(0.0))
+        kernel = gpytorch.kernels.ScaleKernel(matern, outputscale_constraint=_above(0.0)).double()
+        _start_log_normal(matern, "lengthscale", lengthscale)
+        _start_log_normal(kernel, "outputscale", variance)
+        return kernel
+    if "kernel" not in model._modules():
+        return FormKernel(builder)
+    # Without priors, one row or constant targets would drive the signal variance, and so the intervals, to zero.
+    add_weak_priors(kernel := copy.deepcopy(model.kernel), {"outputscale": 2.0, "lengthscale": 4.0})
+    return kernel
+
+
+def _constant_mean(hyper: Hyper) -> Any:
+    centre = torch.tensor(hyper.centre[0])
+    mean = gpytorch.means.ConstantMean(gpytorch.priors.NormalPrior(centre, centre * 0 + hyper.sd) if hyper.sd else None)
+    mean.double().constant = centre
+    return mean.requires_grad_(hyper.sd > 0)
+
+
+class ExactModule(gpytorch.models.ExactGP):
+    def __init__(self, model: Process, scaling: Scaling, x: Tensor, y: Tensor, row_noise: Tensor | None = None) -> None:
+        (builder, noise, mean), given = model._laid_out(scaling, x, y), model._given_noise(scaling)
+        if row_noise is None:
+            floor = LEAST_NOISE * math.exp(builder.log_variance) if given is None else 0.0
+            likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=_above(floor)).double()
+        else:
+            likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(torch.ones_like(row_noise))
+            likelihood.noise_covar.noise = row_noise  # its constructor would round small variances up
+        super().__init__(x.clone(), y.clone(), likelihood)
+        if given is None:
+            _start_log_normal(likelihood.noise_covar, "noise", noise)
+        elif row_noise is None:
+            likelihood.noise = y.new_tensor(given)
+            likelihood.requires_grad_(False)
+        self.covar_module = _kernel(model, builder)
+        self.mean_module = copy.deepcopy(model.mean) if "mean" in model._modules() else _constant_mean(mean)
+
+    def forward(self, x: Tensor) -> Any:
+        return gpytorch.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+    def sample_prior(self) -> tuple[Tensor, Tensor, Tensor]:
+        """A Pyro site for each hyperparameter that has a prior; then the mean, covariance and noise at the rows."""
+        for name, owner, prior, value, setter in list(self.named_priors()):
+            shape = value(owner).shape
+            drawn = pyro.sample(name.removesuffix("_prior"), prior.expand(shape).to_event(len(shape)))
+            _assign(owner, setter, drawn)
+        x = self.train_inputs[0]
+        return self.mean_module(x), self.covar_module(x).to_dense(), self.likelihood.noise
+
+
+class VariationalModule(gpytorch.models.ApproximateGP):
+    """A classifier's logits: one latent function for two classes, and one for each of more."""
+
+    def __init__(self, exact: ExactModule, points: Tensor, classes: int) -> None:
+        variational, batch = gpytorch.variational, torch.Size([classes] if classes > 2 else [])
+        law = variational.CholeskyVariationalDistribution(len(points), batch_shape=batch)
+        strategy = variational.VariationalStrategy(self, points, law)
+        super().__init__(variational.IndependentMultitaskVariationalStrategy(strategy, classes) if batch else strategy)
+        self.mean_module, self.covar_module = exact.mean_module, exact.covar_module
+
+    forward = ExactModule.forward
+
+
+def sparse_module(exact: ExactModule, points: Tensor, classes: int) -> Any:
+    if classes:
+        return VariationalModule(exact, points, classes).double()
+    exact.covar_module = gpytorch.kernels.InducingPointKernel(exact.covar_module, points, exact.likelihood)
+    return exact
+
+
+def _assign(owner: Any, setter: Callable[[Any, Tensor], None], value: Tensor) -> None:
+    """Set a hyperparameter so that gradients flow to `value`. GPyTorch's setters copy into `.data`, which cuts them."""
+
+    def initialize(**raw: Tensor) -> None:
+        for name, tensor in raw.items():
+            shape = getattr(owner, name).shape
+            owner._parameters.pop(name, None)
+            setattr(owner, name, tensor.expand(shape))
+
+    owner.initialize = initialize
+    setter(owner, value)
