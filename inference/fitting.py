@@ -11,7 +11,7 @@ from torch import Tensor
 from dubio.core.arrays import as_rows, as_targets, column_names, is_series, is_table, require_paired, warn_if_shuffled
 from dubio.core.devices import CPU, checked_device
 from dubio.core.encoding import columns_of, encode
-from dubio.core.errors import InputError, counted, listing
+from dubio.core.errors import InputError, counted, listing, warn
 from dubio.core.extent import Extent
 from dubio.core.posterior import Layout, Part, Posterior
 from dubio.core.protocols import Data, Method, Model
@@ -55,6 +55,8 @@ def laid_out(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, 
     if rows.shape[1] == 0:
         raise InputError("x has no columns")
     target_name = y.name if is_series(y) and isinstance(y.name, str) else None
+    if target_name in (names or ()) and x[target_name].equals(y):
+        warn(f"x holds the target {target_name!r} itself, so predictions will only repeat it; drop it", UserWarning)
     extent = Extent.of(rows) if is_table(x) or is_series(x) else None
     layout = Layout(rows.shape[1], names, column_names(y), targets.ndim == 1, classes, columns, target_name, extent)
     return rows, targets.reshape(len(rows), -1), layout

@@ -68,6 +68,8 @@ def typed(cells: pd.Series, kind: Kind | None, spelling: Spelling, place: Callab
     if cells.dtype.kind == "M" and kind in (None, "date"):
         return pd.to_datetime(cells, utc=True).dt.tz_localize(None).astype("datetime64[us]")
     column = _Column(cells, spelling, place, kind_is_open=kind is None)
+    if kind in (None, "number") and (numbers := column.plain_numbers()) is not None:
+        return column.spread(numbers, np.float64)
     kind = kind or column.likeliest_kind()
     if kind == "text":
         return column.spread([as_label(value) or None for value in column.values], object)
@@ -126,6 +128,14 @@ class _Column:
         # A blank has the code -1.
         column = pd.Series([*results, None], dtype=dtype).iloc[self._codes]
         return column.set_axis(self._cells.index).rename(self._cells.name)
+
+    def plain_numbers(self) -> list[float] | None:
+        """The quick way for the usual column, which Python's `float` reads as `number` does, but for "1_000"."""
+        try:
+            plain = not self._spelling.decimal_comma and "_" not in "".join(self.values)
+            return list(map(float, self.values)) if plain else None
+        except (TypeError, ValueError):
+            return None
 
     def likeliest_kind(self) -> Kind:
         """Each distinct value has one vote, so that one word cannot outvote the numbers by being repeated."""

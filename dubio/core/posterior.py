@@ -18,7 +18,7 @@ from dubio.core.protocols import Belief, Conjugate, Functions, Linear, Method, M
 from dubio.core.randomness import torch_stream
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
-from dubio.core.settings import Count, checked
+from dubio.core.settings import Count, Settings, checked
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +124,7 @@ class Posterior(Record, kind="posterior"):
     method: Method
     _parts: tuple[Part, ...]
     _layout: Layout
+    _recalibrated: tuple[Settings, ...] = ()
 
     def predict(self, x: Any) -> Any:
         """The distribution of a new observation, or of the class, at each row of `x`."""
@@ -208,8 +209,10 @@ class Posterior(Record, kind="posterior"):
 
     def _offering(self, capability: Any, what: str) -> list[tuple[Any, Scaling]]:
         if not all(isinstance(part.belief, capability) for part in self._parts):
-            raise Unavailable(f"{type(self.model).__name__} fitted by {type(self.method).__name__} has no {what}")
+            source = f"{type(self.model).__name__} fitted by {type(self.method).__name__}"
+            raise Unavailable(f"{'a recalibrated posterior' if self._recalibrated else source} has no {what}")
         return [(part.belief, part.scaling) for part in self._parts]
 
     def __repr__(self) -> str:
-        return f"Posterior(model={self.model}, method={self.method}, inputs={self._layout.inputs})"
+        later = "".join(f", recalibrated by {method}" for method in self._recalibrated)
+        return f"Posterior(model={self.model}, method={self.method}, inputs={self._layout.inputs}{later})"

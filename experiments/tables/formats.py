@@ -22,11 +22,7 @@ Grid = list[Sequence[Any]]
 def text_grid(path: Path, needed: Sequence[str], options: ReadOptions) -> Grid:
     text = _decoded(path, options.encoding)
     if options.separator is None:
-        # A title or ragged rows mislead the sniffer, so it sees just the line that mentions the most needed names.
-        lines = [line for line in text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN] if line.strip()] or [""]
-        keys = [loosely(name) for name in needed]
-        mentions = [sum(key in loosely(line) for key in keys) for line in lines]
-        separator = _separator([line for line, count in zip(lines, mentions, strict=True) if count == max(mentions)])
+        separator = _separator(text, needed, options.decimal_comma)
     else:
         separator = "\t" if options.separator in ("tab", r"\t") else options.separator
         if len(separator) != 1 or separator in '"\r\n':
@@ -56,22 +52,26 @@ def _decoded(path: Path, encoding: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _separator(lines: list[str]) -> str:
-    """The separator of the line in which DuckDB finds the most columns."""
+def _separator(text: str, needed: Sequence[str], decimal_comma: bool) -> str:
+    """DuckDB's choice for the header. Titles and ragged rows mislead it, so it sees one likely line at a time."""
     import duckdb
 
-    query = "SELECT len(Columns), Delimiter FROM sniff_csv(?, ignore_errors = true, all_varchar = true)"
+    keys = {loosely(name) for name in needed}
+    lines = [line[:100_000] for line in text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN] if line.strip()]
+    mentions = {line: sum(map(loosely(line).__contains__, keys)) for line in lines}
+    query = "SELECT Delimiter FROM sniff_csv(?, ignore_errors = true, all_varchar = true)"
+    found = [(0, 0, ",")]
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as connection:
-        sample, found = Path(folder) / "header.csv", []
-        for line in lines[:5]:
-            sample.write_text(line[:100_000] + "\n", encoding="utf-8")
-            try:
-                found += connection.execute(query, [str(sample)]).fetchall()
-            except duckdb.Error:
-                continue
-    if not found:
-        raise InputError("no separator could be found; if it is a text table, give --separator")
-    return max(found, key=lambda result: result[0])[1]
+        sample = Path(folder) / "header.csv"
+        for line in sorted(mentions, key=lambda line: -mentions[line])[:5]:
+            sample.write_text(line + "\n", encoding="utf-8")
+            with suppress(duckdb.Error):
+                [(mark,)] = connection.execute(query, [str(sample)]).fetchall()
+                names = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+                found.append((len(keys & set(map(loosely, names))), len(names), mark))
+    _, columns, mark = max(found, key=lambda result: result[:2])
+    # One column has no separator, and then a decimal comma must not be taken for one.
+    return "\t" if columns == 1 and decimal_comma else mark
 
 
 def sheet_grids(path: Path, sheet: str | None) -> Iterator[tuple[str, Grid]]:

@@ -135,7 +135,7 @@ def _absent(needed: Sequence[str], names: Sequence[str]) -> list[str]:
     keys = {loosely(name) for name in names}
     if absent := [name for name in needed if loosely(name) not in keys]:
         return absent
-    found = find_columns(needed, names)
+    found = find_columns(needed, list(dict.fromkeys(names)))
     return [name for name in needed if name not in found]
 
 
@@ -152,9 +152,10 @@ def _first_table(grids: Iterable[tuple[str, Grid]], needed: Sequence[str]) -> pd
     for order, (sheet, grid) in enumerate(grids):
         top = [["" if _cell(cell) is None else as_label(_cell(cell)) for cell in row] for row in grid[:HEADER_WITHIN]]
         filled = {row: sum(map(bool, names)) for row, names in enumerate(top) if any(names)}
-        # A title may be just the name of the one needed column, so rows of one cell are tried last.
-        rows = sorted(filled, key=lambda row: filled[row] < 2)
-        if (header := next((row for row in rows if not _absent(needed, top[row])), None)) is not None:
+        if headers := [row for row in filled if not _absent(needed, top[row])]:
+            # A title may name the one needed column too, but it is shorter. A header may lack one name, for row labels.
+            widest = max(filled[row] for row in headers)
+            header = next(row for row in headers if filled[row] >= max(widest - 1, min(widest, 2)))
             if order:
                 note(f"read the sheet {sheet!r}; --sheet chooses another")
             return _below(grid, header, top[header])
@@ -172,9 +173,10 @@ def _below(grid: Grid, header: int, names: list[str]) -> pd.DataFrame:
     for number, row in enumerate(grid[header + 1 :], header + 2):
         cells = [_cell(cell) for cell in row]
         if any(cell is not None for cell in cells[len(names) :]):
+            option = "--decimal-comma" if len(names) == 1 else "--separator"
             raise InputError(
                 f"row {number} has {len(cells)} cells, but the header in row {header + 1} has {len(names)}; "
-                "name every column, put quotes around a cell that holds the separator, or give --separator"
+                f"name every column, put quotes around a cell that holds the separator, or give {option}"
             )
         if any(cell is not None for cell in cells):
             rows[number] = (cells + [None] * len(names))[: len(names)]

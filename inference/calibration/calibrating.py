@@ -54,7 +54,7 @@ def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None
             parts.append(Part(RegressionCalibrated(part.belief, correction), part.scaling))
     if digest(rows, targets) == posterior._layout.digest:
         warn("these are the rows that the model was fitted to, so the result will be overconfident; hold some out")
-    return replace(posterior, _parts=tuple(parts))
+    return replace(posterior, _parts=tuple(parts), _recalibrated=(*posterior._recalibrated, chosen))
 
 
 def recalibration_for(method: Recalibration | None, classifies: bool) -> Any:

@@ -89,6 +89,11 @@ def test_names_that_differ_only_in_case_never_stand_in_for_each_other():
         posterior.predict(pd.DataFrame({"t": [1.0]}))
 
 
+def test_a_target_among_the_inputs_is_pointed_out():
+    with pytest.warns(UserWarning, match="holds the target 'temp' itself"):
+        dubio.fit(models.LinearRegression(), TABLE, TABLE.temp)
+
+
 def test_a_column_of_row_names_is_refused_before_it_fills_memory():
     with pytest.raises(dubio.InputError, match="2,000 different labels"):
         dubio.fit(models.LinearRegression(), pd.DataFrame({"id": [f"s{i}" for i in range(2000)]}), range(2000))

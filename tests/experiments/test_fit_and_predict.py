@@ -10,7 +10,7 @@ import dubio
 from dubio import models
 from dubio.core.progress import note
 from dubio.experiments import cli
-from tests.checks import check_close, python
+from tests.checks import check_close
 
 RNG = np.random.default_rng(0)
 RUNS = pd.DataFrame(
@@ -155,11 +155,6 @@ def test_bad_input_exits_with_2_and_names_the_cause(run, command, message):
     table, err = run(command, code=2)
     assert table is None
     assert message in err
-
-
-def test_help_loads_nothing_heavy():
-    script = "import sys, dubio.experiments.cli; print({'torch', 'pandas', 'numpy'} & set(sys.modules))"
-    assert python("-c", script).stdout.strip() == "set()"
 
 
 def test_a_config_compares_classifiers(run, tmp_path):

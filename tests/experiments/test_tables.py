@@ -42,6 +42,8 @@ SAVED = {
     "empty rows": CLEAN.replace("\n", "\n\n  \n,,,,\n"),
     "title": "Yield, by day, for 2024\n\n" + CLEAN.replace(",", ";"),
     "title that is the name": "Yield,,,,\n" + CLEAN,
+    "wordy title": "Notes on yield, by day, lab, lot, run, operator, year\n" + CLEAN.replace(",", ";"),
+    "title that starts with the name": "Yield, 2024\n" + CLEAN,
     "spaces": CLEAN.replace(",", " , "),
     "quotes": "\n".join(", ".join(f'"{cell}"' for cell in line.split(",")) for line in CLEAN.splitlines()),
     "case": CLEAN.replace("yield", "YIELD").replace("true", "TRUE"),
@@ -83,6 +85,12 @@ def test_a_doubt_names_its_place_and_the_option_that_settles_it(read, contents, 
     assert cells(read(contents, **options)) == EXPECTED
 
 
+def test_one_column_with_decimal_commas(read):
+    with pytest.raises(dubio.InputError, match="--decimal-comma"):
+        read("yield\n1,5\n2\n", ["yield"])
+    assert cells(read("yield\n1,5\n2\n", ["yield"], decimal_comma=True)) == [[1.5], [2]]
+
+
 def test_the_order_of_day_and_month_is_never_guessed(read):
     with pytest.raises(dubio.InputError, match=r"row 2, column 'day'.*--day-first"):
         read("day\n01/02/2024\n", ["day"])
@@ -103,7 +111,9 @@ def test_numbers_become_labels_only_on_request(read, column):
     assert list(read(contents, ["mass"], text=["mass"]).mass) == column
 
 
-@pytest.mark.parametrize("column", [["1a", "1b", "2a"], ["NA", "EU", "None"], ["2-propanol", "1-butanol"]])
+@pytest.mark.parametrize(
+    "column", [["1a", "1b", "2a"], ["NA", "EU", "None"], ["2-propanol", "1-butanol"], ["1_1", "1_2"]]
+)
 def test_labels_stay_labels(read, column):
     assert list(read("\n".join(["yield", *column]), ["yield"])["yield"]) == column
 

@@ -185,6 +185,8 @@ def test_misuse_is_pointed_out():
         calibrate(dubio.fit(models.LinearRegression(), x, y), x, y)
     with pytest.warns(dubio.ConvergenceWarning, match="no temperature is best"):
         calibrate(classifier, [2.0] * 5, ["c"] * 5)
+    with pytest.raises(dubio.InputError, match="a recalibrated posterior has no exact update"):
+        calibrate(posterior, x, y).condition(x, y)
     for arguments, message in [
         ((x, y, Temperature()), "Temperature is not for regression; use .*Conformal"),
         ((x, y, Conformal), r"call it: Conformal\(\)"),

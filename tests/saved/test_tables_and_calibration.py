@@ -1,0 +1,24 @@
+"""Saved models with encoded columns, and with each recalibration. Never write these files again."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import dubio
+from tests.checks import check_close
+
+FOLDER = Path(__file__).parent / "format-1"
+QUERY = pd.DataFrame({"temp": [30, 900], "lot": ["u", "v"], "dry": [True, False], "day": ["2024-01-09", "2024-02-01"]})
+
+
+def results(posterior):
+    p = posterior.predict(QUERY)
+    found = [p.probs] if posterior.model._classifies else [p.mean, p.variance, *p.interval(0.9)]
+    return [float(value) for values in [*found, posterior.outside(QUERY)] for value in values.flatten()]
+
+
+@pytest.mark.parametrize(("name", "expected"), json.loads((FOLDER / "table_results.json").read_text()).items())
+def test_it_opens_and_gives_what_it_gave(name, expected):
+    check_close(results(dubio.load(FOLDER / f"{name}.dubio")), expected, 1e-7)
