@@ -11,14 +11,18 @@ from dubio.core.errors import ConvergenceWarning, InputError, SpaceExhausted
 if TYPE_CHECKING:
     from dubio import agents, inference, models
     from dubio._loading import load
+    from dubio.core.gaussian import Gaussian
     from dubio.core.posterior import Posterior
+    from dubio.core.probability_table import ProbabilityTable
     from dubio.inference import Trace, fit, sample
 
 __version__ = "0.1.0"
 __all__ = [
     "ConvergenceWarning",
+    "Gaussian",
     "InputError",
     "Posterior",
+    "ProbabilityTable",
     "SpaceExhausted",
     "Trace",
     "agents",
@@ -30,7 +34,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Gaussian": "dubio.core.gaussian",
     "Posterior": "dubio.core.posterior",
+    "ProbabilityTable": "dubio.core.probability_table",
     "Trace": "dubio.inference",
     "fit": "dubio.inference",
     "load": "dubio._loading",
