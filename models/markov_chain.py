@@ -11,7 +11,7 @@ from dubio.core.errors import InputError, listing
 from dubio.core.settings import Natural, checked
 
 
-def _require_distributions(rows: Tensor, name: str) -> None:
+def require_distributions(rows: Tensor, name: str) -> None:
     if faulty := (~((rows >= 0).all(1) & ((rows.sum(1) - 1).abs() <= 1e-6))).nonzero()[:, 0].tolist():
         place = f" in row {listing(faulty)}" if len(rows) > 1 else ""
         raise InputError(f"{name} must be probabilities that sum to 1, but are {rows[faulty[0]].tolist()}{place}")
@@ -24,7 +24,7 @@ class MarkovChain:
         matrix = as_rows(transitions, "transitions")
         if matrix.shape[0] != matrix.shape[1] or not len(matrix):
             raise InputError(f"transitions must be a square matrix, but its shape is {tuple(matrix.shape)}")
-        _require_distributions(matrix, "transitions")
+        require_distributions(matrix, "transitions")
         self._matrix = matrix / matrix.sum(1, keepdim=True)
 
     def distribution(self, start: Any, steps: int = 1) -> Tensor:
@@ -69,7 +69,7 @@ class MarkovChain:
         law = as_tensor(values, name)
         if law.shape != self._matrix.shape[:1]:
             raise InputError(f"{name} has shape {tuple(law.shape)}, but there are {len(self._matrix)} states")
-        _require_distributions(law[None], f"the entries of {name}")
+        require_distributions(law[None], f"the entries of {name}")
         return law
 
     def _closed_classes(self) -> list[np.ndarray]:

@@ -30,9 +30,14 @@ class CheckedCache(NullCache):
         self._function = function
 
     def _key(self, signature: Any, codegen: Any) -> str:
-        used = [self._function, *(getattr(value, "py_func", None) for value in self._function.__globals__.values())]
-        files = sorted({__file__, *(inspect.getfile(function) for function in used if inspect.isfunction(function))})
-        sources = [Path(file).read_text(encoding="utf-8") for file in files]
+        files = {__file__}
+        pending: list[Any] = [self._function]
+        while pending:
+            function = pending.pop()
+            if inspect.isfunction(function) and inspect.getfile(function) not in files:
+                files.add(inspect.getfile(function))
+                pending += [getattr(value, "py_func", None) for value in function.__globals__.values()]
+        sources = [Path(file).read_text(encoding="utf-8") for file in sorted(files)]
         versions = (sys.version, numba.__version__, codegen.magic_tuple())
         return repr((self._function.__qualname__, str(signature), versions, sources))
 
@@ -47,16 +52,30 @@ class CheckedCache(NullCache):
         cache.keep(self._key(signature, result.codegen), serialize.dumps(result._reduce()))
 
 
-def native(function: Callable[..., Any]) -> Any:
+def native(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, release the GIL, and cache on disk. Sums may be reordered; NaN keeps its meaning."""
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(**_OPTIONS | options, no_cfunc_wrapper=True)(function)
     compiled._cache = CheckedCache(function)
     return compiled
 
 
+def native_as_written(function: Callable[..., Any]) -> Any:
+    """`native` with every operation rounded in the order written, for code that tracks its own rounding errors."""
+    return native(function, fastmath=False)
+
+
+def native_in_place(function: Callable[..., Any]) -> Any:
+    """`native` for a function that is handed all its arrays. It cannot allocate, which makes its slices free."""
+    return native(function, _nrt=False)
+
+
 def inner(function: Callable[..., Any]) -> Any:
     """For a function that only native functions call. It cannot allocate, which makes its slices free."""
-    return numba.njit(**_OPTIONS, _nrt=False, no_cpython_wrapper=True)(function)
+    compiled = numba.njit(**_OPTIONS, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    # Numba would compile it again for each constant that it is called with.
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda args, keywords: template(tuple(map(types.unliteral, args)), keywords)
+    return compiled
 
 
 @intrinsic

@@ -1,3 +1,6 @@
-"""In progress."""
+"""Models of a hidden state that moves through time and is seen through noise."""
 
-__all__: list[str] = []
+from dubio.models.state_space.hidden_markov import HiddenMarkov
+from dubio.models.state_space.linear_gaussian import LinearGaussian
+
+__all__ = ["HiddenMarkov", "LinearGaussian"]

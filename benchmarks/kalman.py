@@ -1,0 +1,95 @@
+"""Smoothing a 4-state tracker beside statsmodels, and the Nile variances by maximum likelihood."""
+
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from statsmodels.tsa.api import UnobservedComponents
+from statsmodels.tsa.statespace.kalman_smoother import SMOOTHER_STATE, SMOOTHER_STATE_COV, KalmanSmoother
+from threadpoolctl import threadpool_limits
+
+from benchmarks.harness import Ledger, arguments, best_time, show
+from dubio import inference, models
+
+CASES = {
+    "complete": (100_000, 0.0, False),
+    "gaps": (100_000, 0.1, False),
+    "uneven": (100_000, 0.0, True),
+    "million": (1_000_000, 0.0, False),
+    "million_gaps": (1_000_000, 0.1, False),
+}
+
+
+def tracking(steps: int, missing: float, uneven: bool) -> dict[str, float]:
+    rng = np.random.default_rng(0)
+    gaps = rng.uniform(0.5, 1.5, steps) if uneven else np.ones(steps)
+    noise, sensor_noise = 0.1 * np.kron([[1 / 3, 1 / 2], [1 / 2, 1]], np.eye(2)), np.array([[1, 0.3], [0.3, 2]])
+    transition = np.eye(4) + np.eye(4, k=2) * (gaps[:, None, None] if uneven else 1)
+    shocks = rng.multivariate_normal(np.zeros(4), noise, steps)
+    velocity = shocks[:, 2:].cumsum(0) - shocks[:, 2:]
+    moves = gaps[:, None] * velocity + shocks[:, :2]
+    y = moves.cumsum(0) - moves + rng.multivariate_normal([0, 0], sensor_noise, steps)
+    y[rng.random(y.shape) < missing] = np.nan
+
+    def ours() -> object:
+        arrays = {"transition_cov": noise, "observation_cov": sensor_noise, "initial_cov": 10}
+        model = models.LinearGaussian(transition=transition, observation=np.eye(2, 4), **arrays)
+        return inference.kalman_smoother(model, y)
+
+    peer = KalmanSmoother(2, 4, nobs=steps, design=np.eye(2, 4), selection=np.eye(4), state_cov=noise)
+    peer.bind(y)
+    peer["transition"], peer["obs_cov"] = np.moveaxis(transition, 0, -1) if uneven else transition, sensor_noise
+    peer.initialize_known(np.zeros(4), 10 * np.eye(4))
+    peer.set_smoother_output(SMOOTHER_STATE | SMOOTHER_STATE_COV)
+
+    states, expected = ours(), peer.smooth()
+    assert not torch.linalg.cholesky_ex(states.covariance).info.any()
+    found = {
+        "means": float((abs(states.mean.numpy() - expected.smoothed_state.T) / states.variance.sqrt().numpy()).max()),
+        "covariances": float(abs(states.covariance.numpy() - expected.smoothed_state_cov.T).max()),
+        "likelihood": abs(float(states.log_likelihood) / expected.llf - 1),
+    }
+    del states, expected
+    with threadpool_limits(1):
+        found |= {"dubio": best_time(ours), "statsmodels": best_time(peer.smooth, 0)}
+        if steps <= 100_000:
+            peer.filter_univariate = True
+            found["statsmodels"] = min(found["statsmodels"], best_time(peer.smooth, 0))
+    return found
+
+
+def nile(folder: Path) -> dict[str, list[float]]:
+    y = pd.read_csv(folder / "series" / "nile.csv")["volume"].to_numpy(float)
+    ours = partial(inference.maximum_likelihood, models.LinearGaussian(transition=1, observation=1), y)
+    peer = partial(UnobservedComponents(y, "local level", use_exact_diffuse=True).fit, disp=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        fitted = ours().model
+        return {
+            "dubio": [fitted.observation_cov.item(), fitted.transition_cov.item(), best_time(ours)],
+            "statsmodels": [*peer().params, best_time(peer)],
+        }
+
+
+def main() -> None:
+    options = arguments(__doc__)
+    ledger, table, chosen = Ledger(options.resume), [], options.only or [*CASES, "nile"]
+    for name in filter(chosen.__contains__, CASES):
+        found = ledger.get(f"smoothing, {name}", partial(tracking, *CASES[name]))
+        times = [f"{1000 * found[side]:,.0f}" for side in ("dubio", "statsmodels")]
+        differences = [f"{found[key]:.0e}" for key in ("means", "covariances", "likelihood")]
+        table.append(
+            [name, f"{CASES[name][0]:,}", *times, f"{found['statsmodels'] / found['dubio']:.1f}", *differences]
+        )
+    show(["case", "steps", "dubio, ms", "statsmodels, ms", "ratio", "means", "covariances", "log likelihood"], table)
+    if "nile" in chosen:
+        fits = ledger.get("nile", partial(nile, options.data))
+        rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{1000 * seconds:.0f}"] for name, (a, b, seconds) in fits.items()]
+        show(["", "observation variance", "level variance", "ms"], [["published", 15099, 1469.1, ""], *rows])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""A Gaussian at each step of a series, and forecasts of that form."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.core.errors import InputError, counted
+from dubio.core.gaussian import Gaussian
+from dubio.core.settings import Count, Fraction, checked
+from dubio.inference.state_space.recursion import Position, advance, allocate, wanted
+from dubio.models.state_space import LinearGaussian
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Series:
+    """A vector at each of T steps: `mean` `[T, D]` and `covariance` `[T, D, D]`. `series[t]` is a `Gaussian`."""
+
+    mean: Tensor
+    covariance: Tensor
+    _first_step: int
+
+    @property
+    def variance(self) -> Tensor:
+        """In the shape of `mean`."""
+        return self.covariance.diagonal(dim1=1, dim2=2).reshape(self.mean.shape).clone()
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """The central interval that holds each value with probability `level`."""
+        half = -NormalDist().inv_cdf((1 - checked(level, Fraction, "the level")) / 2) * self.variance.sqrt()
+        return self.mean - half, self.mean + half
+
+    def __len__(self) -> int:
+        return len(self.mean)
+
+    def __getitem__(self, step: int) -> Gaussian:
+        if self.covariance[step].isinf().any():
+            raise InputError(
+                f"the start is diffuse, and at step {step} the observations do not yet determine the state"
+            )
+        return Gaussian(self.mean[step], self.covariance[step])
+
+    def plot(self, column: int = 0, level: float = 0.9, *, times: Any = None, axes: "Axes | None" = None) -> "Axes":
+        """Draw one column's mean and interval against the step, or against `times` `[T]`. Returns matplotlib's axes."""
+        import matplotlib.pyplot as plt
+
+        times = self._first_step + np.arange(len(self)) if times is None else np.asarray(times)
+        columns = [values.reshape(len(self), -1).numpy() for values in (self.mean, *self.interval(level))]
+        if len(times) != len(self) or column not in range(columns[0].shape[1]):
+            raise InputError(f"there are {len(self)} times to give, and the columns are 0 to {columns[0].shape[1] - 1}")
+        mean, low, high = (np.where(np.isinf(columns[1]), np.nan, values)[:, column] for values in columns)
+        axes = axes or plt.subplots()[1]
+        (line,) = axes.plot(times, mean, label=f"{type(self).__name__.lower()}, with its {100 * level:g}% interval")
+        axes.fill_between(times, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
+        return axes
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({counted(len(self), 'step')}, last mean={self.mean[-1].tolist()})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forecast(Series):
+    """Future observations, noise included: `mean` `[K, M]`, or `[K]` if `y` was flat. `states` lie behind them."""
+
+    states: Series
+
+
+def forecast(model: LinearGaussian, position: Position, steps: int, controls: Any, *, flat: bool) -> Forecast:
+    steps, size, start = checked(steps, Count, "steps"), model._states, position.steps
+    position.require_determined("forecast")
+    moves = model._controls(controls, steps - (start == 0))
+    states = wanted(covariance=allocate(steps, size, size), mean=allocate(steps, size))
+    covariance = allocate(steps, model._sensors, model._sensors)
+    advance(model, position, allocate(steps, model._sensors, fill=np.nan), moves, states)
+    matrix, noise, offset = (
+        model._slots(name, start, start + steps) for name in ("observation", "observation_cov", "observation_offset")
+    )
+    mean, signal = (matrix @ states.mean[..., None])[..., 0] + offset, matrix @ states.covariance @ matrix.mT
+    np.add((signal + signal.mT) / 2, noise, out=covariance)
+    future = Series(torch.from_numpy(states.mean), torch.from_numpy(states.covariance), start)
+    return Forecast(torch.from_numpy(mean[:, 0] if flat else mean), torch.from_numpy(covariance), start, future)

@@ -1,0 +1,243 @@
+"""The linear Gaussian state-space model."""
+
+import copy
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from dubio.core import storage
+from dubio.core.arrays import as_rows, as_tensor, require_finite
+from dubio.core.covariances import checked_covariance, triangular_root
+from dubio.core.errors import InputError, counted
+from dubio.core.records import Record
+from dubio.core.settings import Count, checked
+
+# The axes of each array that may vary in time, over states (N), sensors (M) and controls (U).
+MOVING = {"transition": "NN", "transition_cov": "NN", "transition_offset": "N", "control": "NU"}
+SENSING = {"observation": "MN", "observation_cov": "MM", "observation_offset": "M"}
+AXES = MOVING | SENSING
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class LinearGaussian(Record, kind="linear_gaussian"):
+    """N hidden states, M sensors and U controls, at steps t = 0, 1, ...
+
+        x[0]     ~ N(initial_mean, initial_cov)
+        y[t]     = observation[t] @ x[t] + observation_offset[t] + N(0, observation_cov[t])
+        x[t + 1] = transition[t] @ x[t] + transition_offset[t] + control[t] @ controls[t] + N(0, transition_cov[t])
+
+    So slot t of the transition, and row t of the controls, lead from step t to step t + 1. An array varies in time if
+    it has an extra first axis. A number stands for that multiple of the identity, and a flat covariance for a diagonal.
+    Covariances may be singular; None leaves one for `inference.maximum_likelihood` to learn.
+
+    A variance of `math.inf` in `initial_cov` is an exact diffuse start for that state. `initial_cov="stationary"` is
+    the law that a stable transition settles to. Every array can be read back as a tensor.
+    """
+
+    transition: Any
+    observation: Any
+    transition_cov: Any = None
+    observation_cov: Any = None
+    initial_mean: Any = None
+    initial_cov: Any = math.inf
+    control: Any = None
+    transition_offset: Any = None
+    observation_offset: Any = None
+
+    def __post_init__(self) -> None:
+        stationary = isinstance(self.initial_cov, str)
+        if stationary and self.initial_cov != "stationary":
+            raise InputError(f'initial_cov cannot be {self.initial_cov!r}: give a matrix, math.inf or "stationary"')
+        given = {name: getattr(self, name) for name in (*AXES, "initial_mean")}
+        given["initial_cov"] = None if stationary else math.inf if self.initial_cov is None else self.initial_cov
+        arrays = {
+            name: as_tensor(value, name).numpy()
+            for name, value in given.items()
+            if value is not None or name in ("transition", "observation")
+        }
+        sizes = _sizes(arrays)
+        for name, values in arrays.items():
+            object.__setattr__(self, name, torch.from_numpy(_shaped(name, values, sizes)))
+        if stationary and self.transition_cov is not None:
+            self._start  # noqa: B018  (an unstable transition is refused now)
+
+    def _with(self, **arrays: np.ndarray) -> "LinearGaussian":
+        """A copy with other arrays, which are trusted to be of full shape and valid."""
+        changed = copy.copy(self)
+        vars(changed).update({name: torch.from_numpy(values) for name, values in arrays.items()})
+        if isinstance(self.initial_cov, str) or "initial_mean" in arrays:
+            vars(changed).pop("_start", None)
+        return changed
+
+    @property
+    def _states(self) -> int:
+        return self.transition.shape[-1]
+
+    @property
+    def _sensors(self) -> int:
+        return self.observation.shape[-2]
+
+    def _varies(self, name: str) -> bool:
+        return (values := getattr(self, name)) is not None and values.ndim > len(AXES[name])
+
+    def _slots(self, name: str, start: int, stop: int) -> np.ndarray:
+        """The array's slots from `start` up to `stop`; just one if it is constant."""
+        if (values := getattr(self, name)) is None:
+            return np.zeros((1, self._sensors if name in SENSING else self._states))
+        return values.numpy()[start:stop] if self._varies(name) else values.numpy()[None]
+
+    def _require_steps(self, steps: int) -> None:
+        """That the model is fully known up to step `steps - 1`."""
+        for name in ("transition_cov", "observation_cov"):
+            if getattr(self, name) is None:
+                raise InputError(f"the model has no {name}; give one, or learn it with inference.maximum_likelihood")
+        for name in filter(self._varies, AXES):
+            if (slots := len(getattr(self, name))) < (needed := steps - (name in MOVING)):
+                raise InputError(f"{name} varies over {counted(slots, 'slot')}, but {steps} steps need {needed}")
+
+    @cached_property
+    def _start(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The first state's mean `[N]`, a root `[N, N]` of its finite covariance, and which states are diffuse."""
+        mean, covariance = np.zeros(self._states), self.initial_cov
+        if isinstance(covariance, str):
+            from scipy.linalg import solve_discrete_lyapunov
+
+            matrix, noise, offset = (self._slots(name, 0, 1)[0] for name in list(MOVING)[:3])
+            if (radius := np.abs(np.linalg.eigvals(matrix)).max()) > 1 - 1e-12:
+                raise InputError(f"there is no stationary law: transition has an eigenvalue of size {radius:.6g}")
+            mean = np.linalg.solve(np.eye(len(matrix)) - matrix, offset)
+            covariance = solve_discrete_lyapunov(matrix, noise)
+        covariance = np.asarray(covariance)
+        mean = mean if self.initial_mean is None else self.initial_mean.numpy()
+        return mean, triangular_root(np.nan_to_num(covariance, posinf=0.0)), np.isinf(covariance.diagonal())
+
+    def _observations(self, y: Any) -> np.ndarray:
+        """`[T, M]`, with NaN where a reading is missing."""
+        values = torch.atleast_1d(as_tensor(y, "y"))
+        rows = values[:, None] if values.ndim == 1 else values
+        if rows.ndim != 2 or rows.shape[1] != self._sensors or not len(rows):
+            raise InputError(
+                f"y has shape {tuple(values.shape)}, but it should be [steps, {self._sensors}], with at least one step"
+            )
+        if np.isinf(rows.numpy()).any():
+            require_finite(rows, "y", blanks_allowed=True, advice=", or mark them as missing with NaN")
+        return rows.numpy()
+
+    def _controls(self, controls: Any, moves: int, spare: int = 0) -> np.ndarray | None:
+        """`[moves, U]`, from as many rows, or from up to `spare` more that are left out."""
+        if self.control is None:
+            if controls is not None:
+                raise InputError("controls were given, but the model has no control matrix; add control= to it")
+            return None
+        width = self.control.shape[-1]
+        if controls is None and moves:
+            raise InputError("the model has a control matrix, so it needs controls; give zeros if there were none")
+        rows = np.zeros((0, width)) if controls is None else as_rows(controls, "controls").numpy()
+        if rows.shape[1] != width or not moves <= len(rows) <= moves + spare:
+            raise InputError(
+                f"controls has shape {rows.shape}, but it should be {(moves, width)}: one row for each move"
+            )
+        return rows[:moves]
+
+    def _pushes(self, controls: np.ndarray | None, start: int, stop: int) -> np.ndarray:
+        """What the offset and the `controls` add to the state in these slots: `[stop - start or 1, N]`."""
+        offset = self._slots("transition_offset", start, stop)
+        if controls is None:
+            return offset
+        return offset + np.einsum("...nu,...u->...n", self._slots("control", start, stop), controls)
+
+    def program(self, y: Any = None, controls: Any = None, *, steps: int | None = None) -> Tensor:
+        """The model as a plain Pyro program over `y` `[T, M]`; without `y`, over as many `steps`.
+
+        The latent sites "start" and "shocks" are standard normal, which allows singular covariances. The site "states"
+        `[T, N]` follows from them. The observed site is "y". A diffuse state has a flat prior, at the site "diffuse".
+        """
+        seen = None if y is None else torch.from_numpy(self._observations(y))
+        steps = checked(steps, Count, "without y, steps") if seen is None else len(seen)
+        self._require_steps(steps)
+        moves, size = steps - 1, self._states
+        mean, root, diffuse = map(torch.from_numpy, self._start)
+
+        def standard(*shape: int) -> dist.Distribution:
+            return dist.Normal(mean.new_zeros(shape), 1.0).to_event(len(shape))
+
+        def slots(name: str, count: int) -> Tensor:
+            return torch.from_numpy(self._slots(name, 0, count))
+
+        states = [mean + root @ pyro.sample("start", standard(size))]
+        if diffuse.any():
+            if seen is None:
+                raise InputError("a diffuse start cannot be simulated; give the model a finite initial_cov")
+            axes = torch.eye(size, dtype=mean.dtype)[:, diffuse]
+            states[0] = states[0] + axes @ pyro.sample("diffuse", standard(axes.shape[1]).mask(False))
+        if moves:
+            roots = torch.from_numpy(triangular_root(self._slots("transition_cov", 0, moves)))
+            pushes = torch.from_numpy(self._pushes(self._controls(controls, moves, 1), 0, moves))
+            pushes = pushes + (roots @ pyro.sample("shocks", standard(moves, size))[..., None])[..., 0]
+            for matrix, push in zip(slots("transition", moves).expand(moves, -1, -1), pushes, strict=True):
+                states.append(matrix @ states[-1] + push)
+        path = pyro.deterministic("states", torch.stack(states))
+        signal = (slots("observation", steps) @ path[..., None])[..., 0] + slots("observation_offset", steps)
+        noise = slots("observation_cov", steps)
+        if seen is not None:
+            # A missing reading becomes an independent 0 whose density is exactly 1.
+            present = ~seen.isnan()
+            signal, seen = signal * present, seen.nan_to_num()
+            noise = noise * (present[:, None] & present[..., None]) + torch.diag_embed((~present).double() / math.tau)
+        factor, singular = torch.linalg.cholesky_ex(noise)
+        if singular.any():
+            raise InputError("the program needs an observation_cov that is not singular, or y has no density")
+        with pyro.plate("steps", steps):
+            return pyro.sample("y", dist.MultivariateNormal(signal, scale_tril=factor), obs=seen)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file that `dubio.load` opens."""
+        storage.save(self, path)
+
+    def __repr__(self) -> str:
+        varying = "".join(f", {name} varying" for name in filter(self._varies, AXES))
+        return f"LinearGaussian({counted(self._states, 'state')}, {counted(self._sensors, 'sensor')}{varying})"
+
+
+def _sizes(arrays: dict[str, np.ndarray]) -> dict[str, int]:
+    """N, M and U, each from the first array that shows it."""
+    shown = ("transition", "observation", "transition_cov", "initial_mean", "initial_cov")
+    states = next((arrays[name].shape[-1] for name in shown if name in arrays and arrays[name].ndim), 1)
+    observation, control = arrays["observation"], arrays.get("control", np.zeros(()))
+    return {
+        "N": states,
+        "M": states if observation.ndim == 0 else np.atleast_2d(observation).shape[-2],
+        "U": states if control.ndim == 0 else control.shape[-1] if control.ndim > 1 or states == 1 else 1,
+    }
+
+
+def _shaped(name: str, values: np.ndarray, sizes: dict[str, int]) -> np.ndarray:
+    axes = (AXES | {"initial_mean": "N", "initial_cov": "NN"})[name]
+    shape, given = tuple(sizes[axis] for axis in axes), values.shape
+    if values.ndim == 0:
+        values = np.full(shape[0], values)
+    if values.ndim == 1 and len(shape) == 2:
+        column = name == "control" and shape[1] == 1
+        values = np.diag(values) if name.endswith("cov") or not given else values[:, None] if column else values[None]
+    if values.shape[-len(shape) :] != shape or values.ndim > len(shape) + (name in AXES) or not values.size:
+        varying = f", or {('steps', *shape)} to vary in time".replace("'", "") if name in AXES else ""
+        raise InputError(
+            f"{name} has shape {given}, but with {counted(sizes['N'], 'state')} and {counted(sizes['M'], 'sensor')} "
+            f"it should be {shape}{varying}"
+        )
+    diffuse = np.diag(values.diagonal() == math.inf) if name == "initial_cov" else np.False_
+    finite = np.where(diffuse, 0.0, values)
+    if not np.isfinite(finite).all():
+        place = np.argwhere(~np.isfinite(finite))[0].tolist()
+        raise InputError(f"{name} must be finite, but its entry {place} is {values[tuple(place)]}")
+    if np.any(diffuse) and finite[diffuse.any(0)].any():
+        raise InputError("in initial_cov, a state with infinite variance must have zeros in the rest of its row")
+    return np.where(diffuse, math.inf, checked_covariance(finite, name)) if name.endswith("cov") else values
