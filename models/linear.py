@@ -1,8 +1,9 @@
 """Linear and logistic regression with Gaussian priors on the weights."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pyro
 import pyro.distributions as dist
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from dubio.core.protocols import BuiltInModel
 from dubio.core.scaling import Scaling, Units
-from dubio.core.settings import Count, Positive, PositiveOrInfinite
+from dubio.core.settings import Count, Positive, PositiveOrInfinite, not_one_of
+from dubio.models.features import FeatureMap, evaluate
 
 # The mean and sd of the log noise variance of standardised targets. It decides only where the data cannot.
 LOG_NOISE_PRIOR = (math.log(0.3), 4.0)
@@ -33,9 +35,27 @@ class LinearModel(BuiltInModel):
     prior_variance: PositiveOrInfinite | None = None
     intercept: bool = True
     standardize: bool = True
+    features: FeatureMap | Callable | None = None
 
     # The shape and rate of the inverse-gamma prior on a learned prior variance. Its rate keeps that away from zero.
     _variance_prior: ClassVar[tuple[float, float]]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.features, type):
+            raise not_one_of(FeatureMap, self.features, f"{type(self).__name__}: features")
+        super().__post_init__()
+
+    def program(self, x: Tensor, y: Tensor | None = None) -> Any:
+        """The model as a plain Pyro program, on the raw columns or features. Its observed site is "y"."""
+        if self.features is not None:
+            given = torch.as_tensor(x)
+            rows = given.reshape(len(given), -1).double()
+            values = evaluate(self.features, rows, Units.identity(rows.shape[1]))
+            x = values.to(given.dtype if given.is_floating_point() else torch.get_default_dtype())
+        return super().program(x, y)
+
+    def _holds_own_code(self) -> bool:
+        return self.features is not None and not isinstance(self.features, FeatureMap)
 
     def _input_units(self, x: Tensor) -> Units:
         units = Units.of(x, centre=self.intercept)
@@ -76,6 +96,9 @@ class LinearRegression(LinearModel, kind="linear_regression"):
     `prior_variance` is that of each raw column's weight, and `math.inf` makes the prior flat. It and `noise_variance`
     are in your units; None means learned. A learned prior variance is shared by the standardised columns, or with
     `standardize=False` by the raw ones. The intercept has a wide prior of its own.
+
+    `features` replaces the columns: a map such as `PolynomialFeatures(degree=3)`, or your own function from a tensor
+    `[N, D]` in your units to `[N, P]`. The weights, and a given `prior_variance`, are then those of the raw features.
     """
 
     noise_variance: Positive | None = None
@@ -84,7 +107,11 @@ class LinearRegression(LinearModel, kind="linear_regression"):
     _variance_prior = (0.5, 0.05)
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        return Scaling(self._input_units(x), Units.of(y, centre=self.intercept))
+        # A flat prior is the same in any units, so it gets those that cost no digits. Features get the raw x.
+        flat = self.prior_variance == math.inf
+        inputs = Units.exact(x, centre=self.intercept) if flat else self._input_units(x)
+        target = (Units.exact if flat else Units.of)(y, centre=self.intercept)
+        return Scaling(inputs if self.features is None else Units.identity(x.shape[1]), target)
 
     def _intercept_variance(self, scaling: Scaling) -> float:
         wide = 1e6 * max(1.0, scaling.target_variance(self.noise_variance) or 0.0)
@@ -104,8 +131,9 @@ class LinearRegression(LinearModel, kind="linear_regression"):
 class LogisticRegression(LinearModel, kind="logistic_regression"):
     """Class probabilities from linear logits: one set of weights for two classes, one for each of more.
 
-    The priors are as in `LinearRegression`. The default method is `NUTS`. With more than two classes the weights
-    sum to zero over the classes, and the sites of `program` are their contrasts; without labels it needs `classes`.
+    The priors and `features` are as in `LinearRegression`. The default method is `NUTS`. With more than two classes
+    the weights sum to zero over the classes, and the sites of `program` are their contrasts; without labels it needs
+    `classes`.
     """
 
     classes: Count | None = None
@@ -115,7 +143,7 @@ class LogisticRegression(LinearModel, kind="logistic_regression"):
     _variance_prior = (5.0, 6.0)  # separable classes leave its tail to decide, and a heavier one mixes poorly
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        return Scaling(self._input_units(x), Units.identity(1))
+        return Scaling(self._input_units(x) if self.features is None else Units.identity(x.shape[1]), Units.identity(1))
 
     def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Tensor:
         classes = self.classes or (2 if y is None else int(y.max()) + 1)

@@ -35,6 +35,24 @@ class Units(Record, kind="units"):
         spread = ((values - shift) / size).square().mean(0).sqrt()
         return cls(shift, size * torch.where(spread > _ROUNDING, spread, 1.0))
 
+    @classmethod
+    def exact(cls, values: Tensor, *, centre: bool = True) -> Self:
+        """Units near those of `of`, in which none of `values` is rounded.
+
+        Scales are powers of two. A column is centred only if it lies within a factor of two of its mean, where
+        subtraction is exact; any other is about as wide as it is far from zero, and has little to gain.
+        """
+        mean = cls.of(values, centre=centre).shift
+        ratios = values / mean
+        shift = mean.where((ratios.amin(0) > 0.5) & (ratios.amax(0) < 2), 0.0)
+        size = (values - shift).abs().amax(0)
+        size = size.where(size > 0, shift.abs())
+        return cls(shift, (size / torch.frexp(size).mantissa).where(size > 0, 1.0))
+
+    def then(self, further: "Units") -> "Units":
+        """These units, followed by a change to `further` ones."""
+        return Units(self.to_user(further.shift), self.scale * further.scale)
+
     def to_model(self, values: Tensor) -> Tensor:
         return (values - self.shift) / self.scale
 

@@ -1,8 +1,8 @@
-"""Exact Bayesian linear regression, by QR throughout. The data enter only as the triangular factor of `[X y]`."""
+"""Exact Bayesian linear regression, by QR throughout, from the triangular factor of `[X y]`."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,14 @@ from pyro.distributions import InverseGamma
 from torch import Tensor
 
 from dubio.core.errors import InputError, Unavailable, listing
+from dubio.core.predictive import GaussianMixture
 from dubio.core.protocols import Data
-from dubio.inference.beliefs.linear import GaussianWeights, RegressionBelief, design
+from dubio.core.records import Record
+from dubio.core.scaling import Scaling, Units
+from dubio.inference.beliefs.basis import expanded, standardised
+from dubio.inference.beliefs.linear import RegressionBelief, design
+from dubio.inference.beliefs.refinement import refined
+from dubio.inference.beliefs.triangular import TriangularWeights
 from dubio.inference.minimising import minimise
 from dubio.models.linear import LOG_NOISE_PRIOR, LinearRegression
 
@@ -20,28 +26,45 @@ _LOG_VARIANCE_RANGE = (-60.0, 20.0)
 
 
 @dataclass(frozen=True, eq=False)
-class ConjugateBelief(RegressionBelief, kind="conjugate_linear_belief"):
-    summary: Tensor  # [at most P + 1, P + 1]
+class ConjugateBelief(RegressionBelief, kind="exact_linear_belief"):
+    misfit: float  # the least value of |y - X w|^2 / noise + sum(w^2 / prior_variances)
     rows: int
     prior_variances: Tensor  # [P]
 
+    def predict(self, x: Tensor) -> GaussianMixture:
+        features = self._design(x)
+        latent = self.law.whitened(features).square().sum(-1)
+        return GaussianMixture((features @ self.law.mean.T)[None], latent[:, None], self.noise)
+
     def joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        assert isinstance(self.law, GaussianWeights)
-        features = design(x, self.intercept)
-        root = features @ self.law.factor[0]
+        features = self._design(x)
+        root = self.law.whitened(features)
         return features @ self.law.mean[0], root @ root.mT
 
     def condition(self, x: Tensor, y: Tensor) -> "ConjugateBelief":
-        summary = _triangle(torch.cat([self.summary, torch.cat([design(x, self.intercept), y], 1)]))
-        return solved(summary, self.rows + len(x), self.prior_variances, float(self.noise), self.intercept)
+        law, rise = self.law.updated(self._design(x) / self.noise.sqrt(), y[:, 0] / self.noise.sqrt())
+        return replace(self, law=law, misfit=self.misfit + rise, rows=self.rows + len(x))
 
     def log_evidence(self) -> tuple[float, int]:
         if self.prior_variances.isinf().any():
             raise Unavailable("a flat prior has no evidence, because it does not integrate to 1")
-        diagonal = _with_prior(self.summary, self.prior_variances, float(self.noise)).diagonal()
-        log_determinant = 2 * diagonal[:-1].abs().log().sum() + self.prior_variances.log().sum()
+        log_determinant = 2 * self.law.root.diagonal().abs().log().sum() + self.prior_variances.log().sum()
         constant = self.rows * math.log(2 * math.pi * float(self.noise))
-        return -0.5 * float(diagonal[-1] ** 2 + log_determinant + constant), self.rows
+        return -0.5 * float(self.misfit + log_determinant + constant), self.rows
+
+    def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
+        columns = scaling.x if self.basis is None else self.basis.units
+        variances = self.prior_variances[int(self.intercept) :] * (scaling.y.scale / columns.scale) ** 2
+        return super().hyperparameters(scaling) | ({} if variances.isinf().any() else {"prior_variance": variances})
+
+
+class _SummarisedBelief(Record, kind="conjugate_linear_belief"):
+    """Some saved files hold the data's triangular factor, not the posterior's."""
+
+    @classmethod
+    def _restore(cls, state: dict[str, Any]) -> ConjugateBelief:
+        noise = float(state["noise"])
+        return solved(state["summary"], state["rows"], state["prior_variances"], noise, state["intercept"])
 
 
 def _triangle(matrix: Tensor) -> Tensor:
@@ -54,20 +77,21 @@ def _with_prior(summary: Tensor, prior_variances: Tensor, noise: float) -> Tenso
     return _triangle(torch.cat([summary / math.sqrt(noise), prior]))
 
 
-def solved(summary: Tensor, rows: int, prior_variances: Tensor, noise: float, intercept: bool) -> ConjugateBelief:
+def solved(
+    summary: Tensor, rows: int, prior_variances: Tensor, noise: float, intercept: bool, source: str = "x"
+) -> ConjugateBelief:
     stacked = _with_prior(summary, prior_variances, noise)
     root = stacked[:-1, :-1]
     undetermined = prior_variances.isinf() & (root.diagonal().abs() <= 1e-13 * root.norm(dim=0))
     if undetermined.any():
         columns = listing((undetermined.nonzero()[:, 0] - int(intercept)).tolist())
         raise InputError(
-            f"under a flat prior the data do not determine the weight of column {columns} of x, which is constant "
-            "or a combination of earlier columns; drop it, add rows, or give a finite prior_variance"
+            f"under a flat prior the data do not determine the weight of column {columns} of {source}, which is "
+            "constant or a combination of earlier columns; drop it, add rows, or give a finite prior_variance"
         )
-    right = torch.cat([stacked[:-1, -1:], torch.eye(len(root), dtype=root.dtype)], 1)
-    solution = torch.linalg.solve_triangular(root, right, upper=True)
-    law = GaussianWeights(solution[None, :, 0].contiguous(), solution[None, :, 1:].contiguous())
-    return ConjugateBelief(law, intercept, summary.new_tensor([noise]), summary, rows, prior_variances)
+    mean = torch.linalg.solve_triangular(root, stacked[:-1, -1:], upper=True)[:, 0]
+    law, misfit = TriangularWeights(mean[None].contiguous(), root.T.contiguous().T), float(stacked[-1, -1]) ** 2
+    return ConjugateBelief(law, intercept, summary.new_tensor([noise]), misfit, rows, prior_variances)
 
 
 def summarise(model: LinearRegression, data: Data) -> Tensor:
@@ -82,21 +106,32 @@ def prior_variances(model: LinearRegression, data: Data, learned: float) -> Tens
 
 
 def fit_linear(model: LinearRegression, data: Data) -> ConjugateBelief:
-    summary, rows = summarise(model, data), len(data.x)
-    variance, noise = 1.0, data.scaling.target_variance(model.noise_variance)
+    basis, data = expanded(model, data)
+    summary, variance, noise = summarise(model, data), 1.0, data.scaling.target_variance(model.noise_variance)
     if model.prior_variance == math.inf:
-        spare = rows - (summary.shape[1] - 1)
-        if noise is None:
-            residual = float(summary[-1, -1]) ** 2 / spare if spare > 0 else math.exp(LOG_NOISE_PRIOR[0])
-            noise = max(residual, math.exp(_LOG_VARIANCE_RANGE[0]))
-    elif model.prior_variance is None or noise is None:
+        return replace(_least_squares(model, data, summary, noise), basis=basis)
+    if model.prior_variance is None or noise is None:
         variance, noise = _by_evidence(model, data, summary, noise)
-    return solved(summary, rows, prior_variances(model, data, variance), noise, model.intercept)
+    belief = solved(summary, len(data.x), prior_variances(model, data, variance), noise, model.intercept)
+    return replace(belief, basis=basis)
+
+
+def _least_squares(model: LinearRegression, data: Data, summary: Tensor, noise: float | None) -> ConjugateBelief:
+    """The flat prior's posterior. A learned noise variance is the unbiased estimate."""
+    rows, source = len(data.x), "x" if model.features is None else "the features"
+    belief = solved(summary, rows, prior_variances(model, data, 1.0), 1.0, model.intercept, source)
+    mean, squares = refined(design(data.x, model.intercept), data.y[:, 0], belief.law.root, belief.law.mean[0])
+    if noise is None:
+        spare, total = rows - len(mean), float(Units.of(data.y, centre=model.intercept).scale) ** 2
+        noise = squares / spare if spare > 0 else total * math.exp(LOG_NOISE_PRIOR[0])
+        noise = max(noise, total * math.exp(_LOG_VARIANCE_RANGE[0]))
+    law = TriangularWeights(mean[None], belief.law.root / math.sqrt(noise))
+    return replace(belief, law=law, noise=mean.new_tensor([noise]), misfit=squares / noise)
 
 
 def _by_evidence(model: LinearRegression, data: Data, summary: Tensor, noise: float | None) -> tuple[float, float]:
     """The prior variance and noise variance that maximise the evidence times their hyperpriors, on a log scale."""
-    # The columns are centred, so the intercept is a direction of its own. Its wide prior uses up one row.
+    # The intercept is the factor's first direction, and its wide prior uses up that row.
     skip = int(model.intercept)
     block = summary[skip:, skip:].numpy()
     left, singular, _ = np.linalg.svd(block[:, :-1] * prior_variances(model, data, 1.0)[skip:].sqrt().numpy(), False)
@@ -126,19 +161,26 @@ def _by_evidence(model: LinearRegression, data: Data, summary: Tensor, noise: fl
 
 def linear_conditionals(model: LinearRegression, data: Data) -> dict[str, Callable[[dict[str, Tensor]], Any]]:
     """The conjugate full conditionals of the model's program. The noise has none, as its prior is log-normal."""
+    data = standardised(model, expanded(model, data)[1])[1]
     summary, skip = summarise(model, data), int(model.intercept)
     given_noise, (shape, rate) = data.scaling.target_variance(model.noise_variance), model._variance_prior
 
     def noise(state: dict[str, Tensor]) -> float:
         return given_noise or float(state["noise_variance"])
 
-    # The columns and the target are centred, so the intercept has mean zero and is independent of the weights.
+    # The columns are not centred when an agent fixes their units beforehand.
+    x_total, y_total = data.x.sum(0), data.y.sum()
+
     def intercept(state: dict[str, Tensor]) -> Tensor:
-        return torch.randn(()) / math.sqrt(len(data.x) / noise(state) + 1 / model._intercept_variance(data.scaling))
+        precision = len(data.x) / noise(state) + 1 / model._intercept_variance(data.scaling)
+        return (y_total - x_total @ state["weights"]) / noise(state) / precision + torch.randn(()) / math.sqrt(
+            precision
+        )
 
     def weights(state: dict[str, Tensor]) -> Tensor:
         variances = prior_variances(model, data, float(state.get("prior_variance", 1.0)))[skip:]
-        root = _with_prior(summary[skip:, skip:], variances, noise(state))[:-1]
+        target = summary[:, -1:] - state.get("intercept", 0.0) * summary[:, :1]
+        root = _with_prior(torch.cat([summary[:, skip:-1], target], 1), variances, noise(state))[:-1]
         return torch.linalg.solve_triangular(root[:, :-1], root[:, -1:] + torch.randn(len(root), 1), upper=True)[:, 0]
 
     def variance(state: dict[str, Tensor]) -> Any:

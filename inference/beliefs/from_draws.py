@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
+from dubio.inference.beliefs.basis import expanded, standardised
 from dubio.inference.beliefs.linear import GaussianWeights, LogisticBelief, RegressionBelief, SampledWeights
 from dubio.inference.beliefs.program import read_program
 from dubio.inference.programs.program import Program
@@ -41,19 +42,24 @@ def _weights(result: "Result", inputs: int) -> GaussianWeights | SampledWeights:
 
 
 def _read_linear(model: LinearRegression, data: Data, infer: Infer) -> Belief:
+    basis, data = expanded(model, data)
+    change, data = standardised(model, data)
     result = _run(model, data, infer)
     law = _weights(result, data.x.shape[1])
     given = data.scaling.target_variance(model.noise_variance)
     noise: Tensor = result.sites["noise_variance"].flatten() if given is None else data.x.new_tensor([given])
     noise = noise.mean(0, keepdim=True) if isinstance(law, GaussianWeights) else noise.expand(len(law.draws)).clone()
-    return RegressionBelief(law, model.intercept, noise)
+    return RegressionBelief(
+        law.before(change, model.intercept), model.intercept, noise * change.y.scale**2, basis=basis
+    )
 
 
 def _read_logistic(model: LogisticRegression, data: Data, infer: Infer) -> Belief:
     if model.classes not in (None, found := int(data.y.max()) + 1):
         raise InputError(f"the model has classes={model.classes}, but y has {found} distinct labels")
+    basis, data = expanded(model, data)
     law = _weights(_run(model, data, infer), data.x.shape[1])
-    return LogisticBelief(law.combined(contrasts(found)) if found > 2 else law, model.intercept)
+    return LogisticBelief(law.combined(contrasts(found)) if found > 2 else law, model.intercept, basis=basis)
 
 
 READERS: dict[type, Callable[[Any, Data, Infer], Belief]] = {

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from dubio.core.protocols import Belief, Functions
 from dubio.core.randomness import balanced_choice, normal
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
+from dubio.inference.beliefs.basis import Basis, unscaled
 
 MIXTURE_SIZE = 1000  # predictions mix at most this many draws, evenly thinned
 _QUASI_DRAWS = 2048
@@ -33,6 +35,10 @@ class GaussianWeights(Record, kind="gaussian_weights"):
 
     def combined(self, matrix: Tensor) -> "GaussianWeights":
         return GaussianWeights(matrix @ self.mean, torch.einsum("ml,lpr->mpr", matrix, self.factor).contiguous())
+
+    def before(self, scaling: Scaling, intercept: bool) -> "GaussianWeights":
+        factor = unscaled(self.factor.mT, scaling, intercept).mT.contiguous()
+        return GaussianWeights(unscaled(self.mean, scaling, intercept, shifted=True), factor)
 
     def mixture(self) -> Tensor:
         """Quasi-random draws `[K, L, P]`, whose averages are far closer than those of random ones."""
@@ -59,6 +65,9 @@ class SampledWeights(Record, kind="sampled_weights"):
     def combined(self, matrix: Tensor) -> "SampledWeights":
         return SampledWeights(matrix @ self.draws)
 
+    def before(self, scaling: Scaling, intercept: bool) -> "SampledWeights":
+        return SampledWeights(unscaled(self.draws, scaling, intercept, shifted=True))
+
     def mixture(self) -> Tensor:
         return self.draws[thinned(len(self.draws))]
 
@@ -74,21 +83,28 @@ def design(x: Tensor, intercept: bool) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class _LinearBelief(Belief):
-    law: GaussianWeights | SampledWeights
+    """A belief about the weights on the scaled columns, or on the features of a `basis`."""
+
+    law: Any  # GaussianWeights, SampledWeights, or the exact fit's TriangularWeights
     intercept: bool
+    basis: Basis | None = field(default=None, kw_only=True)
+
+    def _design(self, x: Tensor) -> Tensor:
+        return design(x if self.basis is None else self.basis(x), self.intercept)
 
     def weights(self, scaling: Scaling) -> tuple[Tensor, Tensor]:
-        convert = torch.diag(design(1 / scaling.x.scale, self.intercept))
-        shift = torch.zeros(len(convert), dtype=torch.float64)
-        if self.intercept:
-            convert[0, 1:], shift[0] = -scaling.x.shift / scaling.x.scale, scaling.y.shift[0]
-        convert = convert * scaling.y.scale
+        units = scaling if self.basis is None else Scaling(self.basis.units, scaling.y)
+
+        def converted(values: Tensor, *, shifted: bool = False) -> Tensor:
+            values = unscaled(values, units, self.intercept, shifted=shifted)
+            return values if self.basis is None else self.basis.to_raw(values)
+
         mean, covariance = self.law.moments()
-        return (shift + mean @ convert.T).squeeze(0), (convert @ covariance @ convert.T).squeeze(0)
+        return converted(mean, shifted=True).squeeze(0), converted(converted(covariance).mT).squeeze(0)
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:
         weights, components = self.law.pick(count, generator)
-        return lambda x: self._observed(design(x, self.intercept) @ weights.mT, components)
+        return lambda x: self._observed(self._design(x) @ weights.mT, components)
 
     @abstractmethod
     def _observed(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,7 +116,7 @@ class RegressionBelief(_LinearBelief, kind="linear_belief"):
     noise: Tensor  # a variance for each component
 
     def predict(self, x: Tensor) -> GaussianMixture:
-        features = design(x, self.intercept)
+        features = self._design(x)
         if isinstance(self.law, GaussianWeights):
             latent = (features @ self.law.factor[0]).square().sum(-1)
             return GaussianMixture((features @ self.law.mean.T)[None], latent[:, None], self.noise)
@@ -118,9 +134,9 @@ class RegressionBelief(_LinearBelief, kind="linear_belief"):
 class LogisticBelief(_LinearBelief, kind="logistic_belief"):
     def predict(self, x: Tensor) -> ClassPredictive:
         if isinstance(self.law, GaussianWeights) and len(self.law.mean) == 1:
-            features = design(x, self.intercept)
+            features = self._design(x)
             return _by_quadrature(features @ self.law.mean[0], (features @ self.law.factor[0]).norm(dim=-1))
-        weights, blocks = self.law.mixture().mT, design(x, self.intercept).split(1024)
+        weights, blocks = self.law.mixture().mT, self._design(x).split(1024)
         return ClassPredictive._joined([ClassPredictive._mixing(_probabilities(rows @ weights)) for rows in blocks])
 
     def _observed(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
