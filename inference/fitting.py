@@ -1,5 +1,6 @@
 """From a model and a user's data to a posterior."""
 
+import math
 import zlib
 from dataclasses import replace
 from typing import Any, Literal
@@ -47,7 +48,9 @@ def fit(
 
 def laid_out(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, Tensor, Layout]:
     """The user's data as checked numbers `[N, D]` and `[N, L]`, and the way back to their names and shapes."""
-    columns, names = columns_of(x), column_names(x)
+    # A flat prior cannot share an effect between an intercept and a full set of indicators.
+    flat = getattr(model, "prior_variance", None) == math.inf and getattr(model, "intercept", False)
+    columns, names = columns_of(x, reference=flat), column_names(x)
     rows = as_rows(x if columns is None else encode(columns, x, names), "x")
     targets, classes = _labels(y, drop) if model._classifies else (as_targets(y, blanks_allowed=drop), None)
     require_paired(rows, targets)

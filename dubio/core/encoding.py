@@ -36,10 +36,11 @@ class Column(Record, kind="column"):
     name: str
     holds: Literal["number", "date", "boolean", "text"]
     categories: tuple[str, ...] = ()
+    omitted: int = 0  # 1 where the first category is the reference, and has no indicator
 
     @property
     def features(self) -> list[str]:
-        return [f"{self.name}={label}" for label in self.categories] or [self.name]
+        return [f"{self.name}={label}" for label in self.categories[self.omitted :]] or [self.name]
 
     def shown(self, number: float) -> str:
         """An encoded number or date as its owner would write it."""
@@ -55,7 +56,7 @@ class Column(Record, kind="column"):
             )
         if self.holds == "text":
             positions = {label: self._position(label, values, place) for label in values.unique()}
-            return np.eye(len(self.categories))[values.map(positions).to_numpy(int)]
+            return np.eye(len(self.categories))[values.map(positions).to_numpy(int), self.omitted :]
         if self.holds == "date":
             return ((values.to_numpy() - np.datetime64("1970-01-01")) / np.timedelta64(1, "D"))[:, None]
         return values.to_numpy(np.float64)[:, None]
@@ -78,8 +79,11 @@ def _typed(cells: Any, name: str, kind: Any, place: Place) -> Any:
     return typed(cells, kind, Spelling(remedies=_REMEDIES), partial(place, column=name))  # type: ignore[call-arg]
 
 
-def columns_of(x: Any) -> tuple[Column, ...] | None:
-    """How to encode a DataFrame or a Series, or None if `x` holds nothing but plain numbers."""
+def columns_of(x: Any, reference: bool = False) -> tuple[Column, ...] | None:
+    """How to encode a DataFrame or a Series, or None if `x` holds nothing but plain numbers.
+
+    With `reference`, a column's first category gets no indicator, so that the others do not add up to a constant.
+    """
     table = x.to_frame() if is_series(x) else x
     if not is_table(table) or all(dtype.kind in "iufc" for dtype in table.dtypes):
         return None
@@ -94,8 +98,16 @@ def columns_of(x: Any) -> tuple[Column, ...] | None:
                 f"column {name!r} of x has {len(categories):,} different labels, and the limit is "
                 f"{MAX_CATEGORIES:,}; drop it if it only names the rows, or merge the rare ones"
             )
-        columns.append(Column(name, kind_of(values), categories))
+        columns.append(Column(name, kind_of(values), categories, int(reference and len(categories) > 1)))
     return tuple(columns)
+
+
+def is_encoded(x: Any, columns: Sequence[Column]) -> bool:
+    """Whether `x` is a tensor with a column for each feature, and could not as well hold numbered categories."""
+    width = sum(len(column.features) for column in columns)
+    if not isinstance(x, Tensor) or (x.shape[-1] if x.ndim > 1 else 1) != width:
+        return False
+    return width > len(columns) or not any(label.isdigit() for column in columns for label in column.categories)
 
 
 def encode(columns: Sequence[Column], x: Any, names: tuple[str, ...] | None, place: Place | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from dubio.core import storage
 from dubio.core.arrays import as_rows, as_targets, as_tensor, by_name, require_paired
 from dubio.core.derived import joined, rescaled
-from dubio.core.encoding import Column, encode
+from dubio.core.encoding import Column, encode, is_encoded
 from dubio.core.errors import InputError, Unavailable, counted
 from dubio.core.extent import Extent
 from dubio.core.predictive import ClassPredictive, RegressionPredictive
@@ -44,9 +44,8 @@ class Layout(Record, kind="layout"):
     digest: int | None = None  # of the training rows, to notice them being passed off as held out
 
     def rows(self, x: Any, *, differentiable: bool = False) -> Tensor:
-        """`x` as checked numbers `[N, inputs]`. A tensor of that width counts as encoded already."""
-        encoded = isinstance(x, Tensor) and (x.shape[-1] if x.ndim > 1 else 1) == self.inputs
-        if self.columns is None or encoded:
+        """`x` as checked numbers `[N, inputs]`. A tensor may be encoded already."""
+        if self.columns is None or is_encoded(x, self.columns):
             x = by_name(x, self.input_names, "x")
         else:
             x = encode(self.columns, x.tolist() if isinstance(x, Tensor) else x, self.input_names)
@@ -168,8 +167,8 @@ class Posterior(Record, kind="posterior"):
         return replace(self, _parts=parts)
 
     @property
-    def features(self) -> tuple[str, ...] | None:
-        """After a fit to a table, the names of the numbers that the model sees, as `weights` orders them."""
+    def columns(self) -> tuple[str, ...] | None:
+        """After a fit to a table, the names of the columns of numbers that the model is given, in order."""
         columns = self._layout.columns
         return self._layout.input_names if columns is None else tuple(name for c in columns for name in c.features)
 
@@ -203,6 +202,9 @@ class Posterior(Record, kind="posterior"):
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file that `dubio.load` opens."""
         storage.save(self, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return storage.for_pickling(self, self.model)
 
     def _per_target(self, values: Any) -> Tensor:
         return values[0].clone() if len(values) == 1 else torch.stack(values)

@@ -6,6 +6,7 @@ import json
 import math
 import zipfile
 import zlib
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,17 @@ def load(path: str | PathLike[str], model: Model | None) -> Any:
         raise InputError(f"cannot open {path}: {error.strerror or error}") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"cannot open {path}: it is damaged or is not a dubio file ({error})") from error
+
+
+def for_pickling(record: Record, model: Model) -> tuple[Any, ...]:
+    """A `__reduce__` value that carries what a file would, and so none of the closures that a fit may hold."""
+    tensors: dict[str, torch.Tensor] = {}
+    return _unpickled, (_encode(record, tensors), tensors, model if model._holds_own_code() else None)
+
+
+def _unpickled(contents: Any, tensors: dict[str, torch.Tensor], model: Model | None) -> Any:
+    import_module("dubio.inference")  # which registers its kinds
+    return _decode(contents, tensors, model)
 
 
 def _checksum(contents: Any, blob: bytes) -> str:

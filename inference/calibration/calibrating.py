@@ -12,6 +12,7 @@ from dubio.core.predictive import ClassPredictive
 from dubio.core.settings import kinds_of, not_one_of
 from dubio.inference.calibration.classes import ClassesCalibrated, Temperature
 from dubio.inference.calibration.protocols import ForClasses, ForRegression, Recalibration
+from dubio.inference.calibration.reliability import as_predictive
 from dubio.inference.calibration.residuals import RegressionCalibrated, VarianceScaling
 from dubio.inference.fitting import digest
 
@@ -31,6 +32,7 @@ def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None
     warn_if_shuffled(x, y)
     with torch.no_grad():
         found: list[Any] = [part.belief.predict(part.scaling.x.to_model(rows)) for part in posterior._parts]
+    found = [as_predictive(found[0])] if len(found) == 1 else found
     classifies = isinstance(found[0], ClassPredictive)
     chosen = recalibration_for(method, classifies)
     if classifies:

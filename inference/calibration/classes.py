@@ -10,7 +10,7 @@ from dubio.core.predictive import ClassPredictive
 from dubio.core.protocols import Belief, Functions
 from dubio.core.scaling import Scaling
 from dubio.inference.calibration.protocols import ClassCorrection, ForClasses, at_points, best_factor
-from dubio.inference.calibration.reliability import Bins, bin_of
+from dubio.inference.calibration.reliability import Bins, as_predictive, bin_of
 
 _TINY = 1e-300
 
@@ -67,7 +67,7 @@ class ClassesCalibrated(Belief, kind="classes_calibrated"):
     correction: ClassCorrection
 
     def _before(self, x: Tensor) -> ClassPredictive:
-        predictive = self.base.predict(x)
+        predictive = as_predictive(self.base.predict(x))
         assert isinstance(predictive, ClassPredictive)
         return predictive
 
@@ -85,6 +85,7 @@ class ClassesCalibrated(Belief, kind="classes_calibrated"):
             # Each draw moves mass between classes at the rates that take the old mean to the new.
             # The move is linear, so the draws average to the corrected probabilities.
             before, draws = at_points(lambda rows: self._before(rows).probs, x), functions(x)[0]
+            draws = torch.cat([1 - draws, draws], -1) if draws.shape[-1] == 1 else draws  # of a Bernoulli site
             gain = self.correction(before.flatten(0, 1)).reshape(before.shape) - before
             leaving, arriving = draws * (-gain).clamp_min(0) / before.clamp_min(_TINY), gain.clamp_min(0)
             shares = arriving / arriving.sum(-1, keepdim=True).clamp_min(1e-100)

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -33,7 +35,7 @@ def test_a_table_gives_what_its_encoding_by_hand_gives(model, tmp_path):
     dubio.fit(model, TABLE[:50], Y[:50]).save(tmp_path / "model")
     ours, plain = dubio.load(tmp_path / "model"), dubio.fit(model, BY_HAND[:50], Y[:50])
     new, numbers = TABLE[50:].iloc[:, ::-1].assign(note="x"), BY_HAND[50:]
-    assert ours.features == ("temp", "solvent=NA", "solvent=ethanol", "solvent=water", "dry", "day")
+    assert ours.columns == ("temp", "solvent=NA", "solvent=ethanol", "solvent=water", "dry", "day")
     assert torch.equal(ours.predict(new).variance, plain.predict(numbers).variance)
     assert torch.equal(ours.draw(3)(new), plain.draw(3)(numbers))
     assert torch.equal(agents.select(ours, new, 3), agents.select(plain, numbers, 3))
@@ -87,6 +89,17 @@ def test_names_that_differ_only_in_case_never_stand_in_for_each_other():
     posterior = dubio.fit(models.LinearRegression(), pd.DataFrame({"T": TABLE.temp, "t": DAYS}), Y)
     with pytest.raises(dubio.InputError, match="lacks the columns 'T'"):
         posterior.predict(pd.DataFrame({"t": [1.0]}))
+
+
+def test_a_flat_prior_gives_least_squares_with_a_reference_category():
+    posterior = dubio.fit(models.LinearRegression(prior_variance=np.inf), TABLE[["temp", "solvent"]], Y)
+    assert posterior.columns == ("temp", "solvent=ethanol", "solvent=water")
+    check_close(posterior.weights.mean, np.linalg.lstsq(np.c_[np.ones(60), BY_HAND[:, [0, 2, 3]]], Y)[0], rtol=1e-3)
+
+
+def test_a_posterior_pickles_as_scikit_learn_needs():
+    posterior = dubio.fit(models.GaussianProcess(), TABLE, Y)
+    assert torch.equal(pickle.loads(pickle.dumps(posterior)).predict(TABLE).variance, posterior.predict(TABLE).variance)
 
 
 def test_a_target_among_the_inputs_is_pointed_out():

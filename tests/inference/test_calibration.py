@@ -2,6 +2,8 @@ from functools import cache
 
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from scipy import integrate, special, stats
@@ -169,6 +171,18 @@ def test_it_saves_and_drives_a_decision_like_any_other(name, method, tmp_path):
     assert loaded.predict(x).log_prob(y).mean() > example(name)[0].predict(x).log_prob(y).mean()
     assert len(agents.select(loaded, QUERY, 2).unique()) == 2
     assert len(loaded.predict(x[:0]).log_prob(y[:0])) == 0
+
+
+def test_a_bernoulli_program_is_recalibrated_as_a_classifier():
+    def steep(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(3.0, 1e-3))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Bernoulli(logits=slope * x[:, 0]), obs=y)
+
+    y = np.random.default_rng(5).random(len(X)) < special.expit(X)
+    posterior = calibrate(dubio.fit(models.PyroProgram(steep), X[:9], y[:9], inference.MAP()), X, y)
+    check_close(posterior.hyperparameters["temperature"], 3, rtol=0.15)  # its sd is 3.5%
+    check_close(posterior.draw(1)(QUERY)[0], posterior.predict(QUERY).probs)
 
 
 def test_tables_match_by_name():
