@@ -44,8 +44,9 @@ class ProbabilityTable:
     def conditional(self, given: Mapping[Any, int]) -> "ProbabilityTable":
         """The distribution of the other variables, given `{variable: value}`. Impossible values are an error."""
         known, values, rest = evidence(given, self._probs.ndim, self._names)
-        for variable, position, value in zip(given, known, values, strict=True):
+        for position, value in zip(known, values, strict=True):
             if value not in range(count := self._probs.shape[position]):
+                variable = self._names[position] if self._names else position
                 raise InputError(f"variable {variable!r} takes the values 0 to {count - 1}, not {value!r}")
         table = self._probs.permute(*known, *rest)[tuple(map(int, values))]
         if not table.any():

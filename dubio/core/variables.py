@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dubio.core.arrays import is_series
 from dubio.core.errors import InputError, counted, nearest
 
 Names = tuple[str, ...] | None
@@ -41,6 +42,7 @@ def positions(which: Any, count: int, names: Names) -> list[int]:
 
 def evidence(given: Any, count: int, names: Names) -> tuple[list[int], list[Any], list[int]]:
     """From `{variable: value}`: the given positions, their values, and the other positions."""
+    given = given.to_dict() if is_series(given) else given
     if not isinstance(given, Mapping) or any(np.ndim(value) for value in given.values()):
         raise InputError(f"give one value for each known variable, as in {{0: 1.5}}, not {given!r}")
     known = positions(list(given), count, names)

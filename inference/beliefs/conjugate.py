@@ -82,7 +82,8 @@ def solved(
 ) -> ConjugateBelief:
     stacked = _with_prior(summary, prior_variances, noise)
     root = stacked[:-1, :-1]
-    undetermined = prior_variances.isinf() & (root.diagonal().abs() <= 1e-13 * root.norm(dim=0))
+    rounding = max(1e-13, rows * torch.finfo(root.dtype).eps)  # the factor's own error grows with the rows
+    undetermined = prior_variances.isinf() & (root.diagonal().abs() <= rounding * root.norm(dim=0))
     if undetermined.any():
         columns = listing((undetermined.nonzero()[:, 0] - int(intercept)).tolist())
         raise InputError(

@@ -138,11 +138,11 @@ def _steps(
             copy_rows(root, 0, work.before)
             noise = stretch.noise[min(t, len(stretch.noise) - 1)]
             predict(root, proper, transition, noise, work.fresh, work.dropped, work.scratch)
-            normaliser, steady = 0.0, constant
+            normaliser, steady = 0.0, constant and proper == sources
             for a in range(count):
                 effect = absorb(root, proper, sensors, a, mixing[a, a], gains) if proper < sources else 0.0
                 if effect != 0:
-                    proper, steady, work.inverse_sds[a] = proper + 1, False, 0.0
+                    proper, work.inverse_sds[a] = proper + 1, 0.0
                     normaliser += _HALF_LOG_TAU + math.log(abs(effect))
                 else:
                     variance = update(root, proper, sensors, a, mixing[a, a], gains)

@@ -122,7 +122,7 @@ class _Likelihood:
 
     def _round(self, origin: np.ndarray, value: float) -> np.ndarray:
         """One search, in units so small that a unit step changes the loss by no more than a half for each reading."""
-        units = np.ones(len(origin))
+        units = np.where(self._unknowns.logarithmic, 1.0, 1 + np.abs(origin))
         for i, step in enumerate(0.01 * self._axes):
             while units[i] > 1e-12:
                 bend = self.loss(origin + units * step) + self.loss(origin - units * step) - 2 * value

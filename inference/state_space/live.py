@@ -38,7 +38,10 @@ class KalmanFilter(Record, kind="kalman_filter"):
         model = replace(self.model, **arrays) if arrays else self.model
         if model._states != self.model._states:
             raise InputError(f"a step cannot change the number of states from {self.model._states}")
-        row = np.full((1, model._sensors), np.nan) if y is None else model._observations(as_tensor(y, "y").view(1, -1))
+        row = np.full(model._sensors, np.nan) if y is None else as_tensor(y, "y").numpy()
+        if row.size != model._sensors:
+            raise InputError(f"a step reads {counted(model._sensors, 'number')}, but y has {row.size}")
+        row = model._observations(row.reshape(1, -1))
         applied = None if controls is None else as_tensor(controls, "controls").view(1, -1)
         self._position = advance(model, self._position, row, model._controls(applied, min(self.steps, 1)), wanted())
         return self

@@ -36,7 +36,7 @@ class Position(Record, kind="kalman_position"):
         if not isinstance(model, LinearGaussian):
             raise InputError(f"the model should be a models.LinearGaussian, not {model!r}")
         model._require_steps(1)
-        mean, root, diffuse = model._start
+        mean, root, diffuse = model._start()
         return cls(mean, np.concatenate([root.T, np.eye(len(mean))[diffuse]]), len(mean))
 
     def undetermined(self) -> list[int]:

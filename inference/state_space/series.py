@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubio.core.errors import InputError, counted
 from dubio.core.gaussian import Gaussian
-from dubio.core.settings import Count, Fraction, checked
+from dubio.core.settings import Count, Fraction, Whole, checked
 from dubio.inference.state_space.recursion import Position, advance, allocate, wanted
 from dubio.models.state_space import LinearGaussian
 
@@ -40,6 +40,7 @@ class Series:
         return len(self.mean)
 
     def __getitem__(self, step: int) -> Gaussian:
+        step = checked(step, Whole, "the step")
         if self.covariance[step].isinf().any():
             raise InputError(
                 f"the start is diffuse, and at step {step} the observations do not yet determine the state"

@@ -9,6 +9,7 @@ import numpy as np
 
 from dubio.core.arrays import as_tensor
 from dubio.core.errors import InputError, nearest
+from dubio.core.settings import checked
 from dubio.models.state_space.linear_gaussian import AXES, LinearGaussian
 
 _COVARIANCES = ("transition_cov", "observation_cov")
@@ -82,16 +83,15 @@ def named_unknowns(build: Any, learn: Any, bounds: Mapping[str, tuple[float, flo
     for name in bounds.keys() - learn.keys():
         raise InputError(f"bounds has {name!r}, which is not in learn; {nearest(name, learn)}")
     starts = {name: as_tensor(value, name).numpy() for name, value in learn.items()}
-    return Unknowns(
-        build, {n: _bounded(n, start, *bounds.get(n, (-math.inf, math.inf))) for n, start in starts.items()}
-    )
+    return Unknowns(build, {n: _bounded(n, start, bounds.get(n, (-math.inf, math.inf))) for n, start in starts.items()})
 
 
 def _free(start: np.ndarray, scale: np.ndarray) -> _Block:
     return _Block(np.zeros(start.size), np.zeros(start.size, bool), lambda z: start + scale * z.reshape(start.shape))
 
 
-def _bounded(name: str, start: np.ndarray, low: float, high: float) -> _Block:
+def _bounded(name: str, start: np.ndarray, limits: Any) -> _Block:
+    low, high = checked(limits, tuple[float, float], f"the bounds of {name} (use math.inf for an open end)")
     if not ((low < start) & (start < high)).all():
         raise InputError(f"{name} starts at {start.tolist()}, which is not strictly between {low} and {high}")
     if math.isinf(low) and math.isinf(high):

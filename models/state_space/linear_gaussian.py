@@ -3,7 +3,6 @@
 import copy
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -38,8 +37,8 @@ class LinearGaussian(Record, kind="linear_gaussian"):
     it has an extra first axis. A number stands for that multiple of the identity, and a flat covariance for a diagonal.
     Covariances may be singular; None leaves one for `inference.maximum_likelihood` to learn.
 
-    A variance of `math.inf` in `initial_cov` is an exact diffuse start for that state. `initial_cov="stationary"` is
-    the law that a stable transition settles to. Every array can be read back as a tensor.
+    A variance of `math.inf` in `initial_cov` is an exact diffuse start for that state, and is the default for all.
+    `initial_cov="stationary"` is the law that a stable transition settles to. Arrays can be read back as tensors.
     """
 
     transition: Any
@@ -47,7 +46,7 @@ class LinearGaussian(Record, kind="linear_gaussian"):
     transition_cov: Any = None
     observation_cov: Any = None
     initial_mean: Any = None
-    initial_cov: Any = math.inf
+    initial_cov: Any = None
     control: Any = None
     transition_offset: Any = None
     observation_offset: Any = None
@@ -56,6 +55,8 @@ class LinearGaussian(Record, kind="linear_gaussian"):
         stationary = isinstance(self.initial_cov, str)
         if stationary and self.initial_cov != "stationary":
             raise InputError(f'initial_cov cannot be {self.initial_cov!r}: give a matrix, math.inf or "stationary"')
+        if self.initial_cov is None and self.initial_mean is not None:
+            raise InputError("initial_mean needs an initial_cov: without one the start is diffuse, and ignores it")
         given = {name: getattr(self, name) for name in (*AXES, "initial_mean")}
         given["initial_cov"] = None if stationary else math.inf if self.initial_cov is None else self.initial_cov
         arrays = {
@@ -67,14 +68,12 @@ class LinearGaussian(Record, kind="linear_gaussian"):
         for name, values in arrays.items():
             object.__setattr__(self, name, torch.from_numpy(_shaped(name, values, sizes)))
         if stationary and self.transition_cov is not None:
-            self._start  # noqa: B018  (an unstable transition is refused now)
+            self._start()  # so that an unstable transition is refused now
 
     def _with(self, **arrays: np.ndarray) -> "LinearGaussian":
         """A copy with other arrays, which are trusted to be of full shape and valid."""
         changed = copy.copy(self)
         vars(changed).update({name: torch.from_numpy(values) for name, values in arrays.items()})
-        if isinstance(self.initial_cov, str) or "initial_mean" in arrays:
-            vars(changed).pop("_start", None)
         return changed
 
     @property
@@ -103,7 +102,6 @@ class LinearGaussian(Record, kind="linear_gaussian"):
             if (slots := len(getattr(self, name))) < (needed := steps - (name in MOVING)):
                 raise InputError(f"{name} varies over {counted(slots, 'slot')}, but {steps} steps need {needed}")
 
-    @cached_property
     def _start(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The first state's mean `[N]`, a root `[N, N]` of its finite covariance, and which states are diffuse."""
         mean, covariance = np.zeros(self._states), self.initial_cov
@@ -164,7 +162,7 @@ class LinearGaussian(Record, kind="linear_gaussian"):
         steps = checked(steps, Count, "without y, steps") if seen is None else len(seen)
         self._require_steps(steps)
         moves, size = steps - 1, self._states
-        mean, root, diffuse = map(torch.from_numpy, self._start)
+        mean, root, diffuse = map(torch.from_numpy, self._start())
 
         def standard(*shape: int) -> dist.Distribution:
             return dist.Normal(mean.new_zeros(shape), 1.0).to_event(len(shape))

@@ -83,6 +83,12 @@ def test_the_mode_is_ridge_regression_and_tends_to_least_squares(method):
         check_close(weights.mean, [peer.fit(X, Y).intercept_, *peer.coef_], 1e-5)
 
 
+def test_a_full_set_of_indicators_is_refused_however_many_rows_there_are():
+    groups = np.random.default_rng(0).integers(3, size=200_000)
+    with pytest.raises(dubio.InputError, match="column 2 of x"):
+        dubio.fit(FLAT, np.eye(3)[groups], np.sin(np.arange(len(groups))))
+
+
 def test_intervals_cover_weights_from_the_prior_and_the_variance_falls_to_the_noise():
     rng, count = np.random.default_rng(2), 500
     model = LinearRegression(prior_variance=2, noise_variance=0.5, intercept=False)

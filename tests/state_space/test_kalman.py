@@ -174,6 +174,13 @@ def test_a_diffuse_start_is_exact_at_any_scale():
     check_close(inference.kalman_filter(model, np.array([10, 12, 11]) * 1e5).mean[:, 0], [10e5, 34e5 / 3, 11.125e5])
 
 
+def test_a_decaying_diffuse_state_stays_diffuse_through_a_long_gap():
+    model = level(transition=0.5, initial_cov=math.inf)
+    prompt, late = (inference.kalman_filter(model, [math.nan] * gap + [1, 2]) for gap in (0, 200))
+    check_close(late.mean[-2:], prompt.mean)
+    check_close(late.log_likelihood, prompt.log_likelihood + 200 * math.log(2))
+
+
 def test_what_a_diffuse_start_leaves_undetermined_is_infinite_or_refused():
     model, y = tracker(initial_cov=math.inf), [[1, math.nan], [2, math.nan], [4, math.nan]]
     states = inference.kalman_filter(model, y)
@@ -257,6 +264,8 @@ def test_a_certain_reading_adds_nothing_and_a_contradiction_is_refused():
         (lambda: level(transition_cov=[[1, 2], [2, 1]]), "transition_cov is not a covariance"),
         (lambda: level(observation_cov=[[[1]], [[-1]]]), r"observation_cov\[1\] .* negative variance"),
         (lambda: level(initial_cov=[[math.inf, 1], [1, 2]]), "zeros in the rest of its row"),
+        (lambda: level(initial_mean=5, initial_cov=None), "needs an initial_cov"),
+        (lambda: inference.KalmanFilter(level()).step([1, 2]), "reads 1 number"),
         (lambda: level(initial_cov="stationary"), "eigenvalue of size 1"),
         (lambda: inference.kalman_filter(level(transition_cov=None), [1]), "maximum_likelihood"),
         (lambda: inference.kalman_filter(level(), []), "at least one step"),

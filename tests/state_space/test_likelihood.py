@@ -58,6 +58,14 @@ def test_a_function_of_parameters_reaches_the_arma_fit_of_statsmodels():
     check_close(fit.log_likelihood, peer.llf)
 
 
+def test_parameters_without_bounds_may_start_far_from_their_values():
+    def level(q, r):
+        return LinearGaussian(transition=1, observation=1, transition_cov=q, observation_cov=r)
+
+    fit = inference.maximum_likelihood(level, NILE, learn={"q": 1, "r": 1}, starts=1)
+    check_close(list(fit.parameters.values()), [1469.18, 15098.52], 1e-4)
+
+
 def test_matrices_offsets_and_a_full_covariance_of_a_visible_state_are_those_of_least_squares():
     rng, y = np.random.default_rng(0), np.zeros((200, 2))
     for t in range(199):
