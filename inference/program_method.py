@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -61,7 +61,9 @@ class ProgramMethod(Method):
     @abstractmethod
     def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result: ...
 
-    def _infer(self, program: Program, seed: int) -> tuple[Trace, Result]:
+    def _infer(
+        self, program: Program, seed: int, judge: Callable[[Trace], list[str]] = chain_problems
+    ) -> tuple[Trace, Result]:
         began = time.perf_counter()
         with isolated(seed), single_threaded_blas():
             sites = survey(program)
@@ -71,7 +73,7 @@ class ProgramMethod(Method):
                 note(f"{type(self).__name__} holds pyro.param values fixed ({held}); SVI and MAP learn them")
             result = faithfully(partial(self._run, program, sites, seed), self.compile)
         trace, target = Trace._of(result.sites, sites, result.statistics), result.target
-        problems = [*result.problems, *(chain_problems(trace) if result.chains is not None else [])]
+        problems = [*result.problems, *(judge(trace) if result.chains is not None else [])]
         if problems:
             warn(f"do not trust this {type(self).__name__} fit: " + ". Also, ".join(problems) + ".")
         compiling = surveyed + (target.compile_seconds if target else 0.0)

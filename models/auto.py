@@ -1,3 +1,42 @@
-"""In progress."""
+"""The model for those who would rather not choose one."""
 
-__all__: list[str] = []
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from dubio.core.errors import InputError
+from dubio.core.protocols import Model
+from dubio.core.scaling import Scaling, Units
+from dubio.core.settings import Count, Positive
+
+__all__ = ["Auto"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Model, kind="auto"):
+    """A linear model, a Gaussian process and two kinds of network ensemble, stacked by their held-out log score.
+
+    The target is transformed where that helps. `effort` counts the work, and None is 10; or give about how many
+    `seconds` it may take, after which the same seed may give another result. The posterior's `hyperparameters` hold
+    the weights and the held-out scores, and it warns if it is no better than the mean.
+    """
+
+    effort: Count | None = None
+    seconds: Positive | None = None
+    task: Literal["regression", "classification"] = "regression"
+
+    _default_method = "stacking"
+    _shares_outputs = True  # so that the targets share the budget; each has a stack of its own
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.effort and self.seconds:
+            raise InputError("Auto: give effort or seconds, not both")
+
+    @property
+    def _classifies(self) -> bool:  # type: ignore[override]
+        return self.task == "classification"
+
+    def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
+        return Scaling(Units.of(x), Units.identity(1 if self._classifies else y.shape[1]))

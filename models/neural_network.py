@@ -1,9 +1,9 @@
-"""A fully connected network with a Gaussian prior on its weights."""
+"""A network with a Gaussian prior on its weights: fully connected, or the user's own torch module."""
 
-import math
+import copy
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import pyro
 import pyro.distributions as dist
@@ -13,61 +13,113 @@ from torch import Tensor
 from dubio.core.errors import InputError
 from dubio.core.protocols import BuiltInModel
 from dubio.core.scaling import Scaling, Units
-from dubio.core.settings import Count
+from dubio.core.settings import Count, Positive
+from dubio.models.architectures import Architecture, Dense, OwnModule
 from dubio.models.linear import LOG_NOISE_PRIOR
 
-WEIGHT_PRIOR_SD = 10.0
-_INPUT_GAIN = 3.0  # sharper first-layer features, which fine detail needs; the last layer takes it out again
-_LEAST_NOISE = 1e-6
-
-Layer = tuple[Tensor, Tensor]
+WEAK_PRIOR_SCALE = 10.0  # for methods that stop early, and so need little else
+SAMPLING_PRIOR_SCALE = 1.0  # under which the prior's functions vary about as much as the targets
+LEAST_NOISE = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
 class NeuralNetwork(BuiltInModel, kind="neural_network"):
-    """A network with SiLU layers of the widths in `hidden`. The default method is `Ensemble`.
+    """A network with SiLU layers of the widths in `hidden`, or your own torch `module`. Its default is `Ensemble`.
 
     With `heteroscedastic`, it also predicts the noise variance at each input. Several targets share one network.
+    A module gets each row reshaped to `input_shape`, such as (channels, height, width), and gives a value for each
+    target, a logit for each class, or the targets' means followed by their noise scales before a softplus.
+    `prior_scale` is the sd of each weight on standardised data, in units of its usual starting size; None leaves it
+    to the method. `noise_variance` is in your units; None means learned.
     """
 
     hidden: tuple[Count, ...] = (50,)
     heteroscedastic: bool = False
     task: Literal["regression", "classification"] = "regression"
+    module: Any = None
+    input_shape: tuple[Count, ...] | None = None
+    prior_scale: Positive | None = None
+    noise_variance: Positive | None = None
 
     _default_method = "ensemble"
     _shares_outputs = True
+    _runs_on_cuda = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.heteroscedastic and self._classifies:
             raise InputError("NeuralNetwork: heteroscedastic is for regression; a classifier has no noise variance")
+        if self.noise_variance and (self.heteroscedastic or self._classifies):
+            raise InputError("NeuralNetwork: noise_variance is for regression with constant noise")
+        if self.module is None:
+            if self.input_shape:
+                raise InputError("NeuralNetwork: input_shape is for a module of your own; pass module= as well")
+        elif not isinstance(self.module, torch.nn.Module):
+            raise InputError(f"NeuralNetwork: module cannot be {self.module!r}: it should be a torch.nn.Module")
+        elif self.hidden != NeuralNetwork.hidden:
+            raise InputError("NeuralNetwork: give hidden or module, not both")
+        else:
+            object.__setattr__(self, "module", copy.deepcopy(self.module).cpu())
 
     @property
     def _classifies(self) -> bool:  # type: ignore[override]
         return self.task == "classification"
 
+    def _holds_own_code(self) -> bool:
+        return self.module is not None
+
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        return Scaling(Units.of(x), Units.identity(1) if self._classifies else Units.of(y))
+        return Scaling(self._input_units(x), Units.identity(1) if self._classifies else Units.of(y))
+
+    def _input_units(self, x: Tensor) -> Units:
+        """The pixels of a channel share their units, or a convolution would meet a different image in each place."""
+        if self.input_shape is None:
+            return Units.of(x)
+        if (size := torch.Size(self.input_shape).numel()) != x.shape[1]:
+            raise InputError(f"input_shape {self.input_shape} holds {size} values, but x has {x.shape[1]} columns")
+        channels = Units.of(x.reshape(len(x), self.input_shape[0], -1).mT.flatten(0, 1))
+        return Units(*(part.repeat_interleave(size // len(part)) for part in (channels.shift, channels.scale)))
 
     def _widths(self, x: Tensor, y: Tensor | None) -> tuple[int, ...]:
+        hidden = self.hidden if self.module is None else ()
+        if y is None and self.module is not None:
+            return x.shape[1], self._own.outputs(x.shape[1])
         if self._classifies:
-            return x.shape[1], *self.hidden, 2 if y is None else max(int(y.max()) + 1, 2)
+            return x.shape[1], *hidden, 2 if y is None else max(int(y.max()) + 1, 2)
         targets = 1 if y is None or y.ndim == 1 else y.shape[1]
-        return x.shape[1], *self.hidden, targets * (2 if self.heteroscedastic else 1)
+        return x.shape[1], *hidden, targets * (2 if self.heteroscedastic else 1)
+
+    def _architecture(self, widths: tuple[int, ...]) -> Architecture:
+        if self.module is None:
+            return Dense(widths)
+        if (found := self._own.outputs(widths[0])) != widths[-1]:
+            each = "class" if self._classifies else "mean and noise scale" if self.heteroscedastic else "target"
+            raise InputError(f"the module gives {found} outputs for a row, but needs {widths[-1]}: one for each {each}")
+        return self._own
+
+    @cached_property
+    def _own(self) -> OwnModule:
+        return OwnModule(self.module, self.input_shape)
+
+    def _given_noise(self, scaling: Scaling) -> Tensor | None:
+        return None if self.noise_variance is None else self.noise_variance / scaling.y.scale**2
 
     def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Tensor:
         widths = self._widths(x, y)
-        weights = pyro.sample("weights", dist.Normal(x.new_zeros(weight_count(widths)), WEIGHT_PRIOR_SD).to_event(1))
-        outputs = forward(unpack(weights[None], widths), x[None])[0]
+        network, scale = self._architecture(widths), self.prior_scale or WEAK_PRIOR_SCALE
+        weights = pyro.sample("weights", dist.Normal(x.new_zeros(network.size), scale).to_event(1))
+        outputs = network.bound(weights[None])(x[None])[0]
         if self._classifies:
             likelihood, y = dist.Categorical(logits=outputs), None if y is None else y.reshape(len(x))
         else:
             if self.heteroscedastic:
                 mean, noise = mean_and_noise(outputs)
+            elif (given := self._given_noise(scaling)) is not None:
+                mean, noise = outputs, given.to(x.dtype)
             else:
                 prior = dist.LogNormal(*x.new_tensor(LOG_NOISE_PRIOR)).expand(widths[-1:]).to_event(1)
                 mean, noise = outputs, pyro.sample("noise_variance", prior)
-            if y is None or y.ndim == 1:
+            if mean.shape[1] == 1 if y is None else y.ndim == 1:
                 likelihood = dist.Normal(mean[:, 0], noise[..., 0].sqrt())
             else:
                 likelihood = dist.Normal(mean, noise.sqrt()).to_event(1)
@@ -75,30 +127,7 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
             return pyro.sample("y", likelihood, obs=y)
 
 
-def weight_count(widths: tuple[int, ...]) -> int:
-    return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
-
-
-def unpack(weights: Tensor, widths: tuple[int, ...]) -> list[Layer]:
-    """Each layer's matrix and bias from flat `weights` `[S, P]`. They are scaled so that all widths behave alike."""
-    sizes = [size for inputs, outputs in pairwise(widths) for size in (inputs * outputs, outputs)]
-    pieces = weights.split(sizes, 1)
-    layers = []
-    for depth, (matrix, bias, shape) in enumerate(zip(pieces[::2], pieces[1::2], pairwise(widths), strict=True)):
-        gain = _INPUT_GAIN ** ((depth == 0) - (depth == len(widths) - 2))
-        layers.append((matrix.unflatten(1, shape) * (gain / math.sqrt(shape[0])), bias[:, None] * gain))
-    return layers
-
-
-def forward(layers: list[Layer], x: Tensor) -> Tensor:
-    """S networks at once: `[S or 1, N, D]` to `[S, N, outputs]`."""
-    x = x.expand(len(layers[0][0]), -1, -1)
-    for depth, (matrix, bias) in enumerate(layers):
-        x = torch.baddbmm(bias, torch.nn.functional.silu(x) if depth else x, matrix)
-    return x
-
-
 def mean_and_noise(outputs: Tensor) -> tuple[Tensor, Tensor]:
     """A heteroscedastic network's two halves. Softplus, unlike exp, does not explode away from the data."""
     mean, raw = outputs.chunk(2, -1)
-    return mean, torch.nn.functional.softplus(raw).square() + _LEAST_NOISE
+    return mean, torch.nn.functional.softplus(raw).square() + LEAST_NOISE

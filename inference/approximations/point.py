@@ -1,6 +1,7 @@
 """The posterior's mode, alone or with a Gaussian around it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -41,10 +42,12 @@ class Laplace(ProgramMethod, kind="laplace"):
     """A Gaussian at the mode, with the curvature there as its precision. It sees one mode only.
 
     Both are taken in the unconstrained coordinates, with the Jacobian, so the mode is not that of `MAP`.
+    For a `NeuralNetwork`, `structure` is the full covariance of the last layer, or a variance for every weight.
     """
 
     draws: Count = 4000
     starts: Count = 3
+    structure: Literal["last_layer", "diagonal"] = "last_layer"
 
     def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result:
         density, rng = Density(program, sites), numpy_stream(seed, "mode")

@@ -1,3 +1,5 @@
-"""In progress."""
+"""How `models.Auto` is fitted: several models, each judged on rows that it has not seen, and a stack of them."""
 
-__all__: list[str] = []
+from dubio.inference.auto.stacking import Stacking
+
+__all__ = ["Stacking"]

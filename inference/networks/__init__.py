@@ -1,3 +1,7 @@
-"""In progress."""
+"""Every way to fit a `NeuralNetwork` but `Ensemble`. Importing a module registers it with its general method."""
 
-__all__: list[str] = []
+from dubio.inference.networks import bayes_by_backprop, chains, langevin, laplace  # noqa: F401
+from dubio.inference.networks.dropout import Dropout
+from dubio.inference.networks.swag import SWAG
+
+__all__ = ["SWAG", "Dropout"]

@@ -1,0 +1,145 @@
+"""Fits each model that Auto may use, at a size set by the effort, and predicts rows that it has not seen."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dubio.core.posterior import Posterior
+from dubio.core.protocols import Data, Model
+from dubio.core.randomness import derive, torch_stream
+from dubio.core.scaling import Scaling
+from dubio.inference.auto.members import GaussianMember, Moments, NetworkMember, Steps
+from dubio.inference.auto.warping import Warp
+from dubio.inference.beliefs.network import network_belief
+from dubio.inference.fitting import method_for, refit
+from dubio.inference.networks.early_stopping import default_steps, fold_counts, train
+from dubio.inference.networks.trainer import Trainer
+from dubio.models import GaussianProcess, LinearRegression, NeuralNetwork, SparseGP
+
+DEFAULT_EFFORT = 10
+_NETWORKS_FROM = 40  # rows; with fewer there is too little to judge them on
+_LARGE, _MOST_HELD_OUT = 5000, 2500  # rows
+_WARP_ROWS, _WARP_WIDTHS = 250, (4.0, 1.0, 0.25, 0.06)  # widths are in distances from the anchor to the median
+_FEW_VALUES = 12  # a target with no more is a scale of scores, which a warp could only put spikes on
+
+
+class Candidate(NamedTuple):
+    member: GaussianMember | NetworkMember
+    held_out: Moments
+    excess: float = 0.0  # the share of the epistemic variance by which held-out means are noisier than the final one
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The work on the rows `x` `[N, D]`. Every row of a small table is held out in turn; of a large one, a sample."""
+
+    x: Tensor
+    effort: int
+    seed: int
+
+    @property
+    def large(self) -> bool:
+        return len(self.x) > _LARGE
+
+    @cached_property
+    def _order(self) -> Tensor:
+        return torch.randperm(len(self.x), generator=torch_stream(self.seed, "order"))
+
+    @cached_property
+    def judged(self) -> Tensor:
+        """The rows that are held out."""
+        return self._order[-min(len(self.x) // 6, _MOST_HELD_OUT) :] if self.large else torch.arange(len(self.x))
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """How often each network trains on each row. At least two miss each judged row, to show their disagreement."""
+        if self.large:
+            return torch.ones(5, len(self.x), dtype=torch.float64).index_fill(1, self.judged, 0)
+        # Two different divisions, so that a row's two networks differ in their rows as any other two do.
+        return torch.cat([fold_counts(5, len(self.x), derive(self.seed, division)) for division in range(2)])
+
+    def _cubic(self, rows: int) -> int:
+        """This many rows at the default effort, for work that grows as their cube."""
+        return round(rows * (self.effort / DEFAULT_EFFORT) ** (1 / 3))
+
+    def _fitted(self, model: Model, rows: Tensor, z: Tensor) -> Posterior:
+        return refit(model, method_for(model, None), self.x[rows], z[rows], self.seed, None)
+
+    def warp(self, y: Tensor, step: float) -> Warp:
+        """The transform under which a Gaussian process on a few rows has the most evidence, if it has clearly more."""
+        best, rows = Warp.straight(y), self._order[: self._cubic(_WARP_ROWS)]
+        if len(y.unique()) <= _FEW_VALUES:
+            return best
+
+        def evidence(warp: Warp) -> float:
+            z = warp.to_model(y)
+            return self._fitted(GaussianProcess(), rows, z).log_evidence - float(warp.slope(z[rows]).log().sum())
+
+        plain = evidence(best)
+        most = plain + 3 + 0.03 * len(rows)
+        for anchor in (y.min(), y.max()):
+            distances, last = (y - anchor).abs(), plain
+            for share in _WARP_WIDTHS:
+                warp = Warp.around(y, anchor, (share * distances[distances > 0].median()).clamp_min(2 * step))
+                if (found := evidence(warp)) <= last:
+                    break
+                best, most, last = warp if found > most else best, max(most, found), found
+        return best
+
+    def regressors(self, z: Tensor) -> Iterator[tuple[str, Candidate]]:
+        yield "linear", self._linear(z)
+        yield "gaussian_process", self._sparse_process(z) if self.large else self._exact_process(z)
+        if len(self.x) >= _NETWORKS_FROM:
+            unseen = 1 - self.counts[:, self.judged]
+            for name, member in self.networks(z, heteroscedastic=True):
+                excess = float(1 / unseen[:, 0].sum() - 1 / len(unseen))
+                yield name, Candidate(member, member.moments(self.x[self.judged], unseen), excess)
+
+    def networks(self, y: Tensor, **settings: Any) -> Iterator[tuple[str, NetworkMember]]:
+        width = 96 if self.large else 48
+        model = NeuralNetwork(hidden=(width, width), **settings)
+        yield "network", self.ensemble(model, Steps.of(self.x, 0), y)
+        if len((steps := Steps.of(self.x, min(12, 160 // self.x.shape[1]))).columns):
+            yield "stepped_network", self.ensemble(model, steps, y)
+
+    def ensemble(self, model: NeuralNetwork, steps: Steps, y: Tensor) -> NetworkMember:
+        x, seed = steps(self.x), derive(self.seed, len(steps.columns), len(model.hidden))
+        widths, data = model._widths(x, y), Data(x, y, Scaling.identity(x.shape[1]))
+        weights = model._architecture(widths).initial(len(self.counts), seed)
+        trainer = Trainer(model, data, self.counts, weights, 128 if self.large else 64, seed)
+        best = train(trainer, default_steps(len(x)) * self.effort // DEFAULT_EFFORT, 0.1, "Auto")
+        return NetworkMember(network_belief(model, widths, best.parameters[:, :-1], *best.noise), steps)
+
+    def _linear(self, z: Tensor) -> Candidate:
+        member = GaussianMember(self._fitted(LinearRegression(), self._order, z))
+        (mean, epistemic, noise), z = member.moments(self.x[self.judged]), z[self.judged, 0]
+        # Leaving a row out, in closed form: its leverage is its epistemic variance over the noise.
+        rest = (1 - epistemic / noise).clamp_min(1e-6)
+        return Candidate(member, Moments(z - (z - mean) / rest, epistemic / rest, noise))
+
+    def _sparse_process(self, z: Tensor) -> Candidate:
+        seen = self._order[: -len(self.judged)][: 10_000 * self.effort]
+        model = SparseGP(inducing=min(round(256 * (self.effort / DEFAULT_EFFORT) ** 0.5), 2048))
+        member = GaussianMember(self._fitted(model, seen, z))
+        return Candidate(member, member.moments(self.x[self.judged]))
+
+    def _exact_process(self, z: Tensor) -> Candidate:
+        """Its hyperparameters come from some of the rows, because the search takes a hundred factorisations."""
+        tuned, seen = self._cubic(700), self._order[: self._cubic(_LARGE)]
+        posterior = self._fitted(GaussianProcess(), seen[:tuned], z)
+        if len(seen) > tuned:
+            posterior = posterior.condition(self.x[seen[tuned:]], z[seen[tuned:]])
+        member, part = GaussianMember(posterior), posterior._parts[0]
+        found = Moments(*self.x.new_zeros(3, len(self.x)))
+        found.noise[:] = member.moments(self.x[:1]).noise
+        if len(others := self.judged[~torch.isin(self.judged, seen)]):
+            found.mean[others], found.epistemic[others], _ = member.moments(self.x[others])
+        if len(others) < len(self.judged):
+            mean, variance = part.belief.leave_one_out()  # type: ignore[attr-defined]
+            found.mean[seen] = part.scaling.y.to_user(mean)
+            found.epistemic[seen] = (variance * part.scaling.y.scale**2 - found.noise[0]).clamp_min(0)
+        return Candidate(member, Moments(*(field[self.judged] for field in found)))

@@ -1,0 +1,105 @@
+"""The fitted models that a stack is made of. Each has a mean, an epistemic variance and a noise variance."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from dubio.core.posterior import Posterior
+from dubio.core.randomness import normal
+from dubio.core.records import Record
+from dubio.inference.beliefs.network import NetworkBelief
+
+_SHARPNESS = 2.5  # a step makes 85% of its rise between its two quantiles
+
+Values = Callable[[Tensor], Tensor]  # [S or 1, N, D] to [S, N]
+
+
+class Moments(NamedTuple):
+    """Each is `[N]`, or `[members, N]` for all members of a stack."""
+
+    mean: Tensor
+    epistemic: Tensor
+    noise: Tensor
+
+    @classmethod
+    def stacked(cls, each: list["Moments"]) -> Self:
+        return cls(*map(torch.stack, zip(*each, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianMember(Record, kind="gaussian_member"):
+    """A linear model or a Gaussian process."""
+
+    posterior: Posterior
+
+    def moments(self, x: Tensor) -> Moments:
+        predictive = self.posterior.predict(x)
+        return Moments(predictive.mean[:, 0], predictive.epistemic_variance[:, 0], predictive.aleatoric_variance[:, 0])
+
+    def draw(self, count: int, generator: torch.Generator, weight: float, spread: float) -> tuple[Values, Values]:
+        """Functions with `weight` times the mean and `spread` times the epistemic variance; and the noise."""
+        seeds = torch.randint(2**62, (2,), generator=generator).tolist()
+        first, second = (self.posterior.draw(count, seed)._evaluate for seed in seeds)
+        # a f + b g has the mean (a + b) m and the variance (a^2 + b^2) v, so no mean need be computed.
+        gap = math.sqrt(max(2 * spread - weight**2, 0))
+        noise = self.moments(self.posterior._parts[0].scaling.x.shift[None]).noise
+        return lambda x: ((weight + gap) / 2 * first(x)[0] + (weight - gap) / 2 * second(x)[0])[..., 0], lambda x: noise
+
+
+@dataclass(frozen=True, eq=False)
+class Steps(Record, kind="steps"):
+    """Adds soft steps between each column's quantiles, with which a network can learn thresholds as trees do."""
+
+    columns: Tensor
+    centres: Tensor
+    widths: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, count: int) -> Self:
+        """At most `count` for each column. One with two values is a step already."""
+        knots = x.sort(0).values[torch.linspace(0, len(x) - 1, count + 1, dtype=torch.float64).round().long()].T
+        gaps = knots.diff()
+        kept = gaps > 1e-6
+        kept &= kept.sum(1, keepdim=True) > 1
+        return cls(kept.nonzero()[:, 0].clone(), (knots[:, 1:] - gaps / 2)[kept], gaps[kept])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([x, (_SHARPNESS * (x[..., self.columns] - self.centres) / self.widths).tanh()], -1)
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkMember(Record, kind="network_member"):
+    """An ensemble. For regression it is read as the Gaussian process with its networks' mean and covariance."""
+
+    belief: NetworkBelief
+    steps: Steps
+
+    def each(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Every network's values and noise variances, `[K, N, L]`."""
+        parts = [torch.broadcast_tensors(*self.belief.each(self.steps(rows))) for rows in x.split(2**15)]
+        return torch.cat([values for values, _ in parts], 1), torch.cat([noise for _, noise in parts], 1)
+
+    def moments(self, x: Tensor, used: Tensor | None = None) -> Moments:
+        """From the networks that `used` `[K, N]` marks for each row, or from all."""
+        values, noise = (part[..., 0] for part in self.each(x))
+        used = torch.ones_like(values) if used is None else used
+        mean = (used * values).sum(0) / used.sum(0)
+        epistemic = (used * (values - mean).square()).sum(0) / (used.sum(0) - 1)
+        return Moments(mean, epistemic, (used * noise).sum(0) / used.sum(0))
+
+    def draw(self, count: int, generator: torch.Generator, weight: float, spread: float) -> tuple[Values, Values]:
+        size = len(self.belief.members)
+        shocks = normal(generator, count, size) * math.sqrt(spread / (size - 1))
+        mixes = weight / size + shocks - shocks.mean(1, keepdim=True)
+
+        def each(x: Tensor, part: int) -> Tensor:
+            return self.each(x.flatten(0, 1))[part].reshape(size, *x.shape[:2]).transpose(0, 1)
+
+        def values(x: Tensor) -> Tensor:
+            return mixes @ each(x, 0)[0] if len(x) == 1 else (mixes[:, None] @ each(x, 0))[:, 0]
+
+        return values, lambda x: each(x, 1).mean(1)

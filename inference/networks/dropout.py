@@ -1,0 +1,41 @@
+"""Monte Carlo dropout."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.core.settings import Count, NonNegative
+from dubio.inference.networks.early_stopping import BATCH_SIZE
+from dubio.inference.networks.rehearsal import Rehearsal, Verdict, most_doubtful
+from dubio.models.neural_network import NeuralNetwork
+
+_RATES = (0.2, 0.04, 0.005)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dropout(Method, kind="dropout"):
+    """Drops each hidden unit with probability `rate`, in training and in prediction. A function draw is one mask.
+
+    `rate=None` tries 0.2, 0.04 and 0.005 on held-out rows. `steps` is as in `Ensemble`.
+    """
+
+    rate: Annotated[NonNegative, Field(lt=1)] | None = None
+    steps: Count | None = None
+    batch_size: Count = BATCH_SIZE
+
+    def _supports(self, model: Model) -> bool:
+        return isinstance(model, NeuralNetwork)
+
+    def _fit(self, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
+        def at(rate: float) -> Verdict:
+            run = Rehearsal(model, data, seed, "Dropout", steps=self.steps, batch_size=self.batch_size, dropout=rate)
+
+            def masked(member: int, count: int) -> tuple[Tensor, None]:
+                return run.network.dropped(run.weights[member].expand(count, -1), rate, run.generator), None
+
+            return run.judged(masked)
+
+        return most_doubtful(map(at, _RATES if self.rate is None else [self.rate]))

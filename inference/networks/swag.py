@@ -1,0 +1,77 @@
+"""SWAG: a Gaussian fitted to the iterates of training at a constant rate."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from dubio.core.progress import progress
+from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.core.settings import Count, Positive
+from dubio.inference.networks.rehearsal import Rehearsal, Verdict, most_doubtful, shocks
+from dubio.models.neural_network import NeuralNetwork
+
+_RATES = (0.05, 0.015, 0.004)
+
+
+class Summary:
+    """The running mean and variance of iterates `[K, P]`, and their last `rank` deviations from that mean."""
+
+    def __init__(self, first: Tensor, rank: int) -> None:
+        self.mean, self._scatter, self._count = first.double(), torch.zeros_like(first, dtype=torch.float64), 1
+        self._deviations: deque[Tensor] = deque(maxlen=rank)
+
+    def add(self, iterate: Tensor) -> None:
+        self._count += 1
+        before, self.mean = iterate - self.mean, self.mean + (iterate - self.mean) / self._count
+        self._deviations.append(iterate - self.mean)
+        self._scatter += before * self._deviations[-1]
+
+    def draw(self, member: int, count: int, generator: torch.Generator) -> Tensor:
+        """With the covariance `(diag(variance) + D D^T / (K - 1)) / 2`, where D holds the K deviations."""
+        deviations, sd = (
+            torch.stack([each[member] for each in self._deviations]),
+            (self._scatter[member] / self._count).sqrt(),
+        )
+        own, shared = shocks(generator, count, len(sd) + len(deviations)).to(sd).split([len(sd), len(deviations)], 1)
+        return self.mean[member] + (sd * own + shared @ deviations / math.sqrt(len(deviations) - 1)) / math.sqrt(2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SWAG(Method, kind="swag"):
+    """Trains as `Ensemble` does, goes on at a constant `learning_rate`, and fits a Gaussian to those iterates.
+
+    Its covariance is half diagonal and half of rank `rank`. `learning_rate=None` tries three on held-out rows.
+    The batches are small, because their noise is what spreads the iterates.
+    """
+
+    rank: Annotated[Count, Field(ge=2)] = 20
+    learning_rate: Positive | None = None
+    steps: Count | None = None
+    batch_size: Count = 32
+
+    def _supports(self, model: Model) -> bool:
+        return isinstance(model, NeuralNetwork)
+
+    def _fit(self, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
+        run = Rehearsal(model, data, seed, "SWAG", steps=self.steps, batch_size=self.batch_size)
+        # Going on for much longer than it took to reach the early stop would overfit.
+        snapshots = self.rank + self.rank // 2
+        spacing = max(1, run.stop.step // (2 * snapshots))
+
+        def at(rate: float) -> Verdict:
+            run.trainer.parameters.copy_(run.stop.parameters)
+            summary = Summary(run.weights, self.rank)
+            with progress("collecting for SWAG", snapshots, "snapshot") as bar:
+                for _ in range(snapshots):
+                    run.trainer.advance(np.full(spacing, rate))
+                    summary.add(run.trainer.parameters[:, : run.network.size])
+                    bar.update()
+            return run.judged(lambda member, count: (summary.draw(member, count, run.generator), None))
+
+        return most_doubtful(map(at, [self.learning_rate] if self.learning_rate else _RATES))
