@@ -65,7 +65,7 @@ class Regressor(RegressorMixin, _Estimator):
 
 
 class Classifier(ClassifierMixin, _Estimator):
-    """`model=None` is an ensemble of networks. `posterior_` is the fitted `Posterior`."""
+    """`model=None` is `Auto(task="classification")`. `posterior_` is the fitted `Posterior`."""
 
     def fit(self, X: Any, y: Any) -> Self:
         X, labels = self._inputs(X, reset=True), column_or_1d(self._targets(y), warn=True)

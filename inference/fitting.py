@@ -19,7 +19,7 @@ from dubio.core.protocols import Data, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.settings import checked, kinds_of, not_one_of
 from dubio.inference.beliefs.program import predicts_all_targets
-from dubio.models import GaussianProcess, NeuralNetwork, PyroProgram
+from dubio.models import Auto, PyroProgram
 
 
 def fit(
@@ -92,7 +92,7 @@ def refit(
 
 def default_model(*, classifies: bool) -> Model:
     """The model for users who name none."""
-    return NeuralNetwork(task="classification") if classifies else GaussianProcess()
+    return Auto(task="classification" if classifies else "regression")
 
 
 def methods_for(model: Model) -> list[Method]:

@@ -16,7 +16,8 @@ def fit(
     target: Annotated[str, typer.Option(help="The column to predict: numbers, or class labels.", metavar="COLUMN")],
     out: Annotated[Path, typer.Option(help="Where to save the model.", metavar="MODEL")],
     model: Annotated[
-        str | None, typer.Option(help="A kind from `dubio list`, or a config's inline table.", metavar="KIND")
+        str | None,
+        typer.Option(help="A kind from `dubio list`, or a config's inline table.  [default: auto]", metavar="KIND"),
     ] = None,
     method: Annotated[str | None, typer.Option(help="Likewise.  [default: the model's own]", metavar="KIND")] = None,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same model.", metavar="N")] = 0,

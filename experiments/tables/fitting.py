@@ -27,7 +27,7 @@ from dubio.inference.calibration import calibrate
 from dubio.inference.calibration.calibrating import MIN_ROWS, recalibration_for
 from dubio.inference.calibration.protocols import Recalibration
 from dubio.inference.fitting import default_model, fit_rows, laid_out, method_for
-from dubio.models import NeuralNetwork
+from dubio.models import Auto
 
 _FEWEST_TO_CHECK = 10
 _MOST_CLASSES = 1000
@@ -87,11 +87,15 @@ def fit_table(request: FitRequest) -> str:
         held_out = hold_out(fit, x, y, layout.classes, folds, request.seed)
         metrics = held_out.metrics() if held_out.folds else {}
     summary, findings = _verdict(metrics, held_out.rows, bool(recalibration))
+    if any("no better than" in doubt for doubt in doubts):  # Auto says so by itself
+        findings = [finding for finding in findings if "no better than" not in finding]
     doubts = [*dict.fromkeys(doubts), *findings]
+    if weights := _stack_weights(posterior):
+        notes.append(weights)
 
     posterior.save(request.out)
     note(f"saved {request.out}: {model.kind} on {counted(len(y), 'row')} of {listing(list(inputs.columns))}")
-    for text in (summary, *(f"warning: {doubt}" for doubt in doubts)):
+    for text in (*filter(None, [weights]), summary, *(f"warning: {doubt}" for doubt in doubts)):
         note(text)
     if request.report:
         from dubio.experiments.tables.fit_report import render_fit_report
@@ -133,7 +137,7 @@ def _model_for(model: Model | None, target: pd.Series, notes: list[str]) -> tupl
     """The model that suits the target's kind, and the target as that model takes it."""
     name, distinct, labelled = repr(target.name), target.nunique(), kind_of(target) == "text"
     model = model or default_model(classifies=labelled)
-    if labelled and isinstance(model, NeuralNetwork):
+    if labelled and hasattr(model, "task"):
         model = replace(model, task="classification")
     if not model._classifies:
         if labelled:
@@ -146,6 +150,13 @@ def _model_for(model: Model | None, target: pd.Series, notes: list[str]) -> tupl
     if blanks := [label for label in target.unique() if str(label).lower() in ("na", "n/a", "nan", "null", "?")]:
         notes.append(f"{blanks[0]!r} counts as a class; if it stands for no value, give --blank {blanks[0]!r}")
     return model, target if labelled or (target % 1).any() else target.astype(int)
+
+
+def _stack_weights(posterior: Posterior) -> str:
+    found = posterior.hyperparameters if isinstance(posterior.model, Auto) else {}
+    weights = {name.removeprefix("weight_"): float(found[name]) for name in found if name.startswith("weight_")}
+    shares = [f"{weight:.0%} {name.replace('_', ' ')}" for name, weight in weights.items() if weight >= 0.005]
+    return f"the stack is {', '.join(shares)}" if shares else ""
 
 
 def _verdict(metrics: dict[str, float], rows: int, recalibrated: bool) -> tuple[str, list[str]]:

@@ -103,13 +103,22 @@ def test_far_rows_are_flagged_with_their_reason(run):
     ("target", "columns"), [("dry", ["dry_p_False", "dry_p_True"]), ("solvent", ["solvent_p_+éther"])]
 )
 def test_a_column_of_labels_gets_a_classifier(run, target, columns):
-    method = '{ kind = "ensemble", members = 2, steps = 300 }'
-    scores, _ = run(f"fit runs.csv --target {target} --out model --folds 1 --report r.html --method", method)
+    scores, _ = run(
+        f"fit runs.csv --target {target} --out model --folds 1 --report r.html --model", '{ kind = "auto", effort = 2 }'
+    )
     assert scores.log_likelihood > scores.baseline_log_likelihood
     table = run("predict model runs.csv")[0]
     assert list(table.columns[5 : 6 + len(columns)]) == [f"{target}_predicted", *columns]
     check_close(table.iloc[:, 6:].sum(axis=1), np.ones(200))
     assert (table[f"{target}_predicted"] == table[target]).mean() > scores.baseline_accuracy
+
+
+def test_the_default_model_is_auto_and_tells_its_weights(run):
+    RUNS[:30].to_csv("few.csv", index=False)
+    assert "the stack is" in run("fit few.csv --target yield --out model --folds 0")[1]
+    assert dubio.load("model").model == models.Auto()
+    table = run("predict model runs.csv")[0][30:]
+    assert (table.yield_mean - table["yield"]).std() < 1.5  # the noise has sd 1, and the target 9
 
 
 def test_intervals_that_do_not_hold_are_pointed_out_and_can_be_mended(run):
