@@ -1,212 +1,245 @@
 """Bayesian optimisation by asking for settings and telling their results."""
 
-import math
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
-from dubio.agents.optimization.acquisitions import Acquisition, ExpectedImprovement
-from dubio.agents.optimization.search import best_setting, cube_of, untried
+from dubio.agents.optimization import advice, design
+from dubio.agents.optimization.acquisitions import UCB, Acquisition, ExpectedImprovement
+from dubio.agents.optimization.fronts import undominated
+from dubio.agents.optimization.goals import Goals, Limits, Names
+from dubio.agents.optimization.knowledge import Knowledge, prediction_columns
+from dubio.agents.optimization.outcomes import Fitter, default_model
+from dubio.agents.optimization.runs import Runs
+from dubio.agents.optimization.search import Search
 from dubio.agents.optimization.spaces import Setting, Space
 from dubio.core import storage
-from dubio.core.arrays import as_tensor, column_names, require_finite
 from dubio.core.errors import InputError, SpaceExhausted, counted, listing, warn
-from dubio.core.isolation import exact_gpytorch, isolated
-from dubio.core.posterior import Posterior
+from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive
 from dubio.core.records import Record
-from dubio.core.scaling import Units
 from dubio.core.settings import Count, checked, not_one_of
 from dubio.inference import Exact
-from dubio.inference.fitting import refit, regression_method_for
-from dubio.models import GaussianProcess, PyroProgram
+from dubio.inference.fitting import regression_method_for
+from dubio.models import GaussianProcess
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_PREDICTIONS = ("mean", "lower", "upper")
-_SAME_RUN = 0.02  # of each range: a result this near to a pending setting is that run, as the lab rounded it
+_LARGEST_BATCH = 10_000
+_OPTIONS = ("model", "method", "acquisition", "initial", "random_every", "repeats", "seed")
 
 
 class Optimizer(Record, kind="optimizer"):
-    """Suggests settings in `space` that make the column `maximize` large, or the column `minimize` small.
+    """Suggests settings in `space` that make the columns in `maximize` large and those in `minimize` small.
 
-    The first `initial` runs fill the space. After them, `model` is fitted by `method` to all results, and
-    `acquisition` chooses. A suggestion depends only on the seed, the results and the runs still pending.
+    `limits` keeps measured outcomes in ranges: `{"impurity": (None, 2.0)}`. The first `initial` runs fill the space.
+    After them, `model` is fitted by `method` to each objective, and `acquisition` chooses; every `random_every`-th
+    run is picked at random instead. With `repeats`, a setting that has a result may be suggested again.
+    A suggestion depends only on the seed, the results and the runs still pending.
     """
 
     def __init__(
         self,
         space: Space,
         *,
-        maximize: str | None = None,
-        minimize: str | None = None,
+        maximize: Names = None,
+        minimize: Names = None,
+        limits: Limits | None = None,
         model: Model | None = None,
         method: Method | None = None,
         acquisition: Acquisition | None = None,
         initial: int | None = None,
+        random_every: int | None = None,
+        repeats: bool = False,
         seed: int = 0,
     ) -> None:
         if not isinstance(space, Space):
             raise InputError(f"the space must be an agents.Space or an agents.Pool, not a {type(space).__name__}")
-        if (maximize is None) == (minimize is None):
-            raise InputError("name the outcome with exactly one of maximize= and minimize=")
-        self._outcome = checked(minimize if maximize is None else maximize, str, "the outcome's name")
-        if clashes := [name for name in (self._outcome, *self._prediction_columns()) if name in space.factors]:
-            raise InputError(f"the factor {clashes[0]!r} has the name of the outcome or of a prediction; rename it")
+        goals = Goals.of(maximize, minimize, limits)
+        names = [*space.factors, *goals.outcomes, *prediction_columns(goals)]
+        if clashes := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"the column {clashes[0]!r} has the name of an outcome or of a prediction; rename it")
         if not isinstance(acquisition, Acquisition | None):
             raise not_one_of(Acquisition, acquisition, "the acquisition")
         derive(seed)
-        self._space, self._sign, self._seed = space, -1.0 if maximize is None else 1.0, seed
-        self._model = GaussianProcess() if model is None else model
+        self._space, self._goals, self._runs, self._seed = space, goals, Runs(space, goals), seed
+        self._model = default_model(space) if model is None else model
         self._method = regression_method_for(self._model, method)
         self._acquisition = acquisition or ExpectedImprovement()
         self._initial = checked(min(2 * len(space.factors) + 2, 10) if initial is None else initial, Count, "initial")
-        self._settings: list[Setting] = []
-        self._values: list[float] = []
-        self._pending: list[Setting] = []
+        self._random_every = checked(random_every, Count | None, "random_every")
+        self._repeats = checked(repeats, bool, "repeats")
+        self._fitters = {name: Fitter(space, self._model, self._method, s, seed) for name, s in goals.signs.items()}
+        for name in goals.outcomes[len(goals.signs) :]:  # the user's model may be in the objective's units
+            self._fitters[name] = Fitter(space, default_model(space), Exact(), 1.0, seed)
+        self._success = Fitter(space, GaussianProcess(), Exact(), 1.0, seed)
+        self._knowledge: Knowledge | None = None
 
-    def ask(self, n: int = 1) -> "pd.DataFrame":
-        """`n` distinct, untried settings, each with its predicted outcome and a 90% interval for its measurement.
+    def ask(self, n: int = 1, *, replicates: int = 1) -> "pd.DataFrame":
+        """`n` distinct, untried settings with their predictions (see `predict`), each in `replicates` rows.
 
-        They count as pending until they are told. The predictions are blank until there are two results.
+        They count as pending until they are told or cancelled.
         """
-        n, listed = checked(n, Count, "n"), self._space._listed()
-        if listed is not None and (left := len(untried(self._space, listed, self._taken()))) < n:
-            if not left:
-                raise SpaceExhausted(f"the space is exhausted: all {len(listed)} settings are tried or pending")
-            warn(f"only {counted(left, 'untried setting')} left, so fewer than {n} are suggested", UserWarning)
-            n = left
-        measured = [row for row, value in enumerate(self._values) if not math.isnan(value)]
-        posterior = self._fit(measured) if len(measured) >= 2 else None
-        if posterior is None or len(self._values) < self._initial:
-            chosen = self._fill_space(n)
-        else:
-            chosen = self._acquire(n, posterior, measured)
-        table = self._table(chosen).assign(**dict.fromkeys(self._prediction_columns(), math.nan))
-        if posterior is not None:
-            predictive = posterior.predict(self._space._features(chosen))
-            ends = torch.cat(predictive.interval(0.9), 1) * self._fitted_sign
-            columns = torch.cat([predictive.mean * self._fitted_sign, ends.sort(1).values], 1)
-            table[self._prediction_columns()] = columns.numpy()
-        self._pending += chosen
+        n, replicates = checked(n, Count, "n"), checked(replicates, Count, "replicates")
+        n, runs, known = self._on_offer(n), self._runs, self._known()
+        if n * replicates > _LARGEST_BATCH:
+            raise InputError(f"cannot suggest {n * replicates:,} runs at once; the limit is {_LARGEST_BATCH:,}")
+        done, chosen = len(runs.settings) + len(runs.pending), []
+        if not known.complete or len(runs.settings) < self._initial:
+            preferred = known.likely_to_work if len(runs.settings) >= self._initial else None
+            chosen = design.space_filling(self._space, n, self._taken(), done, preferred, derive(self._seed, "design"))
+        with progress("choosing", n, "setting") as bar:
+            while len(chosen) < n:
+                chosen.append(self._next(known, chosen, done + len(chosen) + 1))
+                bar.update()
+        batch = [setting for setting in chosen for _ in range(replicates)]
+        table = self._predicted(batch)
+        runs.pending += batch
         return table
 
     def tell(self, results: "pd.DataFrame") -> None:
-        """Add runs: a DataFrame with the settings and the outcome. Other columns are ignored.
+        """Add runs: a DataFrame with the settings and the outcomes. Other columns are ignored.
 
-        A blank outcome marks a failed run. It is not imputed or repeated, and suggestions keep away from failures.
+        A blank objective marks a failed run. It is not imputed or repeated, and suggestions keep away from failures.
         """
-        if (names := column_names(results)) is None:
-            raise InputError(f"tell takes a DataFrame of settings and outcomes, not a {type(results).__name__}")
-        if self._outcome not in names:
-            raise InputError(f"the table has no column {self._outcome!r}; it has {listing(names, 20)}")
-        settings, place = self._space._read(results), f"the column {self._outcome!r}"
-        values = as_tensor(results.iloc[:, names.index(self._outcome)], place)
-        require_finite(values, place, blanks_allowed=True)
-        self._settings += settings
-        self._values += values.tolist()
-        cube, exact = cube_of(self._space), self._space._listed() is not None
-        for setting in settings:
-            if self._pending:
-                offsets = (self._space._features(self._pending) - self._space._features([setting])) / cube.scale
-                distance, position = offsets.abs().amax(1).min(0)
-                if distance <= (1e-9 if exact else _SAME_RUN):
-                    del self._pending[int(position)]
+        self._runs.add(results)
+        self._knowledge = None
+
+    def add_pending(self, settings: "pd.DataFrame") -> None:
+        """Note runs that are under way, but did not come from `ask`."""
+        self._runs.pending += self._space._read(settings)
+
+    def cancel(self, settings: "pd.DataFrame") -> None:
+        """Withdraw pending runs that will not be done. Their settings are on offer again."""
+        before = list(self._runs.pending)
+        if rows := self._runs.release(self._space._read(settings)):
+            self._runs.pending = before
+            raise InputError(f"cannot cancel settings that are not pending (rows {listing(rows)})")
 
     @property
     def results(self) -> "pd.DataFrame":
         """Every run that has been told, in order."""
-        return self._table(self._settings).assign(**{self._outcome: np.array(self._values, float)})
+        return self._runs.table()
+
+    @property
+    def pending(self) -> "pd.DataFrame":
+        """The settings whose results are still to come."""
+        return self._space._table(self._runs.pending)
+
+    def predict(self, settings: "pd.DataFrame") -> "pd.DataFrame":
+        """The settings, then for each outcome `NAME_mean`, and `NAME_lower` to `NAME_upper`: a 90% interval.
+
+        `NAME_p_improve` is the chance of beating the best observed value, and `p_feasible` that of being within the
+        limits. All are about one new measurement, and are blank until there are two results.
+        """
+        return self._predicted(self._space._read(settings)).set_axis(settings.index)
+
+    def pareto_front(self) -> "pd.DataFrame":
+        """The rows of `results`, among those within the limits and constraints, that no other beats in every way."""
+        rows = self._runs.valid().nonzero()[:, 0]
+        return self.results.iloc[rows[undominated(self._goals.gains(self._runs.values[rows]))].tolist()]
+
+    def best_observed(self) -> "dict[str, Any] | None":
+        """The run with the best measurement, luck included. None if none is within the limits and constraints."""
+        self._require_one_objective()
+        return next(iter(self.pareto_front().to_dict("records")), None)
+
+    def best_predicted(self) -> "dict[str, Any] | None":
+        """The setting, tried or not, with the best predicted mean, and its predictions.
+
+        None if there is no model yet, or if no setting is more likely than not to be within the limits.
+        """
+        self._require_one_objective()
+        if not (known := self._known()).complete:
+            return None
+
+        def acceptable(points: torch.Tensor) -> torch.Tensor:
+            within = known.chance_within_limits(self._space._cube.to_user(points)) >= 0.5
+            return within & known.likely_to_work(points) if known.likely_to_work else within
+
+        setting, _ = known.choose(UCB(multiplier=0), Search(self._space, preferred=acceptable), 1, limited=False)
+        best = self._predicted([setting]).to_dict("records")[0]
+        return best if best.get("p_feasible", 1) >= 0.5 else None
+
+    def stopping_hint(self) -> advice.StoppingHint:
+        """Whether more runs seem worth their cost, and why."""
+        known = self._known()
+        return advice.stopping_hint(known, Search(self._space, self._tried(), (), known.likely_to_work), self._initial)
+
+    def importance(self) -> "pd.DataFrame":
+        """For each factor (row) and outcome, the share of the predictions' variance over the space that involves it.
+
+        An interaction counts for each of its factors, so the shares can add up to more than 1.
+        """
+        import pandas as pd
+
+        shares = advice.importance(self._known())
+        return pd.DataFrame(shares, index=list(self._space.factors), columns=self._goals.outcomes, dtype=float)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file, from which `dubio.load` resumes exactly."""
         storage.save(self, path)
 
-    @property
-    def _fitted_sign(self) -> float:
-        """Built-in models fit the negated outcome when minimising, so that both directions give the same picks."""
-        return 1.0 if isinstance(self._model, PyroProgram) else self._sign
+    def _known(self) -> Knowledge:
+        if self._knowledge is None:
+            features, values = self._space._features(self._runs.settings), self._runs.values
+            fits = {
+                name: fit(features, column) for (name, fit), column in zip(self._fitters.items(), values.T, strict=True)
+            }
+            failed = self._goals.failed(values)
+            success = self._success(features, (~failed).double()) if 0 < failed.sum() < len(failed) else None
+            self._knowledge = Knowledge(self._runs, {n: fit for n, fit in fits.items() if fit}, success, self._seed)
+        return self._knowledge
+
+    def _tried(self) -> list[Setting]:
+        """The finished runs that may not be suggested again."""
+        failed = self._goals.failed(self._runs.values).tolist()
+        return [s for s, bad in zip(self._runs.settings, failed, strict=True) if bad or not self._repeats]
 
     def _taken(self) -> list[Setting]:
-        return self._settings + self._pending
+        return self._tried() + self._runs.pending
 
-    def _prediction_columns(self) -> list[str]:
-        return [f"{self._outcome}_{suffix}" for suffix in _PREDICTIONS]
+    def _on_offer(self, n: int) -> int:
+        if (listed := self._space._listed) is None or (left := len(self._space._untried(self._taken()))) >= n:
+            return n
+        if not left:
+            raise SpaceExhausted(f"the space is exhausted: all {len(listed)} settings are tried or pending")
+        warn(f"only {counted(left, 'untried setting')} left, so fewer than {n} are suggested", UserWarning)
+        return left
 
-    def _table(self, settings: list[Setting]) -> "pd.DataFrame":
-        import pandas as pd
+    def _next(self, known: Knowledge, chosen: list[Setting], step: int) -> Setting:
+        if self._random_every and step % self._random_every == 0:
+            return design.at_random(self._space, self._taken() + chosen, derive(self._seed, step))
+        pending = list(dict.fromkeys(self._runs.pending + chosen))
+        return known.choose(self._acquisition, Search(self._space, self._tried(), pending, known.likely_to_work), step)[
+            0
+        ]
 
-        return pd.DataFrame(settings, columns=list(self._space.factors))
+    def _predicted(self, settings: list[Setting]) -> "pd.DataFrame":
+        return self._space._table(settings, self._known().predictions(settings))
 
-    def _data(self, rows: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
-        values = torch.tensor([[self._values[row]] for row in rows], dtype=torch.float64)
-        return self._space._features([self._settings[row] for row in rows]), self._fitted_sign * values
-
-    def _extent(self) -> torch.Tensor:
-        """Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster."""
-        return cube_of(self._space).to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
-
-    def _fit(self, measured: list[int]) -> Posterior:
-        seed = derive(self._seed, len(measured))
-        return refit(self._model, self._method, *self._data(measured), seed, None, self._extent())
-
-    def _success(self) -> Posterior:
-        """A regression of whether runs succeed. Failures with no pattern end up in its noise, and steer nothing."""
-        succeeded = torch.tensor([[not math.isnan(value)] for value in self._values], dtype=torch.float64)
-        return refit(
-            GaussianProcess(), Exact(), self._space._features(self._settings), succeeded, 0, None, self._extent()
-        )
-
-    def _fill_space(self, n: int) -> list[Setting]:
-        space, taken = self._space, self._taken()
-        listed = space._listed()
-        design = space._spread(len(taken) + (n if listed else 4 * n + 64), derive(self._seed, "design"))[len(taken) :]
-        if listed is None:
-            return untried(space, design, taken)[:n]
-        offered, cube = untried(space, listed, taken), cube_of(space)
-        distances = torch.cdist(cube.to_model(space._features(design)), cube.to_model(space._features(offered)))
-        chosen = []
-        for row in distances:
-            chosen.append(offered[position := int(row.argmin())])
-            distances[:, position] = math.inf
-        return chosen
-
-    def _acquire(self, n: int, posterior: Posterior, measured: list[int]) -> list[Setting]:
-        """One at a time, each treating the earlier ones as pending."""
-        from dubio.agents.optimization.surrogate import Surrogate
-
-        (x, y), cube, seed = self._data(measured), cube_of(self._space), derive(self._seed, "ask", len(self._taken()))
-        units = Units.of(y)
-        outcome = Units(units.shift, units.scale * self._sign * self._fitted_sign)
-        leader = self._settings[measured[int(outcome.to_model(y).argmax())]]
-        chosen: list[Setting] = []
-        success = self._success() if len(measured) < len(self._values) else None
-        with isolated(seed), exact_gpytorch():
-            surrogate = Surrogate(posterior, cube, outcome, seed)
-            for position in range(n):
-                waiting = self._pending + chosen
-                pending = cube.to_model(self._space._features(waiting)) if waiting else None
-                score = self._acquisition._build(surrogate, cube.to_model(x), pending, derive(seed, position))
-                taken = self._taken() + chosen
-                chosen.append(best_setting(score, self._space, taken, leader, success, derive(seed, position)))
-        return chosen
+    def _require_one_objective(self) -> None:
+        if len(self._goals.signs) > 1:
+            raise InputError("with several objectives no one run is best; use pareto_front()")
 
     def _state(self) -> dict[str, Any]:
-        names = ("space", "model", "method", "acquisition", "initial", "seed", "settings", "values", "pending")
-        goal = {"maximize" if self._sign > 0 else "minimize": self._outcome}
-        return goal | {name: getattr(self, f"_{name}") for name in names}
+        runs = self._runs
+        record = {"settings": runs.settings, "values": runs.values.squeeze(1).tolist(), "pending": runs.pending}
+        options = {name: getattr(self, f"_{name}") for name in ("space", *_OPTIONS)}
+        return self._goals.arguments() | options | record
 
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> "Optimizer":
-        runs = [list(state.pop(name)) for name in ("settings", "values", "pending")]
+        settings, values, pending = (list(state.pop(name)) for name in ("settings", "values", "pending"))
         optimizer = cls(**state)
-        optimizer._settings, optimizer._values, optimizer._pending = runs
+        runs = optimizer._runs
+        runs.settings, runs.pending = settings, pending
+        runs.values = runs.values.new_tensor(values).reshape(len(settings), runs.values.shape[1])
         return optimizer
 
     def __repr__(self) -> str:
-        goal = f"{'maximize' if self._sign > 0 else 'minimize'}={self._outcome!r}"
-        return f"Optimizer({goal}, {counted(len(self._values), 'result')}, {len(self._pending)} pending)"
+        goals = ", ".join(f"{key}={value!r}" for key, value in self._goals.arguments().items())
+        return f"Optimizer({goals}, {counted(len(self._runs.settings), 'result')}, {len(self._runs.pending)} pending)"

@@ -1,75 +1,94 @@
-"""Finds the untried setting that an acquisition function scores highest."""
+"""Finds the setting on offer that a score likes best."""
 
-import warnings
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from dubio.agents.optimization.factors import Real
 from dubio.agents.optimization.spaces import Setting, Space
-from dubio.core.posterior import Posterior
 from dubio.core.randomness import derive, normal, torch_stream
-from dubio.core.scaling import Units
 
-_SPREAD, _NEARBY, _STARTS = 512, 128, 6
-_SAFE_SHARE = 0.8
-_RESOLUTION = 1e-4  # of each range: settings closer than this are the same experiment
+if TYPE_CHECKING:
+    from dubio.agents.optimization.scores import Score
 
-
-def cube_of(space: Space) -> Units:
-    low, high = space._bounds()
-    return Units(low, high - low)
+_SPREAD, _NEARBY = 512, 128
+_FAR_STARTS, _NEAR_STARTS, _LAST_STARTS = 4, 2, 2
+# As shares of each continuous range, settings closer than these are the same experiment.
+_FROM_TRIED, _FROM_PENDING = 1e-4, 1e-2
 
 
-def untried(space: Space, settings: list[Setting], taken: Collection[Setting]) -> list[Setting]:
-    known = set(taken)
-    return [setting for setting in dict.fromkeys(settings) if setting not in known]
+@dataclass(frozen=True, eq=False)
+class Search:
+    """Settings that are `tried` or `pending` are not on offer. Those that `preferred` rejects come last."""
+
+    space: Space
+    tried: Sequence[Setting] = ()
+    pending: Sequence[Setting] = ()
+    preferred: Callable[[Tensor], Tensor] | None = None
+
+    def best(self, score: "Score", leaders: Tensor, seed: int) -> tuple[Setting, float]:
+        """Scores every setting of a small space. In any other, scores a sample and climbs from the best of it."""
+        space = self.space
+        if space._listed is not None:
+            offered = space._untried([*self.tried, *self.pending])
+            order, values = self._order(score, space._listed_points[offered])
+            return space._listed[offered[order[0]]], float(values[order[0]])
+        far = self._ranked(score, space._spread(_SPREAD + len(self.pending), derive(seed, "spread")))
+        near = self._ranked(score, space._nearest(_around(leaders, seed)))
+        numeric = torch.tensor([isinstance(factor, Real) for factor in space._owners])
+        found = self._climbed(score, far[:_FAR_STARTS] + near[:_NEAR_STARTS], numeric)
+        if not space._continuous.all():
+            # Rounding may have spoilt a climb, and no gradient leads to another category.
+            moves = [move for setting in found[:_LAST_STARTS] for move in space._beside(setting)]
+            movable = space._continuous.index_fill(0, space._constrained_features, True)
+            found += moves + self._climbed(score, self._ranked(score, found + moves)[:_LAST_STARTS], movable)
+        return self._best_new(score, found + far[:32] + near[:32], far)
+
+    def _order(self, score: "Score", points: Tensor) -> tuple[Tensor, Tensor]:
+        values = score(points).nan_to_num(-torch.inf)
+        order = values.argsort(descending=True, stable=True)
+        if self.preferred is not None:
+            order = order[(~self.preferred(points))[order].byte().argsort(stable=True)]
+        return order, values
+
+    def _ranked(self, score: "Score", settings: list[Setting]) -> list[Setting]:
+        settings = list(dict.fromkeys(settings))
+        return [settings[position] for position in self._order(score, self.space._points(settings))[0].tolist()]
+
+    def _climbed(self, score: "Score", settings: list[Setting], free: Tensor) -> list[Setting]:
+        if not free.any():
+            return settings
+        starts = self.space._points(settings)
+        ends = score.climb(starts, free)
+        if self.preferred is not None:  # a climb knows nothing of it, so the best may lie along the way
+            ends = torch.cat([torch.lerp(starts, ends, share / 16) for share in range(1, 17)])
+        return self._ranked(score, self.space._nearest(ends))
+
+    def _best_new(self, score: "Score", settings: list[Setting], others: list[Setting]) -> tuple[Setting, float]:
+        points = self.space._points(settings)
+        order, values = self._order(score, points)
+        if len(new := order[self._clearance(points)[order] > 1]):
+            return settings[new[0]], float(values[new[0]])
+        points = self.space._points(others)
+        roomiest = int(self._clearance(points).argmax())
+        return others[roomiest], float(score(points[roomiest, None]))
+
+    def _clearance(self, points: Tensor) -> Tensor:
+        """The distance to the nearest setting that is taken, in units of the least that makes a new experiment."""
+        clearance = points.new_full([len(points)], torch.inf)
+        for taken, least in ((self.tried, _FROM_TRIED), (self.pending, _FROM_PENDING)):
+            if taken:
+                unit = torch.where(self.space._continuous, least, 1e-13)
+                distances = torch.cdist(points / unit, self.space._points(taken) / unit, p=torch.inf)
+                clearance = clearance.minimum(distances.amin(1))
+        return clearance
 
 
-def best_setting(
-    acquisition: Any, space: Space, taken: list[Setting], leader: Setting, success: Posterior | None, seed: int
-) -> Setting:
-    """Scores every setting of a small space. In any other, scores a sample and climbs from the best of it.
-
-    `success` predicts the chance that a run does not fail. Settings where that is well below the best come last.
-    """
-    cube = cube_of(space)
-
-    def ranked(settings: list[Setting]) -> tuple[list[Setting], Tensor]:
-        points = cube.to_model(space._features(settings))
-        with torch.no_grad():
-            scores = torch.cat([acquisition(block[:, None]) for block in points.split(1024)])
-        order = scores.nan_to_num(-torch.inf).argsort(descending=True, stable=True)
-        if success is not None:
-            chances = success.predict(space._features(settings)).mean[order, 0]
-            risky = chances < _SAFE_SHARE * chances.max().clamp(max=1)
-            order = order[risky.byte().argsort(stable=True)]
-        return [settings[position] for position in order], points[order]
-
-    if (listed := space._listed()) is not None:
-        return ranked(untried(space, listed, taken))[0][0]
-    centre = cube.to_model(space._features([leader]))
-    nearby = centre + 0.08 * normal(torch_stream(seed, "nearby"), _NEARBY, centre.shape[1])
-    sample = space._spread(_SPREAD + len(taken), derive(seed, "spread")) + space._nearest(cube.to_user(nearby))
-    settings, points = ranked(untried(space, sample, taken))
-    climbed = space._nearest(cube.to_user(_climb(acquisition, points[:_STARTS], space._numeric())))
-    settings, points = ranked(untried(space, climbed + settings[: 8 * _STARTS], taken))
-    distances = torch.cdist(points, cube.to_model(space._features(taken)), p=torch.inf).amin(1)
-    return settings[int((distances > _RESOLUTION).byte().argmax())]
-
-
-def _climb(acquisition: Any, starts: Tensor, numeric: Tensor) -> Tensor:
-    from botorch.exceptions import OptimizationWarning
-    from botorch.generation import gen_candidates_scipy
-
-    if not numeric.any():
-        return starts
-    fixed = {int(feature): starts[:, feature] for feature in (~numeric).nonzero()[:, 0]}
-    with warnings.catch_warnings(record=True), torch.enable_grad():
-        # A climb that stops early is harmless: its end is scored against its start.
-        warnings.simplefilter("ignore", OptimizationWarning)
-        ends, _ = gen_candidates_scipy(
-            starts[:, None], acquisition, 0.0, 1.0, options={"maxiter": 60}, fixed_features=fixed or None
-        )
-    return ends[:, 0].detach()
+def _around(leaders: Tensor, seed: int) -> Tensor:
+    """The leaders, and points at many distances from them."""
+    reach = torch.logspace(-2.5, -0.5, _NEARBY, dtype=torch.float64)[:, None]
+    offsets = reach * normal(torch_stream(seed, "nearby"), _NEARBY, leaders.shape[1])
+    return torch.cat([leaders, leaders[torch.arange(_NEARBY) % len(leaders)] + offsets]).clamp(0, 1)

@@ -1,156 +1,43 @@
-"""Search spaces: the settings on offer, and the numbers that a model sees for them.
-
-A setting is a tuple with one value for each factor. A number is one feature (its logarithm on a log scale), and a
-category is one indicator for each of its values.
-"""
+"""Search spaces: the settings on offer. A setting is a tuple with one value for each factor."""
 
 import itertools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, column_names, is_table
-from dubio.core.errors import InputError, listing, nearest
+from dubio.agents.optimization.constraints import Constraint
+from dubio.agents.optimization.factors import Category, Factor, Integer, Real
+from dubio.agents.optimization.region import Region
+from dubio.core.arrays import column_names, is_table
+from dubio.core.errors import InputError, listing
 from dubio.core.records import Record
-from dubio.core.settings import Finite, Settings, Whole
+from dubio.core.scaling import Units
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Setting = tuple[Any, ...]
 _LISTED_UP_TO = 20_000  # a finite space no larger than this is searched exhaustively
-
-
-class Factor(Settings, ABC):
-    @abstractmethod
-    def _read(self, column: Any, name: str) -> list[Any]:
-        """A column of the user's table as plain values."""
-
-    @abstractmethod
-    def _features(self, values: Sequence[Any]) -> np.ndarray: ...
-
-    @abstractmethod
-    def _nearest(self, features: np.ndarray) -> list[Any]: ...
-
-    @abstractmethod
-    def _at_quantiles(self, quantiles: np.ndarray) -> list[Any]: ...
-
-    @abstractmethod
-    def _bounds(self) -> np.ndarray:
-        """The lowest and highest features, `[2, F]`."""
-
-    def _levels(self) -> Sequence[Any] | None:
-        return None
-
-
-@dataclass(frozen=True)
-class Real(Factor, kind="real"):
-    """Any number from `low` to `high`. With `log`, it is searched and modelled on a logarithmic scale."""
-
-    low: Finite
-    high: Finite
-    _: KW_ONLY
-    log: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.low < self.high:
-            raise InputError(f"{type(self).__name__}: low must be below high, but they are {self.low} and {self.high}")
-        if self.log and self.low <= 0:
-            raise InputError(f"{type(self).__name__}: a log scale needs low above 0, not {self.low}")
-
-    def _read(self, column: Any, name: str) -> list[Any]:
-        values = as_rows(column, f"the column {name!r}")[:, 0]
-        if self.log and (rows := (values <= 0).nonzero()[:, 0].tolist()):
-            raise InputError(f"the column {name!r} is on a log scale, so it must be positive (rows {listing(rows)})")
-        return values.tolist()
-
-    def _features(self, values: Sequence[Any]) -> np.ndarray:
-        return (np.log if self.log else np.asarray)(np.array(values, float).reshape(-1, 1))
-
-    def _nearest(self, features: np.ndarray) -> list[Any]:
-        return np.clip(np.exp(features[:, 0]) if self.log else features[:, 0], self.low, self.high).tolist()
-
-    def _at_quantiles(self, quantiles: np.ndarray) -> list[Any]:
-        low, high = self._bounds()
-        return self._nearest(low + (high - low) * quantiles[:, None])
-
-    def _bounds(self) -> np.ndarray:
-        return self._features([self.low, self.high])
-
-
-@dataclass(frozen=True)
-class Integer(Real, kind="integer"):
-    """Any whole number from `low` to `high`, both included."""
-
-    low: Whole
-    high: Whole
-
-    def _read(self, column: Any, name: str) -> list[Any]:
-        values = super()._read(column, name)
-        if rows := [row for row, value in enumerate(values) if not value.is_integer()]:
-            raise InputError(f"the column {name!r} must hold whole numbers (rows {listing(rows)})")
-        return [int(value) for value in values]
-
-    def _nearest(self, features: np.ndarray) -> list[Any]:
-        return [round(value) for value in super()._nearest(features)]
-
-    def _at_quantiles(self, quantiles: np.ndarray) -> list[Any]:
-        # The ends get a whole step each, like the values between them.
-        low, high = self._features([self.low - 0.5, self.high + 0.5])
-        return self._nearest(low + (high - low) * quantiles[:, None])
-
-    def _levels(self) -> Sequence[Any]:
-        return range(self.low, self.high + 1)
-
-
-@dataclass(frozen=True)
-class Category(Factor, kind="category"):
-    """One of `values`, which have no order."""
-
-    values: tuple[Any, ...]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        values = tuple(value.item() if isinstance(value, np.generic) else value for value in self.values)
-        if not all(isinstance(value, str | int | float) and value == value for value in values):
-            raise InputError(f"Category: values must be text, numbers or truth values, not {listing(values)}")
-        if not values or len(set(values)) < len(values):
-            raise InputError(f"Category: values must be distinct and not empty, but they are [{listing(values)}]")
-        object.__setattr__(self, "values", values)
-
-    def _read(self, column: Any, name: str) -> list[Any]:
-        for row, value in enumerate(column):
-            if column.isna().iloc[row] or value not in self.values:
-                advice = nearest(str(value), map(str, self.values))
-                raise InputError(f"the column {name!r} has the unknown value {value!r} (row {row}); {advice}")
-        return [self.values[self.values.index(value)] for value in column]
-
-    def _features(self, values: Sequence[Any]) -> np.ndarray:
-        positions = {value: position for position, value in enumerate(self.values)}
-        return np.eye(len(self.values))[[positions[value] for value in values]]
-
-    def _nearest(self, features: np.ndarray) -> list[Any]:
-        return [self.values[position] for position in features.argmax(1)]
-
-    def _at_quantiles(self, quantiles: np.ndarray) -> list[Any]:
-        return [self.values[min(int(q * len(self.values)), len(self.values) - 1)] for q in quantiles]
-
-    def _bounds(self) -> np.ndarray:
-        return np.repeat([[0.0], [1.0]], len(self.values), 1)
-
-    def _levels(self) -> Sequence[Any]:
-        return self.values
+_MOST_CATEGORIES = 1000
+_LEAST_SHARE = 0.03
 
 
 @dataclass(frozen=True, eq=False)
 class Space(Record, kind="space"):
-    """Every combination of the named factors: `Space({"temp": Real(20, 100), "solvent": Category([...])})`."""
+    """Every combination of the named factors: `Space({"temp": Real(20, 100), "solvent": Category([...])})`.
+
+    `constraints` are `LinearConstraint`s and `Mixture`s. Every suggestion obeys them, steps included.
+    """
 
     factors: Mapping[str, Factor]
+    _: KW_ONLY
+    constraints: Sequence[Constraint] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.factors, Mapping) or not self.factors:
@@ -158,47 +45,142 @@ class Space(Record, kind="space"):
         for name, factor in self.factors.items():
             if not isinstance(name, str) or not isinstance(factor, Factor):
                 raise InputError(f"the factor {name!r} needs a text name and a Real, Integer or Category: {factor!r}")
+            if isinstance(factor, Category) and len(factor.values) > _MOST_CATEGORIES:
+                raise InputError(
+                    f"the factor {name!r} has {len(factor.values):,} categories, and the limit is {_MOST_CATEGORIES:,}; "
+                    "if it only labels the rows, leave it out"
+                )
+        if not isinstance(self.constraints, Sequence) or not all(isinstance(c, Constraint) for c in self.constraints):
+            raise InputError(f"constraints must be a list of LinearConstraint and Mixture, not {self.constraints!r}")
         object.__setattr__(self, "factors", dict(self.factors))
+        object.__setattr__(self, "constraints", tuple(self.constraints))
+        self._region  # noqa: B018  (constraints that cannot be met fail here)
+
+    @cached_property
+    def _region(self) -> Region | None:
+        return Region(self.factors, self.constraints) if self.constraints else None
+
+    @cached_property
+    def _cube(self) -> Units:
+        """From the unit cube, where the search works, to features."""
+        low, high = torch.from_numpy(np.concatenate([factor._bounds() for factor in self.factors.values()], 1))
+        return Units(low, high - low)
+
+    @cached_property
+    def _owners(self) -> list[Factor]:
+        """The factor behind each feature."""
+        return [factor for factor in self.factors.values() for _ in factor._bounds()[0]]
+
+    @cached_property
+    def _constrained_features(self) -> Tensor:
+        starts = np.cumsum([0, *(factor._bounds().shape[1] for factor in self.factors.values())])
+        return torch.from_numpy(starts[self._region.positions if self._region else []])
+
+    @cached_property
+    def _continuous(self) -> Tensor:
+        return torch.tensor([factor._count() == math.inf for factor in self._owners])
 
     def _read(self, table: Any) -> list[Setting]:
-        names = column_names(table) or ()
+        if (names := column_names(table)) is None:
+            raise InputError(
+                f"settings must be a DataFrame with a column for each factor, not a {type(table).__name__}"
+            )
         for name in self.factors:
             if name not in names:
                 raise InputError(f"the table has no column {name!r}; it has {listing(names, 20)}")
         columns = [factor._read(table.iloc[:, names.index(name)], name) for name, factor in self.factors.items()]
         return list(zip(*columns, strict=True))
 
+    def _table(self, settings: Sequence[Setting], columns: Mapping[str, Any] = {}) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame({name: [s[i] for s in settings] for i, name in enumerate(self.factors)} | dict(columns))
+
     def _features(self, settings: Sequence[Setting]) -> Tensor:
-        columns = [factor._features([s[i] for s in settings]) for i, factor in enumerate(self.factors.values())]
-        return torch.from_numpy(np.concatenate(columns, 1))
+        columns = zip(*settings, strict=True) if settings else [()] * len(self.factors)
+        blocks = [factor._features(column) for factor, column in zip(self.factors.values(), columns, strict=True)]
+        return torch.from_numpy(np.concatenate(blocks, 1))
 
-    def _nearest(self, features: Tensor) -> list[Setting]:
-        blocks = features.split([factor._bounds().shape[1] for factor in self.factors.values()], 1)
-        pairs = zip(self.factors.values(), blocks, strict=True)
-        return list(zip(*(factor._nearest(block.numpy()) for factor, block in pairs), strict=True))
+    def _points(self, settings: Sequence[Setting]) -> Tensor:
+        return self._cube.to_model(self._features(settings))
 
-    def _bounds(self) -> Tensor:
-        return torch.from_numpy(np.concatenate([factor._bounds() for factor in self.factors.values()], 1))
-
-    def _numeric(self) -> Tensor:
-        """Which features can be moved by their gradient."""
-        factors = self.factors.values()
-        return torch.tensor([isinstance(factor, Real) for factor in factors for _ in factor._bounds()[0]])
+    def _nearest(self, points: Tensor) -> list[Setting]:
+        """A valid setting near each point of the cube."""
+        factors = list(self.factors.values())
+        blocks = self._cube.to_user(points).split([factor._bounds().shape[1] for factor in factors], 1)
+        return self._repaired([factor._nearest(block.numpy()) for factor, block in zip(factors, blocks, strict=True)])
 
     def _spread(self, count: int, seed: int) -> list[Setting]:
-        """The first `count` points of a space-filling sequence."""
-        sequence = torch.quasirandom.SobolEngine(len(self.factors), scramble=True, seed=seed)
-        quantiles = sequence.draw(count, dtype=torch.float64).numpy().T
-        return list(
-            zip(*(f._at_quantiles(q) for f, q in zip(self.factors.values(), quantiles, strict=True)), strict=True)
-        )
+        """The first `count` points of a space-filling sequence.
 
+        Points that break a constraint are passed over if enough remain, which keeps it uniform; otherwise they are moved.
+        """
+        region = self._region
+        drawn = int(2 * (count + 20) / region.share) if region and region.share >= _LEAST_SHARE else count
+        sequence = torch.quasirandom.SobolEngine(len(self.factors) + bool(region), scramble=True, seed=seed)
+        quantiles = sequence.draw(drawn, dtype=torch.float64).numpy().T
+        if region is not None and drawn > count:
+            values = [f._at_quantiles(q) for f, q in zip(region.factors, quantiles[region.positions], strict=True)]
+            quantiles = quantiles[:, np.argsort(~region.holds(np.array(values, float).T), kind="stable")[:count]]
+        columns = [factor._at_quantiles(q) for factor, q in zip(self.factors.values(), quantiles, strict=False)]
+        return self._repaired(columns, quantiles[-1])
+
+    def _repaired(self, columns: list[list[Any]], inwards: np.ndarray | None = None) -> list[Setting]:
+        if (region := self._region) is not None:
+            values = np.array([columns[position] for position in region.positions], float).T
+            values = region.repaired(values if inwards is None else region.spread(values, inwards))
+            for position, factor, column in zip(region.positions, region.factors, values.T, strict=True):
+                columns[position] = factor._plain(column)
+        return list(zip(*columns, strict=True))
+
+    def _beside(self, setting: Setting) -> list[Setting]:
+        """Valid settings one step or one category away."""
+        moves = [
+            (*setting[:position], value, *setting[position + 1 :])
+            for position, factor in enumerate(self.factors.values())
+            for value in factor._beside(setting[position])
+        ]
+        return self._repaired([list(column) for column in zip(*moves, strict=True)]) if moves else []
+
+    def _obeyed_by(self, settings: Sequence[Setting]) -> Tensor:
+        """Which of a lab's settings obey the constraints."""
+        if (region := self._region) is None or not settings:
+            return torch.ones(len(settings), dtype=torch.bool)
+        values = np.array([[setting[position] for position in region.positions] for setting in settings], float)
+        return torch.from_numpy(region.holds(values, as_recorded=True))
+
+    @cached_property
     def _listed(self) -> list[Setting] | None:
         """Every setting, if there are few enough to list."""
-        levels = [factor._levels() for factor in self.factors.values()]
-        if math.prod(math.inf if values is None else len(values) for values in levels) > _LISTED_UP_TO:
+        factors, region = list(self.factors.values()), self._region
+        bound = region.positions if region else []
+        loose = [position for position in range(len(factors)) if position not in bound]
+        parts: list[Any] = [()]
+        if region is not None:
+            if (rows := region.listed()) is None or len(rows) > _LISTED_UP_TO:
+                return None
+            parts = list(
+                zip(*(f._plain(column) for f, column in zip(region.factors, rows.T, strict=True)), strict=True)
+            )
+        if len(parts) * math.prod(factors[position]._count() for position in loose) > _LISTED_UP_TO:
             return None
-        return list(itertools.product(*(values or () for values in levels)))
+        order = np.argsort(bound + loose).tolist()
+        rests = list(itertools.product(*(factors[position]._levels() for position in loose)))
+        return [tuple((part + rest)[i] for i in order) for part in parts for rest in rests]
+
+    @cached_property
+    def _listed_points(self) -> Tensor:
+        return self._points(self._listed or [])
+
+    @cached_property
+    def _positions(self) -> dict[Setting, int]:
+        return {setting: position for position, setting in enumerate(self._listed or ())}
+
+    def _untried(self, taken: Sequence[Setting]) -> Tensor:
+        """Positions in a listed space."""
+        free = torch.ones(len(self._positions), dtype=torch.bool)
+        free[[self._positions[setting] for setting in taken if setting in self._positions]] = False
+        return free.nonzero()[:, 0]
 
 
 class Pool(Space, kind="pool"):
@@ -211,32 +193,39 @@ class Pool(Space, kind="pool"):
         for name, (_, column) in zip(column_names(candidates) or (), candidates.items(), strict=True):
             if blank := np.flatnonzero(column.isna()).tolist():
                 raise InputError(f"the pool's column {name!r} has blanks (rows {listing(blank)})")
-            if column.dtype.kind not in "iuf":
-                factors[name] = Category(tuple(column.unique()))
-            else:
-                low, high = column.min().item(), column.max().item()
-                factors[name] = (Real if column.dtype.kind == "f" else Integer)(low, high if high > low else low + 1)
+            try:
+                if column.dtype.kind not in "iuf":
+                    factors[name] = Category(tuple(column.unique()))
+                else:
+                    low, high = float(column.min()), float(column.max())
+                    high = high if high > low else low + max(1, abs(low))
+                    factors[name] = Real(low, high) if column.dtype.kind == "f" else Integer(int(low), int(high))
+            except InputError as error:
+                raise InputError(f"the pool's column {name!r} cannot be a factor: {error}") from None
         super().__init__(factors)
-        self._settings = list(dict.fromkeys(super()._read(candidates)))
+        self._listed = list(dict.fromkeys(super()._read(candidates)))
+
+    @cached_property
+    def _offered(self) -> dict[int, np.ndarray]:
+        reals = [position for position, factor in enumerate(self.factors.values()) if type(factor) is Real]
+        return {position: np.unique([setting[position] for setting in self._positions]) for position in reals}
 
     def _read(self, table: Any) -> list[Setting]:
         """Numbers that went through float32 or a short format are taken for the pool's own."""
         columns = [list(column) for column in zip(*super()._read(table), strict=True)]
-        for position, (factor, column) in enumerate(zip(self.factors.values(), columns, strict=False)):
-            if type(factor) is Real:
-                offered = np.unique([setting[position] for setting in self._settings])
-                closest = [float(offered[np.abs(offered - value).argmin()]) for value in column]
-                column[:] = np.where(np.isclose(column, closest, rtol=1e-6, atol=0), closest, column).tolist()
+        for position, offered in self._offered.items() if columns else ():
+            closest = offered[np.searchsorted((offered[1:] + offered[:-1]) / 2, column := columns[position])]
+            column[:] = np.where(np.isclose(column, closest, rtol=1e-6, atol=0), closest, column).tolist()
         return list(zip(*columns, strict=True))
 
-    def _listed(self) -> list[Setting]:
-        return self._settings
-
     def _state(self) -> dict[str, Any]:
-        return {"names": tuple(self.factors), "settings": self._settings}
+        return {"names": tuple(self.factors), "settings": self._listed}
 
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> "Pool":
         import pandas as pd
 
         return cls(pd.DataFrame(list(state["settings"]), columns=list(state["names"])))
+
+    def __repr__(self) -> str:
+        return f"Pool({len(self._positions):,} settings of {listing(list(self.factors))})"

@@ -1,15 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from scipy import stats
 
 import dubio
 from dubio import agents, inference, models
 from dubio.agents import Category, Integer, Optimizer, Pool, Real, Space
-from dubio.agents.optimization.surrogate import Surrogate
-from dubio.core.scaling import Units
-from tests.checks import check_close, double
+from tests.checks import check_close
 
 ACQUISITIONS = [agents.UCB(), agents.Thompson(), agents.ExpectedImprovement()]
 MIXED = Space(
@@ -28,45 +25,6 @@ def campaign(optimizer, sizes, function=outcome):
     return optimizer.results
 
 
-def surrogate(model, method=None):
-    x = np.linspace(0, 1, 8)
-    posterior = dubio.fit(model, x, (1e9 + 1e-3 * np.sin(5 * x))[:, None], method)
-    return posterior, Surrogate(posterior, Units.identity(1), Units(double([1e9]), double([1e-3])), 0)
-
-
-def test_ucb_and_expected_improvement_have_their_closed_forms_in_any_units():
-    (posterior, model), points = surrogate(models.GaussianProcess()), double([[0.27], [0.35]])
-    predictive, observed = posterior.predict(points), double([[0.0], [2 / 7]])
-    mean, sd = (predictive.mean[:, 0] - 1e9) / 1e-3, predictive.epistemic_variance[:, 0].sqrt() / 1e-3
-    check_close(agents.UCB(multiplier=3)._build(model, observed, None, 0)(points[:, None]), mean + 3 * sd, atol=2e-4)
-    z = (mean - (posterior.predict(observed).mean.max() - 1e9) / 1e-3) / sd
-    improvement = agents.ExpectedImprovement()._build(model, observed, None, 0)(points[:, None]).exp()
-    check_close(improvement, sd * (z * stats.norm.cdf(z) + stats.norm.pdf(z)), atol=3e-4)
-
-
-def test_thompson_picks_an_arm_with_the_probability_that_it_is_best():
-    _, model = surrogate(models.GaussianProcess(noise_variance=1e-7))
-    arms, count = double([[0.2], [0.45]]), 300
-    law = model.posterior(arms).distribution
-    difference = double([1, -1])
-    chance = stats.norm.cdf(float(difference @ law.mean / (difference @ law.covariance_matrix @ difference).sqrt()))
-    wins = [agents.Thompson()._build(model, arms, None, seed)(arms[:, None]).argmax() == 0 for seed in range(count)]
-    assert 0.1 < chance < 0.9
-    assert abs(np.mean(wins) - chance) < 4 * (chance * (1 - chance) / count) ** 0.5
-
-
-@pytest.mark.parametrize("acquisition", ACQUISITIONS, ids=repr)
-def test_a_neural_acquisition_is_a_fixed_differentiable_function(acquisition):
-    _, model = surrogate(models.NeuralNetwork(), inference.Ensemble(steps=50))
-    score, points = (
-        acquisition._build(model, double([[0.1]]), None, 0),
-        double([[[0.4]], [[0.9]], [[0.4]]]).requires_grad_(),
-    )
-    values = score(points)
-    check_close(values[[0, 0]].detach(), [values[2].item(), score(points[:1]).item()])
-    assert torch.autograd.grad(values.sum(), points)[0].isfinite().all()
-
-
 def test_it_finds_a_mixed_optimum_on_an_edge_with_valid_settings_and_predictions():
     optimizer = Optimizer(MIXED, maximize="y")
     results = campaign(optimizer, [4] * 6)
@@ -74,7 +32,7 @@ def test_it_finds_a_mixed_optimum_on_an_edge_with_valid_settings_and_predictions
     assert results.rate.between(0.3, 5).all()
     assert set(results.cycles) <= {1, 2, 3, 4}
     batch = optimizer.ask(3)
-    assert list(batch) == ["temp", "rate", "cycles", "solvent", "y_mean", "y_lower", "y_upper"]
+    assert list(batch) == ["temp", "rate", "cycles", "solvent", "y_mean", "y_lower", "y_upper", "y_p_improve"]
     check_close(batch.y_mean, outcome(batch), atol=0.3)
 
 
@@ -88,6 +46,7 @@ def test_minimising_mirrors_maximising(acquisition):
     high, low = up.ask(1), down.ask(1)
     assert high[list(MIXED.factors)].equals(low[list(MIXED.factors)])
     check_close(low[["y_mean", "y_lower", "y_upper"]], -high[["y_mean", "y_upper", "y_lower"]])
+    check_close(low.y_p_improve, high.y_p_improve)
 
 
 @pytest.mark.parametrize("size", [1, 4])
@@ -149,14 +108,6 @@ def test_bad_results_are_refused_whole(change, message):
     assert optimizer.results.empty
 
 
-def test_a_classifier_is_asked_about_the_rows_nearest_its_boundary():
-    x = np.linspace(-3, 3, 60)
-    posterior = dubio.fit(models.LogisticRegression(), x, x + np.sin(20 * x) > 0)
-    assert agents.select(posterior, [-2.0, 0.05, 2.5, -0.8], 2).tolist() == [1, 3]
-    with pytest.raises(dubio.InputError, match="cannot select 3 of 2"):
-        agents.select(posterior, [0, 1], 3)
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_suggestions_move_away_from_where_runs_fail(seed):
     optimizer = Optimizer(Space({"x": Real(0, 1)}), maximize="y", seed=seed)
@@ -171,3 +122,145 @@ def test_a_pool_knows_its_rows_after_they_have_been_float32():
     optimizer.tell(pool.astype("float32").assign(y=[1, 2, 3]))
     with pytest.raises(dubio.SpaceExhausted):
         optimizer.ask()
+
+
+LINE = Space({"x": Real(0, 1)})
+
+
+def told(table, space=LINE, **options):
+    optimizer = Optimizer(
+        space, **(options if {"maximize", "minimize"} & set(options) else options | {"maximize": "y"})
+    )
+    optimizer.tell(pd.DataFrame(table))
+    return optimizer
+
+
+def hill(x, noise=0.0):
+    return -10 * (x - 0.6) ** 2 + noise * np.random.default_rng(0).normal(size=len(x))
+
+
+def test_warm_starts_do_not_make_a_suggestion_depend_on_how_the_results_arrived(tmp_path):
+    options = {"maximize": "y", "model": models.NeuralNetwork(hidden=(8,)), "method": inference.Ensemble(steps=60)}
+    stepwise, at_once = Optimizer(MIXED, **options), Optimizer(MIXED, **options)
+    at_once.tell(campaign(stepwise, [10, 1, 2, 1]))
+    stepwise.save(tmp_path / "optimizer")
+    expected = stepwise.ask(1)
+    assert at_once.ask(1).equals(expected)
+    assert dubio.load(tmp_path / "optimizer").ask(1).equals(expected)
+
+
+def test_suggestions_change_with_the_units_and_with_nothing_else():
+    x = np.linspace(0.05, 0.95, 9)
+    plain = told({"x": x, "y": hill(x, 0.1)}).ask(1)
+    odd = told({"x": 1e9 + 1e3 * x, "y": 1e-9 * hill(x, 0.1) + 1e-3}, Space({"x": Real(1e9, 1e9 + 1e3)})).ask(1)
+    check_close((odd.x - 1e9) / 1e3, plain.x, atol=1e-3)
+    check_close((odd.y_upper - 1e-3) / 1e-9, plain.y_upper, atol=1e-3)
+
+
+def test_the_chance_of_improving_is_that_of_the_predicted_measurement():
+    x = np.linspace(0, 1, 12)
+    optimizer = told({"x": x, "y": (y := hill(x, 0.3))}, model=models.GaussianProcess())
+    batch = optimizer.ask(3)
+    sd = (batch.y_upper - batch.y_lower) / (2 * stats.norm.ppf(0.95))
+    check_close(batch.y_p_improve, stats.norm.sf(y.max(), batch.y_mean, sd), atol=1e-9)
+    assert optimizer.predict(batch[::-1]).round(9).equals(batch[::-1].round(9))
+
+
+def test_a_lucky_run_is_the_best_observed_but_not_the_best_predicted():
+    x = np.repeat(np.linspace(0, 1, 11), 4)
+    y = hill(x, 0.4)
+    y[12] = 1.2
+    optimizer = told({"x": x, "y": y})
+    assert optimizer.best_observed() == {"x": pytest.approx(0.3), "y": 1.2}
+    best = optimizer.best_predicted()
+    assert abs(best["x"] - 0.6) < 0.12
+    assert best["y_lower"] < 0 < best["y_upper"]
+    assert Optimizer(LINE, maximize="y").best_observed() is Optimizer(LINE, maximize="y").best_predicted() is None
+
+
+@pytest.mark.parametrize("acquisition", ACQUISITIONS, ids=repr)
+def test_a_large_batch_is_spread_out_even_when_the_best_is_a_corner(acquisition):
+    x = np.linspace(0, 1, 6)
+    batch = told({"x": x, "y": x}, acquisition=acquisition).ask(12)
+    assert np.diff(np.sort(batch.x)).min() >= 0.01
+    assert not batch.x.isin(x).any()
+
+
+def test_replicates_and_repeats_happen_only_when_asked_for():
+    grid, runs = Space({"x": Integer(1, 4)}), {"x": [1, 2, 3, 4], "y": [1, 5, 2, np.nan]}
+    with pytest.raises(dubio.SpaceExhausted):
+        told(runs, grid).ask()
+    optimizer = told(runs, grid, repeats=True)
+    batch = optimizer.ask(3, replicates=2)
+    assert sorted(batch.x) == [1, 1, 2, 2, 3, 3]
+    optimizer.tell(batch[:1].assign(y=4))
+    assert optimizer.pending.x.tolist() == batch.x[1:].tolist()
+
+
+def test_runs_under_way_are_avoided_until_they_are_cancelled():
+    optimizer, busy = Optimizer(Space({"x": Integer(1, 3)}), maximize="y"), pd.DataFrame({"x": [1, 3]})
+    optimizer.add_pending(busy)
+    assert optimizer.ask().x.tolist() == [2]
+    optimizer.cancel(busy[:1])
+    with pytest.raises(dubio.InputError, match=r"not pending \(rows 0\)"):
+        optimizer.cancel(busy)
+    assert optimizer.ask().x.tolist() == [1]
+
+
+def test_a_neighbouring_step_does_not_clear_a_pending_run():
+    optimizer = Optimizer(Space({"x": Integer(0, 1000), "z": Real(0, 1)}), maximize="y")
+    batch = optimizer.ask()
+    optimizer.tell(batch.assign(x=batch.x + 1, y=1))
+    assert len(optimizer.pending) == 1
+
+
+def test_random_picks_ignore_the_results():
+    x = np.linspace(0, 1, 7)
+    up, down = (told({"x": x, "y": sign * x}, random_every=3).ask(2).x for sign in (1, -1))
+    assert up[0] > 0.8 > 0.2 > down[0]
+    assert up[1] == down[1]
+
+
+def test_a_better_run_outside_the_ranges_informs_without_setting_the_bar():
+    x = np.array([*np.linspace(0, 1, 8), 3.0])
+    batch = told({"x": x, "y": np.where(x > 2, 3.0, hill(x))}, model=models.GaussianProcess()).ask()
+    assert abs(batch.x[0] - 0.6) < 0.05
+
+
+def test_the_stopping_hint_waits_for_the_optimum_and_then_gives_its_reason():
+    optimizer = Optimizer(LINE, maximize="y")
+    campaign(optimizer, [4], lambda table: hill(table.x))
+    assert "too early" in optimizer.stopping_hint().reason
+    while not (hint := optimizer.stopping_hint()).stop and len(optimizer.results) < 25:
+        campaign(optimizer, [1], lambda table: hill(table.x))
+    assert str(hint).startswith("Consider stopping: the best result has not clearly improved")
+    assert optimizer.best_observed()["y"] > -1e-3
+    assert "all 2 settings" in told({"x": [1, 2], "y": [0, 1]}, Space({"x": Integer(1, 2)})).stopping_hint().reason
+
+
+def test_the_hint_says_to_go_on_while_most_of_the_space_is_unseen():
+    x = np.linspace(0.15, 0, 14)
+    hint = told({"x": x, "y": np.sin(10 * x)}).stopping_hint()
+    assert not hint.stop
+    assert "but the most promising run" in hint.reason
+
+
+def test_importance_is_each_factors_share_of_the_variance():
+    space = Space({"a": Real(0, 1), "b": Real(0, 1), "idle": Real(0, 1), "c": Category(["u", "v"])})
+    optimizer = Optimizer(space, maximize="y", model=models.LinearRegression(), initial=32)
+    campaign(optimizer, [32], lambda table: 2 * table.a + table.b + (table.c == "u"))
+    check_close(optimizer.importance().y, np.array([4, 1, 0, 3]) / 8, atol=0.07)
+
+
+def test_minimize_takes_keywords_or_a_dictionary_and_keeps_failures():
+    space = Space({"x": Real(-1, 1), "k": Integer(0, 2)})
+    by_keyword = agents.minimize(lambda x, k: None if k == 0 else (x - 0.3) ** 2 + k, space, 16, seed=1)
+    by_dictionary = agents.minimize(lambda p: np.nan if p["k"] == 0 else (p["x"] - 0.3) ** 2 + p["k"], space, 9, seed=1)
+    assert by_dictionary.results.equals(by_keyword.results[:9])
+    assert by_keyword.results.value.isna().any()
+    assert by_keyword.best_observed()["value"] < 1.001
+    assert len(agents.minimize(lambda k: k, Space({"k": Integer(0, 2)}), 10).results) == 3
+    with pytest.raises(dubio.InputError, match="one number"):
+        agents.minimize(lambda x, k: [x, k], space, 3)
+    with pytest.raises(dubio.InputError, match="keywords x, k"):
+        agents.minimize(lambda a, b: a, space, 3)

@@ -1,0 +1,1 @@
+"""Active learning: which candidates are most worth a label."""

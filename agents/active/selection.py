@@ -1,0 +1,68 @@
+"""The rules that rank unlabelled rows."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from dubio.agents.active.information import greedy, outputs_of
+from dubio.core.errors import InputError
+from dubio.core.posterior import Posterior
+from dubio.core.protocols import Model
+from dubio.core.randomness import torch_stream
+from dubio.core.settings import Count, checked
+
+Rule = Literal["information_gain", "uncertainty", "heteroscedastic", "entropy", "bald", "random"]
+_LARGEST_GREEDY_BATCH = 5000
+
+
+def rule_for(model: Model, rule: Rule | None) -> Rule:
+    """`rule`, or the default for this kind of model."""
+    if checked(rule, Rule | None, "rule") is None:
+        return "entropy" if model._classifies else "information_gain"
+    if rule == "heteroscedastic" and model._classifies:
+        raise InputError('the heteroscedastic rule is for regression; for a classifier use "bald" or "entropy"')
+    if rule == "entropy" and not model._classifies:
+        raise InputError('label entropy is for classifiers; for regression use "information_gain" or "uncertainty"')
+    return rule  # type: ignore[return-value]
+
+
+def select(posterior: Posterior, candidates: Any, n: int = 1, rule: Rule | None = None, *, seed: int = 0) -> Tensor:
+    """The row positions of the `n` candidates most worth a label, best first.
+
+    For regression, "information_gain" (the default) picks greedily, each row for what it adds to the earlier picks.
+    "uncertainty" ranks by the variance of the noise-free function, and "heteroscedastic" by that over the noise's.
+    For a classifier, "entropy" (the default, also called "uncertainty") ranks by the label's entropy, and "bald" (or
+    "information_gain") by the part of it that is about the model. A ranking can put neighbours in one batch.
+    """
+    if not isinstance(posterior, Posterior):
+        raise InputError(f"select takes a posterior from dubio.fit, not a {type(posterior).__name__}")
+    n, chosen, rows = checked(n, Count, "n"), rule_for(posterior.model, rule), posterior._layout.rows(candidates)
+    if n > len(rows):
+        raise InputError(f"cannot select {n} of {len(rows)} candidates")
+    if chosen == "random":
+        return torch.randperm(len(rows), generator=torch_stream(seed, "select"))[:n]
+    if chosen in ("information_gain", "bald") and not posterior.model._classifies:
+        if n > _LARGEST_GREEDY_BATCH:
+            raise InputError(f'information gain picks at most {_LARGEST_GREEDY_BATCH:,} rows; use rule="uncertainty"')
+        try:
+            with torch.no_grad():
+                outputs = [output for part in posterior._parts for output in outputs_of(part, rows, seed)]
+        except InputError as error:  # the model has no joint law
+            if rule is not None:
+                raise InputError(f'information gain needs function draws; use rule="uncertainty" ({error})') from None
+        else:
+            with torch.no_grad():
+                return greedy(outputs, len(rows), n)[0]
+    return _scores(posterior, rows, chosen).argsort(descending=True, stable=True)[:n]
+
+
+def _scores(posterior: Posterior, rows: Tensor, rule: Rule) -> Tensor:
+    predictive = posterior.predict(rows)
+    if posterior.model._classifies:
+        return predictive.entropy if rule in ("entropy", "uncertainty") else predictive.mutual_information
+    variance = predictive.epistemic_variance.reshape(len(rows), -1)
+    if rule == "heteroscedastic":
+        return (variance / predictive.aleatoric_variance.reshape(len(rows), -1)).nan_to_num(0).log1p().sum(1)
+    # Several targets count alike, each relative to its mean predictive variance.
+    return (variance / predictive.variance.reshape(len(rows), -1).mean(0)).sum(1)

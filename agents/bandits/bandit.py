@@ -1,0 +1,143 @@
+"""A bandit that chooses arms and learns from their rewards, one pull at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from dubio.agents.bandits.beliefs import (
+    ArmBeliefs,
+    BetaBeliefs,
+    Context,
+    CorrelatedBeliefs,
+    ModelBeliefs,
+    NormalBeliefs,
+)
+from dubio.agents.optimization.acquisitions import BanditPolicy, Thompson
+from dubio.core.arrays import as_rows, as_tensor, require_finite
+from dubio.core.errors import InputError, counted, nearest
+from dubio.core.protocols import Method, Model
+from dubio.core.randomness import numpy_stream
+from dubio.core.settings import Count, Discount, Positive, checked, not_one_of
+from dubio.inference.fitting import method_for
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Rewards = Literal["gaussian", "bernoulli"]
+MOST_ARMS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpsilonGreedy(BanditPolicy, kind="epsilon_greedy"):
+    """A random arm with probability `epsilon`, and otherwise the arm with the best mean. At 1 it is uniform play."""
+
+    epsilon: Discount = 0.1
+
+    def _arm_scores(self, beliefs: ArmBeliefs, context: Context, step: int, rng: np.random.Generator) -> np.ndarray:
+        return np.zeros(len(beliefs.counts)) if rng.random() < self.epsilon else beliefs.moments(context)[0]
+
+
+class Bandit:
+    """Chooses among `arms`, a count or a list of names, by `policy`: `Thompson` (the default), `UCB` or `EpsilonGreedy`.
+
+    `rewards` are "gaussian", with a `noise_sd` that is learned unless given, or "bernoulli". `covariance` `[K, K]` is a
+    zero-mean Gaussian prior that lets arms inform each other. With a `model`, every pull has a context, and each arm
+    has its own posterior from context to reward; a classifier makes the rewards Bernoulli.
+    """
+
+    def __init__(
+        self,
+        arms: int | Sequence[Any],
+        *,
+        policy: BanditPolicy | None = None,
+        rewards: Rewards = "gaussian",
+        noise_sd: float | None = None,
+        covariance: Any = None,
+        model: Model | None = None,
+        method: Method | None = None,
+        seed: int = 0,
+    ) -> None:
+        named = np.ndim(arms) == 1 and not isinstance(arms, str)
+        if (count := checked(len(arms) if named else arms, Count, "the number of arms")) > MOST_ARMS:  # type: ignore[arg-type]
+            raise InputError(f"a bandit has at most {MOST_ARMS:,} arms; for more settings, use an Optimizer")
+        self._arms = list(arms) if named else list(range(count))  # type: ignore[arg-type]
+        self._positions = {arm: position for position, arm in enumerate(self._arms)}
+        if len(self._positions) < count:
+            raise InputError("the arms' names must be distinct")
+        if not isinstance(policy, BanditPolicy | None):
+            raise not_one_of(BanditPolicy, policy, "the policy")
+        self._policy, self._rng = policy or Thompson(), numpy_stream(seed, "bandit")
+        self._binary = checked(rewards, Rewards, "rewards") == "bernoulli"
+        self._beliefs = self._prior(checked(noise_sd, Positive | None, "noise_sd"), covariance, model, method, seed)
+        self._width: int | None = None
+        self._waiting = np.zeros(count, int)
+
+    def _prior(self, noise_sd: Any, covariance: Any, model: Model | None, method: Any, seed: int) -> ArmBeliefs:
+        count = len(self._arms)
+        if (model is not None or self._binary) and (noise_sd is not None or covariance is not None):
+            raise InputError("noise_sd and covariance are for Gaussian rewards with no model")
+        if model is not None:
+            method = method_for(model, method)
+            self._binary |= model._classifies
+            return ModelBeliefs(count, model, method, seed)
+        if method is not None:
+            raise InputError("a method needs a model to fit; pass model= too")
+        if covariance is None:
+            return BetaBeliefs(count) if self._binary else NormalBeliefs(count, noise_sd)
+        matrix = as_rows(covariance, "covariance").numpy()
+        if noise_sd is None or matrix.shape != (count, count):
+            raise InputError(f"covariance must have shape ({count}, {count}), and needs noise_sd beside it")
+        rounding = 1e-6 * np.abs(matrix).max()
+        if np.abs(matrix - matrix.T).max() > rounding or np.linalg.eigvalsh(matrix)[0] < -rounding:
+            raise InputError("covariance must be symmetric and positive semidefinite")
+        return CorrelatedBeliefs(matrix, noise_sd)
+
+    def choose(self, context: Any = None) -> Any:
+        """The arm to pull next. Several may be chosen before their rewards arrive."""
+        beliefs, row = self._beliefs, self._context(context)
+        if len(unexplored := beliefs.unexplored()):
+            position = unexplored[(beliefs.counts + self._waiting)[unexplored].argmin()]
+        else:
+            scores = self._policy._arm_scores(beliefs, row, int(beliefs.counts.sum()) + 1, self._rng)
+            best = np.flatnonzero(scores == scores.max())
+            position = best[self._rng.integers(len(best))]
+        self._waiting[position] += 1
+        return self._arms[position]
+
+    def update(self, arm: Any, reward: float, context: Any = None) -> None:
+        """Learn from one pull, whoever chose it."""
+        if np.ndim(arm) or arm not in self._positions:
+            raise InputError(f"there is no arm {arm!r}; {nearest(str(arm), map(str, self._arms[:50]))}")
+        value = reward if isinstance(reward, float) else as_tensor(reward, "the reward").squeeze().numpy()
+        if np.ndim(value) or not np.isfinite(value) or (self._binary and value not in (0, 1)):
+            raise InputError(f"the reward must be {'0 or 1' if self._binary else 'one finite number'}, not {reward!r}")
+        position = self._positions[arm]
+        self._beliefs.update(position, float(value), self._context(context))
+        self._waiting[position] = max(0, self._waiting[position] - 1)
+
+    def summary(self, context: Any = None) -> "pd.DataFrame":
+        """For each arm: its `pulls`, and the `mean` and `sd` of its expected reward, blank until all are explored."""
+        import pandas as pd
+
+        row = self._context(context)
+        mean, sd = (np.nan, np.nan) if len(self._beliefs.unexplored()) else self._beliefs.moments(row)
+        return pd.DataFrame({"pulls": self._beliefs.counts, "mean": mean, "sd": sd}, index=self._arms, copy=True)
+
+    def _context(self, context: Any) -> Context:
+        if (context is None) == isinstance(self._beliefs, ModelBeliefs):
+            raise InputError("a bandit with a model needs a context at every call, and one without a model takes none")
+        if context is None:
+            return None
+        row = as_tensor(context, "the context").squeeze()
+        require_finite(row, "the context")
+        if row.ndim > 1 or not row.numel() or self._width not in (None, row.numel()):
+            wanted = counted(self._width, "number") if self._width else "numbers"
+            raise InputError(f"the context must be one row of {wanted}, but its shape is {tuple(row.shape)}")
+        self._width = row.numel()
+        return row.reshape(-1).numpy()
+
+    def __repr__(self) -> str:
+        pulls = counted(int(self._beliefs.counts.sum()), "pull")
+        return f"Bandit({counted(len(self._arms), 'arm')}, {self._policy}, {pulls})"

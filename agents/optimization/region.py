@@ -1,0 +1,161 @@
+"""The part of a space that obeys its linear constraints, and the way into it from outside.
+
+Everything here is on `[N, K]` values of the K constrained factors, in the user's units.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from dubio.agents.optimization.constraints import Constraint
+from dubio.agents.optimization.factors import Factor, Real
+from dubio.core.errors import InputError, nearest
+
+_SWEEPS = 200
+_PARTIAL_LISTS_UP_TO = 2_000_000
+_SOLVED_EXACTLY = 24  # points that rounding lost, for which an integer program is solved
+_WEIGHING_ERROR = 0.02  # of an equality's largest term: 0.33 + 0.33 + 0.33, as a lab writes it down, is 1
+
+
+class Region:
+    def __init__(self, factors: Mapping[str, Factor], constraints: Sequence[Constraint]) -> None:
+        weights, lower, upper = zip(*(constraint._terms() for constraint in constraints), strict=True)
+        for name in (name for terms in weights for name in terms):
+            if name not in factors:
+                raise InputError(f"a constraint names the unknown factor {name!r}; {nearest(name, factors)}")
+            if not isinstance(factors[name], Real):
+                raise InputError(f"a constraint names {name!r}, which is a category; it takes only numbers")
+        used = {n: f for n, f in factors.items() if isinstance(f, Real) and any(terms.get(n) for terms in weights)}
+        self.positions, self.factors = [list(factors).index(name) for name in used], list(used.values())
+        self.matrix = np.array([[terms.get(name, 0.0) for name in used] for terms in weights])
+        self.lower, self.upper = np.array(lower), np.array(upper)
+        self._low, self._high = np.array([[factor.low, factor._top()] for factor in self.factors], float).T
+        self._stepped = np.array([factor.step is not None for factor in self.factors])
+        self._slack = 1e-12 * np.abs(self.matrix) @ np.maximum(np.abs(self._low), np.abs(self._high))
+        if (inside := self._solved((self._low + self._high) / 2)) is None:
+            raise InputError("no setting obeys all the constraints; check them against the factors' ranges and steps")
+        self._example = inside
+
+    def holds(self, values: np.ndarray, *, as_recorded: bool = False) -> np.ndarray:
+        """Which rows obey every constraint. Rows `as_recorded` by a lab may have been rounded."""
+        totals, slack = values @ self.matrix.T, self._slack
+        if as_recorded:
+            largest = np.abs(self.matrix * (self._high - self._low)).max(1)
+            slack = np.where(self.lower == self.upper, _WEIGHING_ERROR * largest, 1e5 * slack)
+        return ((totals >= self.lower - slack) & (totals <= self.upper + slack)).all(1)
+
+    def spread(self, values: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
+        """Points of the box, moved inside. They land on the boundary, so `quantiles` `[N]` draw them in from it."""
+        moved = self._projected(values, np.ones(len(self.factors), bool))
+        totals, margin = moved @ self.matrix.T, 1e3 * self._slack
+        at_limit = (np.minimum(totals - self.lower, self.upper - totals) < margin) & (self.lower < self.upper)
+        on_edge = ~self.holds(values) & (at_limit.any(1) | ((moved == self._low) | (moved == self._high)).any(1))
+        share = np.where(on_edge, quantiles ** (1 / len(self.factors)), 1.0)
+        return self._middle + share[:, None] * (moved - self._middle)
+
+    @cached_property
+    def share(self) -> float:
+        """Roughly how much of the box is inside."""
+        quantiles = np.random.default_rng(0).random((len(self.factors), 1000))
+        columns = [factor._at_quantiles(column) for factor, column in zip(self.factors, quantiles, strict=True)]
+        return float(self.holds(np.array(columns, float).T).mean())
+
+    @cached_property
+    def _middle(self) -> np.ndarray:
+        """A point well inside: the mean of the projected corners of the box."""
+        corners = np.where(np.random.default_rng(0).random((512, len(self.factors))) < 0.5, self._low, self._high)
+        return self._projected(corners, np.ones(len(self.factors), bool)).mean(0)
+
+    def repaired(self, values: np.ndarray) -> np.ndarray:
+        """For each row, a setting near it that is on the factors' steps and obeys every constraint.
+
+        Stepped factors are rounded one at a time, and those still free make up the difference.
+        """
+        free = np.ones(len(self.factors), bool)
+        result = self._projected(values, free)
+        for k in np.flatnonzero(self._stepped):
+            free[k], factor = False, self.factors[k]
+            rounded = factor._rounded(result[:, k])
+            other = factor._rounded(rounded + np.sign(result[:, k] - rounded) * factor.step)
+            result[:, k] = rounded
+            result[:, k] = np.where(self._reachable(result, free), rounded, other)
+            result = self._projected(result, free)
+        lost = np.flatnonzero(~self.holds(result))
+        result[lost] = self._example
+        for row in lost[: _SOLVED_EXACTLY if len(lost) > len(values) / 2 else 0]:
+            if (solution := self._solved(values[row])) is not None:
+                result[row] = solution
+        return result
+
+    def listed(self) -> np.ndarray | None:
+        """Every setting in the region, unless there are far too many."""
+        rows, free = self._low[None], np.ones(len(self.factors), bool)
+        for k, factor in enumerate(self.factors):
+            if len(rows) * factor._count() > _PARTIAL_LISTS_UP_TO:
+                return None
+            levels = factor._levels()
+            rows, free[k] = rows.repeat(len(levels), 0), False
+            rows[:, k] = np.resize(levels, len(rows))
+            rows = rows[self._reachable(rows, free)]
+        return rows
+
+    def _reachable(self, values: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """Whether each constraint, taken alone, can still be met by moving the `free` factors."""
+        ends = np.stack([self.matrix * self._low, self.matrix * self._high])[..., free]
+        fixed = values[:, ~free] @ self.matrix[:, ~free].T
+        least, most = fixed + ends.min(0).sum(1), fixed + ends.max(0).sum(1)
+        return ((most >= self.lower - self._slack) & (least <= self.upper + self._slack)).all(1)
+
+    def _projected(self, values: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """Projects onto each constraint in turn. A factor that has reached its bound leaves the rest to the others."""
+        values, reach = np.clip(values, self._low, self._high), free * (self._high - self._low) ** 2
+        # Aiming just inside an inequality keeps it true whatever the order in which its terms are added.
+        margins = np.minimum(0.1 * self._slack, (self.upper - self.lower) / 2)
+        for _ in range(_SWEEPS):
+            settled = True
+            for weights, low, high, margin, slack in zip(
+                self.matrix, self.lower, self.upper, margins, self._slack, strict=True
+            ):
+                totals = values @ weights
+                gaps = (np.clip(totals, low + margin, high - margin) - totals)[:, None]
+                direction = weights * reach * np.where(gaps * weights > 0, values < self._high, values > self._low)
+                rate = (direction @ weights)[:, None]
+                values = np.clip(values + gaps * direction / np.where(rate > 0, rate, np.inf), self._low, self._high)
+                settled &= not ((np.abs(gaps) > 0.01 * slack) & (rate > 0)).any()
+            if settled:
+                break
+        return values
+
+    def _solved(self, target: np.ndarray) -> np.ndarray | None:
+        """The valid setting nearest to `target` `[K]`, by an integer program over steps and absolute distances."""
+        from scipy.optimize import Bounds, LinearConstraint, milp
+
+        count, span = len(self.factors), self._high - self._low
+        unit = np.array([factor.step or width for factor, width in zip(self.factors, span, strict=True)])
+        scaled, start = self.matrix * unit, self.matrix @ self._low
+        size, position, share = np.abs(scaled).max(1), (target - self._low) / span, np.diag(unit / span)
+        rows = [
+            LinearConstraint(
+                np.hstack([scaled / size[:, None], np.zeros_like(scaled)]),
+                (self.lower - start) / size,
+                (self.upper - start) / size,
+            ),
+            LinearConstraint(np.hstack([share, np.eye(count)]), position, math.inf),
+            LinearConstraint(np.hstack([share, -np.eye(count)]), -math.inf, position),
+        ]
+        found = milp(
+            np.repeat([0.0, 1.0], count),
+            constraints=rows,
+            integrality=np.concatenate([self._stepped, np.zeros(count)]),
+            bounds=Bounds(0, np.concatenate([span / unit + 1e-9, np.full(count, math.inf)])),
+            options={"node_limit": 10_000, "mip_rel_gap": 0.05},
+        )
+        if found.x is None:
+            return None
+        values = self._low + unit * found.x[:count]
+        for k in np.flatnonzero(self._stepped):
+            values[k] = self.factors[k]._rounded(values[k])
+        values = self._projected(values[None], ~self._stepped)
+        return values[0] if self.holds(values)[0] else None

@@ -1,0 +1,1 @@
+"""Optimisation problems, and each contender's way of running a campaign on them."""
