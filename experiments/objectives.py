@@ -13,6 +13,7 @@ from torch import Tensor
 from dubio.agents import Real, Space
 from dubio.core.arrays import as_rows
 from dubio.core.errors import InputError, nearest
+from dubio.core.randomness import normal, torch_stream
 from dubio.core.settings import Count, Settings
 
 
@@ -67,3 +68,10 @@ class SyntheticObjective(Objective, kind="test_function"):
             return float(self._function.optimal_value)
         except NotImplementedError:
             return math.nan
+
+
+def waves() -> tuple[Tensor, Tensor]:
+    """Generated data for the shipped active-learning config: a wavy surface, seen mostly near its middle."""
+    draws = normal(torch_stream(0, "waves"), 1500, 3)
+    x = draws[:, :2]
+    return x, (2 * x[:, 0]).sin() + x[:, 0] * x[:, 1].cos() + 0.05 * draws[:, 2]

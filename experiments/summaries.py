@@ -39,13 +39,13 @@ def final_values(results: pd.DataFrame, headings: dict[str, str]) -> pd.DataFram
     return table.assign(seeds=last.groupby("arm", observed=True).seed.nunique())
 
 
-def curves(axes: Any, results: pd.DataFrame) -> None:
+def curves(axes: Any, results: pd.DataFrame, *, legend: bool = True) -> None:
     """For each arm, the mean over seeds at each step, in a band from the worst seed to the best."""
     for arm, colour, _, rows in by_arm(results):
         seeds = rows.pivot_table("value", "step", "seed").ffill()
         axes.plot(seeds.index, seeds.mean(axis=1), "o-" if len(seeds) <= 12 else "-", color=colour, label=arm, ms=3)
         axes.fill_between(seeds.index, seeds.min(axis=1), seeds.max(axis=1), color=colour, alpha=0.13, linewidth=0)
-    if not results.empty:
+    if legend and not results.empty:
         axes.legend()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -15,10 +16,12 @@ from dubio.agents.bandits.beliefs import (
     NormalBeliefs,
 )
 from dubio.agents.optimization.acquisitions import BanditPolicy, Thompson
+from dubio.core import storage
 from dubio.core.arrays import as_rows, as_tensor, require_finite
 from dubio.core.errors import InputError, counted, nearest
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import numpy_stream
+from dubio.core.records import Record
 from dubio.core.settings import Count, Discount, Positive, checked, not_one_of
 from dubio.inference.fitting import method_for
 
@@ -39,8 +42,8 @@ class EpsilonGreedy(BanditPolicy, kind="epsilon_greedy"):
         return np.zeros(len(beliefs.counts)) if rng.random() < self.epsilon else beliefs.moments(context)[0]
 
 
-class Bandit:
-    """Chooses among `arms`, a count or a list of names, by `policy`: `Thompson` (the default), `UCB` or `EpsilonGreedy`.
+class Bandit(Record, kind="bandit_agent"):
+    """Chooses among `arms`, a count or a list of names, by `policy`: `Thompson` (default), `UCB` or `EpsilonGreedy`.
 
     `rewards` are "gaussian", with a `noise_sd` that is learned unless given, or "bernoulli". `covariance` `[K, K]` is a
     zero-mean Gaussian prior that lets arms inform each other. With a `model`, every pull has a context, and each arm
@@ -71,6 +74,10 @@ class Bandit:
         self._policy, self._rng = policy or Thompson(), numpy_stream(seed, "bandit")
         self._binary = checked(rewards, Rewards, "rewards") == "bernoulli"
         self._beliefs = self._prior(checked(noise_sd, Positive | None, "noise_sd"), covariance, model, method, seed)
+        self._options: dict[str, Any] = {"rewards": rewards, "noise_sd": noise_sd, "model": model, "seed": seed}
+        self._options["method"] = None if model is None else method_for(model, method)
+        self._options["covariance"] = None if covariance is None else as_rows(covariance, "covariance")
+        self._pulls: list[tuple[int, float, Context]] = []
         self._width: int | None = None
         self._waiting = np.zeros(count, int)
 
@@ -113,8 +120,9 @@ class Bandit:
         value = reward if isinstance(reward, float) else as_tensor(reward, "the reward").squeeze().numpy()
         if np.ndim(value) or not np.isfinite(value) or (self._binary and value not in (0, 1)):
             raise InputError(f"the reward must be {'0 or 1' if self._binary else 'one finite number'}, not {reward!r}")
-        position = self._positions[arm]
-        self._beliefs.update(position, float(value), self._context(context))
+        position, row = self._positions[arm], self._context(context)
+        self._beliefs.update(position, float(value), row)
+        self._pulls.append((position, float(value), row))
         self._waiting[position] = max(0, self._waiting[position] - 1)
 
     def summary(self, context: Any = None) -> "pd.DataFrame":
@@ -124,6 +132,24 @@ class Bandit:
         row = self._context(context)
         mean, sd = (np.nan, np.nan) if len(self._beliefs.unexplored()) else self._beliefs.moments(row)
         return pd.DataFrame({"pulls": self._beliefs.counts, "mean": mean, "sd": sd}, index=self._arms, copy=True)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file, from which `dubio.load` resumes exactly, by going through the pulls again."""
+        storage.save(self, path)
+
+    def _state(self) -> dict[str, Any]:
+        pulls = np.array([[arm, reward, *(() if row is None else row)] for arm, reward, row in self._pulls])
+        progress = {"pulls": pulls, "waiting": self._waiting, "generator": self._rng.bit_generator.state}
+        return self._options | {"arms": self._arms, "policy": self._policy} | progress
+
+    @classmethod
+    def _restore(cls, state: dict[str, Any]) -> "Bandit":
+        pulls, waiting, generator = (state.pop(name) for name in ("pulls", "waiting", "generator"))
+        bandit = cls(**state)
+        for arm, reward, *context in pulls.tolist():
+            bandit.update(bandit._arms[int(arm)], reward, context or None)
+        bandit._waiting, bandit._rng.bit_generator.state = waiting, generator
+        return bandit
 
     def _context(self, context: Any) -> Context:
         if (context is None) == isinstance(self._beliefs, ModelBeliefs):

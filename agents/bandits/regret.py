@@ -22,7 +22,7 @@ _MOST_STEPS = 10_000_000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BanditRun:
-    """All are `[T]`. `regret` is the best arm's mean reward less the pulled arm's, so noise plays no part in it.
+    """Arrays are `[T]`. `regret` is the best arm's mean reward less the pulled arm's, so noise plays no part in it.
 
     `bound` is what cumulative regret stays below with probability `1 - delta`. Theory gives it only for
     `UCB(multiplier="schedule")` on `ProcessArms`; otherwise it is None.
@@ -32,6 +32,7 @@ class BanditRun:
     rewards: Tensor
     regret: Tensor
     bound: Tensor | None
+    bandit: Bandit
 
     @property
     def cumulative_regret(self) -> Tensor:
@@ -84,7 +85,7 @@ def play(
     if isinstance(arms, ProcessArms) and isinstance(policy, UCB) and policy.multiplier == "schedule":
         bound = torch.from_numpy(regret_bound(arms._covariance(), arms.noise_sd, steps, policy))
     regret = means.max(1) - means[np.arange(steps), pulled]
-    return BanditRun(torch.from_numpy(pulled), torch.from_numpy(rewards), torch.from_numpy(regret), bound)
+    return BanditRun(torch.from_numpy(pulled), torch.from_numpy(rewards), torch.from_numpy(regret), bound, bandit)
 
 
 def require_context_for(arms: Arms, model: Model | None, method: Method | None) -> None:

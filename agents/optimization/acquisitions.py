@@ -28,6 +28,7 @@ class Situation:
     step: int = 1  # the number of this run
     options: float = 1  # how many settings there are to choose from
     seed: int = 0
+    record: float = -math.inf  # the best measurement
 
 
 class Acquisition(Settings, ABC):
@@ -100,26 +101,36 @@ class Thompson(Acquisition, BanditPolicy, kind="thompson"):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpectedImprovement(Acquisition, kind="expected_improvement"):
-    """The expected gain over the best predicted outcome among the settings tried, computed on a log scale.
+    """The expected gain over the best result, computed on a log scale. In a batch, pending runs count too.
 
-    In a batch it is the gain over those and over the runs that are pending.
+    The best is the best measurement, or with `over="predicted"` the best prediction among the settings tried. Under
+    noise the first is a little out of reach, which keeps a search from settling on a lesser peak.
     """
 
+    over: Literal["observed", "predicted"] = "observed"
+
     _is_log_gain = True
+
+    def _bar(self, at: Situation) -> Tensor:
+        return at.best.clamp_min(at.record) if self.over == "observed" else at.best
+
+    @classmethod
+    def _restore(cls, state: dict[str, Any]) -> "ExpectedImprovement":
+        return cls(over=state.get("over", "predicted"))  # all there was in the first files
 
     def _build(self, at: Situation) -> Any:
         from botorch.acquisition import LogExpectedImprovement, qLogExpectedImprovement, qLogNoisyExpectedImprovement
 
         if at.pending is None and at.model.gaussian:
-            return LogExpectedImprovement(at.model, at.best)
+            return LogExpectedImprovement(at.model, self._bar(at))
         if at.pending is None:
-            return qLogExpectedImprovement(at.model, at.best, at.model.sampler())
+            return qLogExpectedImprovement(at.model, self._bar(at), at.model.sampler())
         return qLogNoisyExpectedImprovement(
             at.model, at.leaders[:3], at.model.sampler(), X_pending=at.pending, prune_baseline=False, cache_root=False
         )
 
     def _formula(self, at: Situation) -> Formula:
-        best = float(at.best)
+        best = float(self._bar(at))
         return lambda mean, sd: np.log(sd) + _log_improvement((mean - best) / sd)
 
 

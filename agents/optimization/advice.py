@@ -52,12 +52,17 @@ def stopping_hint(known: Knowledge, search: Search, initial: int) -> StoppingHin
     if not single:
         return StoppingHint(True, history)
     name = runs.goals.outcomes[0]
-    fit, (setting, log_gain) = known.fits[name], known.choose(ExpectedImprovement(), search, len(runs.settings) + 1)
-    spread = abs(float(fit.standard.scale))
-    gain = math.exp(log_gain) * spread
-    noise = float(fit.posterior.predict(space._features([setting])).aleatoric_variance.sqrt())
+    fit, (setting, log_gain) = (
+        known.fits[name],
+        known.choose(ExpectedImprovement(over="predicted"), search, len(runs.settings) + 1),
+    )
+    measured = runs.values[:, 0][~runs.values[:, 0].isnan()]
+    spread, unit = float(measured.std()), fit.unit_near(float(fit.mean(space._features([setting]))))
+    gain = math.exp(log_gain) * unit
+    noise = fit.posterior.predict(space._features([setting])).aleatoric_variance.sqrt()
+    noise = unit * float(noise / fit.standard.scale.abs())
     outlook = f"the most promising run is expected to improve {name} by {gain:.2g}"
-    if gain < _NEGLIGIBLE * spread:
+    if math.exp(log_gain) < _NEGLIGIBLE:
         return StoppingHint(True, f"{history}, and {outlook}, while the results have an sd of {spread:.2g}")
     if gain < _LOST_IN_NOISE * noise:
         return StoppingHint(True, f"{history}, and {outlook}, which noise with an sd of {noise:.2g} would hide")
@@ -92,6 +97,6 @@ def importance(known: Knowledge) -> dict[str, list[float]]:
         changes = [
             (fit.mean(torch.where(owner == i, other, features)) - means).square().mean() for i in range(len(widths))
         ]
-        flat = means.std() <= 1e-9 * fit.standard.scale.abs()
+        flat = means.std() <= 1e-9 * fit.unit_near(float(means[0]))
         shares[name] = [0.0 if flat else float(change / (2 * means.var())) for change in changes]
     return shares

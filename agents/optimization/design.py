@@ -1,19 +1,24 @@
 """Settings that need no model: the space-filling start, and random picks."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dubio.agents.optimization.spaces import Setting, Space
+from dubio.agents.optimization.spaces import Pool, Setting, Space
 from dubio.core.errors import SpaceExhausted
 from dubio.core.randomness import derive, torch_stream
+
+_CANDIDATES = 4
 
 
 def space_filling(
     space: Space, n: int, taken: Sequence[Setting], skip: int, preferred: Callable[[Tensor], Tensor] | None, seed: int
 ) -> list[Setting]:
-    """The next `n` new settings of a Sobol sequence, after its first `skip`. A listed space gives its nearest."""
+    """The next `n` new settings of a Sobol sequence, after its first `skip`. A small grid gives its nearest."""
+    if isinstance(space, Pool):
+        return _from_pool(space, n, taken, preferred, seed)
     design = space._spread(skip + 4 * n + 256, seed)[skip:]
     if preferred is not None:
         design = [design[i] for i in (~preferred(space._points(design))).byte().argsort(stable=True).tolist()]
@@ -28,6 +33,25 @@ def space_filling(
         position = (points - target).square().sum(1).masked_fill(used, torch.inf).argmin()
         used[position] = True
         chosen.append(space._listed[offered[position]])
+    return chosen
+
+
+def _from_pool(
+    pool: Any, n: int, taken: Sequence[Setting], preferred: Callable[[Tensor], Tensor] | None, seed: int
+) -> list[Setting]:
+    """Mitchell's best candidate: of a few random rows, the farthest from the runs so far.
+
+    A pool may fill only a sliver of its box, and is often densest where its maker expects the most.
+    """
+    offered, runs, chosen = pool._untried(taken), pool._points(taken), []
+    for _ in range(n):
+        rows = offered[torch.randperm(len(offered), generator=torch_stream(seed, len(runs)))[: 16 * _CANDIDATES]]
+        if preferred is not None and (good := preferred(pool._listed_points[rows])).any():
+            rows = rows[good]
+        points = pool._listed_points[rows[:_CANDIDATES]]
+        best = int(torch.cdist(points, runs).amin(1).argmax()) if len(runs) else 0
+        offered, runs = offered[offered != rows[best]], torch.cat([runs, points[best, None]])
+        chosen.append(pool._listed[rows[best]])
     return chosen
 
 

@@ -96,7 +96,7 @@ class Knowledge:
         from dubio.agents.optimization.surrogate import Scalarised
 
         space, fits = self.runs.space, [self.fits[name] for name in self.runs.goals.signs]
-        (contenders, any_valid), several = self._contenders, len(fits) > 1
+        (contenders, values, any_valid), several = self._contenders, len(fits) > 1
         if early := pending if several else pending[:-_SAMPLED_PENDING]:
             features = space._features(early)
             believed = [better for fit in fits if (better := fit.believing(features))]
@@ -117,16 +117,21 @@ class Knowledge:
             model = Scalarised(parts, hypervolume_gain(means[front], seed), seed)
             return Situation(model, contenders[front], means.new_zeros(()), *rest)
         ranks = means[:, 0].argsort(descending=True, stable=True)[:_LEADERS]
-        return Situation(parts[0], contenders[ranks], means.max(), *rest)
+        record = (
+            fits[0].standardised(float(values[self.runs.goals.gains(values)[:, 0].argmax(), 0]))
+            if any_valid
+            else -math.inf
+        )
+        return Situation(parts[0], contenders[ranks], means.max(), *rest, record)
 
     @cached_property
-    def _contenders(self) -> tuple[Tensor, bool]:
-        """The tried points that a new one has to beat, and whether they are valid."""
+    def _contenders(self) -> tuple[Tensor, Tensor, bool]:
+        """The tried points that a new one has to beat, their outcomes, and whether they are valid."""
         runs, points = self.runs, self.runs.space._points(self.runs.settings)
         valid, inside = runs.valid(), ((points > -1e-9) & (points < 1 + 1e-9)).all(1)
         # A better run outside the ranges cannot be matched, so it must not set the bar.
         rows = next(rows for rows in (valid & inside, valid, ~runs.goals.failed(runs.values)) if rows.any())
-        return points[rows].clamp(0, 1), bool(valid.any()) or not runs.goals.limits
+        return points[rows].clamp(0, 1), runs.values[rows], bool(valid.any()) or not runs.goals.limits
 
     def _limits(self, seed: int) -> list["Limit"]:
         limits = []

@@ -1,5 +1,6 @@
 """Bayesian optimisation by asking for settings and telling their results."""
 
+from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _LARGEST_BATCH = 10_000
-_OPTIONS = ("model", "method", "acquisition", "initial", "random_every", "repeats", "seed")
+_OPTIONS = ("model", "method", "warp", "acquisition", "initial", "random_every", "repeats", "seed")
 
 
 class Optimizer(Record, kind="optimizer"):
@@ -68,13 +69,11 @@ class Optimizer(Record, kind="optimizer"):
         self._space, self._goals, self._runs, self._seed = space, goals, Runs(space, goals), seed
         self._model = default_model(space) if model is None else model
         self._method = regression_method_for(self._model, method)
+        self._warp = model is None  # the user's model may hold values in the outcome's own units
         self._acquisition = acquisition or ExpectedImprovement()
         self._initial = checked(min(2 * len(space.factors) + 2, 10) if initial is None else initial, Count, "initial")
         self._random_every = checked(random_every, Count | None, "random_every")
         self._repeats = checked(repeats, bool, "repeats")
-        self._fitters = {name: Fitter(space, self._model, self._method, s, seed) for name, s in goals.signs.items()}
-        for name in goals.outcomes[len(goals.signs) :]:  # the user's model may be in the objective's units
-            self._fitters[name] = Fitter(space, default_model(space), Exact(), 1.0, seed)
         self._success = Fitter(space, GaussianProcess(), Exact(), 1.0, seed)
         self._knowledge: Knowledge | None = None
 
@@ -88,7 +87,7 @@ class Optimizer(Record, kind="optimizer"):
         if n * replicates > _LARGEST_BATCH:
             raise InputError(f"cannot suggest {n * replicates:,} runs at once; the limit is {_LARGEST_BATCH:,}")
         done, chosen = len(runs.settings) + len(runs.pending), []
-        if not known.complete or len(runs.settings) < self._initial:
+        if self._starting():
             preferred = known.likely_to_work if len(runs.settings) >= self._initial else None
             chosen = design.space_filling(self._space, n, self._taken(), done, preferred, derive(self._seed, "design"))
         with progress("choosing", n, "setting") as bar:
@@ -183,6 +182,14 @@ class Optimizer(Record, kind="optimizer"):
         """Write one file, from which `dubio.load` resumes exactly."""
         storage.save(self, path)
 
+    @cached_property
+    def _fitters(self) -> dict[str, Fitter]:
+        space, seed, goals = self._space, self._seed, self._goals
+        fitters = {name: Fitter(space, default_model(space), Exact(), 1.0, seed) for name in goals.outcomes}
+        return fitters | {
+            n: Fitter(space, self._model, self._method, s, seed, self._warp) for n, s in goals.signs.items()
+        }
+
     def _known(self) -> Knowledge:
         if self._knowledge is None:
             features, values = self._space._features(self._runs.settings), self._runs.values
@@ -193,6 +200,9 @@ class Optimizer(Record, kind="optimizer"):
             success = self._success(features, (~failed).double()) if 0 < failed.sum() < len(failed) else None
             self._knowledge = Knowledge(self._runs, {n: fit for n, fit in fits.items() if fit}, success, self._seed)
         return self._knowledge
+
+    def _starting(self) -> bool:
+        return len(self._runs.settings) < self._initial or not self._known().complete
 
     def _tried(self) -> list[Setting]:
         """The finished runs that may not be suggested again."""
@@ -234,7 +244,9 @@ class Optimizer(Record, kind="optimizer"):
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> "Optimizer":
         settings, values, pending = (list(state.pop(name)) for name in ("settings", "values", "pending"))
+        warp = state.pop("warp", False)
         optimizer = cls(**state)
+        optimizer._warp = warp
         runs = optimizer._runs
         runs.settings, runs.pending = settings, pending
         runs.values = runs.values.new_tensor(values).reshape(len(settings), runs.values.shape[1])

@@ -1,51 +1,70 @@
 """One model for each measured outcome, fitted again as results arrive."""
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dubio.agents.optimization.spaces import Space
+from dubio.agents.optimization.warping import Warp
 from dubio.core.posterior import Posterior
 from dubio.core.protocols import Conjugate, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.scaling import Units
 from dubio.inference.fitting import refit
-from dubio.models import GaussianProcess, PyroProgram
+from dubio.models import GaussianProcess, PyroProgram, kernels
 
 if TYPE_CHECKING:
     from dubio.agents.optimization.surrogate import Surrogate
 
 LEVEL = 0.9
 _FIRST_MILESTONE = 8
+_NODES, _WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(48))
+_WEIGHTS /= _WEIGHTS.sum()
 
 
 def default_model(space: Space) -> Model:
-    return GaussianProcess()
+    """Tighter hyperpriors than regression needs: a campaign has few runs, and chooses them by the fit itself."""
+    kernel = kernels.Matern(lengthscale_prior=(0.8 * math.sqrt(len(space._owners)), 0.8), variance_prior=(1, 1))
+    return GaussianProcess(kernel=kernel, noise_prior=(0.01, 2.5), relative_priors=True, restarts=1)
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """A posterior over `turn` times an outcome, at a space's features. `standard` takes it to what BoTorch sees."""
+    """A posterior over `warp` of `turn` times an outcome, at a space's features. BoTorch sees that in `standard`."""
 
     posterior: Posterior
     turn: float
+    warp: Warp | None
     standard: Units
+
+    def _target(self, value: float) -> float:
+        turned = torch.tensor([self.turn * value], dtype=torch.float64)
+        return float(self.warp.to_model(turned) if self.warp else turned)
+
+    def _outcome(self, targets: Tensor) -> Tensor:
+        return self.turn * (self.warp.to_user(targets) if self.warp else targets)
+
+    def _mean(self, predictive: Any) -> Tensor:
+        if self.warp is None:
+            return self.turn * predictive.mean
+        return self._outcome(predictive.mean + predictive.variance.sqrt() * _NODES) @ _WEIGHTS[:, None]
 
     def summary(self, features: Tensor) -> Tensor:
         """The mean, and the ends of the interval for a measurement: `[N, 3]`."""
         predictive = self.posterior.predict(features)
-        ends = torch.cat(predictive.interval(LEVEL), 1) * self.turn
-        return torch.cat([predictive.mean * self.turn, ends.sort(1).values], 1)
+        ends = self._outcome(torch.cat(predictive.interval(LEVEL), 1))
+        return torch.cat([self._mean(predictive), ends.sort(1).values], 1)
 
     def mean(self, features: Tensor) -> Tensor:
-        return self.turn * self.posterior.predict(features).mean[:, 0]
+        return self._mean(self.posterior.predict(features))[:, 0]
 
     def chance_between(self, features: Tensor, low: float, high: float, *, strictly: bool = False) -> Tensor:
         """That a measurement falls from `low` to `high`. Whether the ends count matters for counts."""
-        predictive, (low, high) = self.posterior.predict(features), sorted((self.turn * low, self.turn * high))
+        predictive, (low, high) = self.posterior.predict(features), sorted(map(self._target, (low, high)))
         if strictly:
             high = high if high == math.inf else math.nextafter(high, -math.inf)
         else:
@@ -54,13 +73,18 @@ class Fit:
         return below[1] - below[0]
 
     def standardised(self, value: float) -> float:
-        return float(self.standard.to_model(torch.tensor(self.turn * value, dtype=torch.float64)))
+        return (self._target(value) - float(self.standard.shift)) / float(self.standard.scale)
+
+    def unit_near(self, value: float) -> float:
+        """One standard unit in the outcome's own, where the outcome is near `value`."""
+        ends = self._outcome(self._target(value) + self.standard.scale * torch.tensor([-0.01, 0.01]))
+        return abs(float(ends.diff())) / 0.02
 
     def believing(self, features: Tensor) -> "Fit | None":
         """As if runs at these settings had come out as predicted, if there is an exact update."""
         if not isinstance(self.posterior._parts[0].belief, Conjugate):
             return None
-        return Fit(self.posterior.condition(features, self.posterior.predict(features).mean), self.turn, self.standard)
+        return replace(self, posterior=self.posterior.condition(features, self.posterior.predict(features).mean))
 
     def surrogate(self, space: Space, seed: int) -> "Surrogate":
         from dubio.agents.optimization.surrogate import Surrogate
@@ -75,34 +99,32 @@ class Fitter:
     before. So it depends on the rows alone, and a campaign resumes exactly from its table.
     """
 
-    def __init__(self, space: Space, model: Model, method: Method, sign: float, seed: int) -> None:
+    def __init__(self, space: Space, model: Model, method: Method, sign: float, seed: int, warp: bool = False) -> None:
         self._model, self._method, self._sign, self._seed = model, method, sign, seed
         # Built-in models fit the negated outcome when minimising, so that both directions give the same picks.
         self._turn = 1.0 if isinstance(model, PyroProgram) else sign
         # Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster.
         self._extent = space._cube.to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
-        self._milestone: tuple[int, Posterior] | None = None
+        self._warp = warp
+        self._milestone: tuple[int, Fit] | None = None
 
     def __call__(self, features: Tensor, values: Tensor) -> Fit | None:
         """None until two of the `values` `[N]` are not blank."""
         x, y = features[~values.isnan()], self._turn * values[~values.isnan(), None]
         if len(y) < 2:
             return None
-        posterior = self._at_milestone(x, y)
-        if posterior is None or self._milestone is None or self._milestone[0] < len(y):
-            posterior = self._fit(x, y, posterior)
-        units = Units.of(y)
-        return Fit(posterior, self._turn, Units(units.shift, units.scale * self._sign * self._turn))
-
-    def _at_milestone(self, x: Tensor, y: Tensor) -> Posterior | None:
-        if len(y) < _FIRST_MILESTONE or isinstance(self._model, PyroProgram):  # a program's methods start afresh
-            return None
         rows = _FIRST_MILESTONE
+        if len(y) < rows or isinstance(self._model, PyroProgram):  # a program's methods start afresh
+            return self._fit(x, y, None)
         while rows + rows // 2 <= len(y):
             rows += rows // 2
         if self._milestone is None or self._milestone[0] != rows:
             self._milestone = rows, self._fit(x[:rows], y[:rows], None)
-        return self._milestone[1]
+        return self._milestone[1] if rows == len(y) else self._fit(x, y, self._milestone[1].posterior)
 
-    def _fit(self, x: Tensor, y: Tensor, start: Posterior | None) -> Posterior:
-        return refit(self._model, self._method, x, y, derive(self._seed, len(y)), start, self._extent)
+    def _fit(self, x: Tensor, y: Tensor, start: Posterior | None) -> Fit:
+        warp = Warp.of(y) if self._warp else None
+        y = warp.to_model(y) if warp else y
+        posterior = refit(self._model, self._method, x, y, derive(self._seed, len(y)), start, self._extent)
+        units = Units.of(y)
+        return Fit(posterior, self._turn, warp, Units(units.shift, units.scale * self._sign * self._turn))

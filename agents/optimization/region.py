@@ -89,6 +89,11 @@ class Region:
                 result[row] = solution
         return result
 
+    def balanced(self, values: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows with their `free` factors moved towards the region, steps aside; and which of them got there."""
+        moved = self._projected(values, free)
+        return moved, self.holds(moved)
+
     def listed(self) -> np.ndarray | None:
         """Every setting in the region, unless there are far too many."""
         rows, free = self._low[None], np.ones(len(self.factors), bool)

@@ -1,7 +1,8 @@
 """An acquisition in the form that the search needs: values at points of the cube, and a way uphill."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +19,8 @@ from dubio.agents.optimization.acquisitions import Acquisition, Formula, Situati
 from dubio.agents.optimization.spaces import Space
 from dubio.agents.optimization.surrogate import Surrogate
 
-_ITERATIONS, _TOLERANCE = 40, 1e-5
+_ITERATIONS, _TOLERANCE = 25, 1e-4
+_FIRST_STEP = 1 / 16  # L-BFGS begins with a step of length 1, which would cross the whole cube
 _DIFFERENCE = 1e-5
 _SOFTNESS = 1e-2  # of the outcome's sd
 
@@ -36,9 +38,10 @@ class Score(Protocol):
 def score_of(acquisition: Acquisition, at: Situation, limits: Sequence[Limit], space: Space) -> Score:
     plain = at.model.gaussian and at.pending is None and not limits
     if plain and (space._region is None or space._listed) and (formula := acquisition._formula(at)):
-        return ClosedForm(at.model, formula)
+        return ByDifferences(partial(_closed_form, at.model, formula))
     function = acquisition._build(at)
-    return ThroughBoTorch(_WithinLimits(function, acquisition, at, limits) if limits else function, space)
+    function = _WithinLimits(function, acquisition, at, limits) if limits else function
+    return ThroughBoTorch(function, space) if at.model.differentiable else ByDifferences(partial(_values, function))
 
 
 def _values(function: Any, points: Tensor) -> Tensor:
@@ -98,19 +101,23 @@ class ThroughBoTorch:
         return found
 
 
-class ClosedForm:
-    """The fast twin of `ThroughBoTorch` for a Gaussian outcome.
+def _closed_form(model: Surrogate, formula: Formula, points: Tensor) -> Tensor:
+    with torch.no_grad():
+        mean, variance = model.moments(points)
+    return torch.from_numpy(formula(mean.numpy(), np.sqrt(variance.numpy())))
 
-    Its slopes are central differences, all from one prediction: on a few points, autograd's overhead is the cost.
+
+class ByDifferences:
+    """Slopes are central differences, all from one call: on a few points, autograd's overhead is the cost.
+
+    With a closed form, it is the fast twin of `ThroughBoTorch`.
     """
 
-    def __init__(self, model: Surrogate, formula: Formula) -> None:
-        self._model, self._formula = model, formula
+    def __init__(self, values: Callable[[Tensor], Tensor]) -> None:
+        self._values = values
 
     def __call__(self, points: Tensor) -> Tensor:
-        with torch.no_grad():
-            mean, variance = self._model.moments(points)
-        return torch.from_numpy(self._formula(mean.numpy(), np.sqrt(variance.numpy())))
+        return self._values(points)
 
     def with_slopes(self, points: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         moves = _DIFFERENCE * np.eye(len(free))[free]
@@ -123,20 +130,23 @@ class ClosedForm:
 
         def downhill(moved: np.ndarray, batch_indices: list[int]) -> tuple[np.ndarray, np.ndarray]:
             whole = points[batch_indices]
-            whole[:, moving] = moved
+            whole[:, moving] = _FIRST_STEP * moved
             values, slopes = self.with_slopes(whole, moving)
-            return -values, -slopes
+            return -values, -_FIRST_STEP * slopes
 
-        points[:, moving] = fmin_l_bfgs_b_batched(
-            downhill,
-            np.ascontiguousarray(points[:, moving]),
-            [(0.0, 1.0)] * int(moving.sum()),
-            factr=None,
-            ftol=_TOLERANCE,
-            maxiter=_ITERATIONS,
-            maxls=10,
-            pass_batch_indices=True,
-        )[0]
+        points[:, moving] = (
+            _FIRST_STEP
+            * fmin_l_bfgs_b_batched(
+                downhill,
+                np.ascontiguousarray(points[:, moving]) / _FIRST_STEP,
+                [(0.0, 1 / _FIRST_STEP)] * int(moving.sum()),
+                factr=None,
+                ftol=_TOLERANCE,
+                maxiter=_ITERATIONS,
+                maxls=10,
+                pass_batch_indices=True,
+            )[0]
+        )
         return torch.from_numpy(points)
 
 

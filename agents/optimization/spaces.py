@@ -47,7 +47,7 @@ class Space(Record, kind="space"):
                 raise InputError(f"the factor {name!r} needs a text name and a Real, Integer or Category: {factor!r}")
             if isinstance(factor, Category) and len(factor.values) > _MOST_CATEGORIES:
                 raise InputError(
-                    f"the factor {name!r} has {len(factor.values):,} categories, and the limit is {_MOST_CATEGORIES:,}; "
+                    f"the factor {name!r} has {len(factor.values):,} categories (at most {_MOST_CATEGORIES:,}); "
                     "if it only labels the rows, leave it out"
                 )
         if not isinstance(self.constraints, Sequence) or not all(isinstance(c, Constraint) for c in self.constraints):
@@ -113,7 +113,7 @@ class Space(Record, kind="space"):
     def _spread(self, count: int, seed: int) -> list[Setting]:
         """The first `count` points of a space-filling sequence.
 
-        Points that break a constraint are passed over if enough remain, which keeps it uniform; otherwise they are moved.
+        Points that break a constraint are passed over, which keeps it uniform; or moved, if too few would remain.
         """
         region = self._region
         drawn = int(2 * (count + 20) / region.share) if region and region.share >= _LEAST_SHARE else count

@@ -52,7 +52,7 @@ class Surrogate(Model):
                 self._draws = self.functions(_DRAWS, derive(seed, "draws"))
             except InputError:  # it predicts, but has no functions to draw
                 self._draws = None
-        self.gaussian = self._draws is None
+        self.gaussian, self.differentiable = self._draws is None, self._joint or self._draws is not None
 
     def functions(self, count: int, seed: int) -> Callable[[Tensor], Tensor]:
         """Fixed draws, `[..., q, D] -> [..., count, q, 1]`."""
@@ -103,6 +103,7 @@ class Scalarised(Model):
     def __init__(self, parts: Sequence[Surrogate], combine: Callable[[Tensor], Tensor], seed: int) -> None:
         super().__init__()
         self._parts, self._combine, self._seed = list(parts), combine, seed
+        self.differentiable = all(part.differentiable for part in parts)
         self._samplers = [part.sampler() for part in parts]
 
     @cached_property

@@ -63,7 +63,12 @@ def synthetic(function: Any, noise_sd: float = 0.0) -> Problem:
 
 def reactor() -> Problem:
     """A yield with a peak for each solvent, at its own temperature and rate. The highest peak is the narrowest."""
-    peaks = {"water": (78, 45, 0.8, 30), "ethanol": (88, 60, 2.5, 24), "toluene": (95, 82, 1.2, 17), "hexane": (60, 35, 3, 35)}  # fmt: skip
+    peaks = {
+        "water": (78, 45, 0.8, 30),
+        "ethanol": (88, 60, 2.5, 24),
+        "toluene": (95, 82, 1.2, 17),
+        "hexane": (60, 35, 3, 35),
+    }
 
     def loss(setting: dict[str, Any]) -> float:
         height, temp, rate, width = peaks[setting["solvent"]]

@@ -1,5 +1,5 @@
 """The kinds of task. Each says how to run one trial, and how to summarise and plot its trials."""
 
-from dubio.experiments.tasks import control, forecast, optimization, regression, sampling
+from dubio.experiments.tasks import active, bandit, control, forecast, optimization, regression, sampling
 
-__all__ = ["control", "forecast", "optimization", "regression", "sampling"]
+__all__ = ["active", "bandit", "control", "forecast", "optimization", "regression", "sampling"]

@@ -7,7 +7,7 @@ from scipy import stats
 import dubio
 from dubio import agents, inference, models
 from dubio.agents.optimization.acquisitions import Situation, _log_improvement
-from dubio.agents.optimization.scores import ClosedForm, ThroughBoTorch, score_of
+from dubio.agents.optimization.scores import ByDifferences, ThroughBoTorch, score_of
 from dubio.agents.optimization.surrogate import Surrogate
 from dubio.core.scaling import Units
 from tests.checks import check_close, double
@@ -63,7 +63,7 @@ def test_the_closed_form_has_botorchs_values_slopes_and_maxima(acquisition, mode
     posterior = dubio.fit(model, x, np.sin(3 * x).sum(1, keepdims=True) + 0.05 * rng.normal(size=(15, 1)))
     at = Situation(Surrogate(posterior, Units.identity(2), Units.identity(1), 0), points[:1], double(1.9))
     fast, function, free = score_of(acquisition, at, (), SQUARE), acquisition._build(at), torch.tensor([True, True])
-    assert isinstance(fast, ClosedForm)
+    assert isinstance(fast, ByDifferences)
     values, slopes = fast.with_slopes(points.numpy(), free.numpy())
     expected = function((leaves := points.clone().requires_grad_())[:, None])
     check_close(values, expected.detach(), 1e-8)

@@ -117,3 +117,12 @@ def test_arms_that_wait_for_their_first_rewards_take_turns():
 def test_bad_input_is_refused(act, message):
     with pytest.raises(dubio.InputError, match=message):
         act()
+
+
+@pytest.mark.parametrize("arms", WORLDS, ids=lambda arms: arms.kind)
+def test_a_saved_bandit_resumes_exactly(arms, tmp_path):
+    bandit, context = play(arms, 30).bandit, [0.1, 0.1] if isinstance(arms, ContextualArms) else None
+    bandit.save(tmp_path / "bandit")
+    opened = dubio.load(tmp_path / "bandit")
+    assert opened.summary(context).equals(bandit.summary(context))
+    assert [opened.choose(context) for _ in range(20)] == [bandit.choose(context) for _ in range(20)]

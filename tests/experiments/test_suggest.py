@@ -1,0 +1,166 @@
+import io
+import sys
+import tomllib
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dubio import agents
+from dubio.experiments import cli
+from dubio.experiments.suggesting.space_files import as_toml, read_space
+
+SPACE = """
+[factors]
+temp = { low = 20, high = 100, step = 5 }
+rate = { low = 0.3, high = 5, log = true }
+cycles = { kind = "integer", low = 1, high = 4 }
+solvent = ["water", "=ethanol"]
+"""
+FACTORS = ["temp", "rate", "cycles", "solvent"]
+
+
+def measured():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"temp": rng.integers(4, 21, 25) * 5, "rate": rng.uniform(0.3, 5, 25).round(2)})
+    table = table.assign(cycles=rng.integers(1, 5, 25), solvent=rng.choice(["water", "=ethanol"], 25))
+    outcome = 80 - (table.temp - 70) ** 2 / 50 + 9 * (table.solvent == "water") + rng.normal(size=25)
+    return table.assign(**{"yield": outcome.round(1), "waste": table.temp / 10 + table.rate})
+
+
+@pytest.fixture
+def suggest(tmp_path, monkeypatch, capsys):
+    """Writes the files that it is given, and returns the table, the notes and the exit code."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "space.toml").write_text(SPACE)
+
+    def run(arguments, **files):
+        for name, contents in files.items():
+            (tmp_path / f"{name}.csv").write_text(
+                contents if isinstance(contents, str) else contents.to_csv(index=False)
+            )
+        monkeypatch.setattr(sys, "argv", ["dubio", "suggest", "runs.csv", *arguments.split()])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        out, notes = capsys.readouterr()
+        return pd.read_csv(io.StringIO(out)) if out else None, notes, stopped.value.code
+
+    return run
+
+
+def test_it_gives_the_optimizers_suggestions_and_leaves_the_table_alone(suggest, tmp_path):
+    table, notes, code = suggest("--maximize yield --space space.toml -n 2 --seed 3", runs=(runs := measured()))
+    optimizer = agents.Optimizer(read_space(tmp_path / "space.toml"), maximize="yield", seed=3)
+    optimizer.tell(runs)
+    pd.testing.assert_frame_equal(table, optimizer.ask(2), check_dtype=False, atol=0.01)
+    assert (code, table.solvent[0]) == (0, "water")
+    assert abs(table.temp[0] - 70) <= 5
+    assert f"best observed: yield = {runs['yield'].max()} in row {runs['yield'].idxmax() + 2}" in notes
+    assert "best predicted" in notes
+    assert (tmp_path / "runs.csv").read_text() == runs.to_csv(index=False)
+
+
+def test_a_drafted_space_is_shown_in_a_form_that_reads_back(suggest, tmp_path):
+    runs = measured().assign(run=range(1, 26), day="01/02/2024", notes=["odd"] + [None] * 24, yield_mean=1, bar=2)
+    table, notes, _ = suggest("--maximize yield --ignore waste", runs=runs)
+    assert list(table)[:6] == [*FACTORS, "bar", "yield_mean"]
+    assert all(f"the column '{name}'" in notes for name in ("run", "day", "notes"))
+    (tmp_path / "draft.toml").write_text(notes[notes.index("[factors]") :].split("dubio:")[0])
+    assert read_space(tmp_path / "draft.toml").factors["temp"] == agents.Integer(runs.temp.min(), runs.temp.max())
+    assert suggest("--maximize yield --space draft.toml")[0].equals(table)
+
+
+def test_shares_that_always_add_up_are_drafted_as_a_mixture(suggest):
+    shares = np.random.default_rng(0).multinomial(20, [0.3, 0.3, 0.4], 9) * 5
+    table, notes, _ = suggest("--minimize y -n 2", runs=pd.DataFrame(shares, columns=[*"abc"]).assign(y=shares[:, 0]))
+    assert "[[mixture]]" in notes
+    assert (table.a + table.b + table.c == 100).all()
+
+
+def test_a_space_file_survives_odd_names(tmp_path):
+    factors = {
+        'a "b".c': agents.Real(0, 1, step=0.1),
+        "µ": agents.Integer(1, 9, log=True),
+        "k": agents.Category([1, 2]),
+    }
+    rules = [agents.LinearConstraint({'a "b".c': 2, "µ": 1}, at_most=5)]
+    (tmp_path / "space.toml").write_text(text := as_toml(agents.Space(factors, constraints=rules)), encoding="utf-8")
+    space = read_space(tmp_path / "space.toml")
+    assert (space.factors, list(space.constraints)) == (factors, rules)
+    assert tomllib.loads(text)["linear"][0]["at_most"] == 5
+
+
+POOL = "name,x,yield\n" + "".join(f"item {x},{x / 2},\n" for x in range(2, 10))
+RUNS = "x,yield,Status\n1,5,\n1.5,6,done\n2,,pending\n2.5,0,Failed\n3,,\n3.5,,cancelled\n4,failed,\n9,1,\n"
+
+
+@pytest.mark.parametrize(("option", "counts"), [("", "2 failed, 2 pending"), ("--blank-outcome failed", "3 failed, 1")])
+def test_pending_failed_and_blank_runs_are_not_repeated_but_cancelled_ones_are(suggest, option, counts):
+    table, notes, _ = suggest(f"--maximize yield --pool pool.csv -n 4 {option}", runs=RUNS, pool=POOL)
+    assert sorted(zip(table.name, table.x, strict=True)) == [("item 7", 3.5), ("item 9", 4.5)]
+    assert f"3 results, {counts}" in notes
+    assert "a blank outcome counts as" in notes
+    assert "only 2 untried settings left" in notes
+
+
+def test_a_header_alone_starts_a_campaign_whose_suggestions_can_be_pasted_back(suggest):
+    first, notes, _ = suggest("--maximize y --space space.toml -n 4 --report r.html", runs=",".join([*FACTORS, "y"]))
+    assert "fill the space" in notes
+    assert "'=ethanol" in set(first.solvent)
+    second = suggest("--maximize y --space space.toml -n 4", runs=first.assign(y=np.nan))[0]
+    assert len(pd.concat([first, second])[FACTORS].drop_duplicates()) == 8
+
+
+def test_several_objectives_and_a_limit_make_a_report_that_keeps_text_as_text(suggest, tmp_path):
+    runs = measured().rename(columns={"waste": "<b>$w$"})
+    arguments = "--maximize yield --minimize <b>$w$ --limit yield>=60 --space space.toml --report r.html"
+    table, notes, _ = suggest(arguments, runs=runs)
+    assert table.p_feasible[0] > 0.3
+    assert "the Pareto front has" in notes
+    page = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert page.count("<img") == 8
+    assert "<b>" not in page
+
+
+HEAD = "temp,rate,cycles,solvent,y,status\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "runs", "message"),
+    [
+        ("", HEAD, "name the outcome"),
+        ("--maximize yy", HEAD, "no column 'yy'; did you mean 'y'"),
+        ("--maximize y", HEAD, "too few runs to draft"),
+        ("--maximize y --space space.toml --pool runs.csv", HEAD, "not both"),
+        ("--maximize y --report ./runs.csv", HEAD, "would overwrite"),
+        ("--maximize y --limit 1<y<2", HEAD, "each bound on its own"),
+        ("--maximize y --space space.toml", HEAD + "20,1,1,Water,3,", "row 2, column 'solvent': 'Water' is not in"),
+        ("--maximize y --space space.toml", HEAD + "20,1,1.5,water,3,", "row 2, column 'cycles': 1.5 is not a whole"),
+        ("--maximize y --space space.toml", HEAD + ",1,1,water,3,", "row 2, column 'temp' is blank"),
+        ("--maximize y --space space.toml", HEAD + "20,1,1,water,inf,", "row 2, column 'y' is infinite"),
+        ("--maximize y --space space.toml", HEAD + "20,1,1,water,3,pending", "marked pending"),
+        ("--maximize y --space space.toml", HEAD + "20,1,1,water,3,fialed", "did you mean 'failed'"),
+        ("--maximize temp --space space.toml", HEAD, "both a factor and an outcome"),
+        ("--maximize y --pool runs.csv", "x,y\n1.5,1\n2,2", "exhausted"),
+    ],
+)
+def test_bad_input_exits_with_2_and_names_the_place(suggest, arguments, runs, message):
+    table, notes, code = suggest(arguments, runs=runs)
+    assert (table, code) == (None, 2)
+    assert message in notes
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("temp = { low = 1, high = 2 }", r"needs a line \[factors\]"),
+        ("[factors]\ntemp = [20, 100]", "ambiguous"),
+        ("[factors]\ntemp = { low = 1, hihg = 2 }", "did you mean 'high'"),
+        (SPACE + "[mixture]\nfactors = []", "double brackets"),
+        ("[factors\n", "not valid TOML"),
+    ],
+)
+def test_a_bad_space_file_says_how_to_write_it(tmp_path, text, message):
+    (tmp_path / "space.toml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_space(tmp_path / "space.toml")
