@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, as_targets, require_paired
+from dubio.core.arrays import as_rows, as_targets, require_finite, require_paired
 from dubio.core.errors import InputError
 from dubio.core.isolation import isolated
 from dubio.core.settings import Settings
@@ -19,11 +19,16 @@ class Dataset(Settings, ABC):
     def _load(self) -> tuple[Any, Any]: ...
 
     @cached_property
-    def arrays(self) -> tuple[Tensor, Tensor]:
+    def with_blanks(self) -> tuple[Tensor, Tensor]:
         x, y = self._load()
-        rows, targets = as_rows(x, "x"), as_targets(y)
+        rows, targets = as_rows(x, "x"), as_targets(y, blanks_allowed=True)
         require_paired(rows, targets)
         return rows, targets
+
+    @cached_property
+    def arrays(self) -> tuple[Tensor, Tensor]:
+        require_finite(self.with_blanks[1], "y")
+        return self.with_blanks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,21 @@ class SklearnData(Dataset, kind="sklearn"):
         from sklearn import datasets
 
         return getattr(datasets, f"load_{self.name}")(return_X_y=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatsmodelsData(Dataset, kind="statsmodels"):
+    """A series that statsmodels ships, against the year: weekly Mauna Loa CO2, or the Nile's annual flow."""
+
+    name: Literal["co2", "nile"]
+
+    def _load(self) -> tuple[Any, Any]:
+        from statsmodels import datasets
+
+        table = getattr(datasets, self.name).load_pandas().data
+        if self.name == "nile":
+            return table["year"], table["volume"]
+        return 1970 + table.index.to_numpy("datetime64[D]").astype(float) / 365.2425, table["co2"]
 
 
 @dataclass(frozen=True, kw_only=True)

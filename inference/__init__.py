@@ -8,6 +8,8 @@ from dubio.inference.ensemble import Ensemble
 from dubio.inference.exact import Exact
 from dubio.inference.fitting import fit
 from dubio.inference.gp import sampled  # noqa: F401  (registers NUTS for Gaussian processes)
+from dubio.inference.gp.drawing import ExactDraws, joint, prior
+from dubio.inference.gp.selection import compare_kernels, cross_validate
 from dubio.inference.samplers.gibbs import Gibbs
 from dubio.inference.samplers.metropolis import MALA, MetropolisHastings
 from dubio.inference.samplers.nuts import NUTS
@@ -23,14 +25,19 @@ __all__ = [
     "SVI",
     "Ensemble",
     "Exact",
+    "ExactDraws",
     "Gibbs",
     "Laplace",
     "MetropolisHastings",
     "MomentMatching",
     "RobbinsMonro",
     "Trace",
+    "compare_kernels",
+    "cross_validate",
     "fit",
     "hoeffding_sample_size",
+    "joint",
+    "prior",
     "prior_predictive",
     "sample",
 ]

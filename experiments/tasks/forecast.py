@@ -1,1 +1,92 @@
-"""In progress."""
+"""Fits the start of a series, and forecasts its end."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dubio.core.errors import InputError
+from dubio.core.settings import Fraction
+from dubio.experiments import summaries
+from dubio.experiments.datasets import Dataset
+from dubio.experiments.tasks.base import Finished, Streams, Task
+from dubio.experiments.tasks.regression import RegressionArm
+from dubio.inference.fitting import fit
+
+_HEADINGS = {"log_likelihood": "log likelihood", "rmse": "RMSE", "coverage": "90% coverage", "width": "90% width"}
+_CURVES = ("mean", "lower", "upper")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast(Task, kind="forecast"):
+    """The first column of `x` is the time. The last `test_fraction` of the rows is forecast; blank targets are gaps."""
+
+    data: Dataset
+    test_fraction: Fraction = 0.2
+
+    arm_type = RegressionArm
+    saved_as = "model"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        y, past = self._series()[1:]
+        if y[:past].isnan().all() or y[past:].isnan().all():
+            raise InputError(f"a test_fraction of {self.test_fraction} leaves no values to train on or to test on")
+
+    def _series(self) -> tuple[Tensor, Tensor, int]:
+        """`x` and `y` in order of time, and how many rows are in the past."""
+        x, y = self.data.with_blanks
+        if y.numel() != len(y):
+            raise InputError(f"a forecast has one target, but the data have {y.shape[1]}")
+        order = x[:, 0].argsort(stable=True)
+        return x[order], y.reshape(-1)[order], len(x) - round(self.test_fraction * len(x))
+
+    def arrays(self) -> tuple[Any, ...]:
+        return self.data.with_blanks
+
+    def run(self, arm: RegressionArm, streams: Streams) -> Finished:
+        x, y, past = self._series()
+        posterior = fit(arm.model, x[:past], y[:past], arm.method, streams.arm, missing="drop")
+        predictive, future = posterior.predict(x), torch.arange(len(x)) >= past
+        (low, high), tested = predictive.interval(0.9), future & ~y.isnan()
+        scores = {
+            "log_likelihood": predictive.log_prob(y.nan_to_num())[tested].mean(),
+            "rmse": (predictive.mean - y)[tested].square().mean().sqrt(),
+            "coverage": ((low <= y) & (y <= high))[tested].double().mean(),
+            "width": (high - low)[tested].mean(),
+        }
+        rows = [(0, metric, float(value)) for metric, value in scores.items()]
+        steps = (future | y.isnan()).nonzero()[:, 0].tolist()
+        for metric, curve in zip(_CURVES, (predictive.mean, low, high), strict=True):
+            rows += [(step, metric, float(curve[step])) for step in steps]
+        return Finished(rows, posterior)
+
+    def caption(self) -> str:
+        _, y, past = self._series()
+        return (
+            f"Each arm sees the first {past:,} rows, of which {int(y[:past].isnan().sum())} are gaps, and forecasts the "
+            f"other {len(y) - past:,}. Bands and bars are 90% intervals, averaged over the seeds."
+        )
+
+    def table(self, results: pd.DataFrame) -> pd.DataFrame:
+        return summaries.final_values(results, _HEADINGS)
+
+    def plot(self, results: pd.DataFrame, figure: Any) -> None:
+        x, y, past = self._series()
+        time, panels = x[:, 0].numpy(), figure.subplots(1, 2)
+        for axes, begin in zip(panels, (0, max(0, past - (len(x) - past) // 4)), strict=True):
+            axes.plot(time[begin:], y[begin:], ".", color="0.25", markersize=1.5, zorder=3)
+            axes.axvline(time[past], color="0.6", linestyle="--", linewidth=1)
+            for arm, colour, _, rows in summaries.by_arm(results[results.metric.isin(_CURVES)]):
+                curves = rows.pivot_table("value", "step", "metric").loc[begin:]
+                gaps, ahead = curves.loc[: past - 1], curves.loc[past:]
+                axes.vlines(time[gaps.index], gaps["lower"], gaps["upper"], color=colour, linewidth=0.6)
+                axes.plot(time[ahead.index], ahead["mean"], color=colour, linewidth=1, label=arm)
+                axes.fill_between(
+                    time[ahead.index], ahead["lower"], ahead["upper"], color=colour, alpha=0.2, linewidth=0
+                )
+        panels[0].set(xlabel="time", ylabel="target", title="The series, with its gaps filled")
+        panels[1].set(xlabel="time", title="The forecast")
+        panels[0].legend()

@@ -1,9 +1,13 @@
 """The search for a model with a kernel or a mean from GPyTorch. The point holds their raw parameters."""
 
+import copy
 from typing import Any
 
 import numpy as np
 import torch
+from gpytorch.constraints import GreaterThan
+from gpytorch.constraints.constraints import softplus
+from gpytorch.utils.transforms import inv_softplus
 from torch import Tensor
 
 from dubio.core.errors import InputError
@@ -20,6 +24,23 @@ from dubio.models.gp.translation import translated
 
 _SCALES = ("variance", "offset", "constant", "alpha", "period_length")
 _RANDOM_STARTS = 8
+
+
+def _use_logarithms(module: Any) -> set[int]:
+    """Softplus makes a large scale move in steps of 1. Swap it for exp, and return the ids of the parameters changed."""
+    changed = set()
+    for owner in module.modules():
+        for name, raw in owner.named_parameters(recurse=False):
+            constraint = getattr(owner, "_constraints", {}).get(f"{name}_constraint")
+            if raw.requires_grad and isinstance(constraint, GreaterThan) and constraint._transform is softplus:
+                if id(raw) not in changed:
+                    raw.data = softplus(raw.data).log()
+                changed.add(id(raw))
+                constraint = copy.copy(constraint)
+                vars(constraint).update(_transform=torch.exp, _inv_transform=torch.log, _initial_value=None)
+                constraint._modules = {}
+                owner.register_constraint(name, constraint)
+    return changed
 
 
 class ModuleSearch(Search):
@@ -42,6 +63,7 @@ class ModuleSearch(Search):
             )
         self._module.train_inputs = self._module.train_targets = None
         self._translation = translated(self._module.to(device).covar_module, self.inputs)
+        self._relogged = _use_logarithms(self._module)
         self._named = [entry for entry in self._module.named_parameters_and_constraints() if entry[1].requires_grad]
         self._named = list({id(entry[1]): entry for entry in self._named}.values())
         self.free = [raw for _, raw, _ in self._named]
@@ -54,6 +76,9 @@ class ModuleSearch(Search):
 
     def names(self) -> list[str]:
         return [name.replace("raw_", "") for name, raw, _ in self._named for _ in range(raw.numel())]
+
+    def described(self) -> np.ndarray:
+        return self._initial
 
     def starts(self, rows: Rows, rng: np.random.Generator) -> list[np.ndarray]:
         """The kernel as it was given; with shorter lengthscales and less noise; and at random around it."""
@@ -88,7 +113,8 @@ class ModuleSearch(Search):
             return None
         stored = {f"{part}.{name}": value for part, values in prior.values.items() for name, value in values.items()}
         noise = torch.tensor([max(earlier.noise - self.floor, self.least)]).log()
-        return self._point([stored.get(name, noise) for name, _, _ in self._named])
+        raws = [(stored.get(name, noise), id(raw) in self._relogged) for name, raw, _ in self._named]
+        return self._point([softplus(raw).log() if relogged else raw for raw, relogged in raws])
 
     def current(self) -> tuple[Moments, Tensor]:
         return module_moments(self._module, self._translation, learning=True), self._module.likelihood.noise[0]
@@ -113,6 +139,12 @@ class ModuleSearch(Search):
         return total
 
     def _prior(self) -> Prior:
-        states = {name: self._module.get_submodule(name).state_dict() for name in ("covar_module", "mean_module")}
-        values = {name: {key: value.cpu().clone() for key, value in state.items()} for name, state in states.items()}
+        def stored(value: Tensor) -> Tensor:
+            return (inv_softplus(value.exp()) if id(value) in self._relogged else value).detach().cpu().clone()
+
+        states = {
+            name: self._module.get_submodule(name).state_dict(keep_vars=True)
+            for name in ("covar_module", "mean_module")
+        }
+        values = {name: {key: stored(value) for key, value in state.items()} for name, state in states.items()}
         return ModulePrior(self.model, self.inputs, values)

@@ -37,8 +37,12 @@ class Search(ABC):
         self.least = 1e-4 * self.floor  # a given noise of 0 would leave the evidence undefined nearly everywhere
 
     @abstractmethod
+    def described(self) -> np.ndarray:
+        """The point that the user's settings describe."""
+
+    @abstractmethod
     def starts(self, rows: Rows, rng: np.random.Generator) -> list[np.ndarray]:
-        """Points to screen. The first is the one that the user's settings describe."""
+        """Points to screen, beginning with the described one."""
 
     def resumed(self, earlier: ProcessBelief) -> np.ndarray | None:
         """The point of an earlier fit of the same model."""
@@ -128,9 +132,12 @@ class KernelSearch(Search):
     def names(self) -> list[str]:
         return [hyper.name for hyper in self._owners]
 
+    def described(self) -> np.ndarray:
+        return np.zeros(len(self._learned))
+
     def starts(self, rows: Rows, rng: np.random.Generator) -> list[np.ndarray]:
         lengths, noise = self._roles == "lengthscale", self._roles == "noise_variance"
-        starts = [0.0 * lengths] + [
+        starts = [self.described()] + [
             length * lengths + level * noise for length in (0.5, -0.3, -1.2, -2) for level in (0.4, -1)
         ]
         if self.has_many_modes or self.model.restarts:

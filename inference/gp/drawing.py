@@ -1,0 +1,128 @@
+"""A Gaussian process's prior, and its exact draws on chosen points: all at once, or one point after another."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.core.arrays import as_rows, column_names
+from dubio.core.errors import InputError, Unavailable
+from dubio.core.gaussian import Gaussian
+from dubio.core.posterior import Layout, Part, Posterior
+from dubio.core.protocols import Data, JointlyGaussian
+from dubio.core.randomness import normal, torch_stream
+from dubio.core.settings import Count, checked
+from dubio.inference.exact import Exact
+from dubio.inference.gp.evidence import Rows
+from dubio.inference.gp.exact import ExactBelief, require_affordable
+from dubio.inference.gp.latent import ProcessBelief
+from dubio.inference.gp.moments import jittered_cholesky, whitened
+from dubio.inference.gp.tuning import searching
+from dubio.models.gp.process import Process
+
+_JITTER = 1e-10  # of the variance at each point
+
+
+def prior(source: Any, x: Any = None) -> Posterior:
+    """A Gaussian process before any data, as a `Posterior` that predicts, draws and can be conditioned.
+
+    `source` is a fitted posterior, whose hyperparameters are kept; or a model, with points `x` that set its columns and
+    their units. What a model would learn is then at the median of its hyperprior, for targets of mean 0 and sd 1.
+    """
+    if isinstance(source, Posterior):
+        beliefs: list[Any] = [part.belief for part in source._parts]
+        if not all(isinstance(belief, ProcessBelief) for belief in beliefs):
+            raise Unavailable("this takes a regression Gaussian process with one setting of its hyperparameters")
+        empty = [_unseen(belief.prior, belief.noise, belief._landmarks()) for belief in beliefs]
+        return replace(source, _parts=tuple(map(Part, empty, (part.scaling for part in source._parts))))
+    if not isinstance(source, Process) or source._classifies or x is None or not (points := as_rows(x, "x")).numel():
+        raise InputError("prior takes a fitted Gaussian process, or a regression one with some points: prior(model, x)")
+    targets = points.new_tensor([[-1.0], [1.0]])
+    scaling = source._scaling(points, targets)
+    rows = Rows(scaling.x.to_model(points), targets[:, 0])
+    with searching(source, Data(rows.x, targets, scaling), rows, 0) as search:
+        belief = _unseen(*search.frozen(search.described()), rows.x)
+    layout = Layout(points.shape[1], column_names(x), None, True, None)
+    return Posterior(source, Exact(), (Part(belief, scaling),), layout)
+
+
+def _unseen(fitted: Any, noise: float, region: Tensor) -> ExactBelief:
+    thinned = region[np.linspace(0, len(region) - 1, min(len(region), 256)).round()]
+    return ExactBelief(fitted, noise, region[:0].clone(), region.new_zeros(0), region=thinned)
+
+
+def _only_part(posterior: Posterior) -> tuple[Any, Any]:
+    if not isinstance(posterior, Posterior):
+        raise InputError(f"this takes a Posterior, from dubio.fit or inference.prior, not a {type(posterior).__name__}")
+    parts = posterior._offering(JointlyGaussian, "joint Gaussian law; use posterior.draw")
+    if len(parts) > 1:
+        raise InputError("this takes a posterior with one target; targets are independent, so fit them one by one")
+    return parts[0]
+
+
+def _joint(posterior: Posterior, rows: Tensor) -> tuple[Tensor, Tensor]:
+    belief, scaling = _only_part(posterior)
+    require_affordable(len(rows))
+    with torch.no_grad():
+        mean, covariance = belief.joint(scaling.x.to_model(rows))
+    return scaling.y.to_user(mean), (covariance + covariance.T) / 2 * scaling.y.scale**2
+
+
+def joint(posterior: Posterior, x: Any) -> Gaussian:
+    """The joint law of the noise-free function at the rows of `x`, for a Gaussian process or exact linear regression."""
+    _only_part(posterior)
+    mean, covariance = _joint(posterior, posterior._layout.rows(x))
+    # What is left of a prior variance near the data can be rounding alone, of either sign.
+    values, vectors = torch.linalg.eigh(covariance)
+    return Gaussian(mean, covariance if bool((values >= 0).all()) else vectors * values.clamp_min(0) @ vectors.T)
+
+
+class ExactDraws:
+    """`n` exact draws of the noise-free function, revealed wherever they are asked for.
+
+    Each call takes points `[N, D]` and gives `[n, N]`, drawn jointly and given all earlier values. So one call with all
+    the points and a call for each point give the same paths. Unlike `posterior.draw`, no approximation is involved, but
+    the cost is cubic in the points so far.
+    """
+
+    def __init__(self, posterior: Posterior, n: int = 1, seed: int = 0) -> None:
+        self._belief, self._scaling = _only_part(posterior)
+        self._posterior, self._count = posterior, checked(n, Count, "the number of draws")
+        self._generator = torch_stream(seed, "exact draws")
+        self._points = torch.zeros(0, len(self._scaling.x.scale), dtype=torch.float64)
+        self._factor, self._noise = self._points.new_zeros(0, 0), self._points.new_zeros(0, self._count)
+        self._values: dict[tuple[float, ...], Tensor] = {}
+
+    def __call__(self, x: Any) -> Tensor:
+        keys = [tuple(row) for row in self._posterior._layout.rows(x).tolist()]
+        if new := [key for key in dict.fromkeys(keys) if key not in self._values]:
+            self._values.update(zip(new, self._reveal(self._points.new_tensor(new)), strict=True))
+        return torch.stack([self._values[key] for key in keys], 1) if keys else self._noise.new_zeros(self._count, 0)
+
+    @torch.no_grad()
+    def _reveal(self, rows: Tensor) -> Tensor:
+        """Extends the Cholesky factor by these rows."""
+        seen, points = len(self._points), torch.cat([self._points, new := self._scaling.x.to_model(rows)])
+        require_affordable(len(points))
+        if isinstance(self._belief, ProcessBelief):
+            belief: Any = self._belief
+            mean, covariance, size = (
+                belief.predict(new).mean[:, 0],
+                belief.covariance(points, new),
+                belief._on_cpu.variance(new),
+            )
+        else:
+            mean, covariance = (part[..., seen:] for part in self._belief.joint(points))
+            size = covariance[seen:].diagonal()
+        known = whitened(self._factor, covariance[:seen]).T
+        own, _ = jittered_cholesky(covariance[seen:] - known @ known.T, _JITTER * size + 1e-300)
+        self._factor = torch.cat([torch.nn.functional.pad(self._factor, (0, len(new))), torch.cat([known, own], 1)])
+        # A point at a time, so that the noise does not depend on how the points are grouped into calls.
+        self._noise = torch.cat([self._noise, *(normal(self._generator, 1, self._count) for _ in new)])
+        self._points = points
+        return self._scaling.y.to_user(mean[:, None] + self._factor[seen:] @ self._noise)
+
+    def __repr__(self) -> str:
+        return f"ExactDraws(n={self._count}, revealed at {len(self._points)} points)"

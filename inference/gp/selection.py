@@ -1,0 +1,111 @@
+"""Scores that choose between exact Gaussian processes without refitting them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from dubio.core.errors import InputError
+from dubio.core.posterior import Posterior
+from dubio.core.predictive import GaussianMixture
+from dubio.core.progress import progress
+from dubio.core.randomness import torch_stream
+from dubio.core.settings import Count, checked
+from dubio.inference.fitting import fit
+from dubio.inference.gp.exact import ExactBelief
+from dubio.models import GaussianProcess
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Validation:
+    """The `predictive` of each training target `y` from the rows outside its fold, and that `fold`'s number.
+
+    The scores are averages over the rows. Only `log_likelihood` is best at the true variance.
+    """
+
+    predictive: GaussianMixture
+    y: Tensor
+    fold: Tensor
+
+    @property
+    def log_likelihood(self) -> float:
+        return float(self.predictive.log_prob(self.y).mean())
+
+    @property
+    def squared_error(self) -> float:
+        return float((self.y - self.predictive.mean).square().mean())
+
+    @property
+    def expected_squared_error(self) -> float:
+        """That of a draw of the function: the squared error plus the epistemic variance."""
+        return self.squared_error + float(self.predictive.epistemic_variance.mean())
+
+    def __repr__(self) -> str:
+        return f"Validation(log_likelihood={self.log_likelihood:.4g}, squared_error={self.squared_error:.4g})"
+
+
+def cross_validate(posterior: Posterior, folds: int | None = None, seed: int = 0) -> Validation:
+    """Leave-one-out predictions of an exact Gaussian process, or those of `folds` random folds, in closed form.
+
+    The hyperparameters stay as they were fitted to all rows, which flatters a kernel that has many.
+    """
+    if not isinstance(posterior, Posterior):
+        raise InputError(f"cross_validate takes a fitted Gaussian process, not a {type(posterior).__name__}")
+    parts = posterior._offering(ExactBelief, "closed-form cross-validation; that needs GaussianProcess and Exact")
+    rows = len(parts[0][0].y)
+    if any(not torch.equal(belief.x, parts[0][0].x) for belief, _ in parts):
+        raise InputError("these targets were fitted to different rows; fit and validate them one by one")
+    fold, groups = torch.arange(rows), None
+    if folds is not None:
+        folds = checked(folds, Annotated[Count, Field(ge=2, le=rows)], "folds")
+        fold = torch.randperm(rows, generator=torch_stream(seed, "folds")) % folds
+        groups = [(fold == number).nonzero()[:, 0] for number in range(folds)]
+    mixtures = []
+    for belief, scaling in parts:
+        (mean, variance), noise = belief.held_out(groups), belief._row_noise()
+        mixture = GaussianMixture(mean[None, :, None], (variance - noise).clamp_min(0)[:, None], noise[:, None])
+        mixtures.append(mixture._rescaled(scaling.y.shift, scaling.y.scale))
+    predictive = GaussianMixture.side_by_side(mixtures)
+    y = torch.stack([scaling.y.to_user(belief.y) for belief, scaling in parts], 1)
+    return (
+        Validation(predictive._flattened(), y[:, 0], fold)
+        if posterior._layout.flat_target
+        else Validation(predictive, y, fold)
+    )
+
+
+def compare_kernels(
+    kernels: Mapping[str, Any] | Sequence[Any], x: Any, y: Any, *, model: GaussianProcess | None = None, seed: int = 0
+) -> "pd.DataFrame":
+    """Fits `model` with each kernel. A row for each, the best leave-one-out `log_likelihood` first.
+
+    `behind` is the gap to the best in that score, with its `standard_error` over the rows. `posterior` holds the fit.
+    """
+    import pandas as pd
+
+    if not isinstance(model := GaussianProcess() if model is None else model, GaussianProcess):
+        raise InputError(f"the model must be a models.GaussianProcess, not {model!r}")
+    if not isinstance(kernels, Mapping | list | tuple) or not kernels:
+        raise InputError("kernels must be a list of kernels, or a dictionary of them by name")
+    names = list(kernels) if isinstance(kernels, Mapping) else [" ".join(repr(kernel).split()) for kernel in kernels]
+    models = [replace(model, kernel=k) for k in (kernels.values() if isinstance(kernels, Mapping) else kernels)]
+    with progress("comparing kernels", len(models), "kernel") as bar:
+        posteriors = [(fit(own, x, y, seed=seed), bar.update())[0] for own in models]
+    found = [cross_validate(posterior) for posterior in posteriors]
+    scores = torch.stack([own.predictive.log_prob(own.y).flatten() for own in found])
+    gaps = scores[scores.mean(1).argmax()] - scores
+    columns = {
+        "log_likelihood": scores.mean(1).numpy(),
+        "behind": gaps.mean(1).numpy(),
+        "standard_error": (gaps.var(1, correction=min(1, gaps.shape[1] - 1)) / gaps.shape[1]).sqrt().numpy(),
+        "rmse": [own.squared_error**0.5 for own in found],
+        "log_evidence": [posterior.log_evidence for posterior in posteriors],
+        "posterior": posteriors,
+    }
+    return pd.DataFrame(columns, index=pd.Index(names, name="kernel")).sort_values("behind", kind="stable")
