@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch.constraints import GreaterThan
-from gpytorch.constraints.constraints import softplus
 from gpytorch.utils.transforms import inv_softplus
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from dubio.core.errors import InputError
 from dubio.core.isolation import exact_gpytorch
@@ -32,7 +32,7 @@ def _use_logarithms(module: Any) -> set[int]:
     for owner in module.modules():
         for name, raw in owner.named_parameters(recurse=False):
             constraint = getattr(owner, "_constraints", {}).get(f"{name}_constraint")
-            if raw.requires_grad and isinstance(constraint, GreaterThan) and constraint._transform is softplus:
+            if raw.requires_grad and isinstance(constraint, GreaterThan) and type(constraint._transform) is torch.nn.Softplus:
                 if id(raw) not in changed:
                     raw.data = softplus(raw.data).log()
                 changed.add(id(raw))
