@@ -10,7 +10,11 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import Ledger, arguments, best_time, show
-from dubio.inference.gp.evidence import FusedEvidence
+from dubio.core.devices import CPU
+from dubio.core.scaling import Scaling
+from dubio.inference.gp.evidence import FusedEvidence, Rows
+from dubio.inference.gp.search import KernelSearch
+from dubio.models import GaussianProcess
 
 INPUTS, LENGTHSCALE, NOISE = 8, 2.0, 0.1
 
@@ -29,7 +33,9 @@ def measure(rows: int, threads: int) -> dict[str, float]:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, INPUTS))
     y = np.sin(x).sum(1) + 0.3 * rng.normal(size=rows)
-    fused = partial(FusedEvidence(x, y), np.log([*[LENGTHSCALE] * INPUTS, 1.0, NOISE, 1.0]))
+    search = KernelSearch(GaussianProcess(), Scaling.identity(INPUTS), Rows(torch.tensor(x), torch.tensor(y)), CPU)
+    assert (form := search.current()[0].form)
+    fused = partial(FusedEvidence(form, x), np.log([*[LENGTHSCALE] * INPUTS, 1.0]), NOISE, y)
 
     model = Plain(torch.tensor(x), torch.tensor(y)).double()
     values = {"kernel.base_kernel.lengthscale": LENGTHSCALE, "kernel.outputscale": 1.0, "likelihood.noise": NOISE}
@@ -62,12 +68,16 @@ def measure(rows: int, threads: int) -> dict[str, float]:
 def main() -> None:
     options = arguments(__doc__, needs_data=False)
     ledger, table = Ledger(options.resume), []
-    for rows in map(int, options.only or (50, 300, 1000, 2000)):
-        for threads in (1, 2):
+    for rows in map(int, options.only or (50, 300, 1000, 4000)):
+        for threads in (1, 2) if rows <= 1000 else (2,):
             times = ledger.get(f"evidence, {rows} rows, {threads} threads", partial(measure, rows, threads))
-            ratios = [f"{times[peer] / times['dubio']:.1f}" for peer in ("GPyTorch", "GPyTorch, estimated")]
-            table.append([rows, threads, *(f"{1000 * seconds:.4g}" for seconds in times.values()), *ratios])
-    show(["rows", "threads", *(f"{name}, ms" for name in times), "over GPyTorch", "over its estimate"], table)
+            peers = min(times["GPyTorch"], times["scikit-learn"]), times["GPyTorch, estimated"]
+            ratios = [f"{peer / times['dubio']:.1f}" for peer in peers] + [
+                f"{times['dubio'] / times['LAPACK alone']:.2f}"
+            ]
+            table.append([rows, threads, *(f"{1000 * seconds:.3g}" for seconds in times.values()), *ratios])
+    headings = ["over the faster exact peer", "over the estimate", "times LAPACK's"]
+    show(["rows", "threads", *(f"{name}, ms" for name in times), *headings], table)
 
 
 if __name__ == "__main__":

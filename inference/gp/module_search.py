@@ -32,7 +32,11 @@ def _use_logarithms(module: Any) -> set[int]:
     for owner in module.modules():
         for name, raw in owner.named_parameters(recurse=False):
             constraint = getattr(owner, "_constraints", {}).get(f"{name}_constraint")
-            if raw.requires_grad and isinstance(constraint, GreaterThan) and type(constraint._transform) is torch.nn.Softplus:
+            if (
+                raw.requires_grad
+                and isinstance(constraint, GreaterThan)
+                and type(constraint._transform) is torch.nn.Softplus
+            ):
                 if id(raw) not in changed:
                     raw.data = softplus(raw.data).log()
                 changed.add(id(raw))

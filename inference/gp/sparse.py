@@ -36,13 +36,13 @@ _GRID = 2.0**-24  # of a standard deviation
 RATE, ZRATE, SHARE = 0.05, 0.05, 0.15
 
 
-class _Problem:
+class Problem:
     """The hyperparameters and then the inducing points' moves, in lengthscales, as one point."""
 
     def __init__(
         self, model: SparseGP, search: Search, start: np.ndarray, points: Tensor, lengths: Tensor, rows: Rows
     ) -> None:
-        self.search, self.rows, self._split = search, rows, len(start)
+        self.search, self.rows, self.split = search, rows, len(start)
         self.likelihood: Likelihood = Regression(model.approximation == "fitc")
         if model._classifies:
             self.likelihood = Classification(int(rows.y.max()) + 1)
@@ -59,9 +59,9 @@ class _Problem:
         self.points = self._origin
 
     def at(self, point: np.ndarray) -> Bound:
-        self.search.move(point[: self._split])
+        self.search.move(point[: self.split])
         if self._moving:
-            moves = self._origin.new_tensor(point[self._split :]).reshape(self._origin.shape)
+            moves = self._origin.new_tensor(point[self.split :]).reshape(self._origin.shape)
             self.points = (self._origin + self._lengths * moves).requires_grad_()
         return Bound(self.search, self.points, self.likelihood)
 
@@ -82,23 +82,27 @@ class _Problem:
         assert sums is not None
         return total, sums
 
+    def objective(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """A regression's collapsed bound plus the log hyperprior, and its gradient."""
+        bound = self.at(point)
+        law = self.summed(bound, self.rows, None)[1].law()
+        return self.summed(bound, self.rows, law, gradient=True)[0] - law.divergence + bound.finish(), self.gradient()
+
     def frozen(self, point: np.ndarray) -> SparseBelief:
         """With no rows seen yet."""
         self.at(point)
-        prior, noise = self.search.frozen(point[: self._split])
+        prior, noise = self.search.frozen(point[: self.split])
         fitc, points = getattr(self.search.model, "approximation", "") == "fitc", self.points.detach().cpu()
         return SparseBelief(prior, noise, Sums.empty(len(points)), points, fitc, device=self.search.device)
 
 
-def _climbed(problem: _Problem) -> np.ndarray:
+def _climbed(problem: Problem) -> np.ndarray:
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
         try:
-            bound = problem.at(point)
-            law = problem.summed(bound, problem.rows, None)[1].law()
+            value, gradient = problem.objective(point)
         except InputError:
             return math.nan, point
-        value = problem.summed(bound, problem.rows, law, gradient=True)[0] - law.divergence + bound.finish()
-        return -value, -problem.gradient()
+        return -value, -gradient
 
     # Inducing points go on creeping for thousands of steps that gain next to nothing, so the limit is no failure.
     return minimise(
@@ -111,7 +115,7 @@ def _batches(rows: Rows, size: int, generator: torch.Generator) -> Iterator[Rows
         yield from map(rows.at, torch.randperm(len(rows.x), generator=generator).tensor_split(-(-len(rows.x) // size)))
 
 
-def _stepped(problem: _Problem, method: SVI, seed: int) -> tuple[np.ndarray, Natural]:
+def _stepped(problem: Problem, method: SVI, seed: int) -> tuple[np.ndarray, Natural]:
     """Natural gradient steps for the law, and Adam for the rest. The rate falls when a stage gains too little."""
     rows, point, (low, high) = problem.rows, problem.start.copy(), np.reshape(problem.bounds, (-1, 2)).T
     size, probe = method.batch_size or max(_BATCH_ROWS, len(problem.points)), sample_of(rows, _PROBE_ROWS, seed)
@@ -120,7 +124,7 @@ def _stepped(problem: _Problem, method: SVI, seed: int) -> tuple[np.ndarray, Nat
         problem.summed(problem.at(point), probe, None)[1],
     )
     momentum, squares = np.zeros(len(point)), np.zeros(len(point))
-    rates = np.where(np.arange(len(point)) < problem._split, RATE, ZRATE)
+    rates = np.where(np.arange(len(point)) < problem.split, RATE, ZRATE)
     share, reductions, last = (
         min(0.5, SHARE * size / max(len(problem.points), 128) / 2) if size < len(rows.x) else 0.7,
         0,
@@ -148,7 +152,7 @@ def _stepped(problem: _Problem, method: SVI, seed: int) -> tuple[np.ndarray, Nat
     return point, natural
 
 
-def _settled(problem: _Problem, point: np.ndarray, natural: Natural) -> Natural:
+def _settled(problem: Problem, point: np.ndarray, natural: Natural) -> Natural:
     """Natural gradient steps on all rows. Their size halves whenever one lowers the bound."""
     bound, share, best, kept = problem.at(point), 1.0, -math.inf, (natural, natural)
     for _ in range(max(3, min(100, 500_000 // len(problem.rows.x)))):
@@ -198,7 +202,7 @@ def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, met
         lengths = _lengths(search, rows.x)
         if points is None:
             points = placed(exact.x if complete else rows.x, model._count(), model.placement != "random", seed, lengths)
-        problem = _Problem(model, search, point, points, lengths.minimum(2 * Units.of(rows.x).scale), rows)
+        problem = Problem(model, search, point, points, lengths.minimum(2 * Units.of(rows.x).scale), rows)
         if method is not None or len(rows.x) > _FULL_BATCH_ROWS:
             point, natural = _stepped(problem, method or SVI(), seed)
         else:

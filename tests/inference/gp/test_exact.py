@@ -54,7 +54,7 @@ def test_the_fit_is_a_maximum_of_gpytorchs_own_objective():
 def test_the_evidence_is_exact_on_both_sides_of_800_rows_whatever_has_been_imported():
     script = """
 import json, sys, gpytorch, dubio
-from tests.inference.test_gaussian_process import data
+from tests.inference.gp.test_exact import data
 assert "botorch" not in sys.modules
 kernel = gpytorch.kernels.RBFKernel().requires_grad_(False)
 models = dubio.models.GaussianProcess(), dubio.models.GaussianProcess(kernel=kernel, noise_variance=0.1)

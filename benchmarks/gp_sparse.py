@@ -1,0 +1,112 @@
+"""SparseGP with 512 inducing points: on protein beside GPyTorch's SVGP, and on up to a million generated rows."""
+
+import json
+import resource
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import gpytorch
+import numpy as np
+import torch
+
+import dubio
+from benchmarks.harness import Ledger, arguments, in_process, show
+
+INDUCING, EPOCHS = 512, 40
+
+
+class Variational(gpytorch.models.ApproximateGP):
+    def __init__(self, points: torch.Tensor) -> None:
+        law = gpytorch.variational.CholeskyVariationalDistribution(len(points))
+        super().__init__(gpytorch.variational.VariationalStrategy(self, points, law, learn_inducing_locations=True))
+        self.mean = gpytorch.means.ConstantMean()
+        self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(ard_num_dims=points.shape[1]))
+
+    def forward(self, x: torch.Tensor) -> gpytorch.distributions.MultivariateNormal:
+        return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+
+def protein(data: Path) -> tuple[torch.Tensor, ...]:
+    from benchmarks.gp_fit import uci_split
+
+    return uci_split(data, "protein", 0)
+
+
+def with_gpytorch(data: Path, rate: float) -> list[list[float]]:
+    """The training time so far and the held-out log likelihood, after each epoch. It runs in float32, its quicker."""
+    x, y, new, truth = protein(data)
+    scale = y.std()
+    x, new = (((part - x.mean(0)) / x.std(0)).float() for part in (x, new))
+    y, truth = (((part - y.mean()) / scale).float() for part in (y, truth))
+    torch.manual_seed(0)
+    model, likelihood = Variational(x[torch.randperm(len(x))[:INDUCING]]), gpytorch.likelihoods.GaussianLikelihood()
+    bound = gpytorch.mlls.VariationalELBO(likelihood, model, len(x))
+    optimizer, spent, curve = torch.optim.Adam(bound.parameters(), rate), 0.0, []
+    for _ in range(EPOCHS):
+        began = time.perf_counter()
+        model.train()
+        for batch in torch.randperm(len(x)).split(1024):
+            optimizer.zero_grad()
+            (-bound(model(x[batch]), y[batch])).backward()
+            optimizer.step()
+        spent += time.perf_counter() - began
+        with torch.no_grad():
+            curve.append([spent, float(likelihood.log_marginal(truth, model.eval()(new)).mean() - scale.log())])
+    return curve
+
+
+def with_dubio(data: Path, placement: str) -> list[float]:
+    x, y, new, truth = protein(data)
+    dubio.fit(dubio.models.SparseGP(inducing=8), x[:50], y[:50])
+    began = time.perf_counter()
+    posterior = dubio.fit(dubio.models.SparseGP(inducing=INDUCING, placement=placement), x, y)
+    return [time.perf_counter() - began, float(posterior.predict(new).log_prob(truth).mean())]
+
+
+def generated(rows: int) -> None:
+    """Run in a process of its own, so that its peak memory is its own."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows + 10_000, 8))
+    y = np.sin(2 * x[:, 0]) * x[:, 1] + np.cos(x[:, 2:].sum(1) / 2) + 0.3 * rng.normal(size=len(x))
+    began = time.perf_counter()
+    posterior = dubio.fit(dubio.models.SparseGP(inducing=INDUCING), x[:rows], y[:rows])
+    seconds, (low, high) = time.perf_counter() - began, posterior.predict(x[rows:]).interval(0.9)
+    covered = float(np.mean((low.numpy() < y[rows:]) & (y[rows:] < high.numpy())))
+    print(
+        json.dumps(
+            {
+                "seconds": seconds,
+                "covered": covered,
+                "GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+            }
+        )
+    )
+
+
+def main() -> None:
+    options = arguments(__doc__)
+    ledger, cases = Ledger(options.resume), options.only or ("protein", "rows")
+    if "protein" in cases:
+        seconds, score = ledger.get("protein, dubio", partial(with_dubio, options.data, "learned"))
+        table = [["dubio", f"{score:.3f}", f"{seconds:.1f}", "", ""]]
+        for rate in (0.01, 0.03):
+            curve = ledger.get(f"protein, SVGP, rate {rate}", partial(with_gpytorch, options.data, rate))
+            (at, best), level = (
+                max(curve, key=lambda point: point[1]),
+                [spent for spent, found in curve if found >= score],
+            )
+            reached = f"{level[0]:.0f}" if level else f"not in {curve[-1][0]:.0f}"
+            table.append([f"SVGP, rate {rate}", f"{best:.3f}", f"{at:.1f}", reached, f"{at / seconds:.1f}"])
+        show(["", "best held-out log likelihood", "seconds to it", "seconds to dubio's", "over dubio's time"], table)
+    if "rows" in cases:
+        table = []
+        for rows in (100_000, 400_000, 1_000_000):
+            found = ledger.get(f"sparse, {rows} rows", lambda rows=rows: in_process("benchmarks.gp_sparse", rows)[0])
+            table.append([f"{rows:,}", f"{found['seconds']:.0f}", f"{found['GB']:.2f}", f"{found['covered']:.1%}"])
+        show(["rows", "seconds", "peak GB", "90% coverage"], table)
+
+
+if __name__ == "__main__":
+    generated(int(sys.argv[1])) if sys.argv[1:] and sys.argv[1].isdigit() else main()
