@@ -22,7 +22,7 @@ def uci_split(data: Path, name: str, number: int) -> tuple[torch.Tensor, ...]:
     """The training `x` and `y`, then the test ones."""
     table = torch.tensor(np.loadtxt(data / "uci" / f"{name}.csv", delimiter=",", skiprows=1))
     test = torch.zeros(len(table), dtype=torch.bool)
-    test[json.loads((data / "uci" / f"{name}.splits.json").read_bytes())[number]] = True
+    test[json.loads((data / "uci" / f"{name}.splits.json").read_bytes())["test"][number]] = True
     return table[~test, :-1], table[~test, -1], table[test, :-1], table[test, -1]
 
 
