@@ -14,12 +14,16 @@ from dubio.experiments.objectives import Objective
 from dubio.experiments.tasks.base import Task
 from dubio.inference.fitting import methods_for
 from dubio.models import PyroProgram
+from dubio.models.features import FeatureMap
+from dubio.models.kernels import Kernel
 
 _FAMILIES: dict[str, Any] = {
     "Tasks": Task,
     "Data": Dataset,
     "Objectives": Objective,
     "Models": Model,
+    "Kernels": Kernel,
+    "Features": FeatureMap,
     "Methods": Method,
     "Acquisitions": Acquisition,
     "Agents": Agent,

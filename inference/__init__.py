@@ -15,6 +15,16 @@ from dubio.inference.samplers.metropolis import MALA, MetropolisHastings
 from dubio.inference.samplers.nuts import NUTS
 from dubio.inference.samplers.sgld import SGLD
 from dubio.inference.sampling import prior_predictive, sample
+from dubio.inference.state_space import (
+    KalmanFilter,
+    hmm_filter,
+    hmm_smoother,
+    kalman_filter,
+    kalman_gains,
+    kalman_smoother,
+    maximum_likelihood,
+    steady_state,
+)
 from dubio.inference.trace import Trace
 
 __all__ = [
@@ -27,6 +37,7 @@ __all__ = [
     "Exact",
     "ExactDraws",
     "Gibbs",
+    "KalmanFilter",
     "Laplace",
     "MetropolisHastings",
     "MomentMatching",
@@ -35,14 +46,20 @@ __all__ = [
     "compare_kernels",
     "cross_validate",
     "fit",
+    "hmm_filter",
+    "hmm_smoother",
     "hoeffding_sample_size",
     "joint",
+    "kalman_filter",
+    "kalman_gains",
+    "kalman_smoother",
+    "maximum_likelihood",
     "prior",
     "prior_predictive",
     "sample",
+    "steady_state",
 ]
 
-from dubio.inference.state_space import *  # noqa
 from dubio.inference.networks import *  # noqa
 from dubio.inference.calibration import *  # noqa
 from dubio.inference.auto import *  # noqa

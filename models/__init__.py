@@ -1,26 +1,31 @@
 """What is believed before the data. Each model is also a Pyro program, `model.program`, for use on its own."""
 
 from dubio.models import kernels
+from dubio.models.features import PeriodicFeatures, PolynomialFeatures, RadialFeatures
 from dubio.models.gp.process import GaussianProcess
 from dubio.models.gp.scalable import LocalGP, RandomFeatureGP, SparseGP
 from dubio.models.linear import LinearRegression, LogisticRegression
 from dubio.models.markov_chain import MarkovChain
 from dubio.models.neural_network import NeuralNetwork
 from dubio.models.pyro_program import PyroProgram
+from dubio.models.state_space import HiddenMarkov, LinearGaussian
 
 __all__ = [
     "GaussianProcess",
+    "HiddenMarkov",
+    "LinearGaussian",
     "LinearRegression",
     "LocalGP",
     "LogisticRegression",
     "MarkovChain",
     "NeuralNetwork",
+    "PeriodicFeatures",
+    "PolynomialFeatures",
     "PyroProgram",
+    "RadialFeatures",
     "RandomFeatureGP",
     "SparseGP",
     "kernels",
 ]
 
 from dubio.models.auto import *  # noqa
-from dubio.models.features import *  # noqa
-from dubio.models.state_space import *  # noqa

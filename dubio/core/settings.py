@@ -115,7 +115,7 @@ def from_keys(table: dict[str, Any], cls: type[S], place: str) -> S:
         family = _family(_annotations(cls)[key])
         if family is None:
             values[key] = value
-        elif isinstance(value, list) and get_origin(_annotations(cls)[key]) is tuple:
+        elif isinstance(value, list | tuple) and get_origin(_annotations(cls)[key]) is tuple:
             values[key] = [from_table(item, family, f"{place}, {key} {n}") for n, item in enumerate(value, 1)]
         else:
             values[key] = from_table(value, family, f"{place}, {key}")

@@ -40,6 +40,10 @@ class Law(NamedTuple):
     divergence: float  # from the prior
 
 
+def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
+    return (matrices @ vectors[..., None])[..., 0]
+
+
 class Likelihood(ABC):
     """`mean` and `explained` are `[C, N]`: each latent function's mean, and its variance through the inducing values.
     `missed` `[N]` is the rest of its variance."""
@@ -74,8 +78,9 @@ class Bound:
     def __init__(self, search: Search, points: Tensor, likelihood: Likelihood) -> None:
         self._search, self._points, self._likelihood = search, points, likelihood
         self._moments, self._noise = search.current()
-        self._factor = inducing_factor(self._moments, points)
-        self._by_factor = torch.zeros_like(self._factor)
+        self._covariance = self._moments.covariance(points, points)
+        self._factor = inducing_factor(self._covariance.detach())
+        self._by_whitening = torch.zeros_like(self._factor)
 
     def over(self, rows: Rows, law: Law | None, weight: float = 1.0, gradient: bool = False) -> tuple[float, Natural]:
         """These rows' share of the bound and of the best law, times `weight`. With no `law`, it is a point at 0."""
@@ -84,8 +89,12 @@ class Bound:
             prior_mean, variance = self._moments.mean(rows.x), self._moments.variance(rows.x)
             noise = self._search.noise_of(rows, self._noise).clamp_min(LEAST * variance.detach())
         with torch.no_grad():
-            factor, basis = self._factor.detach(), whitened(self._factor, cross)
-            spread = law.covariance @ basis if law else basis.new_zeros(self._likelihood.functions, 1, 1)
+            basis = whitened(self._factor, cross)
+            spread = (
+                torch.stack([own @ basis for own in law.covariance])
+                if law
+                else basis.new_zeros(self._likelihood.functions, 1, 1)
+            )
             shift = law.mean @ basis if law else basis.new_zeros(len(spread), len(rows.x))
             parts = [shift, (spread * basis).sum(1), basis.square().sum(0)]
         with torch.set_grad_enabled(gradient):
@@ -98,16 +107,44 @@ class Bound:
             natural = Natural(outer, (slope + precision * shift) @ basis.T)
         if gradient and law:
             value.backward(retain_graph=True)
-            # Back through the triangular solve by hand: autograd would repeat two of the products above.
+            # Back through the solve and the factor by hand: autograd would repeat several of the products above.
             by_basis = (spread * (2 * explained.grad)[:, None]).sum(0).addmm_(law.mean.T, shift.grad)
-            by_cross = torch.linalg.solve_triangular(factor.T, by_basis.addcmul_(basis, 2 * captured.grad), upper=True)
-            self._by_factor.addmm_(by_cross, basis.T, alpha=-1)
+            self._by_whitening += gram_of(by_basis.addcmul_(basis, 2 * captured.grad), basis)
             if cross.requires_grad:
-                cross.backward(by_cross, retain_graph=True)
+                cross.backward(whitened(self._factor, by_basis, transposed=True), retain_graph=True)
         return value.item(), natural
+
+    def hold_function(self, law: Law, batch: Natural) -> None:
+        """Make the gradient that along a path which keeps the mean function where the data have pinned it.
+
+        With the whitened mean held instead, every change of the kernel moves the function, and a minibatch's noise
+        along that move swamps the gradient. The two agree on average.
+        """
+        slope = batch.inner - _times(batch.outer, law.mean) - law.mean
+        pinned, points = slope - _times(law.covariance, slope), self._points.detach()
+        self._by_whitening += gram_of(pinned.T, law.mean.T)
+        by_values = whitened(self._factor, pinned.T, transposed=True)
+        add_gradient(-self._moments.mean(points) @ by_values.sum(1))
+        if self._points.requires_grad:
+            (self._departure(law, self._points) * by_values).sum().backward(inputs=[self._points], retain_graph=True)
+
+    def _departure(self, law: Law, x: Tensor) -> Tensor:
+        return self._moments.covariance(x, self._points.detach()) @ whitened(self._factor, law.mean.T, transposed=True)
+
+    @torch.no_grad()
+    def function(self, law: Law, x: Tensor) -> Tensor:
+        """The posterior mean `[N, C]`."""
+        return self._moments.mean(x)[:, None] + self._departure(law, x)
+
+    @torch.no_grad()
+    def carried(self, natural: Natural, law: Law, function: Tensor) -> Natural:
+        """The same law after a step along that path. `function` is its earlier mean at the present points."""
+        mean = whitened(self._factor, function - self._moments.mean(self._points)[:, None]).T
+        return Natural(natural.outer, natural.inner + _times(natural.outer, mean - law.mean))
 
     def finish(self) -> float:
         """Complete the gradient with the part through the inducing covariance, and add the log hyperprior."""
         hyperprior = self._search.log_hyperprior()
-        add_gradient((self._factor * self._by_factor.tril()).sum() + hyperprior)
+        half = whitened(self._factor, self._by_whitening, transposed=True)
+        add_gradient(hyperprior - (self._covariance * whitened(self._factor, half.T, transposed=True)).sum() / 2)
         return hyperprior.item()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dubio.core.arrays import as_rows, column_names
 from dubio.core.errors import InputError, Unavailable
+from dubio.core.gaussian import Gaussian
 from dubio.core.posterior import Layout, Part, Posterior
 from dubio.core.protocols import Data, JointlyGaussian
 from dubio.core.randomness import normal, torch_stream
@@ -69,14 +70,12 @@ def _joint(posterior: Posterior, rows: Tensor) -> tuple[Tensor, Tensor]:
     return scaling.y.to_user(mean), (covariance + covariance.T) / 2 * scaling.y.scale**2
 
 
-def joint(posterior: Posterior, x: Any) -> Any:
+def joint(posterior: Posterior, x: Any) -> Gaussian:
     """The joint law of the noise-free function at the rows of `x`, for a Gaussian process or exact linear regression."""
     _only_part(posterior)
     mean, covariance = _joint(posterior, posterior._layout.rows(x))
     # What is left of a prior variance near the data can be rounding alone, of either sign.
     values, vectors = torch.linalg.eigh(covariance)
-    from dubio.core.gaussian import Gaussian
-
     return Gaussian._of(mean.numpy(), (vectors * values.clamp_min(0).sqrt()).numpy())
 
 

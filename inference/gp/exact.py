@@ -51,7 +51,7 @@ class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
         if jitter > 1e-9 * float(self.moments.variance(x).mean()):
             warn(f"the covariance was singular, so {jitter:.1e} was added to the scaled noise variance")
         half = whitened(factor, (self.y.to(self.device) - self.moments.mean(x))[:, None])
-        return factor, torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0], jitter
+        return factor, whitened(factor, half, transposed=True)[:, 0], jitter
 
     def _noise(self) -> float:
         return super()._noise() + self._solved[2]

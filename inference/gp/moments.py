@@ -14,6 +14,7 @@ from dubio.inference.gp.tape import sweep
 from dubio.models.gp.form import Form
 
 BLOCK = 2**22  # kernel entries computed at a time
+_LEAF = 48
 NO_VALUES, NO_POINTS = np.zeros(0), np.zeros((0, 0))
 
 
@@ -101,5 +102,22 @@ def jittered_cholesky(covariance: Tensor, noise: Tensor | float) -> tuple[Tensor
     raise InputError("the kernel's covariance is not positive definite on these rows, even with jitter")
 
 
-def whitened(factor: Tensor, columns: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(factor, columns, upper=False)
+def whitened(factor: Tensor, columns: Tensor, *, transposed: bool = False) -> Tensor:
+    """`factor^-1 columns`, or `factor^-T columns`, for a lower triangular `factor`."""
+    triangle = factor.mT if transposed else factor
+    traced = torch.is_grad_enabled() and (factor.requires_grad or columns.requires_grad)
+    if traced or factor.is_cuda or factor.ndim > 2 or min(columns.shape) <= 2 * _LEAF:
+        return torch.linalg.solve_triangular(triangle, columns, upper=transposed)
+    _solve_in_place(triangle, result := columns.clone(memory_format=torch.contiguous_format), transposed)
+    return result
+
+
+def _solve_in_place(triangle: Tensor, columns: Tensor, upper: bool) -> None:
+    """By halves, which turns most of the work into products: on some processors they run three times as fast."""
+    if len(triangle) <= _LEAF:
+        columns.copy_(torch.linalg.solve_triangular(triangle, columns, upper=upper))
+        return
+    first, second = (slice(len(triangle) // 2), slice(len(triangle) // 2, None))[:: -1 if upper else 1]
+    _solve_in_place(triangle[first, first], columns[first], upper)
+    columns[second].addmm_(triangle[second, first], columns[first], alpha=-1)
+    _solve_in_place(triangle[second, second], columns[second], upper)

@@ -18,6 +18,7 @@ from dubio.models.gp.form import Node
 _MOST_TERMS = 40
 _FREQUENCIES = 512
 _DRAWS_PER_BASIS = 64  # further draws get fresh frequencies, so that the error of one basis averages out
+_HIGHEST = 1e5  # radians in a lengthscale; far beyond it, phases would be rounding alone
 _NU = {op: nu for nu, op in form.MATERN.items()}
 
 Terms = dict[tuple[int, ...], float]  # the coefficient of each product of leaves
@@ -100,7 +101,7 @@ def _frequencies(node: Node, values: Tensor, tails: np.ndarray, generator: torch
     directions = normal(generator, width, count)
     if node.op in _NU:  # Student's t: a normal over the root of a gamma
         nu = _NU[node.op]
-        return directions * torch.from_numpy(nu / special.gammaincinv(nu, tails)).sqrt() / lengths
+        return directions * torch.from_numpy(nu / special.gammaincinv(nu, tails)).sqrt().clamp_max(_HIGHEST) / lengths
     if node.op == form.PERIODIC:  # whole harmonics, with Bessel functions as their weights
         harmonics = []
         for column, length in enumerate(lengths[:, 0].clamp_min(1e-4).tolist()):

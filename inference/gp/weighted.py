@@ -19,7 +19,7 @@ from dubio.core.records import Record
 from dubio.core.scaling import Scaling
 from dubio.inference.gp.evidence import Rows
 from dubio.inference.gp.latent import GaussianBelief, Paths, Projection
-from dubio.inference.gp.moments import Moments, block_rows, jittered_cholesky, whitened
+from dubio.inference.gp.moments import block_rows, jittered_cholesky, whitened
 from dubio.inference.gp.spectra import Features, combine, prior_paths
 
 _JITTERS = (1e-10, 1e-8, 1e-6)  # of the prior variance at each inducing point
@@ -64,14 +64,14 @@ class Sums(Record, kind="weighted_sums"):
 
 
 def gram_of(weighted: Tensor, basis: Tensor) -> Tensor:
-    """`weighted @ basis.T`, which is symmetric, so that a quarter of it need not be computed."""
+    """`weighted @ basis.T` with its lower triangle mirrored, so that a quarter of it need not be computed."""
     half = len(basis) // 2
     lower, corner = weighted[half:] @ basis.T, weighted[:half] @ basis[:half].T
-    return torch.cat([torch.cat([corner, lower[:, :half].T], 1), lower])
+    below = torch.cat([torch.nn.functional.pad(corner, (0, len(basis) - half)), lower]).tril_()
+    return below + below.tril(-1).T
 
 
-def inducing_factor(moments: Moments, points: Tensor) -> Tensor:
-    covariance = moments.covariance(points, points)
+def inducing_factor(covariance: Tensor) -> Tensor:
     for jitter in _JITTERS:
         factor, failed = torch.linalg.cholesky_ex(covariance + (jitter * covariance.diagonal() + 1e-300).diag())
         if not failed:
@@ -103,7 +103,7 @@ class WeightedBelief(GaussianBelief):
     def _weights(self, count: int, generator: torch.Generator) -> Tensor:
         factor, mean, _ = self._solved
         noise = normal(generator, len(mean), count).to(self.device)
-        return (mean + torch.linalg.solve_triangular(factor.T, noise, upper=True).T).cpu()
+        return (mean + whitened(factor, noise, transposed=True).T).cpu()
 
     def seeing(self, rows: Rows) -> Self:
         sums, size = self.sums, block_rows(2 * len(self.sums.inner))
@@ -135,10 +135,10 @@ class SparseBelief(WeightedBelief, kind="sparse_process_belief"):
 
     @cached_property
     def _factor(self) -> Tensor:
-        return inducing_factor(self.moments, self.points.to(self.device))
+        return inducing_factor(self.moments.gram(self.points.to(self.device)))
 
     def _basis(self, x: Tensor) -> Tensor:
-        return whitened(self._factor, self.moments.covariance(x, self.points.to(self.device)).T)
+        return whitened(self._factor, self.moments.covariance(self.points.to(self.device), x))
 
     def _noise_and_missed(self, x: Tensor, basis: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | float]:
         missed = (self.moments.variance(x) - basis.square().sum(0)).clamp_min(0)
@@ -152,7 +152,7 @@ class SparseBelief(WeightedBelief, kind="sparse_process_belief"):
         added = (factor.square().sum(1) - moments.variance(self.points)).clamp_min(0)
         jitter = added.sqrt() * normal(generator, count, len(self.points))
         gap = self._weights(count, generator).T - whitened(factor, (paths(self.points[None]) + jitter).T)
-        weights = torch.linalg.solve_triangular(factor.T, gap, upper=True).T
+        weights = whitened(factor, gap, transposed=True).T
         return lambda x: moments.mean(x) + paths(x) + combine(moments.covariance(x, self.points), weights)
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Any]:

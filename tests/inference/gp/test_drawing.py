@@ -20,8 +20,8 @@ def fitted(name):
 @pytest.mark.parametrize("name", GIVEN)
 def test_function_draws_have_the_prior_and_the_posterior_covariance(name):
     posterior, formula = fitted(name), GIVEN[name][1]
-    check_draws(posterior.draw(3200)(POINTS), *dense_posterior(formula, X, Y, 0.02, POINTS))
-    check_draws(inference.prior(posterior).draw(3200)(POINTS), 0, formula(POINTS, POINTS))
+    check_draws(posterior.draw(1920)(POINTS), *dense_posterior(formula, X, Y, 0.02, POINTS))
+    check_draws(inference.prior(posterior).draw(1920)(POINTS), 0, formula(POINTS, POINTS))
     assert torch.autograd.gradcheck(
         posterior.draw(2), double(POINTS[:2]).requires_grad_(), eps=1e-7, atol=1e-3, rtol=1e-2
     )

@@ -64,8 +64,8 @@ def test_a_linear_kernel_and_a_constant_are_linear_regression_with_an_intercept(
 
 
 def check_slopes(objective, point):
-    steps = 1e-6 * np.eye(len(point))
-    differences = [(objective(point + step, False)[0] - objective(point - step, False)[0]) / 2e-6 for step in steps]
+    steps = 1e-5 * np.eye(len(point))
+    differences = [(objective(point + step, False)[0] - objective(point - step, False)[0]) / 2e-5 for step in steps]
     check_close(objective(point)[1], differences, 1e-4, 1e-5)
 
 
@@ -111,7 +111,7 @@ def test_gpytorchs_kernels_get_gpytorchs_evidence_and_predictions(name):
     model = GaussianProcess(kernel=kernel, mean=gpytorch.means.LinearMean(2), hyperpriors=False, standardize=False)
     search, module = ModuleSearch(model, Scaling.identity(2), ROWS, CPU), model.module(ROWS.x, ROWS.y)
     assert (search.current()[0].form is None) == (name == "unknown")
-    covariance = kernel(ROWS.x).to_dense().detach() + module.likelihood.noise.item() * np.eye(31)
+    covariance = kernel(ROWS.x).to_dense().detach().numpy() + module.likelihood.noise.item() * np.eye(31)
     expected = stats.multivariate_normal(module.mean_module(ROWS.x).detach(), covariance).logpdf(ROWS.y)
     check_close(search.objective([ROWS])(search.described())[0], expected, 1e-7)
     check_slopes(search.objective([ROWS]), search.described())

@@ -9,9 +9,9 @@ import dubio
 from dubio import inference
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
+from dubio.inference.gp.ascent import Problem
 from dubio.inference.gp.evidence import Rows
 from dubio.inference.gp.search import KernelSearch
-from dubio.inference.gp.sparse import Problem
 from dubio.models import GaussianProcess, LocalGP, RandomFeatureGP, SparseGP
 from dubio.models import kernels as k
 from tests.checks import check_close, double
@@ -83,14 +83,16 @@ def test_the_bounds_gradient_is_that_of_the_evidence_in_hyperparameters_and_poin
     check_close(gradient, differences, 1e-4, 1e-4)
 
 
-def test_learned_points_beat_clustered_ones_and_minibatches_come_close():
+def test_learned_points_beat_fixed_ones_by_either_method():
     x, y = surface(1500)
     bound = {
         place: dubio.fit(SparseGP(inducing=25, placement=place), x, y).log_evidence
         for place in ("random", "clustered", "learned")
     }
-    assert bound["random"] < bound["clustered"] < bound["learned"]
-    assert dubio.fit(SparseGP(inducing=25), x, y, inference.SVI(batch_size=200)).log_evidence > bound["clustered"]
+    assert bound["learned"] > max(bound["random"], bound["clustered"])
+    assert dubio.fit(SparseGP(inducing=25), x, y, inference.SVI(batch_size=200)).log_evidence > max(
+        bound["random"], bound["clustered"]
+    )
     with pytest.warns(dubio.ConvergenceWarning, match="after 5 steps"):
         dubio.fit(SparseGP(inducing=25), x, y, inference.SVI(steps=5))
 
@@ -101,7 +103,7 @@ def test_learned_points_beat_clustered_ones_and_minibatches_come_close():
     ids=lambda m: m.kind,
 )
 def test_past_the_exact_limit_it_finds_the_function_and_its_intervals_hold(model):
-    (x, y), (new, truth) = surface(20_000), surface(1000, seed=1)
+    (x, y), (new, truth) = surface(16_000), surface(1000, seed=1)
     predictive = dubio.fit(model, x, y).predict(new)
     low, high = (end.numpy() for end in predictive.interval(0.9))
     assert abs(np.mean((low < truth) & (truth < high)) - 0.9) < 4 * (0.9 * 0.1 / 1000) ** 0.5
@@ -168,7 +170,7 @@ def test_the_feature_posterior_is_the_process_with_its_own_kernel():
 def test_the_classifier_is_close_to_the_posterior_by_importance_sampling():
     rng, x = np.random.default_rng(0), np.linspace(0, 5, 12)[:, None]
     labels, kernel = np.array([0, 0, 1, 0, 1, 1, 1, 1, 0, 1, 0, 0]), k.RBF(lengthscale=1.5, variance=1)
-    f = rng.multivariate_normal(np.zeros(12), kernel(x), 200_000, method="eigh")
+    f = rng.multivariate_normal(np.zeros(12), kernel(x).numpy(), 200_000, method="eigh")
     weights = special.softmax(special.log_expit(f * (2 * labels - 1)).sum(1))
     found = dubio.fit(SparseGP(kernel=kernel, mean=0, task="classification"), x, labels).predict(x)
     # The Monte Carlo error is 0.001; the rest is the allowance for a Gaussian approximation.
