@@ -34,8 +34,7 @@ def measure(rows: int, threads: int) -> dict[str, float]:
     x = rng.normal(size=(rows, INPUTS))
     y = np.sin(x).sum(1) + 0.3 * rng.normal(size=rows)
     search = KernelSearch(GaussianProcess(), Scaling.identity(INPUTS), Rows(torch.tensor(x), torch.tensor(y)), CPU)
-    assert (form := search.current()[0].form)
-    fused = partial(FusedEvidence(form, x), np.log([*[LENGTHSCALE] * INPUTS, 1.0]), NOISE, y)
+    fused = partial(FusedEvidence(search.current()[0].form, x), np.log([*[LENGTHSCALE] * INPUTS, 1.0]), NOISE, y)
 
     model = Plain(torch.tensor(x), torch.tensor(y)).double()
     values = {"kernel.base_kernel.lengthscale": LENGTHSCALE, "kernel.outputscale": 1.0, "likelihood.noise": NOISE}

@@ -66,8 +66,8 @@ class Forecast(Task, kind="forecast"):
     def caption(self) -> str:
         _, y, past = self._series()
         return (
-            f"Each arm sees the first {past:,} rows, of which {int(y[:past].isnan().sum())} are gaps, and forecasts the "
-            f"other {len(y) - past:,}. Bands and bars are 90% intervals, averaged over the seeds."
+            f"Each arm sees the first {past:,} rows, of which {int(y[:past].isnan().sum())} are gaps, and forecasts "
+            f"the other {len(y) - past:,}. Bands and bars are 90% intervals, averaged over the seeds."
         )
 
     def table(self, results: pd.DataFrame) -> pd.DataFrame:

@@ -59,7 +59,7 @@ class Problem:
         return Bound(self.search, self.points, self.likelihood)
 
     def gradient(self) -> np.ndarray:
-        moves = [(self.points.grad * self._lengths).reshape(-1).cpu().numpy()] if self._moving else []
+        moves = [] if self.points.grad is None else [(self.points.grad * self._lengths).reshape(-1).cpu().numpy()]
         return np.concatenate([self.search.gradient(), *moves])
 
     def summed(self, bound: Bound, rows: Rows, law: Law | None, gradient: bool = False) -> tuple[float, Natural]:

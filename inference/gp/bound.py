@@ -6,7 +6,7 @@ climb on all rows and the steps on minibatches.
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -107,9 +107,10 @@ class Bound:
             natural = Natural(outer, (slope + precision * shift) @ basis.T)
         if gradient and law:
             value.backward(retain_graph=True)
+            by_shift, by_explained, by_captured = (cast(Tensor, part.grad) for part in parts)
             # Back through the solve and the factor by hand: autograd would repeat several of the products above.
-            by_basis = (spread * (2 * explained.grad)[:, None]).sum(0).addmm_(law.mean.T, shift.grad)
-            self._by_whitening += gram_of(by_basis.addcmul_(basis, 2 * captured.grad), basis)
+            by_basis = (spread * (2 * by_explained)[:, None]).sum(0).addmm_(law.mean.T, by_shift)
+            self._by_whitening += gram_of(by_basis.addcmul_(basis, 2 * by_captured), basis)
             if cross.requires_grad:
                 cross.backward(whitened(self._factor, by_basis, transposed=True), retain_graph=True)
         return value.item(), natural

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +48,7 @@ def prior(source: Any, x: Any = None) -> Posterior:
 
 
 def _unseen(fitted: Any, noise: float, region: Tensor) -> ExactBelief:
-    thinned = region[np.linspace(0, len(region) - 1, min(len(region), 256)).round()]
+    thinned = region[:: 1 + len(region) // 256].clone()
     return ExactBelief(fitted, noise, region[:0].clone(), region.new_zeros(0), region=thinned)
 
 
@@ -82,9 +81,9 @@ def joint(posterior: Posterior, x: Any) -> Gaussian:
 class ExactDraws:
     """`n` exact draws of the noise-free function, revealed wherever they are asked for.
 
-    Each call takes points `[N, D]` and gives `[n, N]`, drawn jointly and given all earlier values. So one call with all
-    the points and a call for each point give the same paths. Unlike `posterior.draw`, no approximation is involved, but
-    the cost is cubic in the points so far.
+    Each call takes points `[N, D]` and gives `[n, N]`, drawn jointly and given all earlier values. So one call with
+    all the points and a call for each point give the same paths. Unlike `posterior.draw`, it involves no approximation,
+    but its cost is cubic in the points so far.
     """
 
     def __init__(self, posterior: Posterior, n: int = 1, seed: int = 0) -> None:

@@ -36,7 +36,9 @@ def kept_rows(model: GaussianProcess, data: Data, seed: int) -> Rows:
 def fit_exact(model: GaussianProcess, data: Data, seed: int, start: Belief | None) -> ExactBelief:
     rows = kept_rows(model, data, seed)
     with searching(model, data, rows, seed) as search:
-        return ExactBelief(*search.frozen(tuned(search, [rows], seed, start)), *rows, device=data.device)
+        return ExactBelief(
+            *search.frozen(tuned(search, [rows], seed, start)), rows.x, rows.y, rows.noise, device=data.device
+        )
 
 
 def tuning_blocks(rows: Rows, seed: int) -> list[Rows]:

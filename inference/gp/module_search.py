@@ -27,7 +27,7 @@ _RANDOM_STARTS = 8
 
 
 def _use_logarithms(module: Any) -> set[int]:
-    """Softplus makes a large scale move in steps of 1. Swap it for exp, and return the ids of the parameters changed."""
+    """Softplus makes a large scale move in steps of 1. Swap it for exp; return the changed parameters' ids."""
     changed = set()
     for owner in module.modules():
         for name, raw in owner.named_parameters(recurse=False):

@@ -97,7 +97,7 @@ def sample_hyperparameters(method: NUTS, model: GaussianProcess, data: Data, see
     rows = kept_rows(model, data, seed)
     with searching(model, data, rows, seed) as search:
         mode = tuned(search, [rows], seed)
-        belief = ExactBelief(*search.frozen(mode), *rows, device=data.device)
+        belief = ExactBelief(*search.frozen(mode), rows.x, rows.y, rows.noise, device=data.device)
         if not len(mode):
             return belief
         search.for_sampling()

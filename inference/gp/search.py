@@ -96,7 +96,8 @@ class Search(ABC):
                     total += evidence_through_torch(moments, noise, rows, gradient)
                     continue
                 mean = moments.mean(rows.x)
-                found = evidence(*(part.detach().numpy() for part in (moments.values, noise, rows.y - mean)), gradient)
+                values, variances, residual = (part.detach().numpy() for part in (moments.values, noise, rows.y - mean))
+                found = evidence(values, variances, residual, gradient)
                 total += found.evidence
                 carrier = (
                     carrier + moments.values @ torch.from_numpy(found.values) + mean @ torch.from_numpy(found.mean)

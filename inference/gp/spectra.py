@@ -50,7 +50,8 @@ def expanded(moments: Moments) -> Terms | None:
         elif node.op == form.EXP:
             if any(nodes[leaf].op == form.DOT for leaves in parts[0] for leaf in leaves):
                 return None
-            terms, power, degree = {(): 1.0}, {(): 1.0}, 0
+            power: Terms = {(): 1.0}
+            terms, degree = power, 0
             while sum(power.values()) > 1e-7 * sum(terms.values()) and len(terms) <= _MOST_TERMS and degree < 200:
                 power = _product(power, _product({(): 1 / (degree := degree + 1)}, parts[0]))
                 terms = _sum(terms, power)

@@ -67,7 +67,8 @@ class Form:
     def tape(self) -> tuple[np.ndarray, np.ndarray]:
         """For native loops: `(op, own, child, child, first slot, end slot)` for each node, and a slot for each column
         that it reads, `(op, column, first, second)`."""
-        steps, slots = [], []
+        steps: list[tuple[int, ...]] = []
+        slots: list[tuple[int, ...]] = []
         for node in self.nodes:
             begin = len(slots)
             slots += [
