@@ -15,7 +15,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 import dubio
 from benchmarks.harness import Ledger, arguments, show
 
-SPLITS = 5
+SPLITS = 3
 
 
 def uci_split(data: Path, name: str, number: int) -> tuple[torch.Tensor, ...]:

@@ -14,7 +14,7 @@ import torch
 import dubio
 from benchmarks.harness import Ledger, arguments, in_process, show
 
-INDUCING, EPOCHS = 512, 40
+INDUCING, EPOCHS = 512, 30
 
 
 class Variational(gpytorch.models.ApproximateGP):

@@ -76,7 +76,10 @@ class Kernel(Settings, ABC):
     def __mul__(self, other: "Kernel | float") -> "Product":
         return Product((*_parts(self, Product), *_parts(other, Product)))
 
-    __radd__, __rmul__ = __add__, __mul__
+    def __radd__(self, other: float) -> "Kernel":
+        return self + other if other != 0 else self  # sum() starts from 0
+
+    __rmul__ = __mul__
 
     def __repr__(self) -> str:
         values = [(field, getattr(self, field.name)) for field in fields(self)]

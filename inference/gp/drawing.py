@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, column_names
 from dubio.core.errors import InputError, Unavailable
 from dubio.core.gaussian import Gaussian
-from dubio.core.posterior import Layout, Part, Posterior
+from dubio.core.posterior import Part, Posterior
 from dubio.core.protocols import Data, JointlyGaussian
 from dubio.core.randomness import normal, torch_stream
 from dubio.core.settings import Count, checked
 from dubio.inference.exact import Exact
+from dubio.inference.fitting import laid_out
 from dubio.inference.gp.evidence import Rows
 from dubio.inference.gp.exact import ExactBelief, require_affordable
 from dubio.inference.gp.latent import ProcessBelief
@@ -36,14 +36,14 @@ def prior(source: Any, x: Any = None) -> Posterior:
             raise Unavailable("this takes a regression Gaussian process with one setting of its hyperparameters")
         empty = [_unseen(belief.prior, belief.noise, belief._landmarks()) for belief in beliefs]
         return replace(source, _parts=tuple(map(Part, empty, (part.scaling for part in source._parts))))
-    if not isinstance(source, Process) or source._classifies or x is None or not (points := as_rows(x, "x")).numel():
+    if not isinstance(source, Process) or source._classifies or x is None:
         raise InputError("prior takes a fitted Gaussian process, or a regression one with some points: prior(model, x)")
+    points, _, layout = laid_out(source, x, torch.zeros(len(x)))
     targets = points.new_tensor([[-1.0], [1.0]])
     scaling = source._scaling(points, targets)
     rows = Rows(scaling.x.to_model(points), targets[:, 0])
     with searching(source, Data(rows.x, targets, scaling), rows, 0) as search:
         belief = _unseen(*search.frozen(search.described()), rows.x)
-    layout = Layout(points.shape[1], column_names(x), None, True, None)
     return Posterior(source, Exact(), (Part(belief, scaling),), layout)
 
 
@@ -81,9 +81,9 @@ def joint(posterior: Posterior, x: Any) -> Gaussian:
 class ExactDraws:
     """`n` exact draws of the noise-free function, revealed wherever they are asked for.
 
-    Each call takes points `[N, D]` and gives `[n, N]`, drawn jointly and given all earlier values. So one call with
-    all the points and a call for each point give the same paths. Unlike `posterior.draw`, it involves no approximation,
-    but its cost is cubic in the points so far.
+    Each call takes points `[N, D]` and gives `[n, N]`, drawn jointly and given all earlier values. So one call
+    with all the points and a call for each point give the same paths. Unlike `posterior.draw` it involves no
+    approximation, but its cost is cubic in the points so far.
     """
 
     def __init__(self, posterior: Posterior, n: int = 1, seed: int = 0) -> None:

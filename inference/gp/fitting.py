@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from dubio.core.errors import InputError
+from dubio.core.errors import InputError, warn
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import torch_stream
 from dubio.core.scaling import Units
@@ -75,13 +75,27 @@ def fit_features(model: RandomFeatureGP, data: Data, seed: int, start: Belief | 
     features = random_features(moments, terms, rows.x.shape[1], -(-model.features // 2), torch_stream(seed, "features"))
     sums = Sums.empty(2 * len(features.amplitudes))
     belief = FeatureBelief(prior, noise, sums, features, rows.x[:8].clone(), device=data.device)
-    return with_best_noise(belief.seeing(rows), search)
+    return finished(belief, rows, search)
 
 
-def with_best_noise(belief: WeightedBelief, search: Search) -> WeightedBelief:
-    """Where the noise is learned, set it by the evidence of all rows, so that it takes up what the basis cannot fit."""
-    if search.given is not None:
-        return belief
+def finished(unseen: WeightedBelief, rows: Rows, search: Search, *, refit_noise: bool = True) -> WeightedBelief:
+    """The posterior given all rows. It warns if the basis cannot follow them as closely as a given noise says."""
+    belief = unseen.seeing(rows)
+    if search.given is None:
+        return _with_best_noise(belief, search) if refit_noise else belief
+    x, y, known = sample_of(rows, _TUNING_ROWS, 0)
+    predictive = belief.predict(x)
+    variance = predictive.epistemic_variance[:, 0] + (belief.noise if known is None else known) + search.floor
+    if (excess := float(((y - predictive.mean[:, 0]).square() / variance).mean().sqrt())) > 3:
+        warn(
+            f"do not trust this {type(search.model).__name__}: it misses its own rows by {excess:.3g} times the sd that "
+            "it claims; let noise_variance be learned, or give it more inducing points or features"
+        )
+    return belief
+
+
+def _with_best_noise(belief: WeightedBelief, search: Search) -> WeightedBelief:
+    """Set the noise by the evidence of all rows, so that it takes up what the basis cannot fit."""
     sums, hyper = belief.sums, search.noise
     values, vectors = (part.numpy() for part in torch.linalg.eigh(sums.outer))
     values, along = values.clip(0), np.square(sums.inner.numpy() @ vectors)

@@ -10,7 +10,7 @@ from dubio.inference.approximations.svi import SVI
 from dubio.inference.gp.ascent import Problem, climbed, settled, stepped
 from dubio.inference.gp.classifying import ClassifierBelief
 from dubio.inference.gp.evidence import Rows
-from dubio.inference.gp.fitting import with_best_noise
+from dubio.inference.gp.fitting import finished
 from dubio.inference.gp.placing import placed
 from dubio.inference.gp.search import Search
 from dubio.inference.gp.tuning import rows_of, sample_of, searching, tuned
@@ -71,8 +71,7 @@ def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, met
             return ClassifierBelief(
                 tuple(SparseBelief(belief.prior, 0.0, own, belief.points, device=data.device) for own in sums)
             )
-    belief = belief.seeing(exact)
-    return belief if belief.fitc else with_best_noise(belief, search)
+    return finished(belief, exact, search, refit_noise=not belief.fitc)
 
 
 @fits(SVI, SparseGP)

@@ -3,17 +3,16 @@
 import copy
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from pydantic import BeforeValidator
 from torch import Tensor
 
 from dubio.core.arrays import as_rows, as_targets, require_paired
-from dubio.core.errors import InputError, counted
+from dubio.core.errors import InputError, counted, listing
 from dubio.core.protocols import BuiltInModel
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Count, Finite, NonNegative, checked, not_one_of, plain
@@ -30,7 +29,7 @@ class Process(BuiltInModel):
 
     kernel: Kernel | torch.nn.Module | None = None
     mean: Any = None
-    noise_variance: Annotated[NonNegative | tuple[NonNegative, ...] | None, BeforeValidator(plain)] = None
+    noise_variance: NonNegative | tuple[NonNegative, ...] | None = None
     standardize: bool = True
     noise_prior: Prior = None
     hyperpriors: bool = True
@@ -46,6 +45,16 @@ class Process(BuiltInModel):
             raise InputError(
                 f"{not_one_of(Kernel, self.kernel, f'{owner}: kernel')} from models.kernels, or a GPyTorch kernel"
             )
+        if isinstance(noise := plain(self.noise_variance), list | tuple):
+            column = as_rows(noise, f"{owner}: noise_variance")
+            if column.shape[1] != 1 or not len(column):
+                raise InputError(
+                    f"{owner}: noise_variance should be one value, or one for each row; all targets share it"
+                )
+            if negative := (column < 0).nonzero()[:, 0].tolist():
+                raise InputError(f"{owner}: noise_variance is negative in row {listing(negative)}")
+            noise = column[:, 0].tolist()
+        object.__setattr__(self, "noise_variance", noise)
         super().__post_init__()
         if not isinstance(self.mean, torch.nn.Module | None):
             object.__setattr__(self, "mean", checked(self.mean, Finite, f"{owner}: mean, unless a GPyTorch mean,"))

@@ -36,7 +36,7 @@ GIVEN = {
 LEARNED = {
     "default": None,
     "isotropic": k.RBF(isotropic=True),
-    "rough": k.Exponential() + k.Matern(nu=1.5, columns=[1]) + k.Constant(),
+    "rough": sum([k.Exponential(), k.Matern(nu=1.5, columns=[1]), k.Constant()]),
     "seasonal": k.RationalQuadratic() * k.Periodic() + k.Linear(),
     "nested": k.Polynomial(k.RBF() + k.Linear(), degree=2) * k.Exp(k.Matern()),
 }

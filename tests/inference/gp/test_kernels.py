@@ -162,6 +162,8 @@ def test_dubios_kernels_work_in_the_gpytorch_module_and_with_its_means():
         (lambda: dubio.fit(GaussianProcess(kernel=k.RBF(columns=[2])), X, Y), "reads column 2"),
         (lambda: dubio.fit(GaussianProcess(kernel=k.RBF(lengthscale=[1, 2, 3])), X, Y), "3 values for 2 columns"),
         (lambda: dubio.fit(GaussianProcess(noise_variance=[1, 2]), X, Y), "2 values, but there are 30 rows"),
+        (lambda: GaussianProcess(noise_variance=[1, np.nan]), r"noise_variance has 1 missing value \(row 1\)"),
+        (lambda: GaussianProcess(noise_variance=[[1], [-1]]), "negative in row 1"),
     ],
 )
 def test_bad_kernels_say_what_is_wrong(call, message):

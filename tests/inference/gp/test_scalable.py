@@ -110,6 +110,12 @@ def test_past_the_exact_limit_it_finds_the_function_and_its_intervals_hold(model
     assert np.std(predictive.mean.numpy() - surface(1000, seed=1, noise=0)[1]) < 0.02
 
 
+@pytest.mark.parametrize("model", [SparseGP(inducing=6), RandomFeatureGP(features=12)], ids=lambda m: m.kind)
+def test_a_basis_too_small_for_the_given_noise_warns(model):
+    with pytest.warns(dubio.ConvergenceWarning, match="misses its own rows"):
+        dubio.fit(replace(model, noise_variance=1e-6), X, Y)
+
+
 def test_too_many_rows_for_an_exact_process_are_refused_naming_the_sparse_one():
     x, y = surface(16_000)
     with pytest.raises(dubio.InputError, match="SparseGP"):
@@ -128,7 +134,9 @@ def test_a_clustered_subset_reaches_a_small_group_of_rows():
 def test_a_local_process_is_exact_on_the_most_related_rows(name, neighbours, threshold):
     kernel, formula = GIVEN[name]
     given = KNOWN | {"kernel": kernel}
-    found = dubio.fit(LocalGP(neighbours=neighbours, threshold=threshold, **given), X, Y).predict(POINTS)
+    posterior = dubio.fit(LocalGP(neighbours=neighbours, threshold=threshold, **given), X, Y)
+    found = posterior.predict(POINTS)
+    assert len(posterior.predict(X[:0]).mean) == 0
     assert (found.variance >= dubio.fit(GaussianProcess(**given), X, Y).predict(POINTS).variance - 1e-12).all()
     for position, point in enumerate(POINTS[:, None]):
         related = abs(formula(point, X)[0])
