@@ -4,6 +4,7 @@ import json
 import resource
 import sys
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -57,11 +58,14 @@ def with_gpytorch(data: Path, rate: float) -> list[list[float]]:
     return curve
 
 
-def with_dubio(data: Path, placement: str) -> list[float]:
+def with_dubio(data: Path, steps: int | None) -> list[float]:
+    """The time of a whole fit and its held-out log likelihood: with the defaults, or cut short after `steps`."""
     x, y, new, truth = protein(data)
     dubio.fit(dubio.models.SparseGP(inducing=8), x[:50], y[:50])
     began = time.perf_counter()
-    posterior = dubio.fit(dubio.models.SparseGP(inducing=INDUCING, placement=placement), x, y)
+    with warnings.catch_warnings(action="ignore" if steps else "error", category=dubio.ConvergenceWarning):
+        method = dubio.inference.SVI(steps=steps) if steps else None
+        posterior = dubio.fit(dubio.models.SparseGP(inducing=INDUCING), x, y, method)
     return [time.perf_counter() - began, float(posterior.predict(new).log_prob(truth).mean())]
 
 
@@ -89,17 +93,23 @@ def main() -> None:
     options = arguments(__doc__)
     ledger, cases = Ledger(options.resume), options.only or ("protein", "rows")
     if "protein" in cases:
-        seconds, score = ledger.get("protein, dubio", partial(with_dubio, options.data, "learned"))
-        table = [["dubio", f"{score:.3f}", f"{seconds:.1f}", "", ""]]
-        for rate in (0.01, 0.03):
-            curve = ledger.get(f"protein, SVGP, rate {rate}", partial(with_gpytorch, options.data, rate))
-            (at, best), level = (
-                max(curve, key=lambda point: point[1]),
-                [spent for spent, found in curve if found >= score],
+        rates = (0.01, 0.03)
+        curves = [
+            ledger.get(f"protein, SVGP, rate {rate}", partial(with_gpytorch, options.data, rate)) for rate in rates
+        ]
+        best = [max(curve, key=lambda point: point[1]) for curve in curves]
+        table = [
+            [f"SVGP's best epoch at rate {rate}", f"{at:.0f}", f"{score:.3f}", ""]
+            for rate, (at, score) in zip(rates, best, strict=True)
+        ]
+        for steps in (40, 120, None):
+            seconds, score = ledger.get(f"protein, dubio, {steps} steps", partial(with_dubio, options.data, steps))
+            level = min((spent for curve in curves for spent, found in curve if found >= score), default=None)
+            reached = f"{level:.0f}" if level else f"not in {EPOCHS} epochs"
+            table.append(
+                [f"dubio, {steps} steps" if steps else "dubio, its defaults", f"{seconds:.0f}", f"{score:.3f}", reached]
             )
-            reached = f"{level[0]:.0f}" if level else f"not in {curve[-1][0]:.0f}"
-            table.append([f"SVGP, rate {rate}", f"{best:.3f}", f"{at:.1f}", reached, f"{at / seconds:.1f}"])
-        show(["", "best held-out log likelihood", "seconds to it", "seconds to dubio's", "over dubio's time"], table)
+        show(["", "seconds", "held-out log likelihood", "SVGP's seconds to match it"], table)
     if "rows" in cases:
         table = []
         for rows in (100_000, 400_000, 1_000_000):

@@ -72,6 +72,20 @@ def _profile(op: int, alpha: float, row: Any, slope: Any, count: int) -> None:
 
 
 @inner
+def _end_of_fours(step: Any) -> int:
+    """A distance takes its columns four at a time up to this slot, which saves most loads and stores of the row."""
+    return step[4] if step[0] in (DOT, PERIODIC) else step[5] - (step[5] - step[4]) % 4
+
+
+@inner
+def _add_four(left: Any, i: int, right: Any, begin: int, count: int, row: Any) -> None:
+    a, b, c, d = left[0, 0, i], left[1, 0, i], left[2, 0, i], left[3, 0, i]
+    p, q, r, s = right[0, 0, begin:], right[1, 0, begin:], right[2, 0, begin:], right[3, 0, begin:]
+    for j in range(count):
+        row[j] += (a - p[j]) ** 2 + (b - q[j]) ** 2 + (c - r[j]) ** 2 + (d - s[j]) ** 2
+
+
+@inner
 def _forward(steps: Any, scales: Any, left: Any, i: int, right: Any, begin: int, count: int, work: Any) -> None:
     """`work[node, 0]` becomes each node's value between the point `i` and `count` points from `begin`."""
     for node in range(len(steps)):
@@ -92,7 +106,9 @@ def _forward(steps: Any, scales: Any, left: Any, i: int, right: Any, begin: int,
         else:
             for j in range(count):
                 row[j] = own if op == CONSTANT else 0.0
-            for slot in range(steps[node, 4], steps[node, 5]):
+            for slot in range(steps[node, 4], _end_of_fours(steps[node]), 4):
+                _add_four(left[slot:], i, right[slot:], begin, count, row)
+            for slot in range(_end_of_fours(steps[node]), steps[node, 5]):
                 for part in range(2 if op == PERIODIC else 1):
                     here, there = left[slot, part, i], right[slot, part, begin:]
                     if op == DOT:
