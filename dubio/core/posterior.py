@@ -1,5 +1,6 @@
 """The posterior as users see it: their units, their shapes and their column names around the fitted beliefs."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
@@ -19,6 +20,9 @@ from dubio.core.randomness import torch_stream
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
 from dubio.core.settings import Count, Settings, checked
+
+# Predictions are detached for users. A belief that is made of posteriors needs their gradients when it is recalibrated.
+KEEP_GRADIENTS = ContextVar("keep_gradients", default=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +131,8 @@ class Posterior(Record, kind="posterior"):
 
     def predict(self, x: Any) -> Any:
         """The distribution of a new observation, or of the class, at each row of `x`."""
-        rows = self._layout.rows(x)
-        with torch.no_grad():
+        rows = self._layout.rows(x, differentiable=KEEP_GRADIENTS.get())
+        with torch.set_grad_enabled(rows.requires_grad):
             results = [part.belief.predict(part.scaling.x.to_model(rows)) for part in self._parts]
         predictive = results[0]
         if isinstance(predictive, ClassPredictive):

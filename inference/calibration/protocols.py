@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dubio.core.errors import Unavailable
+from dubio.core.posterior import KEEP_GRADIENTS
 from dubio.core.predictive import RegressionPredictive
 from dubio.core.records import Record
 from dubio.core.settings import Settings
@@ -52,7 +53,11 @@ class ForRegression(Recalibration, ABC):
 
 def at_points(read: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`read`, which takes rows, at the points `[S or 1, N, D]` of function draws."""
-    values = read(x.flatten(0, 1))
+    token = KEEP_GRADIENTS.set(True)
+    try:
+        values = read(x.flatten(0, 1))
+    finally:
+        KEEP_GRADIENTS.reset(token)
     if x.requires_grad and torch.is_grad_enabled() and not values.requires_grad:
         raise Unavailable("this model's predictions have no gradient, so neither have its calibrated draws")
     return values.unflatten(0, x.shape[:2])

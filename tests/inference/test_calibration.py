@@ -32,6 +32,7 @@ def example(name):
     y = np.sin(2 * x) + np.where(np.arange(300) < 60, 0.2, 0.5) * rng.normal(size=300)
     model, method = {
         "gp": (models.GaussianProcess(), None),
+        "auto": (models.Auto(effort=1), None),
         "two": (models.LinearRegression(), None),
         "network": (models.NeuralNetwork(hidden=(8,)), inference.Ensemble(steps=200)),
         "classes": (models.LogisticRegression(prior_variance=4.0), inference.Laplace()),
@@ -47,6 +48,7 @@ def calibrated(name, method):
 
 
 PAIRS = [(name, m) for name in ("gp", "two", "network") for m in FOR_REGRESSION] + [("classes", m) for m in FOR_CLASSES]
+PAIRS += [("auto", VarianceScaling()), ("auto", Conformal())]
 each_pair = pytest.mark.parametrize(("name", "method"), PAIRS, ids=lambda value: getattr(value, "kind", value))
 
 
