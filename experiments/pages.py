@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ _STYLE: Any = {
     "axes.titlesize": 11,
     "axes.prop_cycle": cycler(color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]),
     "legend.frameon": False,
+    "svg.fonttype": "none",  # the browser draws the text, and has the letters of every script
     "svg.hashsalt": "dubio",
 }
 
@@ -28,7 +30,8 @@ def picture(draw: Callable[[Figure], Any], size: tuple[float, float] = (9, 3.6))
     Users' names go through `summaries.as_text` before they become labels.
     """
     buffer = io.BytesIO()
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = Figure(figsize=size, layout="constrained")
         draw(figure)
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
