@@ -28,7 +28,7 @@ _WEIGHTS /= _WEIGHTS.sum()
 
 def default_model(space: Space) -> Model:
     """Tighter hyperpriors than regression needs: a campaign has few runs, and chooses them by the fit itself."""
-    kernel = kernels.Matern(lengthscale_prior=(0.8 * math.sqrt(len(space._owners)), 0.8), variance_prior=(1, 1))
+    kernel = kernels.Matern(lengthscale_prior=(0.7 * math.sqrt(len(space._owners)), 0.8), variance_prior=(1, 1))
     return GaussianProcess(kernel=kernel, noise_prior=(0.01, 2.5), relative_priors=True, restarts=1)
 
 
