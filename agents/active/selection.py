@@ -14,6 +14,7 @@ from dubio.core.settings import Count, checked
 
 Rule = Literal["information_gain", "uncertainty", "heteroscedastic", "entropy", "bald", "random"]
 _LARGEST_GREEDY_BATCH = 5000
+_SHARPNESS = 3
 
 
 def rule_for(model: Model, rule: Rule | None) -> Rule:
@@ -32,8 +33,9 @@ def select(posterior: Posterior, candidates: Any, n: int = 1, rule: Rule | None 
 
     For regression, "information_gain" (the default) picks greedily, each row for what it adds to the earlier picks.
     "uncertainty" ranks by the variance of the noise-free function, and "heteroscedastic" by that over the noise's.
-    For a classifier, "entropy" (the default, also called "uncertainty") ranks by the label's entropy, and "bald" (or
-    "information_gain") by the part of it that is about the model. A ranking can put neighbours in one batch.
+    For a classifier, "entropy" (the default, also called "uncertainty") ranks by the label's entropy. A ranking can
+    put neighbours in one batch. "bald" (or "information_gain") scores the part of that entropy which is about the
+    model; it takes the best row, and draws the others in proportion to the cubes of their scores.
     """
     if not isinstance(posterior, Posterior):
         raise InputError(f"select takes a posterior from dubio.fit, not a {type(posterior).__name__}")
@@ -54,7 +56,21 @@ def select(posterior: Posterior, candidates: Any, n: int = 1, rule: Rule | None 
         else:
             with torch.no_grad():
                 return greedy(outputs, len(rows), n)[0]
-    return _scores(posterior, rows, chosen).argsort(descending=True, stable=True)[:n]
+    scores = _scores(posterior, rows, chosen)
+    if posterior.model._classifies and chosen in ("information_gain", "bald"):
+        scores = _shaken(scores, seed)
+    return scores.argsort(descending=True, stable=True)[:n]
+
+
+def _shaken(scores: Tensor, seed: int) -> Tensor:
+    """Keys that put the best first, and draw the rest in proportion to a power of their scores.
+
+    The top of a plain ranking is often many copies of one doubt, and can teach less than random rows.
+    """
+    if not scores.max() > 1e-12:
+        raise InputError('BALD needs a posterior whose draws disagree, and these do not; use rule="entropy"')
+    waits = torch.empty_like(scores).exponential_(generator=torch_stream(seed, "select"))
+    return (_SHARPNESS * scores.log() - waits.log()).index_fill(0, scores.argmax(), torch.inf)
 
 
 def _scores(posterior: Posterior, rows: Tensor, rule: Rule) -> Tensor:

@@ -113,6 +113,8 @@ def test_entropy_asks_near_the_boundary_and_bald_where_the_members_disagree():
     assert agents.select(posterior, candidates[:4], 2).tolist() == [1, 3]
     assert agents.select(posterior, candidates, rule="entropy") == 1
     assert agents.select(posterior, candidates, rule="bald") == 4
+    crowd = [[1.5, 9]] * 20 + [[-1.5, -8.5]] * 20
+    assert len(agents.select(posterior, crowd, 12, "bald").div(20, rounding_mode="floor").unique()) == 2
     members = double([[[1, 0], [0.5, 0.5]], [[0, 1], [0.5, 0.5]]])
     check_close(ClassPredictive._mixing(members).mutual_information, [math.log(2), 0])
 
