@@ -38,10 +38,14 @@ def stopping_hint(known: Knowledge, search: Search, initial: int) -> StoppingHin
     if space._listed is not None and not len(space._untried(search.tried)):
         return StoppingHint(True, f"all {len(space._listed):,} settings have been tried")
     patience = min(max(5, 2 * len(space.factors)), 15)
-    if not known.complete or len(runs.settings) < initial + patience:
+    if len(runs.settings) < initial + patience:
         return StoppingHint(False, f"it is too early to judge from {counted(len(runs.settings), 'run')}")
+    if not known.complete:
+        return StoppingHint(False, "fewer than two runs have given a result")
     if not runs.valid().any():
         return StoppingHint(False, "no run has met the limits and constraints yet")
+    if len(runs.goals.gains(runs.values[runs.valid()]).unique(dim=0)) == 1:
+        return StoppingHint(False, "the results that count are all the same, so they point nowhere yet")
     idle, single = _runs_since_progress(runs), len(runs.goals.signs) == 1
     record = "the best result" if single else "the Pareto front"
     history = f"{record} has not clearly improved for {counted(idle, 'run')}"

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _LARGEST_BATCH = 10_000
-_OPTIONS = ("model", "method", "warp", "acquisition", "initial", "random_every", "repeats", "seed")
+_OPTIONS = ("model", "method", "tuned", "acquisition", "initial", "random_every", "repeats", "seed")
 
 
 class Optimizer(Record, kind="optimizer"):
@@ -69,7 +69,7 @@ class Optimizer(Record, kind="optimizer"):
         self._space, self._goals, self._runs, self._seed = space, goals, Runs(space, goals), seed
         self._model = default_model(space) if model is None else model
         self._method = regression_method_for(self._model, method)
-        self._warp = model is None  # the user's model may hold values in the outcome's own units
+        self._tuned = model is None  # the user's model is used as it is: it may hold values in the outcome's units
         self._acquisition = acquisition or ExpectedImprovement()
         self._initial = checked(min(2 * len(space.factors) + 2, 10) if initial is None else initial, Count, "initial")
         self._random_every = checked(random_every, Count | None, "random_every")
@@ -184,11 +184,11 @@ class Optimizer(Record, kind="optimizer"):
 
     @cached_property
     def _fitters(self) -> dict[str, Fitter]:
-        space, seed, goals = self._space, self._seed, self._goals
-        fitters = {name: Fitter(space, default_model(space), Exact(), 1.0, seed) for name in goals.outcomes}
-        return fitters | {
-            n: Fitter(space, self._model, self._method, s, seed, self._warp) for n, s in goals.signs.items()
-        }
+        space, seed, tuned = self._space, self._seed, self._tuned
+        fitters = {n: Fitter(space, default_model(space), Exact(), 1.0, seed, widen=True) for n in self._goals.outcomes}
+        for name, sign in self._goals.signs.items():
+            fitters[name] = Fitter(space, self._model, self._method, sign, seed, warp=tuned, widen=tuned)
+        return fitters
 
     def _known(self) -> Knowledge:
         if self._knowledge is None:
@@ -244,9 +244,9 @@ class Optimizer(Record, kind="optimizer"):
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> "Optimizer":
         settings, values, pending = (list(state.pop(name)) for name in ("settings", "values", "pending"))
-        warp = state.pop("warp", False)
+        tuned = state.pop("tuned", False)
         optimizer = cls(**state)
-        optimizer._warp = warp
+        optimizer._tuned = tuned
         runs = optimizer._runs
         runs.settings, runs.pending = settings, pending
         runs.values = runs.values.new_tensor(values).reshape(len(settings), runs.values.shape[1])

@@ -11,6 +11,7 @@ from torch import Tensor
 from dubio.agents.optimization.spaces import Space
 from dubio.agents.optimization.warping import Warp
 from dubio.core.posterior import Posterior
+from dubio.core.predictive import GaussianMixture
 from dubio.core.protocols import Conjugate, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.scaling import Units
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 LEVEL = 0.9
 _FIRST_MILESTONE = 8
+_MOST_WIDENING = 3.0
 _NODES, _WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(48))
 _WEIGHTS /= _WEIGHTS.sum()
 
@@ -40,6 +42,13 @@ class Fit:
     turn: float
     warp: Warp | None
     standard: Units
+    widening: float = 1.0  # of the variances that are reported
+
+    def _predict(self, features: Tensor) -> Any:
+        predictive = self.posterior.predict(features)
+        if self.widening == 1:
+            return predictive
+        return GaussianMixture(predictive.mean[None], self.widening * predictive.variance, 0.0)
 
     def _target(self, value: float) -> float:
         turned = torch.tensor([self.turn * value], dtype=torch.float64)
@@ -55,16 +64,16 @@ class Fit:
 
     def summary(self, features: Tensor) -> Tensor:
         """The mean, and the ends of the interval for a measurement: `[N, 3]`."""
-        predictive = self.posterior.predict(features)
+        predictive = self._predict(features)
         ends = self._outcome(torch.cat(predictive.interval(LEVEL), 1))
         return torch.cat([self._mean(predictive), ends.sort(1).values], 1)
 
     def mean(self, features: Tensor) -> Tensor:
-        return self._mean(self.posterior.predict(features))[:, 0]
+        return self._mean(self._predict(features))[:, 0]
 
     def chance_between(self, features: Tensor, low: float, high: float, *, strictly: bool = False) -> Tensor:
         """That a measurement falls from `low` to `high`. Whether the ends count matters for counts."""
-        predictive, (low, high) = self.posterior.predict(features), sorted(map(self._target, (low, high)))
+        predictive, (low, high) = self._predict(features), sorted(map(self._target, (low, high)))
         if strictly:
             high = high if high == math.inf else math.nextafter(high, -math.inf)
         else:
@@ -99,13 +108,23 @@ class Fitter:
     before. So it depends on the rows alone, and a campaign resumes exactly from its table.
     """
 
-    def __init__(self, space: Space, model: Model, method: Method, sign: float, seed: int, warp: bool = False) -> None:
+    def __init__(
+        self,
+        space: Space,
+        model: Model,
+        method: Method,
+        sign: float,
+        seed: int,
+        *,
+        warp: bool = False,
+        widen: bool = False,
+    ) -> None:
         self._model, self._method, self._sign, self._seed = model, method, sign, seed
         # Built-in models fit the negated outcome when minimising, so that both directions give the same picks.
         self._turn = 1.0 if isinstance(model, PyroProgram) else sign
         # Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster.
         self._extent = space._cube.to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
-        self._warp = warp
+        self._warp, self._tuned = warp, len(space.factors) + 3 if widen else 0
         self._milestone: tuple[int, Fit] | None = None
 
     def __call__(self, features: Tensor, values: Tensor) -> Fit | None:
@@ -127,4 +146,6 @@ class Fitter:
         y = warp.to_model(y) if warp else y
         posterior = refit(self._model, self._method, x, y, derive(self._seed, len(y)), start, self._extent)
         units = Units.of(y)
-        return Fit(posterior, self._turn, warp, Units(units.shift, units.scale * self._sign * self._turn))
+        # Hyperparameters that were tuned on a few runs flatter them. This is Akaike's final prediction error.
+        widening = min((len(y) + self._tuned) / max(len(y) - self._tuned, 1), _MOST_WIDENING)
+        return Fit(posterior, self._turn, warp, Units(units.shift, units.scale * self._sign * self._turn), widening)

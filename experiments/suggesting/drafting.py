@@ -24,7 +24,7 @@ def not_a_factor(column: pd.Series, measured: pd.Series | None = None) -> str | 
     kind, name, values = kind_of(column), loosely(str(column.name)), column.dropna()
     if values.empty:
         return "is empty"
-    if kind == "date":
+    if kind == "date" or name in ("date", "datetime", "timestamp"):
         return "holds dates"
     if _REMARK.fullmatch(name) or (kind == "text" and 2 * len(values) < len(column)):
         return "looks like remarks"

@@ -55,6 +55,7 @@ def read_campaign(request: Request, say: Say) -> Campaign:
             advice = f"add it, or give --ignore {absent[0]!r} if it is not a factor"
             raise InputError(f"{request.pool} has a column {absent[0]!r} that {path} lacks; {advice}")
         settings = _settings(cells, request, {name: kind_of(pool[name]) for name in names})
+        _note_strangers(settings, pool, request, say)
         # Earlier runs need not be in the pool, so they join it, as settings that are already taken.
         space = Pool(_as_offered(pd.concat([pool[names], settings])))
         pool = pool.assign(**_as_offered(pd.concat([pool[names], settings]))[: len(pool)])
@@ -71,7 +72,9 @@ def _outcomes(cells: pd.DataFrame, request: Request, say: Say) -> tuple[pd.DataF
     """The outcomes and the status of every run that was not cancelled."""
     path, goals, cells = request.runs, request.goals, cells.copy()
     statuses = pd.Series(None, cells.index, dtype=object)
-    if (position := find_column(request.status or "status", list(cells.columns))) is not None:
+    name = request.status or "status"
+    ignored = find_column(name, list(request.ignore or ())) is not None
+    if (position := find_column(name, list(cells.columns))) is not None and not ignored:
         for row, cell in cells.iloc[:, position].dropna().items():
             if (word := loosely(str(cell))) not in _STATUSES:
                 raise InputError(
@@ -112,7 +115,7 @@ def _typed(cells: pd.DataFrame, path: Path, request: Request, kinds: dict[str, A
     table = typed_table(cells, path, list(kinds), options, kinds=kinds, only_needed=True)[list(kinds)]
     for name, column in table.items():
         if kind_of(column) == "number" and len(rows := column.index[np.isinf(column)]):
-            raise InputError(f"{place(path, rows[0], name)} is infinite; correct it, or mark the run as failed")
+            raise InputError(f"{place(path, rows[0], name)} is infinite; correct it")
     return table
 
 
@@ -197,6 +200,16 @@ def _shared_names(request: Request) -> list[str]:
         except InputError:
             continue
     return []
+
+
+def _note_strangers(settings: pd.DataFrame, pool: pd.DataFrame, request: Request, say: Say) -> None:
+    """A label that the pool spells differently would let a finished run be suggested again."""
+    for name in (name for name, column in settings.items() if kind_of(column) == "text"):
+        offered = {loosely(label).rstrip("."): label for label in pool[name].unique()}
+        for row, label in settings[name][~settings[name].isin(pool[name])].drop_duplicates().items():
+            twin = offered.get(loosely(label).rstrip("."))
+            advice = f", and counts as different from its {twin!r}" if twin else ""
+            say(f"{place(request.runs, row, name)}: {label!r} is not in the pool{advice}")
 
 
 def _as_offered(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +8,8 @@ from scipy import stats
 import dubio
 from dubio import agents, inference, models
 from dubio.agents import Category, Integer, Optimizer, Pool, Real, Space
-from tests.checks import check_close
+from dubio.agents.optimization.warping import Warp
+from tests.checks import check_close, double
 
 ACQUISITIONS = [agents.UCB(), agents.Thompson(), agents.ExpectedImprovement()]
 MIXED = Space(
@@ -243,6 +246,30 @@ def test_the_hint_says_to_go_on_while_most_of_the_space_is_unseen():
     hint = told({"x": x, "y": np.sin(10 * x)}).stopping_hint()
     assert not hint.stop
     assert "but the most promising run" in hint.reason
+
+
+def test_a_campaign_that_has_found_nothing_is_not_told_to_stop():
+    x = np.linspace(0, 1, 14)
+    assert "all the same" in told({"x": x, "y": 0}).stopping_hint().reason
+    assert "fewer than two" in told({"x": x, "y": np.nan}).stopping_hint().reason
+
+
+def test_the_warp_has_an_inverse_everywhere_and_is_scipys_transform_within_the_data():
+    values = -np.random.default_rng(0).lognormal(size=(40, 1))
+    warp, far = Warp.of(double(values)), double([[-1e3], [-1.0], [0.0], [1e3]])
+    assert warp.power > 2
+    check_close(warp.to_model(double(values))[:, 0], stats.yeojohnson(stats.zscore(values[:, 0]), warp.power))
+    check_close(warp.to_user(warp.to_model(far)), far, atol=1e-9)
+
+
+def test_warped_predictions_agree_with_each_other():
+    x = np.linspace(0, 1, 12)
+    optimizer, at = told({"x": x, "y": -np.exp(hill(x, 0.3) * -1)}), pd.DataFrame({"x": [0.05]})
+    fit, (_, mean, low, high, _) = optimizer._known().fits["y"], optimizer.predict(at).iloc[0]
+    check_close(fit.chance_between(double([[0.05]]), low, high), [0.9])
+    edges = np.linspace(3 * low - 2 * high, 3 * high - 2 * low, 150)
+    shares = [float(fit.chance_between(double([[0.05]]), *ends)) for ends in itertools.pairwise(edges)]
+    check_close(np.dot(shares, edges[1:] + edges[:-1]) / 2, mean, atol=2e-3 * (high - low))
 
 
 def test_importance_is_each_factors_share_of_the_variance():

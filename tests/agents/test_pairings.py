@@ -27,7 +27,7 @@ def test_uncertainty_sampling_asks_where_there_are_no_data(model, method):
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, 40)
     posterior = dubio.fit(model, x, x + 0.2 * np.sin(3 * x) + 0.05 * rng.normal(size=40), method)
-    assert sorted(agents.select(posterior, [0.0, 6.0, -0.4, -5.0, 0.5], 2).tolist()) == [1, 3]
+    assert sorted(agents.select(posterior, [0.0, 6.0, -0.4, -5.0, 0.5], 2, "uncertainty").tolist()) == [1, 3]
 
 
 @each_model
@@ -42,6 +42,17 @@ def test_the_optimizer_finds_the_best_corner(model, method, acquisition):
     # One random setting in 800 would be this close to the minimum of -3.
     assert (results.b - 2 * results.a).min() < -2.9
     assert not pd.DataFrame.duplicated(results[["a", "b"]]).any()
+
+
+@pytest.mark.parametrize("model", [models.SparseGP(inducing=8), models.RandomFeatureGP(features=64), models.LocalGP()])
+def test_the_scalable_processes_choose_labels_and_batches(model):
+    x = np.linspace(0, 1, 9)
+    assert agents.select(dubio.fit(model, x, np.sin(3 * x)), [0.5, 2.0, 0.1]) == 1
+    optimizer = agents.Optimizer(agents.Space({"x": agents.Real(0, 1)}), maximize="y", model=model)
+    optimizer.tell(pd.DataFrame({"x": x, "y": -((x - 0.3) ** 2)}))
+    first, second = optimizer.ask(2).x
+    assert abs(first - 0.3) < 0.05
+    assert abs(first - second) >= 0.01
 
 
 @each_model

@@ -103,6 +103,11 @@ def test_pending_failed_and_blank_runs_are_not_repeated_but_cancelled_ones_are(s
     assert "only 2 untried settings left" in notes
 
 
+def test_a_label_that_the_pool_spells_differently_is_pointed_out(suggest):
+    notes = suggest("--maximize y --pool pool.csv", runs="x,s,y\n1,Water,2\n", pool="x,s\n1,water\n2,water\n")[1]
+    assert "row 2, column 's': 'Water' is not in the pool, and counts as different from its 'water'" in notes
+
+
 def test_a_header_alone_starts_a_campaign_whose_suggestions_can_be_pasted_back(suggest):
     first, notes, _ = suggest("--maximize y --space space.toml -n 4 --report r.html", runs=",".join([*FACTORS, "y"]))
     assert "fill the space" in notes
