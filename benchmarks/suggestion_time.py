@@ -1,6 +1,6 @@
 """The time for one suggestion on Hartmann-6, beside BoTorch's default loop and Optuna's GP sampler.
 
-All get the same random results. The first suggestion fits from nothing; later ones follow one more result each.
+All get the same random results. The first suggestion fits from nothing; the next follows one more result.
 """
 
 import statistics
@@ -16,7 +16,7 @@ from benchmarks.campaigns.problems import problem
 from benchmarks.harness import Ledger, arguments, show
 from benchmarks.regret import CONTENDERS
 
-NAMES, SEEDS, LATER = ("dubio", "BoTorch", "Optuna GP"), 5, 2
+NAMES, SEEDS, LATER = ("dubio", "BoTorch", "Optuna GP"), 5, 1
 
 
 def times(contender: str, results: int, seed: int) -> list[float]:

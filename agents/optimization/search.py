@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dubio.agents.optimization.factors import Real
 from dubio.agents.optimization.spaces import Setting, Space
+from dubio.core.errors import SpaceExhausted
 from dubio.core.randomness import derive, normal, torch_stream
 
 if TYPE_CHECKING:
@@ -73,7 +74,9 @@ class Search:
         if len(new := order[self._clearance(points)[order] > 1]):
             return settings[new[0]], float(values[new[0]])
         points = self.space._points(others)
-        roomiest = int(self._clearance(points).argmax())
+        room, roomiest = self._clearance(points).max(0)
+        if room < 1e-6:
+            raise SpaceExhausted("no untried setting that obeys the constraints was found")
         return others[roomiest], float(score(points[roomiest, None]))
 
     def _clearance(self, points: Tensor) -> Tensor:

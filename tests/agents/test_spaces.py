@@ -96,6 +96,14 @@ def test_a_run_that_breaks_a_constraint_is_not_the_best_but_a_rounded_one_is():
     assert optimizer.best_observed()["a"] == 0.33
 
 
+def test_constraints_that_leave_one_setting_do_not_repeat_it():
+    space = Space(dict.fromkeys("ab", Real(0, 0.5)), constraints=[Mixture(["a", "b"])])
+    optimizer = Optimizer(space, maximize="y", initial=2)
+    optimizer.tell(pd.DataFrame({"a": 0.5, "b": 0.5, "y": [1, 2]}))
+    with pytest.raises(dubio.SpaceExhausted):
+        optimizer.ask()
+
+
 PAIR = {"a": Real(0, 1, step=0.3), "b": Real(0, 1, step=0.3), "c": Category(["u"])}
 
 
