@@ -17,6 +17,7 @@ from dubio.agents.optimization.outcomes import Fit
 from dubio.agents.optimization.runs import Runs
 from dubio.agents.optimization.search import Search
 from dubio.agents.optimization.spaces import Setting
+from dubio.agents.optimization.threads import threads_for
 from dubio.core.isolation import exact_gpytorch, isolated
 from dubio.core.randomness import derive
 
@@ -87,7 +88,7 @@ class Knowledge:
         from dubio.agents.optimization.scores import score_of
 
         seed = derive(self.seed, "ask", step)
-        with isolated(seed), exact_gpytorch():
+        with isolated(seed), exact_gpytorch(), threads_for(len(self.runs.settings)):
             at = self._situation(list(search.pending), step, seed)
             score = score_of(acquisition, at, self._limits(seed) if limited else (), self.runs.space)
             return search.best(score, at.leaders, seed)

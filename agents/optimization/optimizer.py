@@ -15,6 +15,7 @@ from dubio.agents.optimization.outcomes import Fitter, default_model
 from dubio.agents.optimization.runs import Runs
 from dubio.agents.optimization.search import Search
 from dubio.agents.optimization.spaces import Setting, Space
+from dubio.agents.optimization.threads import threads_for
 from dubio.core import storage
 from dubio.core.errors import InputError, SpaceExhausted, counted, listing, warn
 from dubio.core.progress import progress
@@ -229,7 +230,9 @@ class Optimizer(Record, kind="optimizer"):
         ]
 
     def _predicted(self, settings: list[Setting]) -> "pd.DataFrame":
-        return self._space._table(settings, self._known().predictions(settings))
+        known = self._known()
+        with threads_for(max(len(settings), len(self._runs.settings))):
+            return self._space._table(settings, known.predictions(settings))
 
     def _require_one_objective(self) -> None:
         if len(self._goals.signs) > 1:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dubio.agents.optimization.spaces import Space
+from dubio.agents.optimization.threads import threads_for
 from dubio.agents.optimization.warping import Warp
 from dubio.core.posterior import Posterior
 from dubio.core.predictive import GaussianMixture
@@ -144,7 +145,8 @@ class Fitter:
     def _fit(self, x: Tensor, y: Tensor, start: Posterior | None) -> Fit:
         warp = Warp.of(y) if self._warp else None
         y = warp.to_model(y) if warp else y
-        posterior = refit(self._model, self._method, x, y, derive(self._seed, len(y)), start, self._extent)
+        with threads_for(len(y)):
+            posterior = refit(self._model, self._method, x, y, derive(self._seed, len(y)), start, self._extent)
         units = Units.of(y)
         # Hyperparameters that were tuned on a few runs flatter them. This is Akaike's final prediction error.
         widening = min((len(y) + self._tuned) / max(len(y) - self._tuned, 1), _MOST_WIDENING)
