@@ -168,4 +168,4 @@ def test_the_shipped_config_resolves_to_itself_and_is_listed(tmp_path, capsys):
         read_config("quikstart")
     cli.list_kinds()
     assert "quickstart" in (listed := capsys.readouterr().out)
-    assert "methods: ensemble (default)" in listed
+    assert "ensemble (default)" in listed.split("  neural_network:")[1].splitlines()[1]
