@@ -102,7 +102,7 @@ def main() -> None:
             [f"SVGP's best epoch at rate {rate}", f"{at:.0f}", f"{score:.3f}", ""]
             for rate, (at, score) in zip(rates, best, strict=True)
         ]
-        for steps in (40, 120, None):
+        for steps in (40, 120, 160, None):
             seconds, score = ledger.get(f"protein, dubio, {steps} steps", partial(with_dubio, options.data, steps))
             level = min((spent for curve in curves for spent, found in curve if found >= score), default=None)
             reached = f"{level:.0f}" if level else f"not in {EPOCHS} epochs"
