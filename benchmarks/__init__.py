@@ -1,1 +1,1 @@
-"""Measurements of dubio beside its peers. See docs/benchmarks.md."""
+"""Measurements of dubio beside its peers. See docs/benchmarks/index.md."""

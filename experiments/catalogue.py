@@ -3,15 +3,17 @@
 from dataclasses import MISSING, Field, fields
 from typing import Any
 
+from dubio.agents.bandits.arms import Arms
 from dubio.agents.control.planners import Planner
 from dubio.agents.control.protocols import Agent
-from dubio.agents.optimization.acquisitions import Acquisition
+from dubio.agents.optimization.acquisitions import Acquisition, BanditPolicy
 from dubio.core.protocols import Method, Model
 from dubio.core.settings import Settings, kinds_of
 from dubio.experiments.config import shipped_configs
 from dubio.experiments.datasets import Dataset
 from dubio.experiments.objectives import Objective
 from dubio.experiments.tasks.base import Task
+from dubio.inference.calibration.protocols import Recalibration
 from dubio.inference.fitting import methods_for
 from dubio.models import PyroProgram
 from dubio.models.features import FeatureMap
@@ -25,7 +27,10 @@ _FAMILIES: dict[str, Any] = {
     "Kernels": Kernel,
     "Features": FeatureMap,
     "Methods": Method,
+    "Recalibrations": Recalibration,
     "Acquisitions": Acquisition,
+    "Bandits": Arms,
+    "Bandit policies": BanditPolicy,
     "Agents": Agent,
     "Planners": Planner,
 }

@@ -4,7 +4,7 @@ import hashlib
 import json
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
@@ -17,6 +17,7 @@ import dubio
 from dubio.core.errors import InputError, listing
 from dubio.core.files import write_whole
 from dubio.core.progress import note
+from dubio.core.settings import keys_at_default
 from dubio.experiments.config import Experiment, Trial, data_hash
 from dubio.experiments.trials import Outcome
 
@@ -43,11 +44,12 @@ def _read_json(path: Path) -> Any:
         return None
 
 
-def _differences(old: Any, new: Any, key: str = "") -> list[str]:
-    """The keys at which two nests of tables differ."""
+def _differences(old: Any, new: Any, defaults: Collection[str] = (), key: str = "") -> list[str]:
+    """The keys at which two nests of tables differ. One that `old` lacks is no difference while it is at its default."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return [found for name in old | new for found in _differences(old.get(name), new.get(name), f"{key}.{name}")]
-    return [] if json.dumps(old) == json.dumps(new) else [key.lstrip(".")]
+        pairs = [(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")) for name in old | new]
+        return [found for before, now, inner in pairs for found in _differences(before, now, defaults, inner)]
+    return [] if json.dumps(old) == json.dumps(new) or (old is None and key in defaults) else [key]
 
 
 class RunFolder:
@@ -76,10 +78,11 @@ class RunFolder:
         place = self._place(trial)
         if (stored := _read_json(place / "result.json")) is None or not (place / stored["fitted"]).exists():
             return None
-        if changed := _differences(stored["settings"], self._fingerprints[trial.task.name, trial.arm.name]):
+        defaults = keys_at_default(trial.task, "task") | keys_at_default(trial.arm, "arm")
+        if changed := _differences(stored["settings"], self._fingerprints[trial.task.name, trial.arm.name], defaults):
             raise InputError(
                 f"{self.path} holds {trial} from before a change to {listing(changed)}; choose another --out, "
-                f"or delete {place.parent} to run that arm again"
+                f"delete {place.parent} to run that arm again, or run {self.path / 'config.toml'} to keep its settings"
             )
         return Outcome([tuple(row) for row in stored["rows"]], stored["warnings"], stored["seconds"])
 

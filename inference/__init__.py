@@ -3,13 +3,25 @@
 from dubio.inference.approximations.moment_matching import MomentMatching
 from dubio.inference.approximations.point import MAP, Laplace
 from dubio.inference.approximations.svi import SVI
+from dubio.inference.auto import Stacking
 from dubio.inference.averaging import RobbinsMonro, hoeffding_sample_size
+from dubio.inference.calibration import (
+    Binning,
+    Conformal,
+    Isotonic,
+    Temperature,
+    VarianceScaling,
+    calibrate,
+    reliability,
+    score,
+)
 from dubio.inference.ensemble import Ensemble
 from dubio.inference.exact import Exact
 from dubio.inference.fitting import fit
 from dubio.inference.gp import sampled  # noqa: F401  (registers NUTS for Gaussian processes)
 from dubio.inference.gp.drawing import ExactDraws, joint, prior
 from dubio.inference.gp.selection import compare_kernels, cross_validate
+from dubio.inference.networks import SWAG, Dropout
 from dubio.inference.samplers.gibbs import Gibbs
 from dubio.inference.samplers.metropolis import MALA, MetropolisHastings
 from dubio.inference.samplers.nuts import NUTS
@@ -33,16 +45,25 @@ __all__ = [
     "NUTS",
     "SGLD",
     "SVI",
+    "SWAG",
+    "Binning",
+    "Conformal",
+    "Dropout",
     "Ensemble",
     "Exact",
     "ExactDraws",
     "Gibbs",
+    "Isotonic",
     "KalmanFilter",
     "Laplace",
     "MetropolisHastings",
     "MomentMatching",
     "RobbinsMonro",
+    "Stacking",
+    "Temperature",
     "Trace",
+    "VarianceScaling",
+    "calibrate",
     "compare_kernels",
     "cross_validate",
     "fit",
@@ -56,10 +77,8 @@ __all__ = [
     "maximum_likelihood",
     "prior",
     "prior_predictive",
+    "reliability",
     "sample",
+    "score",
     "steady_state",
 ]
-
-from dubio.inference.networks import *  # noqa
-from dubio.inference.calibration import *  # noqa
-from dubio.inference.auto import *  # noqa

@@ -145,7 +145,7 @@ def _fit_parts(
         kept = ~columns[:, 0].isnan()
         inputs, targets = x[kept], columns[kept]
         scaling = model._scaling(inputs if extent is None else extent, targets)
-        data = Data(scaling.x.to_model(inputs), scaling.y.to_model(targets), scaling, device)
+        data = Data(scaling.x.to_model(inputs), scaling.y.to_model(targets), scaling, device, kept)
         earlier = start._parts[position].belief if start and position < len(start._parts) else None
         parts.append(Part(method._fit(model, data, derive(seed, "fit"), earlier), scaling))
     return tuple(parts)

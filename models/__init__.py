@@ -1,6 +1,7 @@
 """What is believed before the data. Each model is also a Pyro program, `model.program`, for use on its own."""
 
 from dubio.models import kernels
+from dubio.models.auto import Auto
 from dubio.models.features import PeriodicFeatures, PolynomialFeatures, RadialFeatures
 from dubio.models.gp.process import GaussianProcess
 from dubio.models.gp.scalable import LocalGP, RandomFeatureGP, SparseGP
@@ -11,6 +12,7 @@ from dubio.models.pyro_program import PyroProgram
 from dubio.models.state_space import HiddenMarkov, LinearGaussian
 
 __all__ = [
+    "Auto",
     "GaussianProcess",
     "HiddenMarkov",
     "LinearGaussian",
@@ -27,5 +29,3 @@ __all__ = [
     "SparseGP",
     "kernels",
 ]
-
-from dubio.models.auto import *  # noqa

@@ -156,19 +156,22 @@ class Posterior(Record, kind="posterior"):
         ]
         return Draws(n, parts, self._layout)
 
-    def condition(self, x: Any, y: Any) -> "Posterior":
-        """A new posterior that has also seen these rows. Hyperparameters and scaling stay as they are."""
+    def condition(self, x: Any, y: Any, *, noise_variance: Any = None) -> "Posterior":
+        """A new posterior that has also seen these rows. Hyperparameters and scaling stay as they are.
+
+        A Gaussian process also takes their known `noise_variance`: one value, or one for each row.
+        """
         beliefs = self._offering(Conjugate, "exact update; fit again on all rows")
         rows, targets = self._layout.rows(x), as_targets(by_name(y, self._layout.target_names, "y"))
         require_paired(rows, targets)
         targets = targets.reshape(len(rows), -1)
         if targets.shape[1] != len(beliefs):
             raise InputError(f"y has {counted(targets.shape[1], 'column')}, but the model has {len(beliefs)}")
-        parts = tuple(
-            Part(belief.condition(scaling.x.to_model(rows), scaling.y.to_model(column)), scaling)
-            for (belief, scaling), column in zip(beliefs, targets.split(1, 1), strict=True)
-        )
-        return replace(self, _parts=parts)
+        noise, parts = self.model._noise_of_new_rows(noise_variance, len(rows)), []
+        for (belief, scaling), column in zip(beliefs, targets.split(1, 1), strict=True):
+            known = () if noise is None else (noise / scaling.y.scale**2,)
+            parts.append(Part(belief.condition(scaling.x.to_model(rows), scaling.y.to_model(column), *known), scaling))
+        return replace(self, _parts=tuple(parts))
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -211,6 +214,8 @@ class Posterior(Record, kind="posterior"):
         return storage.for_pickling(self, self.model)
 
     def _per_target(self, values: Any) -> Tensor:
+        if len({value.shape for value in values}) > 1:  # targets with different rows can have fewer inducing points
+            return torch.nn.utils.rnn.pad_sequence(list(values), batch_first=True, padding_value=torch.nan)
         return values[0].clone() if len(values) == 1 else torch.stack(values)
 
     def _offering(self, capability: Any, what: str) -> list[tuple[Any, Scaling]]:

@@ -33,6 +33,12 @@ class Model(Settings, ABC):
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
         """The units in which this model wants `x` `[N, D]` and `y` `[N, L]`."""
 
+    def _noise_of_new_rows(self, variance: Any, rows: int) -> Tensor | None:
+        """The known noise variances `[rows]` that were passed to `condition`."""
+        if variance is not None:
+            raise InputError(f"{type(self).__name__} has one noise variance for all rows; leave out noise_variance=")
+        return None
+
     def _holds_own_code(self) -> bool:
         """Whether the model contains code that a file cannot hold."""
         return False

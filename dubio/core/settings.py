@@ -138,6 +138,20 @@ def to_table(settings: Settings) -> dict[str, Any]:
     return table
 
 
+def keys_at_default(settings: Settings, prefix: str) -> set[str]:
+    """The dotted keys of `to_table(settings)` that hold their default."""
+    found = set()
+    for field in fields(settings):
+        value, key = getattr(settings, field.name), f"{prefix}.{field.name}"
+        if isinstance(value, Settings):
+            found |= keys_at_default(value, key)
+        if _as_table(value) == _as_table(
+            field.default if field.default_factory is MISSING else field.default_factory()
+        ):
+            found.add(key)
+    return found
+
+
 def _as_table(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_as_table, value))

@@ -23,6 +23,15 @@ from dubio.models.kernels import Kernel, Matern, Prior
 LEAST_NOISE = 1e-6  # of a learned noise variance, relative to the variance of the targets
 
 
+def _variances(values: Any, name: str) -> Tensor:
+    column = as_rows(values, name)
+    if column.shape[1] != 1 or not len(column):
+        raise InputError(f"{name} should be one value, or one for each row; all targets share it")
+    if negative := (column < 0).nonzero()[:, 0].tolist():
+        raise InputError(f"{name} is negative in row {listing(negative)}")
+    return column[:, 0]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Process(BuiltInModel):
     """What every Gaussian process model has."""
@@ -46,14 +55,7 @@ class Process(BuiltInModel):
                 f"{not_one_of(Kernel, self.kernel, f'{owner}: kernel')} from models.kernels, or a GPyTorch kernel"
             )
         if isinstance(noise := plain(self.noise_variance), list | tuple):
-            column = as_rows(noise, f"{owner}: noise_variance")
-            if column.shape[1] != 1 or not len(column):
-                raise InputError(
-                    f"{owner}: noise_variance should be one value, or one for each row; all targets share it"
-                )
-            if negative := (column < 0).nonzero()[:, 0].tolist():
-                raise InputError(f"{owner}: noise_variance is negative in row {listing(negative)}")
-            noise = column[:, 0].tolist()
+            noise = _variances(noise, f"{owner}: noise_variance").tolist()
         object.__setattr__(self, "noise_variance", noise)
         super().__post_init__()
         if not isinstance(self.mean, torch.nn.Module | None):
@@ -116,6 +118,15 @@ class Process(BuiltInModel):
             raise InputError(f"noise_variance has {have}, but there are {rows} rows; give one, or one for each row")
         noise = torch.tensor(self.noise_variance, dtype=torch.float64) / scaling.y.scale[0] ** 2
         return noise if kept is None else noise[kept]
+
+    def _noise_of_new_rows(self, variance: Any, rows: int) -> Tensor | None:
+        if variance is None:
+            if isinstance(self.noise_variance, tuple):
+                raise InputError("each row of this model has its own noise; give the new rows' with noise_variance=")
+            return None
+        if len(noise := _variances(variance, "noise_variance")) not in (1, rows):
+            raise InputError(f"noise_variance has {len(noise)} values, but there are {rows} new rows")
+        return noise.expand(rows)
 
     def _prior_sites(self, scaling: Scaling, x: Tensor) -> tuple[Tensor, Tensor, Any]:
         """Samples the hyperparameters, and returns the mean, the covariance and the noise variance at `x`."""

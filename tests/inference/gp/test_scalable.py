@@ -116,6 +116,13 @@ def test_a_basis_too_small_for_the_given_noise_warns(model):
         dubio.fit(replace(model, noise_variance=1e-6), X, Y)
 
 
+def test_targets_with_different_rows_report_their_own_inducing_points():
+    points = dubio.fit(SparseGP(), X, np.c_[Y, np.r_[Y[:50], [np.nan] * 10]], missing="drop").hyperparameters[
+        "inducing"
+    ]
+    assert points.isnan().any(2).sum(1).tolist() == [0, 10]
+
+
 def test_too_many_rows_for_an_exact_process_are_refused_naming_the_sparse_one():
     x, y = surface(16_000)
     with pytest.raises(dubio.InputError, match="SparseGP"):

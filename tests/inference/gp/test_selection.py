@@ -68,7 +68,7 @@ def test_known_noise_stays_with_its_row_when_others_are_dropped_or_added(model):
         dense_posterior(FORMULA, X[kept][:-4], Y[kept][:-4], NOISES[kept][:-4], POINTS)[0],
         1e-6,
     )
-    if model.kind == "gaussian_process":
+    if model.kind == "gaussian_process":  # a sparse one has no inducing points at the new rows
         updated = posterior.condition(X[20:], Y[20:], noise_variance=NOISES[20:])
         check_close(
             updated.predict(POINTS).mean, dense_posterior(FORMULA, X[kept], Y[kept], NOISES[kept], POINTS)[0], 1e-7
