@@ -107,7 +107,7 @@ class OwnModule(Architecture):
     def __init__(self, module: torch.nn.Module, input_shape: tuple[int, ...] | None) -> None:
         self._module, self._input_shape = module, input_shape
         self._copies: dict[tuple[torch.device, torch.dtype], torch.nn.Module] = {}
-        self._outputs: dict[int, int] = {}
+        self._probes: dict[int, Tensor] = {}
         if any(map(torch.nn.parameter.is_lazy, module.parameters())):
             raise InputError("the module has lazy layers; call it once on some rows before passing it in")
         free = {name: tuple(value.shape) for name, value in module.named_parameters() if value.requires_grad}
@@ -118,31 +118,35 @@ class OwnModule(Architecture):
         self._convolves = any(len(shape) > 2 for shape in self.shapes)
         self._maps = not any(isinstance(part, torch.nn.RNNBase) for part in module.modules())  # vmap lacks their rules
 
-    def outputs(self, inputs: int) -> int:
-        """How many values it gives for a row of this width."""
-        if inputs not in self._outputs:
-            weights = self._flat(self._module).expand(2, -1)
-            x = normal(torch_stream(0), 2, 3, inputs)
-            try:
-                self._outputs[inputs] = self._one(weights[0], x[0]).shape[1]
-            except (RuntimeError, AttributeError, IndexError, ValueError) as error:
-                shape = (3, *(self._input_shape or (inputs,)))
-                raise InputError(
-                    f"the module does not turn a batch of shape {shape} into a tensor of outputs for each row; "
-                    f"check its sizes and input_shape: {error}"
-                ) from error
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    self.bound(weights)(x[:, :1])
-            except RuntimeError:  # it branches on a value, say
-                self._maps = False
-        return self._outputs[inputs]
+    def probed(self, inputs: int) -> Tensor:
+        """Its outputs `[3, outputs]` for some rows of this width, once it has proved to be a function of each row."""
+        if inputs in self._probes:
+            return self._probes[inputs]
+        weights, x = self._flat(self._module), normal(torch_stream(0), 3, inputs)
+        try:
+            with isolated():
+                together, alone = self._one(weights, x), self._one(weights, x[:2])
+        except (RuntimeError, AttributeError, IndexError, ValueError) as error:
+            raise InputError(
+                f"the module does not turn a batch of shape {(3, *(self._input_shape or (inputs,)))} into a tensor of "
+                f"outputs for each row; check its sizes and input_shape: {error}"
+            ) from error
+        if together[:2].shape != alone.shape or not torch.allclose(together[:2], alone):
+            raise InputError("the module's output for a row is random, or depends on the other rows, in eval mode")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.bound(weights.expand(2, -1))(x[None, :1])
+        except RuntimeError:  # it branches on a value, say
+            self._maps = False
+        return self._probes.setdefault(inputs, together)
 
     def bound(self, weights: Tensor) -> Forward:
+        self._copy(weights.device, weights.dtype)  # it cannot be made under vmap
+
         def forward(x: Tensor) -> Tensor:
             x = x.expand(len(weights), -1, -1)
             if x.shape[1] == 0:
-                return x.new_zeros(len(weights), 0, self.outputs(x.shape[2]))
+                return x.new_zeros(len(weights), 0, self.probed(x.shape[2]).shape[1])
             # On a CPU, a batch of convolutions with different weights is slower than taking turns.
             if self._maps and len(weights) > 1 and (x.is_cuda or x.shape[1] == 1 or not self._convolves):
                 return torch.vmap(self._one)(weights, x)

@@ -83,7 +83,7 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
     def _widths(self, x: Tensor, y: Tensor | None) -> tuple[int, ...]:
         hidden = self.hidden if self.module is None else ()
         if y is None and self.module is not None:
-            return x.shape[1], self._own.outputs(x.shape[1])
+            return x.shape[1], self._own.probed(x.shape[1]).shape[1]
         if self._classifies:
             return x.shape[1], *hidden, 2 if y is None else max(int(y.max()) + 1, 2)
         targets = 1 if y is None or y.ndim == 1 else y.shape[1]
@@ -92,9 +92,11 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
     def _architecture(self, widths: tuple[int, ...]) -> Architecture:
         if self.module is None:
             return Dense(widths)
-        if (found := self._own.outputs(widths[0])) != widths[-1]:
+        if (found := (outputs := self._own.probed(widths[0])).shape[1]) != widths[-1]:
             each = "class" if self._classifies else "mean and noise scale" if self.heteroscedastic else "target"
             raise InputError(f"the module gives {found} outputs for a row, but needs {widths[-1]}: one for each {each}")
+        if self._classifies and torch.allclose(outputs.sum(1), outputs.new_ones(())):
+            raise InputError("the module gives probabilities, but a classifier needs logits; remove its last softmax")
         return self._own
 
     @cached_property

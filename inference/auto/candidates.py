@@ -1,5 +1,6 @@
 """Fits each model that Auto may use, at a size set by the effort, and predicts rows that it has not seen."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dubio.core.errors import ConvergenceWarning
 from dubio.core.posterior import Posterior
 from dubio.core.protocols import Data, Model
 from dubio.core.randomness import derive, torch_stream
@@ -23,6 +25,9 @@ from dubio.models import GaussianProcess, LinearRegression, NeuralNetwork, Spars
 DEFAULT_EFFORT = 10
 _NETWORKS_FROM = 40  # rows; with fewer there is too little to judge them on
 _LARGE, _MOST_HELD_OUT = 5000, 2500  # rows
+_TUNING_ROWS = 700
+_TRUST_IN_A_PAIR = 0.15
+_FOLDS, _ROWS_PER_HYPERPARAMETER = 5, 20
 _WARP_ROWS, _WARP_WIDTHS = 250, (4.0, 1.0, 0.25, 0.06)  # widths are in distances from the anchor to the median
 _FEW_VALUES = 12  # a target with no more is a scale of scores, which a warp could only put spikes on
 
@@ -31,6 +36,11 @@ class Candidate(NamedTuple):
     member: GaussianMember | NetworkMember
     held_out: Moments
     excess: float = 0.0  # the share of the epistemic variance by which held-out means are noisier than the final one
+
+
+def _clear_gain(rows: int) -> float:
+    """In log evidence: more than chance, and enough for each row to be worth a transform."""
+    return 3 + 0.03 * rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,37 +77,56 @@ class Plan:
         return round(rows * (self.effort / DEFAULT_EFFORT) ** (1 / 3))
 
     def _fitted(self, model: Model, rows: Tensor, z: Tensor) -> Posterior:
-        return refit(model, method_for(model, None), self.x[rows], z[rows], self.seed, None)
+        # A member that fits badly is no cause for alarm: held-out rows will give it little weight.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            return refit(model, method_for(model, None), self.x[rows], z[rows], self.seed, None)
 
     def warp(self, y: Tensor, step: float) -> Warp:
         """The transform under which a Gaussian process on a few rows has the most evidence, if it has clearly more."""
-        best, rows = Warp.straight(y), self._order[: self._cubic(_WARP_ROWS)]
+        straight = Warp.straight(y)
         if len(y.unique()) <= _FEW_VALUES:
-            return best
+            return straight
+        distances = (y - y.median()).abs()
+        reach, wildest = distances.max() / distances[distances > 0].median(), distances.argmax(0)
 
-        def evidence(warp: Warp) -> float:
-            z = warp.to_model(y)
+        def evidence(warp: Warp, count: int) -> float:
+            rows, z = self._order[:count], warp.to_model(y)
+            if reach > 100:  # a sample without so wild a value would not show the need to tame it
+                rows = torch.cat([rows, wildest]).unique()
             return self._fitted(GaussianProcess(), rows, z).log_evidence - float(warp.slope(z[rows]).log().sum())
 
-        plain = evidence(best)
-        most = plain + 3 + 0.03 * len(rows)
-        for anchor in (y.min(), y.max()):
+        few, more = (min(self._cubic(rows), len(y)) for rows in (_WARP_ROWS, _TUNING_ROWS))
+        plain = evidence(straight, few)
+        best, most = straight, plain + _clear_gain(few)
+        for anchor in (y.min(), y.max(), y.median())[: 3 if reach > 10 else 2]:
             distances, last = (y - anchor).abs(), plain
             for share in _WARP_WIDTHS:
                 warp = Warp.around(y, anchor, (share * distances[distances > 0].median()).clamp_min(2 * step))
-                if (found := evidence(warp)) <= last:
+                if (found := evidence(warp, few)) <= last:
                     break
                 best, most, last = warp if found > most else best, max(most, found), found
-        return best
+        # A process on too few rows misses a part of the function, and takes its tails for those of the noise.
+        doubtful = best.bends and more > few and (self._too_few(few) or bool(best.anchor == y.median()))
+        return straight if doubtful and evidence(best, more) < evidence(straight, more) + _clear_gain(more) else best
+
+    def _too_few(self, rows: int) -> bool:
+        """Whether so many rows leave a Gaussian process's hyperparameters to chance."""
+        return rows < _ROWS_PER_HYPERPARAMETER * (self.x.shape[1] + 3)
 
     def regressors(self, z: Tensor) -> Iterator[tuple[str, Candidate]]:
-        yield "linear", self._linear(z)
+        yield "linear", (linear := self._linear(z))
+        if len(z) > self.x.shape[1] + 5 and (linear.held_out.mean - z[self.judged, 0]).abs().max() < 1e-5:
+            return  # it is exact, and the others would only spoil its extrapolation
         yield "gaussian_process", self._sparse_process(z) if self.large else self._exact_process(z)
         if len(self.x) >= _NETWORKS_FROM:
             unseen = 1 - self.counts[:, self.judged]
             for name, member in self.networks(z, heteroscedastic=True):
+                mean, epistemic, noise = member.moments(self.x[self.judged], unseen)
+                if not self.large:
+                    # The gap between just two networks is mostly chance, which the stack would pad its noise against.
+                    epistemic = torch.lerp(noise * (epistemic / noise).mean(), epistemic, _TRUST_IN_A_PAIR)
                 excess = float(1 / unseen[:, 0].sum() - 1 / len(unseen))
-                yield name, Candidate(member, member.moments(self.x[self.judged], unseen), excess)
+                yield name, Candidate(member, Moments(mean, epistemic, noise), excess)
 
     def networks(self, y: Tensor, **settings: Any) -> Iterator[tuple[str, NetworkMember]]:
         width = 96 if self.large else 48
@@ -127,18 +156,27 @@ class Plan:
         member = GaussianMember(self._fitted(model, seen, z))
         return Candidate(member, member.moments(self.x[self.judged]))
 
-    def _exact_process(self, z: Tensor) -> Candidate:
+    def _exact_member(self, seen: Tensor, z: Tensor, tuned: int) -> GaussianMember:
         """Its hyperparameters come from some of the rows, because the search takes a hundred factorisations."""
-        tuned, seen = self._cubic(700), self._order[: self._cubic(_LARGE)]
-        posterior = self._fitted(GaussianProcess(), seen[:tuned], z)
-        if len(seen) > tuned:
-            posterior = posterior.condition(self.x[seen[tuned:]], z[seen[tuned:]])
-        member, part = GaussianMember(posterior), posterior._parts[0]
+        posterior, rest = self._fitted(GaussianProcess(), seen[:tuned], z), seen[tuned:]
+        return GaussianMember(posterior.condition(self.x[rest], z[rest]) if len(rest) else posterior)
+
+    def _exact_process(self, z: Tensor) -> Candidate:
+        seen, tuned = self._order[: self._cubic(_LARGE)], self._cubic(_TUNING_ROWS)
+        # Leaving one row out is honest only if the hyperparameters are too few to have memorised it.
+        refits = len(seen) >= _FOLDS and self._too_few(min(len(seen), tuned))
+        tuned = self._cubic(400) if refits else tuned
+        member = self._exact_member(seen, z, tuned)
         found = Moments(*self.x.new_zeros(3, len(self.x)))
         found.noise[:] = member.moments(self.x[:1]).noise
         if len(others := self.judged[~torch.isin(self.judged, seen)]):
             found.mean[others], found.epistemic[others], _ = member.moments(self.x[others])
-        if len(others) < len(self.judged):
+        if refits:
+            for fold in torch.arange(len(seen)) % _FOLDS == torch.arange(_FOLDS)[:, None]:
+                rows, other = seen[fold], self._exact_member(seen[~fold], z, tuned)
+                found.mean[rows], found.epistemic[rows], found.noise[rows] = other.moments(self.x[rows])
+        else:
+            part = member.posterior._parts[0]
             mean, variance = part.belief.leave_one_out()  # type: ignore[attr-defined]
             found.mean[seen] = part.scaling.y.to_user(mean)
             found.epistemic[seen] = (variance * part.scaling.y.scale**2 - found.noise[0]).clamp_min(0)

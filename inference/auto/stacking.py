@@ -1,8 +1,8 @@
 """Stacking: the method of `models.Auto`."""
 
 import math
-import time
 from dataclasses import dataclass, replace
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -43,12 +43,12 @@ class Stacking(Method, kind="stacking"):
             return StackedBelief(tuple(stack for stack, _ in found)), [useless for _, useless in found]
 
         effort = 1 if model.seconds else model.effort or DEFAULT_EFFORT
-        deadline = time.perf_counter() + (model.seconds or 0)
+        deadline = perf_counter() + (model.seconds or 0)
         while True:
-            began = time.perf_counter()
+            began = perf_counter()
             belief, useless = at(effort)
             # Some of the time does not grow with the effort, so this errs on the safe side.
-            now = time.perf_counter()
+            now = perf_counter()
             affordable = min(int(0.9 * effort * (deadline - now) / (now - began)), _MOST_EFFORT)
             if affordable < 1.5 * effort:
                 break
@@ -71,10 +71,10 @@ def _without_copies(x: Tensor, y: Tensor) -> Tensor:
     firsts, group, sizes = (torch.from_numpy(part).reshape(-1) for part in found[1:])
     position, first = torch.arange(len(x)), firsts[group]
     unanimous = torch.zeros_like(sizes).scatter_add(0, group, (y != y[first])[:, 0].long()) == 0
-    # Few distinct targets agree by chance, and then all groups have to.
+    # Where targets often agree by chance, groups must disagree ten times more rarely than that would have them.
     chance = float((y.unique(return_counts=True)[1] / len(y)).square().sum())
     repeated = unanimous[sizes > 1].double()
-    if len(sizes) < _JUDGED_FROM or not repeated.mean() >= (0.5 if chance < 0.1 else 0.97):
+    if len(sizes) < _JUDGED_FROM or not repeated.mean() >= (0.5 if chance < 0.1 else 1 - (1 - chance) / 10):
         return position
     return position[(first == position) | ~unanimous[group]]
 
@@ -101,7 +101,10 @@ def _stack(plan: Plan, y: Tensor) -> tuple[Stack, bool]:
         excess = z.new_tensor([candidates[name].excess for name in names])[:, None] * held_out.epistemic
         # Where the rows cannot decide, the Gaussian process has the safest doubts.
         favour = z.new_tensor([1.5 * (name == "gaussian_process") for name in names])
-        return Blend.fitted(held_out, excess, z[plan.judged, 0], floor, favour), held_out
+        blend = Blend.fitted(held_out, excess, z[plan.judged, 0], floor, favour)
+        return blend, held_out._replace(
+            epistemic=held_out.epistemic + (blend.weights**2 / blend.spreads)[:, None] * excess
+        )
 
     names = list(candidates)
     blend, held_out = blended(names)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dubio.core.errors import InputError
 from dubio.core.predictive import ClassPredictive, GaussianMixture, Predictive
 from dubio.core.protocols import Belief, Fingerprinted, Functions
 from dubio.core.randomness import balanced_choice
@@ -84,6 +85,8 @@ class ModuleBelief(Fingerprinted, NetworkBelief, kind="module_belief"):
     """The same for a user's module, whose code and frozen parts are not saved."""
 
     def _fingerprint(self) -> Tensor:
+        if self.model.module is None:
+            raise InputError("it has no module")
         x = torch.arange(3.0 * self.widths[0], dtype=torch.float64).sin().reshape(1, 3, -1)
         return self._forward(self.members[:1])(x)
 

@@ -75,14 +75,15 @@ class HeldOut:
         return 0.5 * float((excess.log() + noise.log().mean(0)).sum()), Noise(constant * excess, factor * excess)
 
 
-def train(trainer: Trainer, steps: int, learning_rate: float, name: str) -> Stop:
-    """The members' averaged parameters at the step where they did best, together, on their held-out rows.
-
-    A prior that the user chose needs no help from stopping, and nor does a linear network with rows to spare.
-    """
-    held_out, rates = HeldOut(trainer), cosine_rates(learning_rate, steps)
+def may_overfit(trainer: Trainer) -> bool:
+    """A prior that the user chose is taken at its word, and a linear network with rows to spare needs no help."""
     linear = trainer.model.module is None and not trainer.model.hidden and len(trainer.x) > 10 * trainer.network.size
-    stops_early = trainer.model.prior_scale is None and not linear
+    return trainer.model.prior_scale is None and not linear
+
+
+def train(trainer: Trainer, steps: int, learning_rate: float, name: str) -> Stop:
+    """The members' averaged parameters at the step where they did best, together, on their held-out rows."""
+    held_out, rates, stops_early = HeldOut(trainer), cosine_rates(learning_rate, steps), may_overfit(trainer)
     best = Stop(math.inf, 0, trainer.average.clone(), held_out.score(trainer.average)[1])
     with progress(f"training for {name}", steps) as bar:
         step = 0

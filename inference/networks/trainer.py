@@ -19,7 +19,7 @@ from dubio.models.linear import LOG_NOISE_PRIOR
 from dubio.models.neural_network import LEAST_NOISE, WEAK_PRIOR_SCALE, NeuralNetwork, mean_and_noise
 
 _GRID = 2.0**-11  # of a standard deviation
-_WORTH_A_THREAD = 10**7  # multiplications in a forward pass, over all of a call's steps
+_WORTH_A_THREAD, _MOST_IN_A_CALL = 10**7, 4 * 10**9  # multiplications in a forward pass, over all of a call's steps
 
 
 def on_grid(values: Tensor) -> Tensor:
@@ -93,8 +93,11 @@ class Trainer:
         """A step of Adam at each rate."""
         batches = self.batches(len(rates))
         if self.native:
-            self._run(self._state, batches, rates)
-            self.steps += len(rates)
+            # Ctrl-C is heard only between native calls.
+            length = max(1, _MOST_IN_A_CALL // (batches[:, 0].size * self.network.size))
+            for part in (slice(first, first + length) for first in range(0, len(rates), length)):
+                self._run(self._state, np.ascontiguousarray(batches[:, part]), rates[part])
+                self.steps += len(rates[part])
             return
         for rate, rows in zip(rates.tolist(), torch.from_numpy(batches).to(self.x.device).unbind(1), strict=True):
             self.steps += 1
