@@ -74,7 +74,7 @@ def main() -> None:
             ratios = [f"{peer / times['dubio']:.1f}" for peer in peers] + [
                 f"{times['dubio'] / times['LAPACK alone']:.2f}"
             ]
-            table.append([rows, threads, *(f"{1000 * seconds:.3g}" for seconds in times.values()), *ratios])
+            table.append([rows, threads, *(f"{1000 * seconds:.4g}" for seconds in times.values()), *ratios])
     headings = ["over the faster exact peer", "over the estimate", "times LAPACK's"]
     show(["rows", "threads", *(f"{name}, ms" for name in times), *headings], table)
 

@@ -45,7 +45,7 @@ def _read_json(path: Path) -> Any:
 
 
 def _differences(old: Any, new: Any, defaults: Collection[str] = (), key: str = "") -> list[str]:
-    """The keys at which two nests of tables differ. One that `old` lacks is no difference while it is at its default."""
+    """The keys at which two nests of tables differ. One that `old` lacks does not count if it is in `defaults`."""
     if isinstance(old, dict) and isinstance(new, dict):
         pairs = [(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")) for name in old | new]
         return [found for before, now, inner in pairs for found in _differences(before, now, defaults, inner)]

@@ -19,6 +19,7 @@ from dubio.models.gp.process import LEAST_NOISE, Process
 
 Objective = Callable[..., tuple[float, np.ndarray]]  # (point, gradient=True) to a log density and its gradient
 _REACH = 8  # sds of the default hyperprior
+_IGNORED = 1.5  # sds above its hyperprior's centre, where a lengthscale leaves its column next to no effect
 _RANDOM_STARTS = 16
 
 
@@ -46,6 +47,10 @@ class Search(ABC):
 
     def resumed(self, earlier: ProcessBelief) -> np.ndarray | None:
         """The point of an earlier fit of the same model."""
+        return None
+
+    def revived(self, point: np.ndarray) -> np.ndarray | None:
+        """If `point` ignores some columns, a start that uses them and has less noise."""
         return None
 
     def for_sampling(self) -> None:  # noqa: B027
@@ -161,6 +166,10 @@ class KernelSearch(Search):
         noise = math.log(max(earlier.noise - self.floor, self.least))
         values = np.concatenate([*(value.numpy() for value in prior.values.values()), [noise, prior.constant]])
         return (values - self._centres)[self._learned] / self._steps if prior.inputs == self.inputs else None
+
+    def revived(self, point: np.ndarray) -> np.ndarray | None:
+        ignored = (self._roles == "lengthscale") & (point > _IGNORED)
+        return np.where(ignored, 0.3, point - 0.4 * (self._roles == "noise_variance")) if ignored.any() else None
 
     def _values(self) -> Tensor:
         moved = self.free[0] * torch.from_numpy(self._steps)

@@ -76,7 +76,10 @@ def tuned(search: Search, blocks: Sequence[Rows], seed: int, earlier: Belief | N
         chosen[-1] = own
     if len(chosen) > 1:
         chosen = [min((climb(search, objective, start, 1e-6) for start in chosen), key=lambda found: found.value).point]
-    best = climb(search, objective, chosen[0], 1e-12 if rows <= _SMALL else 1e-7)
+    best = climb(search, objective, chosen[0], tolerance := 1e-12 if rows <= _SMALL else 1e-7)
+    # A small effect that is taken for noise makes a mode of its own, which the screened starts cannot tell apart.
+    if resumed is None and not search.model.restarts and (revived := search.revived(best.point)) is not None:
+        best = min(best, climb(search, objective, revived, tolerance), key=lambda found: found.value)
     if not math.isfinite(best.value):
         raise InputError(
             "the covariance is singular at every start; give a larger noise_variance, or let it be learned"

@@ -64,8 +64,11 @@ def test_a_linear_kernel_and_a_constant_are_linear_regression_with_an_intercept(
 
 
 def check_slopes(objective, point):
-    steps = 1e-5 * np.eye(len(point))
-    differences = [(objective(point + step, False)[0] - objective(point - step, False)[0]) / 2e-5 for step in steps]
+    def across(step):
+        return objective(point + step, False)[0] - objective(point - step, False)[0]
+
+    # A five-point rule, so that the step can be long enough to rise above the evidence's rounding.
+    differences = [(8 * across(step) - across(2 * step)) / 12e-4 for step in 1e-4 * np.eye(len(point))]
     check_close(objective(point)[1], differences, 1e-4, 1e-5)
 
 
