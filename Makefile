@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BENCHMARKS := pyro_nuts nuts cold_start stochastic nist kalman gp_evidence gp_fit gp_sparse network_speed digits uci \
+	suggestion_time suggestion_coverage active_learning regret
 
 .PHONY: demo test lint benchmarks
 
@@ -16,11 +18,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Takes DATA=DIR, the folder that holds posteriordb/. Delete runs/benchmarks.json to measure again.
+# Takes DATA=DIR, the folder of data sets that docs/benchmarks describes. Delete runs/benchmarks.json to measure again.
 benchmarks: .venv/installed
 	$(PIP) --editable ".[peers]"
 	mkdir -p runs
-	for name in pyro_nuts gp_evidence nuts cold_start stochastic; do \
+	for name in $(BENCHMARKS); do \
 		$(BIN)/python -m benchmarks.$$name --data $(DATA) --resume runs/benchmarks.json || exit; \
 	done
 
