@@ -20,8 +20,6 @@ from dubio import agents
 
 BUDGET = 50
 SEEDS = {"dubio": 20, "BoTorch": 3, "Optuna GP": 20, "Optuna TPE": 20, "random": 20}
-# A run there ends on the right peak or on a wrong one, which three seeds cannot tell apart from always the right one.
-MORE_SEEDS = {("BoTorch", "mixed_reactor"): 8}
 
 
 class Dubio:
@@ -72,7 +70,7 @@ def main() -> None:
     with threadpool_limits(1):
         for seed in range(max(SEEDS.values())):
             for name, task in tasks.items():
-                for who in (who for who in contenders if seed < MORE_SEEDS.get((who, name), SEEDS[who])):
+                for who in (who for who in contenders if seed < SEEDS[who]):
                     run = ledger.get(f"regret, {name}, {who}, seed {seed}", partial(campaign, who, task, seed))
                     runs.append((name, who, run["regrets"][-1], np.mean(run["regrets"][10:])))
     table = pd.DataFrame(runs, columns=["problem", "contender", "last", "along"])

@@ -13,6 +13,12 @@ from dubio.core.randomness import derive, torch_stream
 _CANDIDATES = 4
 
 
+def usual_size(space: Space) -> int:
+    """Categories get more runs: one that was unlucky in its only few is otherwise never tried again."""
+    alternatives = len(space._owners) - len(space.factors)
+    return min(2 * len(space.factors) + 2, 10) + min(2 * alternatives, 6)
+
+
 def space_filling(
     space: Space, n: int, taken: Sequence[Setting], skip: int, preferred: Callable[[Tensor], Tensor] | None, seed: int
 ) -> list[Setting]:
