@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,7 +72,7 @@ def play(
     require_context_for(arms, model, method)
     means, contexts = arms._rounds(steps, numpy_stream(seed, "arms"))
     means, luck = np.broadcast_to(means, (steps, means.shape[1])), numpy_stream(seed, "rewards")
-    options = arms._bandit_options() | ({"model": model} if model else {})
+    options: dict[str, Any] = arms._bandit_options() | ({"model": model} if model else {})
     bandit = Bandit(means.shape[1], policy=policy, method=method, seed=seed, **options)
     pulled, rewards = np.zeros(steps, int), np.zeros(steps)
     with progress("pulling arms", steps, "pull") as bar:

@@ -63,7 +63,7 @@ class Knowledge:
                 position, sign = goals.outcomes.index(name), goals.signs[name]
                 record = float(gains[:, position].max()) if len(gains) else -math.inf
                 chance = fit.chance_between(features, *sorted((sign * record, sign * math.inf)), strictly=True)
-                columns[f"{name}_p_improve"] = torch.as_tensor(chance).expand(len(settings))
+                columns[f"{name}_p_improve"] = chance
         if goals.limits and self.complete and settings:
             columns["p_feasible"] = self.chance_within_limits(features)
         return {name: column.double().numpy().copy() for name, column in columns.items()}
@@ -135,7 +135,7 @@ class Knowledge:
         return points[rows].clamp(0, 1), runs.values[rows], bool(valid.any()) or not runs.goals.limits
 
     def _limits(self, seed: int) -> list["Limit"]:
-        limits = []
+        limits: list[Limit] = []
         for name, ends in self.runs.goals.limits.items():
             low, high = sorted(map(self.fits[name].standardised, ends))
             model = self.fits[name].surrogate(self.runs.space, derive(seed, "limit", len(limits)))

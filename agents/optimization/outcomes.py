@@ -80,7 +80,7 @@ class Fit:
         else:
             low = math.nextafter(low, -math.inf)
         below = [predictive.cdf(end)[:, 0] if math.isfinite(end) else float(end > 0) for end in (low, high)]
-        return below[1] - below[0]
+        return features.new_zeros(len(features)) + below[1] - below[0]
 
     def standardised(self, value: float) -> float:
         return (self._target(value) - float(self.standard.shift)) / float(self.standard.scale)

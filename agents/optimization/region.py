@@ -65,7 +65,8 @@ class Region:
     @cached_property
     def _middle(self) -> np.ndarray:
         """A point well inside: the mean of the projected corners of the box."""
-        corners = np.where(np.random.default_rng(0).random((512, len(self.factors))) < 0.5, self._low, self._high)
+        ends = np.random.default_rng(0).integers(2, size=(512, len(self.factors)))
+        corners = self._low + ends * (self._high - self._low)
         return self._projected(corners, np.ones(len(self.factors), bool)).mean(0)
 
     def repaired(self, values: np.ndarray) -> np.ndarray:

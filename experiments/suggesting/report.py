@@ -119,7 +119,8 @@ class _View:
         factor = self._space.factors[name]
         if isinstance(factor, Category):
             return list(factor.values)
-        return list(dict.fromkeys(factor._nearest(np.linspace(*factor._bounds(), _GRID))))
+        low, high = factor._bounds()
+        return list(dict.fromkeys(factor._nearest(np.linspace(low, high, _GRID))))
 
     def _predicted(self, *names: str) -> pd.DataFrame:
         grid = pd.MultiIndex.from_product([pd.Index(self._levels(name), dtype=object) for name in names], names=names)

@@ -40,7 +40,7 @@ class Campaign:
 
 
 def read_campaign(request: Request, say: Say) -> Campaign:
-    space, outcomes, path = request.space and read_space(request.space), request.goals.outcomes, request.runs
+    space, outcomes, path = read_space(request.space) if request.space else None, request.goals.outcomes, request.runs
     pool, names = _read_pool(request, say) if request.pool else (None, list(space.factors) if space else [])
     if shared := [name for name in names if name in outcomes]:
         raise InputError(f"{shared[0]!r} is both a factor and an outcome")
