@@ -173,7 +173,7 @@ class _View:
         if isinstance(self._space, Pool):  # between a pool's rows there may be nothing that could be run
             offered = (self._space._listed or [])[:: 1 + len(self._space._listed or []) // 2000]
             table = self._optimizer._predicted(offered).groupby([up, across])[mean].mean()
-        if isinstance(self._space, Pool) or self._space.constraints:
+        if isinstance(self._space, Pool) or (self._space.constraints and len(table) <= 4 * _GRID):
             ups, acrosses = (table.index.get_level_values(name) for name in (up, across))
             size = np.clip(240 / max(ups.nunique(), acrosses.nunique()), 9, 40) ** 2
             axes.margins(0.03 + size / 10_000)
