@@ -5,7 +5,6 @@ import time
 from functools import partial
 
 import numpy as np
-import pandas as pd
 from sklearn.datasets import load_digits
 
 import dubio
@@ -13,22 +12,29 @@ from benchmarks.harness import Ledger, arguments, show
 from dubio import agents, inference, models
 
 SEEDS, TEST_ROWS, BATCH, TARGET = 20, 540, 20, 0.95
+BUDGETS = {"bald": 260, "random": 540}
 CANDIDATES, PICKS = 100_000, 100
 
 
-def labels_needed(rule: str, seed: int) -> int:
-    """The first count at which held-out accuracy reaches the target, or the whole pool if it never does."""
+def accuracies(rule: str, seed: int) -> list[float]:
+    """Held-out accuracy after each batch."""
     x, y = load_digits(return_X_y=True)
     test, labelled, pool = np.split(np.random.default_rng(seed).permutation(len(x)), [TEST_ROWS, TEST_ROWS + BATCH])
     model, method = models.NeuralNetwork(task="classification"), inference.Ensemble(steps=400)
-    while len(pool):
+    curve = []
+    while len(labelled) <= BUDGETS[rule]:
         posterior = dubio.fit(model, x[labelled], y[labelled], method, seed)
         predictive = posterior.predict(x[test])
-        if (np.array(predictive.classes)[predictive.probs.argmax(1)] == y[test]).mean() >= TARGET:
-            break
-        picks = agents.select(posterior, x[pool], min(BATCH, len(pool)), rule, seed=seed * 10_000 + len(pool)).numpy()
+        curve.append(float((np.array(predictive.classes)[predictive.probs.argmax(1)] == y[test]).mean()))
+        picks = agents.select(posterior, x[pool], BATCH, rule, seed=seed * 10_000 + len(pool)).numpy()
         labelled, pool = np.append(labelled, pool[picks]), np.delete(pool, picks)
-    return len(labelled)
+    return curve
+
+
+def labels_needed(curves: np.ndarray) -> np.ndarray:
+    """The first count at which each curve reaches the target; NaN if it does not."""
+    reached = curves >= TARGET
+    return np.where(reached.any(-1), BATCH * (1 + reached.argmax(-1)), np.nan)
 
 
 def large_pool() -> dict[str, float]:
@@ -48,20 +54,28 @@ def main() -> None:
     show(
         [*pool, "a full covariance, GiB"], [[*(f"{v:.1f}" for v in pool.values()), f"{8 * CANDIDATES**2 / 2**30:.0f}"]]
     )
-    needed = pd.DataFrame(
-        {
-            rule: ledger.get(f"digits, {rule}, seed {seed}", partial(labels_needed, rule, seed))
-            for rule in ("bald", "random")
-        }
+    runs = [
+        {rule: ledger.get(f"digits curve, {rule}, seed {seed}", partial(accuracies, rule, seed)) for rule in BUDGETS}
         for seed in range(SEEDS)
-    )
-    share = needed.bald.mean() / needed.random.mean()
-    error = (needed.bald - share * needed.random).sem() / needed.random.mean()
-    rows = [
-        [rule, f"{c.mean():.0f} ± {c.sem():.0f}", f"{c.median():.0f}", c.min(), c.max()] for rule, c in needed.items()
     ]
-    show(["rule", "labels", "median", "least", "most"], rows)
-    print(f"BALD needs {share:.2f} ± {error:.2f} of the labels.")
+    curves = np.array([run["bald"] for run in runs]), np.array([run["random"] for run in runs])
+    resamples, rows = np.random.default_rng(0).integers(SEEDS, size=(2000, SEEDS)), []
+    measures = {
+        "the mean curve": lambda curve: labels_needed(curve.mean(-2)),
+        "each seed, on average": lambda curve: labels_needed(curve).mean(-1),
+    }
+    for name, measure in measures.items():
+        (bald, random), (bald_again, random_again) = map(measure, curves), (measure(c[resamples]) for c in curves)
+        errors = [np.nanstd(values) for values in (bald_again, random_again, bald_again / random_again)]
+        rows.append(
+            [
+                name,
+                f"{bald:.0f} ± {errors[0]:.0f}",
+                f"{random:.0f} ± {errors[1]:.0f}",
+                f"{bald / random:.2f} ± {errors[2]:.2f}",
+            ]
+        )
+    show(["labels to reach 95%", "BALD", "random", "share"], rows)
 
 
 if __name__ == "__main__":
