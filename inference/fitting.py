@@ -22,6 +22,7 @@ from dubio.inference.beliefs.program import predicts_all_targets
 from dubio.models import Auto, PyroProgram
 
 
+@torch.inference_mode(False)  # in which gradients would silently be missing
 def fit(
     model: Model,
     x: Any,
@@ -79,6 +80,7 @@ def digest(x: Tensor, y: Tensor) -> int:
     return zlib.crc32(torch.cat([x[::step], y[::step]], 1).numpy().tobytes())
 
 
+@torch.inference_mode(False)
 def refit(
     model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: Posterior | None, extent: Tensor | None = None
 ) -> Posterior:

@@ -70,7 +70,7 @@ def _joint(posterior: Posterior, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def joint(posterior: Posterior, x: Any) -> Gaussian:
-    """The joint law of the noise-free function at the rows of `x`, for a Gaussian process or exact linear regression."""
+    """The joint law of the noise-free function at the rows of `x`, for a Gaussian process or an exact linear fit."""
     _only_part(posterior)
     mean, covariance = _joint(posterior, posterior._layout.rows(x))
     # What is left of a prior variance near the data can be rounding alone, of either sign.

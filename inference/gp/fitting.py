@@ -1,6 +1,7 @@
 """The fits whose hyperparameters come from exact evidences: of all rows, of a subset, or of neighbourhoods."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +18,13 @@ from dubio.inference.gp.placing import one_per_cluster
 from dubio.inference.gp.search import Search
 from dubio.inference.gp.spectra import expanded, random_features
 from dubio.inference.gp.tuning import rows_of, sample_of, searching, tuned
-from dubio.inference.gp.weighted import FeatureBelief, Sums, WeightedBelief
+from dubio.inference.gp.weighted import FeatureBelief, SparseBelief, Sums, WeightedBelief
 from dubio.inference.minimising import minimise
 from dubio.models import GaussianProcess, LocalGP, RandomFeatureGP
 
 _TUNING_ROWS = 1000
-_NEIGHBOURHOODS, _NEIGHBOURHOOD_ROWS = 10, 250
+_NEIGHBOURHOODS, _FEW_NEIGHBOURHOODS, _NEIGHBOURHOOD_ROWS = 10, 4, 250
+_JUDGED_ROWS = 8192
 
 
 def kept_rows(model: GaussianProcess, data: Data, seed: int) -> Rows:
@@ -41,18 +43,33 @@ def fit_exact(model: GaussianProcess, data: Data, seed: int, start: Belief | Non
         )
 
 
-def tuning_blocks(rows: Rows, seed: int) -> list[Rows]:
-    """Rows that stand in for all: a thin sample shows the long scales, and neighbourhoods the short."""
-    if len(rows.x) <= _TUNING_ROWS:
-        return [rows]
-    x, order = Units.of(rows.x).to_model(rows.x), torch.randperm(len(rows.x), generator=torch_stream(seed, "blocks"))
-    blocks, taken = [rows.at(order[: 2 * _NEIGHBOURHOOD_ROWS])], torch.zeros(len(x), dtype=torch.bool)
-    taken[order[: 2 * _NEIGHBOURHOOD_ROWS]] = True
-    for centre in order[: min(_NEIGHBOURHOODS, len(x) // _NEIGHBOURHOOD_ROWS - 2)]:
-        distances = (x - x[centre]).square().sum(1).masked_fill(taken, math.inf)
+def _neighbourhoods(rows: Rows, count: int, seed: int) -> list[Rows]:
+    """Disjoint groups of nearby rows, which show the short scales that a thin sample takes for noise."""
+    x, blocks = Units.of(rows.x).to_model(rows.x), []
+    taken = torch.zeros(len(x), dtype=torch.bool)
+    count = min(count, len(x) // _NEIGHBOURHOOD_ROWS)
+    for centre in torch.randint(len(x), (count,), generator=torch_stream(seed, "neighbourhoods")):
+        distances = (x - x[centre]).square_().sum(1).masked_fill(taken, math.inf)
         taken[near := distances.topk(_NEIGHBOURHOOD_ROWS, largest=False).indices] = True
         blocks.append(rows.at(near))
     return blocks
+
+
+def coarse_or_fine(
+    search: Search,
+    rows: Rows,
+    thin: int,
+    seed: int,
+    start: Belief | None,
+    unseen: Callable[[np.ndarray], WeightedBelief],
+) -> np.ndarray:
+    """The hyperparameters of `thin` random rows or of neighbourhoods: whichever serve the model `unseen` better."""
+    points = [tuned(search, [sample_of(rows, thin, seed)], seed, start)]
+    if len(rows.x) <= max(thin, 2 * _NEIGHBOURHOOD_ROWS) or not len(points[0]):
+        return points[0]
+    points.append(tuned(search, _neighbourhoods(rows, _FEW_NEIGHBOURHOODS, seed), seed))
+    judged = sample_of(rows, _JUDGED_ROWS, seed)
+    return max(points, key=lambda point: finished(unseen(point), judged, search, check=False).log_evidence()[0])
 
 
 def fit_local(model: LocalGP, data: Data, seed: int, start: Belief | None) -> LocalBelief:
@@ -60,36 +77,49 @@ def fit_local(model: LocalGP, data: Data, seed: int, start: Belief | None) -> Lo
     if model.neighbours is None:
         require_affordable(len(rows.x), data.device)
     with searching(model, data, rows, seed) as search:
-        prior, noise = search.frozen(tuned(search, tuning_blocks(rows, seed), seed, start))
+        blocks = [rows]
+        if len(rows.x) > _TUNING_ROWS:
+            blocks = [sample_of(rows, _TUNING_ROWS // 2, seed), *_neighbourhoods(rows, _NEIGHBOURHOODS, seed)]
+        prior, noise = search.frozen(tuned(search, blocks, seed, start))
     return LocalBelief(prior, noise, *rows, model.neighbours, threshold, device=data.device)
 
 
 def fit_features(model: RandomFeatureGP, data: Data, seed: int, start: Belief | None) -> WeightedBelief:
     rows = rows_of(model, data)
-    with searching(model, data, rows, seed) as search:
-        prior, noise = search.frozen(tuned(search, [sample_of(rows, _TUNING_ROWS, seed)], seed, start))
-    if not (terms := expanded(moments := prior.on(data.device))):
-        raise InputError(
-            "RandomFeatureGP needs a kernel that is a short sum of products of stationary and linear ones; use SparseGP"
+
+    def unseen(point: np.ndarray) -> FeatureBelief:
+        prior, noise = search.frozen(point)
+        if not (terms := expanded(moments := prior.on(data.device))):
+            raise InputError(
+                "RandomFeatureGP needs a kernel that is a short sum of products of stationary and linear ones; "
+                "use SparseGP"
+            )
+        features = random_features(
+            moments, terms, search.inputs, -(-model.features // 2), torch_stream(seed, "features")
         )
-    features = random_features(moments, terms, rows.x.shape[1], -(-model.features // 2), torch_stream(seed, "features"))
-    sums = Sums.empty(2 * len(features.amplitudes))
-    belief = FeatureBelief(prior, noise, sums, features, rows.x[:8].clone(), device=data.device)
+        sums = Sums.empty(2 * len(features.amplitudes))
+        return FeatureBelief(prior, noise, sums, features, rows.x[:8].clone(), device=data.device)
+
+    with searching(model, data, rows, seed) as search:
+        belief = unseen(coarse_or_fine(search, rows, _TUNING_ROWS, seed, start, unseen))
     return finished(belief, rows, search)
 
 
-def finished(unseen: WeightedBelief, rows: Rows, search: Search, *, refit_noise: bool = True) -> WeightedBelief:
-    """The posterior given all rows. It warns if the basis cannot follow them as closely as a given noise says."""
+def finished(unseen: WeightedBelief, rows: Rows, search: Search, *, check: bool = True) -> WeightedBelief:
+    """The posterior given `rows`. It warns if the basis cannot follow them as closely as a given noise says."""
     belief = unseen.seeing(rows)
     if search.given is None:
-        return _with_best_noise(belief, search) if refit_noise else belief
+        # FITC's noise is not a common factor of its rows' variances.
+        return belief if isinstance(belief, SparseBelief) and belief.fitc else _with_best_noise(belief, search)
+    if not check:
+        return belief
     x, y, known = sample_of(rows, _TUNING_ROWS, 0)
     predictive = belief.predict(x)
     variance = predictive.epistemic_variance[:, 0] + (belief.noise if known is None else known) + search.floor
     if (excess := float(((y - predictive.mean[:, 0]).square() / variance).mean().sqrt())) > 3:
         warn(
-            f"do not trust this {type(search.model).__name__}: it misses its own rows by {excess:.3g} times the sd that "
-            "it claims; let noise_variance be learned, or give it more inducing points or features"
+            f"do not trust this {type(search.model).__name__}: it misses its own rows by {excess:.3g} times the sd "
+            "that it claims; let noise_variance be learned, or give it more inducing points or features"
         )
     return belief
 

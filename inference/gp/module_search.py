@@ -13,17 +13,18 @@ from torch.nn.functional import softplus
 from dubio.core.errors import InputError
 from dubio.core.isolation import exact_gpytorch
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.evidence import Rows
+from dubio.inference.gp.evidence import Rows, add_gradient
 from dubio.inference.gp.latent import ProcessBelief
 from dubio.inference.gp.moments import Moments
 from dubio.inference.gp.priors import ModulePrior, Prior, module_moments
-from dubio.inference.gp.search import Search, strongest_periods
+from dubio.inference.gp.search import PERIOD_STEP, Search, strongest_periods
+from dubio.inference.minimising import minimise
 from dubio.models.gp.module import ExactModule, add_weak_priors
 from dubio.models.gp.process import Process
 from dubio.models.gp.translation import translated
 
 _SCALES = ("variance", "offset", "constant", "alpha", "period_length")
-_RANDOM_STARTS = 8
+_RANDOM_STARTS, _PERIODIC_COLUMNS = 8, 4
 
 
 def _use_logarithms(module: Any) -> set[int]:
@@ -47,6 +48,24 @@ def _use_logarithms(module: Any) -> set[int]:
     return changed
 
 
+def _is_period(name: str) -> bool:
+    return name.endswith(("period", "period_length"))
+
+
+def _ways_of(name: str, constraint: Any) -> tuple[Any, Any] | None:
+    """From a positive quantity's raw parameter to its value, and back."""
+    if constraint is not None and constraint.enforced and (constraint.lower_bound >= 0).all():
+        return constraint.transform, constraint.inverse_transform
+    return (torch.exp, torch.log) if name.startswith("covar_module.log_") else None
+
+
+def _start_inside_priors(module: Any) -> None:
+    for _, owner, prior, read, write in module.named_priors():
+        value = read(owner)
+        if write and value.requires_grad and not prior.support.check(value.detach()).all():
+            write(owner, prior.mean.to(value).expand_as(value))
+
+
 class ModuleSearch(Search):
     def __init__(self, model: Process, scaling: Scaling, rows: Rows, device: torch.device) -> None:
         super().__init__(model, scaling, rows, device)
@@ -58,22 +77,30 @@ class ModuleSearch(Search):
                     self._module.mean_module(rows.x[:2]).shape,
                 )
         except (RuntimeError, IndexError) as error:
-            raise InputError(
-                f"the kernel or the mean does not fit x, which has {self.inputs} columns: {error}"
-            ) from error
+            hint = "; they see standardised columns unless standardize=False" * model.standardize
+            problem = f"the kernel or the mean does not fit x, which has {self.inputs} columns: {error}{hint}"
+            raise InputError(problem) from error
         if shapes != ((len(rows.x[:2]),) * 2, (len(rows.x[:2]),)):
             raise InputError(
                 "the kernel and the mean must give one output, with no batch shape; each target gets its own fit"
             )
         self._module.train_inputs = self._module.train_targets = None
+        _start_inside_priors(self._module)
         self._translation = translated(self._module.to(device).covar_module, self.inputs)
         self._relogged = _use_logarithms(self._module)
         self._named = [entry for entry in self._module.named_parameters_and_constraints() if entry[1].requires_grad]
         self._named = list({id(entry[1]): entry for entry in self._named}.values())
         self.free = [raw for _, raw, _ in self._named]
-        self._priors = list(self._module.named_priors())
+        self._priors = self._priors_on_cpu()
         self._initial = self._point(self.free)
-        self.has_many_modes = sum("lengthscale" in name for name, _, _ in self._named) > 1
+        self._periodic = any(map(_is_period, self.names()))
+        self.strides = np.array([PERIOD_STEP if _is_period(name) else 1.0 for name in self.names()])
+        self.has_many_modes = self._periodic or sum(name.endswith("lengthscale") for name, _, _ in self._named) > 1
+
+    def _priors_on_cpu(self) -> list[Any]:
+        """Some of GPyTorch's priors keep tensors that do not follow them to another device."""
+        priors = self._module.named_priors()
+        return [(name, owner, prior.to("cpu"), read, write) for name, owner, prior, read, write in priors]
 
     def _point(self, tensors: list[Tensor]) -> np.ndarray:
         return np.concatenate([np.zeros(0), *(tensor.detach().cpu().reshape(-1).numpy() for tensor in tensors)])
@@ -86,19 +113,19 @@ class ModuleSearch(Search):
 
     def starts(self, rows: Rows, rng: np.random.Generator) -> list[np.ndarray]:
         """The kernel as it was given; with shorter lengthscales and less noise; and at random around it."""
-        self.move(self._initial)
-        periods = np.zeros(0)
-        if self.inputs == 1 and any("period" in name for name in self.names()):
-            periods = strongest_periods(rows.x[:, 0], rows.y)
+        self.move(self._with_fitted_mean(rows))
+        columns = rows.x.T[: _PERIODIC_COLUMNS * self._periodic]
+        periods = [period for column in columns for period in strongest_periods(column, rows.y)]
 
         def varied(length: float, noise: float, spread: float, period: float | None = None) -> np.ndarray:
             raws = []
             for name, raw, constraint in self._named:
-                if constraint is not None and constraint.enforced and (constraint.lower_bound >= 0).all():
-                    shift = length * ("lengthscale" in name) + noise * ("noise" in name)
-                    factor = np.exp(rng.normal(shift, spread * ("period" not in name), tuple(raw.shape)))
-                    value = constraint.transform(raw.detach()) * raw.new_tensor(factor)
-                    moved = constraint.inverse_transform(0 * value + period if period and "period" in name else value)
+                ways = _ways_of(name, constraint)
+                if ways is not None:
+                    shift = length * name.endswith("lengthscale") + noise * ("noise" in name)
+                    factor = np.exp(rng.normal(shift, spread * (not _is_period(name)), tuple(raw.shape)))
+                    value = ways[0](raw.detach()) * raw.new_tensor(factor)
+                    moved = ways[1](0 * value + period if period and _is_period(name) else value)
                     raw = moved.where(moved.isfinite(), raw)
                 raws.append(raw)
             return self._point(raws)
@@ -107,6 +134,19 @@ class ModuleSearch(Search):
         starts += [varied(0, noise, 0, period) for period in periods for noise in (0, -3)]
         count = max(_RANDOM_STARTS * self.has_many_modes, 2 * (self.model.restarts or 0))
         return starts + [varied(-0.5, -1, 1.5) for _ in range(count)]
+
+    def _with_fitted_mean(self, rows: Rows) -> np.ndarray:
+        """Least squares for the mean, or starts would be judged by how well their kernels make up for it."""
+        if "mean" not in self.model._modules() or not any(name.startswith("mean_module") for name in self.names()):
+            return self._initial
+        x, y, _ = rows.to(self.device)
+
+        def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+            self.move(point)
+            add_gradient(error := (y - self._module.mean_module(x)).square().mean())
+            return error.item(), self.gradient()
+
+        return minimise(loss, self._initial, iterations=30, tolerance=1e-4).point
 
     def resumed(self, earlier: ProcessBelief) -> np.ndarray | None:
         if (
@@ -127,14 +167,14 @@ class ModuleSearch(Search):
         """Make the density one of the raw parameters, and proper in every scale."""
         self.move(self._initial)
         add_weak_priors(self._module.covar_module, dict.fromkeys(_SCALES, 2.0))
-        self._priors, self._sampling = list(self._module.named_priors()), True
+        self._priors, self._sampling = self._priors_on_cpu(), True
 
     def log_hyperprior(self) -> Tensor:
         total: Any = torch.zeros((), dtype=torch.float64, device=self.device)
         for _, owner, prior, read, _ in self._priors if self.model.hyperpriors else ():
             value = read(owner)
             try:
-                total = total + prior.log_prob(value).sum()
+                total = total + prior.log_prob(value.cpu()).sum().to(self.device)
             except ValueError:
                 return total - torch.inf
             if self._sampling and value.requires_grad:

@@ -58,7 +58,11 @@ class Moments:
         if self.form is not None:
             return self.form.variance(self.values, x)
         with exact_gpytorch():
-            return self.module(x, diag=True) if x.numel() else x.new_zeros(x.shape[:-1])
+            return (
+                self.module(x.flatten(0, -2), diag=True).reshape(x.shape[:-1])
+                if x.numel()
+                else x.new_zeros(x.shape[:-1])
+            )
 
     def covariance(self, a: Tensor, b: Tensor) -> Tensor:
         """Between `a` `[..., N, D]` and `b` `[..., M, D]`, or `[M, D]`."""
@@ -66,10 +70,16 @@ class Moments:
             return a.new_zeros(*a.shape[:-1], b.shape[-2])
         if self.form is None:
             with exact_gpytorch():
-                return self.module(a, b.expand(*a.shape[:-2], -1, -1)).to_dense()
+                return self._through_module(a, b)
         if b.ndim > 2 or a.is_cuda or (not self.learning and (a.requires_grad or b.requires_grad)):
             return self.form.covariance(self.values, a, b)
         return _NativeCovariance.apply(self.form, self.values, a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
+
+    def _through_module(self, a: Tensor, b: Tensor) -> Tensor:
+        """One pair of matrices at a time, which is all that many users' kernels are written for."""
+        if b.ndim > 2:
+            return torch.stack([self._through_module(*pair) for pair in zip(a, b, strict=True)])
+        return self.module(a.flatten(0, -2), b).to_dense().unflatten(0, a.shape[:-1])
 
     def gram(self, x: Tensor) -> Tensor:
         """The covariance of `x` `[N, D]` with itself, with no gradient and little memory beyond its own."""

@@ -71,9 +71,13 @@ class _StoredMatern(Record, kind="matern_prior"):
 
 
 def module_moments(module: Any, translation: Any, learning: bool = False) -> Moments:
+    def mean(x: Tensor) -> Tensor:
+        """Users' means are often written for one matrix of rows, and would index a batch wrongly."""
+        return module.mean_module(x.flatten(0, -2)).reshape(x.shape[:-1])
+
     if translation is None:
-        return Moments(module.mean_module, None, torch.zeros(0), module.covar_module)
-    return Moments(module.mean_module, translation.form, translation.values(), learning=learning)
+        return Moments(mean, None, torch.zeros(0), module.covar_module)
+    return Moments(mean, translation.form, translation.values(), learning=learning)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +94,13 @@ class ModulePrior(Prior, kind="module_prior"):
         with isolated():
             module = ExactModule(self.model, Scaling.identity(self.inputs), torch.zeros(1, self.inputs), torch.zeros(1))
         for name, values in self.values.items():
-            # Priors that were added for sampling are no part of the fitted function.
-            module.get_submodule(name).load_state_dict(
-                {k: v for k, v in values.items() if k in module.get_submodule(name).state_dict()}
-            )
+            part = module.get_submodule(name)
+            owners, known = dict(part.named_modules()), part.state_dict()
+            for key in values.keys() - known.keys():
+                # A buffer made on first use, such as random frequencies; or else a prior that was added for sampling.
+                if (path := key.rpartition("."))[0] in owners:
+                    owners[path[0]].register_buffer(path[2], known.setdefault(key, values[key]).clone())
+            part.load_state_dict({key: value for key, value in values.items() if key in known})
         return module.requires_grad_(False).eval()
 
     def on(self, device: torch.device) -> Moments:
@@ -115,4 +122,8 @@ class ModulePrior(Prior, kind="module_prior"):
                 name: getattr(module.covar_module, key).detach() for name, key in module.covar_module.names.items()
             }
             return _in_user_units(self.model._own_kernel(), scaling, values) | found
+        if self.model.kernel is None:
+            lengthscale, variance = found["covar_module.base_kernel.lengthscale"], found["covar_module.outputscale"]
+            values = {"lengthscale": lengthscale[0].log(), "signal_variance": variance.log()[None]}
+            return _in_user_units(Matern(), scaling, values) | found
         return found

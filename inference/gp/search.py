@@ -20,6 +20,7 @@ from dubio.models.gp.process import LEAST_NOISE, Process
 Objective = Callable[..., tuple[float, np.ndarray]]  # (point, gradient=True) to a log density and its gradient
 _REACH = 8  # sds of the default hyperprior
 _IGNORED = 1.5  # sds above its hyperprior's centre, where a lengthscale leaves its column next to no effect
+PERIOD_STEP = 0.02  # of its logarithm; a longer step could leap to a multiple of the period
 _RANDOM_STARTS = 16
 
 
@@ -29,6 +30,7 @@ class Search(ABC):
     free: list[Tensor]
     bounds: list[tuple[float, float]] | None = None
     has_many_modes: bool = False
+    strides: np.ndarray | float = 1.0  # of a climb in each coordinate, if there are no bounds
 
     def __init__(self, model: Process, scaling: Scaling, rows: Rows, device: torch.device) -> None:
         self.model, self.device, self.inputs = model, device, rows.x.shape[1]
@@ -127,8 +129,7 @@ class KernelSearch(Search):
         self._owners = [owners[position] for position in self._learned]
         self._roles = np.array([hyper.name.rpartition(".")[2] for hyper in self._owners], str)
         sds, usual = (np.array([getattr(hyper, name) for hyper in self._owners]) for name in ("sd", "usual_sd"))
-        # The evidence is far sharper in a period than in anything else.
-        self._steps = np.minimum(sds, np.where(self._roles == "period", 0.02, usual))
+        self._steps = np.minimum(sds, np.where(self._roles == "period", PERIOD_STEP, usual))
         self._pull = (self._steps / sds) ** 2 * model.hyperpriors
         self._spreads = np.minimum(sds, usual) / self._steps
         self.bounds = [(-reach, reach) for reach in _REACH * usual / self._steps]

@@ -1,5 +1,9 @@
 """Fits a sparse Gaussian process: a start from an exact one, a climb of the bound, and one last pass over the rows."""
 
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +14,7 @@ from dubio.inference.approximations.svi import SVI
 from dubio.inference.gp.ascent import Problem, climbed, settled, stepped
 from dubio.inference.gp.classifying import ClassifierBelief
 from dubio.inference.gp.evidence import Rows
-from dubio.inference.gp.fitting import finished
+from dubio.inference.gp.fitting import coarse_or_fine, finished
 from dubio.inference.gp.placing import placed
 from dubio.inference.gp.search import Search
 from dubio.inference.gp.tuning import rows_of, sample_of, searching, tuned
@@ -18,6 +22,7 @@ from dubio.inference.gp.weighted import SparseBelief, Sums
 from dubio.inference.pairs import fits
 from dubio.models import SparseGP
 from dubio.models.gp import form
+from dubio.models.gp.scalable import MAX_BASIS
 
 _FULL_BATCH_ROWS = 2048  # up to here a step on all rows costs little more than one on a minibatch
 _STARTING_ROWS = 400
@@ -49,16 +54,26 @@ def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, met
         # The search amplifies the smallest difference, so the rounding errors of a change of units must not reach it.
         rows = Rows((rows.x / _GRID).round_().mul_(_GRID), (rows.y / _GRID).round_().mul_(_GRID), rows.noise)
     with searching(model, data, rows, seed) as search:
-        points = model._given_points(data.scaling)
-        complete = points is None and len(rows.x) <= model._count()
+        given, fitc = model._given_points(data.scaling), model.approximation == "fitc"
+        complete = given is None and len(rows.x) <= model._count()
+
+        @cache
+        def placed_for(point: bytes) -> tuple[Tensor, Tensor]:
+            search.move(np.frombuffer(point))
+            lengths, x = _lengths(search, rows.x), exact.x if complete else rows.x
+            return placed(
+                x, model._count(), model.placement != "random", seed, lengths
+            ) if given is None else given, lengths
+
+        def unseen(point: np.ndarray) -> SparseBelief:
+            points = placed_for(point.tobytes())[0]
+            return SparseBelief(*search.frozen(point), Sums.empty(len(points)), points, fitc, device=data.device)
+
         if model._classifies:
             point = tuned(search, _as_regressions(sample_of(rows, _STARTING_ROWS, seed)), seed)
         else:
-            point = tuned(search, [rows if complete else sample_of(rows, _STARTING_ROWS, seed)], seed, start)
-        search.move(point)
-        lengths = _lengths(search, rows.x)
-        if points is None:
-            points = placed(exact.x if complete else rows.x, model._count(), model.placement != "random", seed, lengths)
+            point = coarse_or_fine(search, rows, len(rows.x) if complete else _STARTING_ROWS, seed, start, unseen)
+        points, lengths = placed_for(point.tobytes())
         problem = Problem(model, search, point, points, lengths.minimum(2 * Units.of(rows.x).scale), rows)
         if method is not None or len(rows.x) > _FULL_BATCH_ROWS:
             point, natural = stepped(problem, method or SVI(), seed)
@@ -71,7 +86,8 @@ def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, met
             return ClassifierBelief(
                 tuple(SparseBelief(belief.prior, 0.0, own, belief.points, device=data.device) for own in sums)
             )
-    return finished(belief, exact, search, refit_noise=not belief.fitc)
+    room = 0 if given is not None else min(2 * model._count(), MAX_BASIS) - len(belief.points)
+    return finished(replace(belief, room=room), exact, search)
 
 
 @fits(SVI, SparseGP)

@@ -17,6 +17,7 @@ from dubio.inference.gp.search import KernelSearch, Objective, Search
 from dubio.inference.minimising import Minimum, minimise
 from dubio.models.gp.process import Process
 
+_DESCRIPTION = "fitting the Gaussian process"
 _SMALL = 300  # rows, on which several climbs cost little
 
 
@@ -43,10 +44,11 @@ def sample_of(rows: Rows, count: int, seed: int) -> Rows:
 
 def climb(search: Search, objective: Objective, start: np.ndarray, tolerance: float) -> Minimum:
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slope = objective(point)
-        return -value, -slope
+        value, slope = objective(point * search.strides)
+        return -value, -slope * search.strides
 
-    return minimise(loss, start, search.bounds, tolerance=tolerance, description="fitting the Gaussian process")
+    best = minimise(loss, start / search.strides, search.bounds, tolerance=tolerance, description=_DESCRIPTION)
+    return best._replace(point=best.point * search.strides)
 
 
 def _screened(objective: Objective, starts: Sequence[np.ndarray]) -> list[np.ndarray]:

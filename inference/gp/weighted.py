@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dubio.core.errors import InputError
+from dubio.core.errors import InputError, warn
 from dubio.core.progress import progress
 from dubio.core.randomness import normal
 from dubio.core.records import Record
@@ -23,6 +23,7 @@ from dubio.inference.gp.moments import block_rows, jittered_cholesky, whitened
 from dubio.inference.gp.spectra import Features, combine, prior_paths
 
 _JITTERS = (1e-10, 1e-8, 1e-6)  # of the prior variance at each inducing point
+_CANDIDATES = 2048  # new rows that may become inducing points
 LEAST = 1e-10  # of the prior variance: sums weighted by the inverse of a smaller noise would have no digits left
 
 
@@ -125,10 +126,42 @@ class WeightedBelief(GaussianBelief):
 
 @dataclass(frozen=True, eq=False)
 class SparseBelief(WeightedBelief, kind="sparse_process_belief"):
-    """The weights are the whitened values at `points`. With `fitc`, the variance that they miss counts as noise."""
+    """The weights are the whitened values at `points`. With `fitc`, the variance that they miss counts as noise.
+
+    There is `room` for that many more points, where later rows need them.
+    """
 
     points: Tensor
     fitc: bool = False
+    room: int = 0
+
+    def condition(self, x: Tensor, y: Tensor, noise: Tensor | None = None) -> Self:
+        step = 1 + len(x) // _CANDIDATES
+        added, uncovered = self._needed(
+            x[::step].to(self.device), self.noise if noise is None else noise[::step].to(self.device)
+        )
+        if not self.fitc and uncovered > 2 and len(x) * uncovered > 0.1 * self.sums.rows:
+            warn("do not trust this SparseGP: the new rows lie beyond its inducing points; fit again on all rows")
+        # Earlier rows are known only through the earlier points, so they say nothing of the added weights.
+        pad, more = torch.nn.functional.pad, len(added)
+        sums = replace(self.sums, outer=pad(self.sums.outer, (0, more, 0, more)), inner=pad(self.sums.inner, (0, more)))
+        grown = replace(self, sums=sums, points=torch.cat([self.points, added]), room=self.room - more)
+        return grown.seeing(Rows(x, y[:, 0], noise))
+
+    @torch.no_grad()
+    def _needed(self, x: Tensor, noise: Tensor | float) -> tuple[Tensor, float]:
+        """The rows to add as points, worst covered first; and the variance then still missed, on average in noises."""
+        variance, size, chosen = self.moments.variance(x), len(self.points), []
+        basis = torch.cat([self._basis(x), x.new_zeros(min(self.room, len(x)), len(x))])
+        missed, scale = variance - basis.square().sum(0), noise + 1e-6 * variance
+        for row in range(size, len(basis)):
+            if not missed[worst := int((missed / scale).argmax())] > 0.01 * scale[worst]:
+                break
+            left = self.moments.covariance(x[worst, None], x)[0] - basis[:row, worst] @ basis[:row]
+            basis[row] = left / missed[worst].sqrt()
+            missed = missed - basis[row].square()
+            chosen.append(worst)
+        return x[chosen].cpu(), float((missed / scale).mean())
 
     def _landmarks(self) -> Tensor:
         return self.points

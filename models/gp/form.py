@@ -110,6 +110,7 @@ def _leaf(node: Node, values: Tensor, a: Tensor, b: Tensor | None) -> Tensor:
 
 def _distances(a: Tensor, b: Tensor) -> Tensor:
     """From differences rather than products: those lose digits, and depend on what else is in the batch."""
-    if a.is_cuda:  # where cdist starts a block of threads for each entry
+    # On a GPU cdist starts a block of threads for each entry, which pays only for many columns.
+    if a.is_cuda and a.shape[-1] <= 16:
         return (a[..., None, :] - b[..., None, :, :]).square().sum(-1).clamp_min(1e-300).sqrt()
     return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")

@@ -53,7 +53,7 @@ def add_weak_priors(kernel: Any, sds: dict[str, float]) -> None:
         for name, sd in sds.items():
             raw = part._parameters.get(f"raw_{name}")
             if raw is not None and raw.requires_grad and not any(name in prior for prior in part._priors):
-                _log_normal(part, name, getattr(part, name).detach(), sd)
+                _log_normal(part, name, _logarithm(name, part).detach(), sd)
 
 
 def _parameter(name: str, owner: Any) -> Tensor:

@@ -65,7 +65,7 @@ class _Reader:
             return self.values(lambda: power * getattr(kernel, name).log(), count)
 
         def dot(first: tuple[int, ...] = ()) -> int:
-            zeros = self.values(lambda: 0 * next(kernel.parameters()).detach().reshape(-1)[:1], width)
+            zeros = self.values(lambda: next(kernel.parameters()).new_zeros(1), width)
             return self.node(form.DOT, columns=columns, first=first or zeros, second=zeros)
 
         if kernel.batch_shape or "forward" in vars(kernel):

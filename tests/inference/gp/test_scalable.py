@@ -43,6 +43,7 @@ def test_keeping_every_row_is_exact(model):
 
 
 @each_approximation
+@pytest.mark.filterwarnings("ignore:.*beyond its inducing points")
 def test_the_sparse_posterior_and_evidence_are_the_dense_formulas(approximation):
     z = X[:9]
     posterior = dubio.fit(SparseGP(inducing=z, approximation=approximation, **KNOWN), X[:40], Y[:40]).condition(
@@ -121,6 +122,30 @@ def test_targets_with_different_rows_report_their_own_inducing_points():
         "inducing"
     ]
     assert points.isnan().any(2).sum(1).tolist() == [0, 10]
+
+
+def test_rows_beyond_the_inducing_points_become_points_or_warn():
+    rng, x = np.random.default_rng(0), np.linspace(0, 10, 1000)
+    y, grid = np.sin(x) + 0.05 * rng.normal(size=1000), np.linspace(0.1, 9.9, 30)
+    found = dubio.fit(SparseGP(inducing=20), x[:500], y[:500]).condition(x[500:], y[500:]).predict(grid)
+    assert (abs(found.mean.numpy() - np.sin(grid)) < 4 * found.epistemic_variance.sqrt().numpy()).all()
+    assert found.epistemic_variance.max() < 0.05**2
+    with pytest.warns(dubio.ConvergenceWarning, match="beyond its inducing points"):
+        dubio.fit(SparseGP(inducing=x[:500:25]), x[:500], y[:500]).condition(x[500:], y[500:])
+    grown = dubio.fit(SparseGP(**KNOWN), X[:20], Y[:20]).condition(X[20:23], Y[20:23])
+    check_close(grown.predict(POINTS).mean, dense_posterior(FORMULA, X[:23], Y[:23], 0.05, POINTS)[0], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "model", [SparseGP(inducing=128, placement="clustered"), RandomFeatureGP(features=512)], ids=lambda m: m.kind
+)
+def test_detail_that_a_thin_sample_takes_for_noise_is_found(model):
+    rng, grid = np.random.default_rng(0), np.linspace(0, 10, 400)
+    x = rng.uniform(0, 10, 5000)
+    posterior = dubio.fit(model, x, np.sin(x) + 0.3 * np.sin(25 * x) + 0.5 * rng.normal(size=5000))
+    assert (
+        np.std(posterior.predict(grid).mean.numpy() - np.sin(grid) - 0.3 * np.sin(25 * grid)) < 0.21 / 2
+    )  # 0.21 misses it
 
 
 def test_too_many_rows_for_an_exact_process_are_refused_naming_the_sparse_one():
