@@ -12,7 +12,7 @@ from dubio.agents.optimization.goals import Goals
 from dubio.core.errors import InputError
 from dubio.core.protocols import Method, Model
 from dubio.experiments.tables import ReadOptions
-from dubio.experiments.tables.fitting import _named
+from dubio.experiments.tables.fitting import named_settings
 
 _LIMIT = re.compile(r"\s*(?P<name>.*\S)\s*(?P<sign>[<>])=?\s*(?P<value>[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)\s*")
 
@@ -51,7 +51,7 @@ class Request:
         goals = Goals.of(arguments["maximize"], arguments["minimize"], _limits(arguments["limit"] or ()))
         choices = {name: arguments[name] for name in ("seed", "repeats", "random_every")}
         for name, family in (("model", Model), ("method", Method), ("acquisition", Acquisition)):
-            choices[name] = _named(arguments[name], family, f"--{name}")
+            choices[name] = named_settings(arguments[name], family, f"--{name}")
         plain = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
         return cls(goals=goals, reading=ReadOptions.among(arguments), choices=choices, **plain)
 

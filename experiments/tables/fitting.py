@@ -52,9 +52,9 @@ class FitRequest:
 def fit_table(request: FitRequest) -> str:
     """Fit, check and save; returns the held-out scores as CSV."""
     _require_writable(request)
-    model = _named(request.model, Model, "--model")
-    method = _named(request.method, Method, "--method")
-    recalibration = _named(request.calibrate, Recalibration, "--calibrate")
+    model = named_settings(request.model, Model, "--model")
+    method = named_settings(request.method, Method, "--method")
+    recalibration = named_settings(request.calibrate, Recalibration, "--calibrate")
     inputs, target, left_out, notes = training_table(
         request.data, request.target, request.ignore, request.skip_incomplete, request.options
     )
@@ -123,7 +123,7 @@ def _require_writable(request: FitRequest) -> None:
         taken[path.resolve()] = "the model"
 
 
-def _named(text: str | None, family: Any, option: str) -> Any:
+def named_settings(text: str | None, family: Any, option: str) -> Any:
     if text is None:
         return None
     try:

@@ -50,6 +50,9 @@ class ProcessBelief(Fingerprinted, Belief):
     def _in_chunks(
         self, x: Tensor, width: int, each: Callable[[Tensor], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Tensor]:
+        if len(x) <= block_rows(width):  # inner loops make many small calls, for which even a hidden bar is costly
+            mean, variance = each(x.to(self.device))
+            return mean.cpu(), variance.clamp_min(0).cpu()
         means, variances = [], []
         with progress("predicting", len(x), "row") as bar:
             for rows in x.split(block_rows(width)):
