@@ -37,7 +37,7 @@ METHODS = {
     "NUTS, 8 units": (SMALL, inference.NUTS(chains=2, warmup=200, draws=200, max_tree_depth=7)),
     "MALA, 8 units": (SMALL, inference.MALA(chains=2, warmup=1000, draws=1000)),
 }
-METHOD_SETS, METHOD_SPLITS = ("concrete", "energy", "wine-quality-red", "yacht"), 3
+METHOD_SETS, METHOD_SPLITS = ("concrete", "energy", "wine-quality-red", "yacht"), 2
 
 
 def measure(folder: Path, name: str, split: int, model: object, method: object, repeats: bool = True) -> dict:
