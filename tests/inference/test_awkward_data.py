@@ -139,7 +139,7 @@ def test_columns_match_by_name_and_the_data_are_copied():
     [
         (
             lambda: dubio.fit(models.NeuralNetwork(), X, Y, inference.Exact()),
-            "Exact cannot fit NeuralNetwork; use Ensemble",
+            "Exact cannot fit NeuralNetwork; use .*Ensemble",
         ),
         (lambda: dubio.fit(models.GaussianProcess, X, Y), r"call it: GaussianProcess\(\)"),
         (lambda: dubio.fit(print, X, Y), "models.PyroProgram"),
