@@ -27,7 +27,8 @@ class _Estimator(BaseEstimator):
         model = default_model(classifies=classifies) if self.model is None else self.model
         method = method_for(model, self.method)
         if model._classifies != classifies:
-            raise InputError(f"{model} needs dubio.estimators.{'Regressor' if classifies else 'Classifier'}")
+            other = f"dubio.estimators.{'Regressor' if classifies else 'Classifier'}"
+            raise InputError(f"{model} needs {other}" + ", or another task=" * hasattr(model, "task"))
         self.posterior_ = fit(model, X, y, method, self.seed)
         return self
 

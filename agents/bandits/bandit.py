@@ -17,7 +17,7 @@ from dubio.agents.bandits.beliefs import (
 )
 from dubio.agents.optimization.acquisitions import BanditPolicy, Thompson
 from dubio.core import storage
-from dubio.core.arrays import as_rows, as_tensor, require_finite
+from dubio.core.arrays import as_rows, as_tensor, by_name, column_names, is_series, require_finite
 from dubio.core.errors import InputError, counted, nearest
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import numpy_stream
@@ -79,6 +79,7 @@ class Bandit(Record, kind="bandit_agent"):
         self._options["covariance"] = None if covariance is None else as_rows(covariance, "covariance")
         self._pulls: list[tuple[int, float, Context]] = []
         self._width: int | None = None
+        self._names: tuple[str, ...] | None = None
         self._waiting = np.zeros(count, int)
 
     def _prior(self, noise_sd: Any, covariance: Any, model: Model | None, method: Any, seed: int) -> ArmBeliefs:
@@ -140,12 +141,14 @@ class Bandit(Record, kind="bandit_agent"):
     def _state(self) -> dict[str, Any]:
         pulls = np.array([[arm, reward, *(() if row is None else row)] for arm, reward, row in self._pulls])
         progress = {"pulls": pulls, "waiting": self._waiting, "generator": self._rng.bit_generator.state}
-        return self._options | {"arms": self._arms, "policy": self._policy} | progress
+        return self._options | {"arms": self._arms, "policy": self._policy, "names": self._names} | progress
 
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> "Bandit":
         pulls, waiting, generator = (state.pop(name) for name in ("pulls", "waiting", "generator"))
+        names = state.pop("names", None)
         bandit = cls(**state)
+        bandit._names = names
         for arm, reward, *context in pulls.tolist():
             bandit.update(bandit._arms[int(arm)], reward, context or None)
         bandit._waiting, bandit._rng.bit_generator.state = waiting, generator
@@ -156,12 +159,15 @@ class Bandit(Record, kind="bandit_agent"):
             raise InputError("a bandit with a model needs a context at every call, and one without a model takes none")
         if context is None:
             return None
+        if is_series(context) and context.index.inferred_type == "string":
+            context = context.to_frame().T
+        context = by_name(context, self._names, "the context")
         row = as_tensor(context, "the context").squeeze()
         require_finite(row, "the context")
         if row.ndim > 1 or not row.numel() or self._width not in (None, row.numel()):
             wanted = counted(self._width, "number") if self._width else "numbers"
             raise InputError(f"the context must be one row of {wanted}, but its shape is {tuple(row.shape)}")
-        self._width = row.numel()
+        self._width, self._names = row.numel(), self._names or column_names(context)
         return row.reshape(-1).numpy()
 
     def __repr__(self) -> str:

@@ -129,7 +129,7 @@ class ModelBeliefs(ArmBeliefs):
         posterior, fitted = self._posteriors.get(arm, (None, 0))
         if self._model._classifies:
             self._beta.update(arm, reward, None)
-        if len(rows) >= max(self._least(len(context)), _GROWTH * fitted):
+        if len(rows) >= max(self._least(len(context)), 0 if self._flat(arm) else _GROWTH * fitted):
             x, y = torch.tensor(rows, dtype=torch.float64).split(len(context), 1)
             if not self._model._classifies or y.min() < y.max():
                 seed = derive(self._seed, arm, len(rows))
@@ -146,7 +146,12 @@ class ModelBeliefs(ArmBeliefs):
     def unexplored(self) -> np.ndarray:
         if self._model._classifies:
             return super().unexplored()
-        return np.array([arm for arm in range(len(self.counts)) if arm not in self._posteriors], int)
+        few = self.counts < math.sqrt(self.counts.sum())
+        return np.flatnonzero([a not in self._posteriors or (few[a] and self._flat(a)) for a in range(len(few))])
+
+    def _flat(self, arm: int) -> bool:
+        """Equal rewards are fitted as free of noise, which could rule the arm out for good."""
+        return all(row[-1] == self._rows[arm][0][-1] for row in self._rows[arm])
 
     def moments(self, context: Any) -> tuple[np.ndarray, np.ndarray]:
         mean, sd = self._beta.moments(None)

@@ -122,7 +122,8 @@ class Fitter:
     ) -> None:
         self._model, self._method, self._sign, self._seed = model, method, sign, seed
         # Built-in models fit the negated outcome when minimising, so that both directions give the same picks.
-        self._turn = 1.0 if isinstance(model, PyroProgram) else sign
+        # A program or a given mean speaks of the outcome as it is.
+        self._turn = 1.0 if isinstance(model, PyroProgram) or getattr(model, "mean", None) is not None else sign
         # Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster.
         self._extent = space._cube.to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
         self._warp, self._tuned = warp, len(space.factors) + 3 if widen else 0

@@ -43,8 +43,8 @@ class Runs:
                 self.pending.remove(setting)
             else:
                 inexact.append(row)
-        # A step away is another setting, however fine the steps are.
-        tolerances = torch.where(self.space._continuous & (self.space._listed is None), _SAME_RUN, 1e-9)
+        # A coarse step away is another setting, not the lab's rounding.
+        tolerances = torch.where(self.space._fine & (self.space._listed is None), _SAME_RUN, 1e-9)
         for row in inexact:
             if self.pending:
                 offsets = (self.space._points(self.pending) - self.space._points([settings[row]])).abs() / tolerances

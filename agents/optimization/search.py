@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dubio.agents.optimization.factors import Real
-from dubio.agents.optimization.spaces import Setting, Space
+from dubio.agents.optimization.spaces import Pool, Setting, Space
 from dubio.core.errors import SpaceExhausted
 from dubio.core.randomness import derive, normal, torch_stream
 
@@ -36,6 +36,8 @@ class Search:
         if space._listed is not None:
             offered = space._untried([*self.tried, *self.pending])
             order, values = self._order(score, space._listed_points[offered])
+            if self.pending and not isinstance(space, Pool):
+                order = order[(self._clearance(space._listed_points[offered])[order] <= 1).byte().argsort(stable=True)]
             return space._listed[offered[order[0]]], float(values[order[0]])
         far = self._ranked(score, space._spread(_SPREAD + len(self.pending), derive(seed, "spread")))
         near = self._ranked(score, space._nearest(_around(leaders, seed)))
@@ -84,7 +86,7 @@ class Search:
         clearance = points.new_full([len(points)], torch.inf)
         for taken, least in ((self.tried, _FROM_TRIED), (self.pending, _FROM_PENDING)):
             if taken:
-                unit = torch.where(self.space._continuous, least, 1e-13)
+                unit = torch.where(self.space._fine if least == _FROM_PENDING else self.space._continuous, least, 1e-13)
                 distances = torch.cdist(points / unit, self.space._points(taken) / unit, p=torch.inf)
                 clearance = clearance.minimum(distances.amin(1))
         return clearance

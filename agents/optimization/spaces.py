@@ -80,6 +80,11 @@ class Space(Record, kind="space"):
     def _continuous(self) -> Tensor:
         return torch.tensor([factor._count() == math.inf for factor in self._owners])
 
+    @cached_property
+    def _fine(self) -> Tensor:
+        """Which features are continuous, or have steps under a fiftieth of their range."""
+        return torch.tensor([isinstance(f, Real) and f._count() > 51 for f in self._owners])
+
     def _read(self, table: Any) -> list[Setting]:
         if (names := column_names(table)) is None:
             raise InputError(

@@ -21,6 +21,7 @@ _BLANKS = {"na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"}
 _BOOLEANS = {"true": True, "false": False}
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.IGNORECASE)
 _DECORATED_NUMBER = re.compile(r"[^\w]{0,3}\d([\d.,:' ]*\d)?(e[-+]?\d+)?(?!-\w)(?P<unit>\D{0,8})", re.IGNORECASE)
+_CURRENCY = re.compile(r"^([A-Z]{1,2}\$|USD|EUR|GBP|CHF|INR|JPY|CNY|CAD|AUD|Rs\.?|kr\.?) ?(?=\d)")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _TIME = r"(?P<time>,?[t ]\d\d?:\d\d.*)?"
 _TWO_WAY_DATE = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2(\d{{4}}|\d\d){_TIME}", re.IGNORECASE)
@@ -108,6 +109,7 @@ def _looks_like(value: Any) -> str:
         return "boolean"
     if _PLAIN_DATE.fullmatch(text) or _TWO_WAY_DATE.fullmatch(text):
         return "date"
+    text = _CURRENCY.sub("", text)
     if match := _DECORATED_NUMBER.fullmatch(text):
         return f"#{match['unit']}" if match["unit"][:1].isalpha() else "number"
     return "text"
@@ -144,6 +146,8 @@ class _Column:
             return "number"
         # "12kg" and "15kg" are measurements, but "1a" and "1b" are labels.
         one_unit = len({look for look in looks if look[0] == "#"}) == 1
+        # So are "900g" and "1.2kg": labels have no decimals.
+        one_unit |= any(re.fullmatch(r"\d+[.,]\d+[^\W\d]+", _plain(str(value))) for value in self.values)
         looks = ["number" if one_unit and look[0] == "#" else look for look in looks]
         kinds: tuple[Kind, ...] = ("number", "date", "boolean")
         return next((kind for kind in kinds if 2 * looks.count(kind) >= len(looks)), "text")
@@ -209,4 +213,8 @@ class _Column:
             moment = spelled.to_timestamp() if isinstance(spelled, pd.Period) else pd.Timestamp(spelled)
         except (ValueError, OverflowError):
             raise self._refuse(value, "is not a date such as 2024-01-31", "blank", "text") from None
+        if isinstance(value, str) and str(moment.year) not in value and moment.year > date.today().year + 10:
+            raise self._refuse(
+                value, f"could be in {moment.year - 100} or {moment.year}, so it needs a four-digit year"
+            )
         return moment if moment.tzinfo is None else moment.tz_convert(None)

@@ -1,6 +1,7 @@
 """How a table's text, boolean and date columns become the numbers that a model sees."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -65,6 +66,7 @@ class Column(Record, kind="column"):
         if label in self.categories:
             return self.categories.index(label)
         close = [position for position, known in enumerate(self.categories) if loosely(known) == loosely(label)]
+        close = [at for at in close if re.findall(r"\d+", self.categories[at]) == re.findall(r"\d+", label)]
         if len(close) == 1:
             return close[0]
         raise InputError(

@@ -56,8 +56,9 @@ def read_campaign(request: Request, say: Say) -> Campaign:
             raise InputError(f"{request.pool} has a column {absent[0]!r} that {path} lacks; {advice}")
         settings = _settings(cells, request, {name: kind_of(pool[name]) for name in names})
         _note_strangers(settings, pool, request, say)
-        # Earlier runs need not be in the pool, so they join it, as settings that are already taken.
+        # Earlier runs need not be in the pool, so the model must know their values, but they are not on offer.
         space = Pool(_as_offered(pd.concat([pool[names], settings])))
+        space._listed = space._listed[: len(pool[names].drop_duplicates())]
         pool = pool.assign(**_as_offered(pd.concat([pool[names], settings]))[: len(pool)])
     else:
         settings = _drafted_settings(cells, request, results.notna().any(axis=1), say)
@@ -81,12 +82,13 @@ def _outcomes(cells: pd.DataFrame, request: Request, say: Say) -> tuple[pd.DataF
                     f"{place(path, row, cells.columns[position])}: {cell!r} is no status; {nearest(word, _WORDS)}"
                 )
             statuses[row] = _STATUSES[word]
-    for position in find_columns(goals.outcomes, list(cells.columns)).values():
+    for outcome, position in find_columns(goals.outcomes, list(cells.columns)).items():
         # People also write the status where the number would be.
         column = cells.iloc[:, position].astype(object)
         words = column.map(lambda cell: _STATUSES.get(loosely(str(cell)))).astype(object)
         words = words.where(words != "done")
-        statuses = statuses.where(statuses.notna(), words)
+        if outcome in goals.signs:
+            statuses = statuses.mask(statuses.isna() | ((words == "failed") & (statuses != "cancelled")), words)
         cells.isetitem(position, column.mask(words.notna()))
     kept = statuses != "cancelled"
     results, statuses = _typed(cells[kept], path, request, dict.fromkeys(goals.outcomes, "number")), statuses[kept]

@@ -23,6 +23,7 @@ from dubio.experiments.tables.held_out import folds_of, hold_out
 from dubio.experiments.tables.inputs import training_table
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.writing import to_csv
+from dubio.inference.auto.stacking import without_copies
 from dubio.inference.calibration import calibrate
 from dubio.inference.calibration.calibrating import MIN_ROWS, recalibration_for
 from dubio.inference.calibration.protocols import Recalibration
@@ -66,9 +67,12 @@ def fit_table(request: FitRequest) -> str:
     recalibration = recalibration and recalibration_for(recalibration, model._classifies)
     if recalibration and len(target) < 10 * MIN_ROWS + 10:
         raise InputError(f"--calibrate takes at least {10 * MIN_ROWS + 10} rows, but there are {len(target)}")
+    x, y, layout = laid_out(model, inputs, target)
+    if (isinstance(model, Auto) or recalibration) and (copies := len(y) - len(kept := without_copies(x, y))):
+        notes.append(f"left out {counted(copies, 'row')} that only repeat others")
+        x, y, inputs, left_out = x[kept], y[kept], inputs.iloc[kept.numpy()], left_out + copies
     for text in notes:
         note(text)
-    x, y, layout = laid_out(model, inputs, target)
 
     def fit(x: Tensor, y: Tensor) -> Posterior:
         if not recalibration:

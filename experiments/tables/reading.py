@@ -120,7 +120,8 @@ def _parquet(path: Path, needed: Sequence[str]) -> pd.DataFrame:
             table = pd.read_parquet(file)
     except ValueError as error:
         raise InputError(f"it is damaged or is not a Parquet file ({error})") from None
-    table = table.reset_index(drop=not any(table.index.names))
+    levels = [name for name in table.index.names if name and name not in table.columns]
+    table = table.reset_index(levels) if levels else table
     names = [tidy(str(name)) for name in table.columns]
     if absent := _absent(needed, names):
         raise _lacking(absent, names)
@@ -183,7 +184,8 @@ def _below(grid: Grid, header: int, names: list[str]) -> pd.DataFrame:
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="row", dtype=int), names, dtype=object)
     table = table.loc[:, (table.columns != "") | table.notna().any().to_numpy()]
     first = table.iloc[:, 0].map(lambda cell: loosely(str(cell)))
-    if len(table) > 1 and first.iloc[-1] in _TOTALS and not first.iloc[:-1].isin(_TOTALS).any():
-        note(f"left out row {table.index[-1]}, which is a row of totals")
-        return table.iloc[:-1]
+    totals = table.index[first.isin(_TOTALS)]
+    if len(table) > 1 and len(totals) == 1 and table.loc[totals[0] + 1 :].iloc[:, 1:].isna().all(axis=None):
+        note(f"left out row {totals[0]}, which is a row of totals")
+        return table.drop(totals)
     return table

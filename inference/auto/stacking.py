@@ -35,10 +35,10 @@ class Stacking(Method, kind="stacking"):
     def _fit(self, model: Auto, data: Data, seed: int, start: Belief | None) -> Belief:
         def at(effort: int) -> tuple[Belief, list[bool]]:
             if model._classifies:
-                return _classifier(Plan(data.x, effort, seed), data.y, _without_copies(data.x, data.y))
+                return _classifier(Plan(data.x, effort, seed), data.y, without_copies(data.x, data.y))
             found = []
             for position, y in enumerate(data.y.split(1, 1)):
-                rows = _without_copies(data.x, y)
+                rows = without_copies(data.x, y)
                 found.append(_stack(Plan(data.x[rows], effort, derive(seed, position)), y[rows]))
             return StackedBelief(tuple(stack for stack, _ in found)), [useless for _, useless in found]
 
@@ -62,13 +62,16 @@ class Stacking(Method, kind="stacking"):
         return belief
 
 
-def _without_copies(x: Tensor, y: Tensor) -> Tensor:
+def without_copies(x: Tensor, y: Tensor) -> Tensor:
     """The rows to use. A held-out row whose copy was trained on would reward memorising.
 
     Rows with equal inputs are copies only if their targets mostly agree; replicates, whose targets vary, all stay.
     """
     found = np.unique(x.numpy(), axis=0, return_index=True, return_inverse=True, return_counts=True)
     firsts, group, sizes = (torch.from_numpy(part).reshape(-1) for part in found[1:])
+    # Where a few settings recur many times, new rows will repeat them too, so memorising is right.
+    if len(x) >= 5 * len(sizes) and 2 * max(len(column.unique()) for column in x.T) <= len(sizes):
+        return torch.arange(len(x))
     position, first = torch.arange(len(x)), firsts[group]
     unanimous = torch.zeros_like(sizes).scatter_add(0, group, (y != y[first])[:, 0].long()) == 0
     # Where targets often agree by chance, groups must disagree ten times more rarely than that would have them.

@@ -61,21 +61,16 @@ def _only_part(posterior: Posterior) -> tuple[Any, Any]:
     return parts[0]
 
 
-def _joint(posterior: Posterior, rows: Tensor) -> tuple[Tensor, Tensor]:
-    belief, scaling = _only_part(posterior)
+def joint(posterior: Posterior, x: Any) -> Gaussian:
+    """The joint law of the noise-free function at the rows of `x`, for a Gaussian process or an exact linear fit."""
+    (belief, scaling), rows = _only_part(posterior), posterior._layout.rows(x)
     require_affordable(len(rows))
     with torch.no_grad():
         mean, covariance = belief.joint(scaling.x.to_model(rows))
-    return scaling.y.to_user(mean), (covariance + covariance.T) / 2 * scaling.y.scale**2
-
-
-def joint(posterior: Posterior, x: Any) -> Gaussian:
-    """The joint law of the noise-free function at the rows of `x`, for a Gaussian process or an exact linear fit."""
-    _only_part(posterior)
-    mean, covariance = _joint(posterior, posterior._layout.rows(x))
     # What is left of a prior variance near the data can be rounding alone, of either sign.
     values, vectors = torch.linalg.eigh(covariance)
-    return Gaussian._of(mean.numpy(), (vectors * values.clamp_min(0).sqrt()).numpy())
+    root = vectors * values.clamp_min(0).sqrt() * scaling.y.scale
+    return Gaussian._of(scaling.y.to_user(mean).numpy(), root.numpy())
 
 
 class ExactDraws:

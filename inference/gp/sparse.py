@@ -61,9 +61,9 @@ def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, met
         def placed_for(point: bytes) -> tuple[Tensor, Tensor]:
             search.move(np.frombuffer(point))
             lengths, x = _lengths(search, rows.x), exact.x if complete else rows.x
-            return placed(
-                x, model._count(), model.placement != "random", seed, lengths
-            ) if given is None else given, lengths
+            if given is not None:
+                return given, lengths
+            return placed(x, model._count(), model.placement != "random", seed, lengths), lengths
 
         def unseen(point: np.ndarray) -> SparseBelief:
             points = placed_for(point.tobytes())[0]

@@ -61,13 +61,10 @@ def tuned(search: Search, blocks: Sequence[Rows], seed: int, earlier: Belief | N
     starts, rows = search.starts(blocks[0], numpy_stream(seed, "starts")), sum(len(block.x) for block in blocks)
     if not len(own := starts[0]):
         return own
-    objective, resumed = (
-        search.objective(blocks),
-        search.resumed(earlier) if isinstance(earlier, ProcessBelief) else None,
-    )
-    climbs = (
-        search.model.restarts or (1 if rows > _SMALL else 2 if resumed is not None else 3) + 2 * search.has_many_modes
-    )
+    objective = search.objective(blocks)
+    resumed = search.resumed(earlier) if isinstance(earlier, ProcessBelief) else None
+    usual = 1 if rows > _SMALL else 3 if resumed is None else 2
+    climbs = search.model.restarts or usual + 2 * search.has_many_modes
     if resumed is not None:
         starts.append(resumed)
     elif rows > 2 * _SMALL and not search.has_many_modes:

@@ -2,6 +2,7 @@ import itertools
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -126,3 +127,26 @@ def test_a_saved_bandit_resumes_exactly(arms, tmp_path):
     opened = dubio.load(tmp_path / "bandit")
     assert opened.summary(context).equals(bandit.summary(context))
     assert [opened.choose(context) for _ in range(20)] == [bandit.choose(context) for _ in range(20)]
+
+
+def test_an_arm_that_starts_with_equal_rewards_is_tried_again():
+    bandit, rng = (
+        Bandit(2, rewards="bernoulli", model=models.LinearRegression(), policy=agents.UCB()),
+        np.random.default_rng(0),
+    )
+    for step in range(8):
+        bandit.update(0, 0, [rng.normal()])
+        bandit.update(1, step % 2, [rng.normal()])
+    chosen = []
+    for _ in range(120):
+        chosen.append(arm := bandit.choose(context := [rng.normal()]))
+        bandit.update(arm, float(rng.random() < (0.9, 0.3)[arm]), context)
+    assert 0 in chosen
+
+
+def test_a_named_context_is_matched_by_name():
+    bandit, rng = Bandit(2, model=models.LinearRegression()), np.random.default_rng(0)
+    for step in range(20):
+        context = pd.Series({"age": rng.uniform(20, 80), "dose": rng.random()})
+        bandit.update(step % 2, context.age + rng.normal(), context)
+    pd.testing.assert_frame_equal(bandit.summary(context), bandit.summary(context[::-1]))

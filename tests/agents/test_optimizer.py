@@ -210,8 +210,8 @@ def test_runs_under_way_are_avoided_until_they_are_cancelled():
     assert optimizer.ask().x.tolist() == [1]
 
 
-def test_a_neighbouring_step_does_not_clear_a_pending_run():
-    optimizer = Optimizer(Space({"x": Integer(0, 1000), "z": Real(0, 1)}), maximize="y")
+def test_a_neighbouring_coarse_step_does_not_clear_a_pending_run():
+    optimizer = Optimizer(Space({"x": Integer(0, 40), "z": Real(0, 1)}), maximize="y")
     batch = optimizer.ask()
     optimizer.tell(batch.assign(x=batch.x + 1, y=1))
     assert len(optimizer.pending) == 1
@@ -291,3 +291,20 @@ def test_minimize_takes_keywords_or_a_dictionary_and_keeps_failures():
         agents.minimize(lambda x, k: [x, k], space, 3)
     with pytest.raises(dubio.InputError, match="keywords x, k"):
         agents.minimize(lambda a, b: a, space, 3)
+
+
+def test_a_given_prior_mean_keeps_its_sign_when_minimising():
+    model = models.GaussianProcess(mean=50.0, kernel=models.kernels.Matern(lengthscale=0.05, variance=1.0))
+    optimizer = Optimizer(Space({"x": Real(0, 1)}), minimize="y", model=model)
+    optimizer.tell(pd.DataFrame({"x": [0, 0.1, 0.2], "y": [49, 51, 50.5]}))
+    check_close(optimizer.predict(pd.DataFrame({"x": [1.0]})).y_mean, [50], 1e-6)
+
+
+def test_fine_steps_are_rounded_by_the_lab_and_spaced_like_continuous_ones():
+    optimizer = Optimizer(Space({"n": Integer(100, 3000), "x": Real(0, 1)}), maximize="y")
+    batch = optimizer.ask(3)
+    optimizer.tell(batch.assign(n=batch.n.round(-1), y=1.0))
+    assert optimizer.pending.empty
+    optimizer, temp = Optimizer(Space({"t": Real(20, 100, step=0.01)}), maximize="y"), np.linspace(20, 97, 12)
+    optimizer.tell(pd.DataFrame({"t": temp, "y": -((temp - 69) ** 2)}))
+    assert np.diff(np.sort(optimizer.ask(4).t)).min() >= 0.8

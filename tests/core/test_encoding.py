@@ -130,3 +130,9 @@ def test_each_of_two_count_targets_gets_its_own_predictions():
     predictive = dubio.fit(models.PyroProgram(counts), np.zeros(40), y, inference.MAP()).predict([0.0])
     check_close(predictive.mean, [[2, 30]], atol=0.05)
     check_close(predictive.quantile(0.5), [[2, 30]])
+
+
+def test_a_number_is_not_taken_for_a_band_with_the_same_digits():
+    posterior = dubio.fit(models.LinearRegression(), pd.DataFrame({"band": ["1-2", "3-5", "more"] * 2}), range(6))
+    with pytest.raises(dubio.InputError, match="12"):
+        posterior.predict(pd.DataFrame({"band": ["12"]}))

@@ -181,3 +181,11 @@ def test_a_config_compares_classifiers(run, tmp_path):
     scores = run("run iris.toml")[0].groupby("metric").value.mean()
     assert set(scores.index) == {"log_likelihood", "accuracy", "brier", "ece", "calibration"}
     assert scores.accuracy > 0.8
+
+
+def test_copies_of_rows_do_not_leak_into_the_calibration(run):
+    once, _ = run(f"{FIT} --calibrate conformal")
+    pd.concat([RUNS] * 3).to_csv("runs.csv", index=False)
+    thrice, err = run(f"{FIT} --calibrate conformal --report report.html")
+    assert "left out 400 rows that only repeat others" in err
+    assert (thrice.rmse, thrice.coverage) == (once.rmse, once.coverage)

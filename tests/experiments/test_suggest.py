@@ -169,3 +169,15 @@ def test_a_bad_space_file_says_how_to_write_it(tmp_path, text, message):
     (tmp_path / "space.toml").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_space(tmp_path / "space.toml")
+
+
+def test_only_an_objectives_cell_gives_a_status_and_its_failure_outranks_the_status_column(suggest):
+    runs = "x,y,imp,status\n1,1,0,\n2,failed,1,running\n3,2,1,\n4,3,1.5,\n7,9,skipped,\n"
+    notes = suggest("--maximize y --limit imp<=2", runs=runs)[1]
+    assert "1 failed" in notes
+    assert "cancelled" not in notes
+
+
+def test_an_earlier_run_outside_the_pool_is_never_on_offer(suggest):
+    files = {"runs": "x,y\n1,1.1\n2,2\n3,2.9\n4,4\n9,9.2\n", "pool": "x\n1\n2\n3\n4\n5\n6\n"}
+    assert suggest("--maximize y --pool pool.csv --repeats -n 6", **files)[0].x.max() == 6

@@ -153,3 +153,26 @@ def test_written_text_cannot_run_and_reads_back(read):
     assert [row[0] for row in rows] == ["'=name", "'=1+1", "'@SUM(A1)", "'+x", "'-", "a,b"]
     assert [row[1] for row in rows[1:4]] == ["-1.5", "", "0.1"]
     assert list(read(text, ["=name"])["=name"]) == labels
+
+
+def test_a_row_of_totals_is_left_out_though_a_footnote_follows(read):
+    table = read("store,area\na,1\nb,2\nTotal,3\n\nSource: head office\n", ["area"])
+    assert table["area"].dropna().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["25/03/55", "26/03/56"], "1955 or 2055"),
+        (["900g", "1.2kg", "750g"], "not a number"),
+        (["USD 12", "USD 15.5"], "not a number"),
+    ],
+)
+def test_what_would_silently_become_something_else_is_refused(read, values, message):
+    with pytest.raises(dubio.InputError, match=message):
+        read("a,b\n" + "".join(f"{value},1\n" for value in values), ["a", "b"])
+
+
+def test_a_parquet_index_that_is_also_a_column_is_read_once(tmp_path):
+    pd.DataFrame({"id": [5, 7], "y": [1.5, 2.5]}).set_index("id", drop=False).to_parquet(tmp_path / "t.parquet")
+    assert cells(read_table(tmp_path / "t.parquet", ["y"], ReadOptions())) == [[5, 1.5], [7, 2.5]]

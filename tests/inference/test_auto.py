@@ -95,9 +95,9 @@ def test_it_says_when_it_is_no_better_than_the_mean(shape):
 
 def test_copies_of_rows_count_once_and_replicates_all_count():
     x, y = double(X[:50]), double(X[:50, :1] ** 2)
-    assert stacking._without_copies(x.repeat(3, 1), y.repeat(3, 1)).tolist() == [*range(50)]
-    assert len(stacking._without_copies(x.repeat(3, 1), normal(torch_stream(0), 150, 1))) == 150
-    assert len(stacking._without_copies(x.repeat(2, 1), (normal(torch_stream(0), 100, 1) > 1).double())) == 100
+    assert stacking.without_copies(x.repeat(3, 1), y.repeat(3, 1)).tolist() == [*range(50)]
+    assert len(stacking.without_copies(x.repeat(3, 1), normal(torch_stream(0), 150, 1))) == 150
+    assert len(stacking.without_copies(x.repeat(2, 1), (normal(torch_stream(0), 100, 1) > 1).double())) == 100
 
 
 def test_whole_numbers_get_no_spikes_of_density():
@@ -164,3 +164,9 @@ def test_the_optimizer_and_the_planner_take_it():
     planner, env = agents.CrossEntropy(horizon=3, iterations=3), gymnasium.wrappers.TimeLimit(Corridor(), 5)
     run = agents.train(agents.MPC(model=QUICK, planner=planner, random_steps=40), env, steps=41)
     assert agents.evaluate(run.policy, env, 1).mean() > 8.5
+
+
+def test_a_target_that_recurring_categories_fix_is_learned():
+    products, prices = np.arange(240) % 24, np.random.default_rng(0).normal(0, 25, 24)
+    posterior = dubio.fit(Auto(effort=1), np.eye(24)[products], prices[products])
+    assert np.abs(posterior.predict(np.eye(24)).mean.numpy() - prices).max() < 1
