@@ -58,7 +58,7 @@ def read_campaign(request: Request, say: Say) -> Campaign:
         _note_strangers(settings, pool, request, say)
         # Earlier runs need not be in the pool, so the model must know their values, but they are not on offer.
         space = Pool(_as_offered(pd.concat([pool[names], settings])))
-        space._listed = space._listed[: len(pool[names].drop_duplicates())]
+        space._listed = (space._listed or [])[: len(pool[names].drop_duplicates())]
         pool = pool.assign(**_as_offered(pd.concat([pool[names], settings]))[: len(pool)])
     else:
         settings = _drafted_settings(cells, request, results.notna().any(axis=1), say)
