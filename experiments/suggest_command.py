@@ -1,12 +1,12 @@
 """The `dubio suggest` command."""
 
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from dubio.experiments.printing import print_table
 from dubio.experiments.tables import options as reading
 
 
@@ -60,6 +60,4 @@ def suggest(
     from dubio.experiments.suggesting.request import Request
     from dubio.experiments.suggesting.suggestion import suggest_runs
 
-    # As bytes, because a redirected stream's own encoding may lack the user's letters.
-    sys.stdout.buffer.write(suggest_runs(Request.among(arguments)).encode())
-    sys.stdout.flush()
+    print_table(suggest_runs(Request.among(arguments)))

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from dubio.core.errors import listing, warn
+from dubio.core.errors import listing
 from dubio.core.isolation import isolated
 from dubio.core.progress import note
 from dubio.core.protocols import Belief, Data, Method, Model
@@ -22,7 +22,7 @@ from dubio.inference.programs.sites import Sites, survey
 from dubio.inference.programs.target import Target, faithfully
 from dubio.inference.programs.threads import single_threaded_blas
 from dubio.inference.trace import Trace
-from dubio.inference.trust import chain_problems
+from dubio.inference.trust import chain_problems, warn_of
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,7 @@ class ProgramMethod(Method):
             result = faithfully(partial(self._run, program, sites, seed), self.compile)
         trace, target = Trace._of(result.sites, sites, result.statistics), result.target
         problems = [*result.problems, *(judge(trace) if result.chains is not None else [])]
-        if problems:
-            warn(f"do not trust this {type(self).__name__} fit: " + ". Also, ".join(problems) + ".")
+        warn_of(problems, self)
         compiling = surveyed + (target.compile_seconds if target else 0.0)
         seconds = {"compile": compiling, "run": time.perf_counter() - began - compiling}
         compiled = target is not None and target.compiled

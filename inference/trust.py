@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dubio.core.errors import listing
+from dubio.core.errors import listing, warn
 from dubio.inference.diagnostics import energy_fraction
 from dubio.inference.trace import Trace
 
@@ -11,6 +11,11 @@ _R_HAT = 1.01
 _EFFECTIVE_PER_CHAIN = 50  # each half chain then has about 25, the fewest for which R-hat means anything
 _ENERGY_FRACTION = 0.3
 _DEEP_SHARE = 0.25
+
+
+def warn_of(problems: list[str], method: object) -> None:
+    if problems:
+        warn(f"do not trust this {type(method).__name__} fit: " + ". Also, ".join(problems) + ".")
 
 
 def chain_problems(trace: Trace) -> list[str]:

@@ -1,11 +1,11 @@
 """The `dubio fit` and `dubio predict` commands."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from dubio.experiments.printing import print_table
 from dubio.experiments.tables import options as reading
 
 Data = Annotated[Path, typer.Argument(help="A CSV, TSV, Parquet or xlsx file.")]
@@ -56,7 +56,7 @@ def fit(
     request = FitRequest(
         data, target, out, model, method, seed, report, calibrate, folds, ignore or [], skip_incomplete, options
     )
-    _print(fit_table(request))
+    print_table(fit_table(request))
 
 
 def predict(
@@ -85,11 +85,4 @@ def predict(
     options = reading.ReadOptions.among(locals())
     from dubio.experiments.tables.predicting import predict_table
 
-    _print(predict_table(model, data, level, flag_outside, skip_incomplete, options))
-
-
-def _print(table: str) -> None:
-    # As bytes, because a redirected stream's own encoding may lack the user's letters.
-    sys.stdout.flush()
-    sys.stdout.buffer.write(table.encode())
-    sys.stdout.flush()
+    print_table(predict_table(model, data, level, flag_outside, skip_incomplete, options))

@@ -4,17 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-import torch
 
 from dubio.agents import learn_actively
 from dubio.agents.active.selection import Rule, rule_for
 from dubio.core.errors import InputError
 from dubio.core.protocols import Method, Model
-from dubio.core.randomness import torch_stream
 from dubio.core.settings import Count, Fraction
 from dubio.experiments import summaries
-from dubio.experiments.datasets import Dataset
-from dubio.experiments.tasks.base import Arm, Finished, Streams, Task
+from dubio.experiments.tasks.base import Arm, Finished, Streams
+from dubio.experiments.tasks.regression import SplitTask
 from dubio.inference.fitting import method_for
 
 _HEADINGS = {"accuracy": "accuracy", "rmse": "RMSE", "log_likelihood": "log likelihood"}
@@ -33,33 +31,24 @@ class ActiveArm(Arm):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActiveLearning(Task, kind="active_learning"):
+class ActiveLearning(SplitTask, kind="active_learning"):
     """`budget` labels in all: `initial` at random, and then `batch` at a time."""
 
-    data: Dataset
     budget: Count = 50
     initial: Count = 10
     batch: Count = 5
     test_fraction: Fraction = 0.3
 
     arm_type = ActiveArm
-    saved_as = "model"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 < self._test_rows() <= len(self.data.arrays[0]) - self.budget:
             raise InputError(f"{len(self.data.arrays[0])} rows are too few for this budget and test_fraction")
 
-    def _test_rows(self) -> int:
-        return round(self.test_fraction * len(self.data.arrays[0]))
-
-    def arrays(self) -> tuple[Any, ...]:
-        return self.data.arrays
-
     def run(self, arm: ActiveArm, streams: Streams) -> Finished:
         x, y = self.data.arrays
-        order = torch.randperm(len(x), generator=torch_stream(streams.task, "split"))
-        test, pool = order.tensor_split([self._test_rows()])
+        test, pool = self._order(streams).tensor_split([self._test_rows()])
         options: dict[str, Any] = {"batch": self.batch, "initial": self.initial, "rule": arm.rule, "method": arm.method}
         # Seeded by the task, so that all arms start from the same labels.
         run = learn_actively(

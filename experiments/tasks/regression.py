@@ -45,18 +45,13 @@ class ClassificationArm(Arm):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeldOutTask(Task, ABC):
+class SplitTask(Task, ABC):
+    """A task whose arms all hold out the same random rows."""
+
     data: Dataset
     test_fraction: Fraction = 0.2
 
     saved_as = "model"
-    _headings: ClassVar[dict[str, str]]
-    _diagram: ClassVar[tuple[str, str]]  # the labels of its axes
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 < self._test_rows() < len(self.data.arrays[0]):
-            raise InputError(f"a test_fraction of {self.test_fraction} leaves no rows to train on or to test on")
 
     def _test_rows(self) -> int:
         return round(self.test_fraction * len(self.data.arrays[0]))
@@ -66,6 +61,17 @@ class HeldOutTask(Task, ABC):
 
     def arrays(self) -> tuple[Any, ...]:
         return self.data.arrays
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOutTask(SplitTask, ABC):
+    _headings: ClassVar[dict[str, str]]
+    _diagram: ClassVar[tuple[str, str]]  # the labels of its axes
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self._test_rows() < len(self.data.arrays[0]):
+            raise InputError(f"a test_fraction of {self.test_fraction} leaves no rows to train on or to test on")
 
     def caption(self) -> str:
         return (

@@ -19,8 +19,8 @@ MIXTURE_SIZE = 1000  # predictions mix at most this many draws, evenly thinned
 _QUASI_DRAWS = 2048
 
 
-def thinned(count: int) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, MIXTURE_SIZE), dtype=torch.float64).round().long()
+def thinned(count: int, most: int = MIXTURE_SIZE) -> Tensor:
+    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,8 @@ class Problem:
         self, model: SparseGP, search: Search, start: np.ndarray, points: Tensor, lengths: Tensor, rows: Rows
     ) -> None:
         self.search, self.rows, self.split = search, rows, len(start)
-        self.likelihood: Likelihood = Regression(model.approximation == "fitc")
+        self._fitc = model.approximation == "fitc"
+        self.likelihood: Likelihood = Regression(self._fitc)
         if model._classifies:
             self.likelihood = Classification(int(rows.y.max()) + 1)
         self._origin, self._lengths = points.to(search.device), lengths.to(search.device)
@@ -83,10 +84,9 @@ class Problem:
 
     def frozen(self, point: np.ndarray) -> SparseBelief:
         """With no rows seen yet."""
-        self.at(point)
         prior, noise = self.search.frozen(point[: self.split])
-        fitc, points = getattr(self.search.model, "approximation", "") == "fitc", self.points.detach().cpu()
-        return SparseBelief(prior, noise, Sums.empty(len(points)), points, fitc, device=self.search.device)
+        points = self.points_at(point).cpu()
+        return SparseBelief(prior, noise, Sums.empty(len(points)), points, self._fitc, device=self.search.device)
 
 
 def climbed(problem: Problem) -> np.ndarray:

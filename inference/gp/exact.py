@@ -81,12 +81,8 @@ class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
         fit = (self.y - self._on_cpu.mean(self.x)) @ solution.cpu() + len(self.y) * math.log(2 * math.pi)
         return float(-0.5 * fit) - float(factor.diagonal().log().sum()), len(self.y)
 
-    def leave_one_out(self) -> tuple[Tensor, Tensor]:
-        """The mean `[N]` and variance `[N]`, noise included, of each row's target given all the others."""
-        return self.held_out(None)
-
-    def held_out(self, folds: list[Tensor] | None) -> tuple[Tensor, Tensor]:
-        """The same given the rows outside each row's fold."""
+    def held_out(self, folds: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """The mean `[N]` and variance `[N]`, noise included, of each target given the other rows or the other folds."""
         factor, solution, _ = self._solved
         inverse = torch.cholesky_inverse(factor)
         errors, variances = solution / inverse.diagonal(), 1 / inverse.diagonal()

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.errors import InputError, warn
+from dubio.core.errors import InputError
 from dubio.core.predictive import GaussianMixture
 from dubio.core.protocols import Belief, Data, Functions
 from dubio.core.randomness import balanced_choice, numpy_stream
 from dubio.core.scaling import Scaling
+from dubio.inference.beliefs.linear import thinned
 from dubio.inference.gp.exact import ExactBelief
 from dubio.inference.gp.fitting import kept_rows
 from dubio.inference.gp.priors import Prior
@@ -23,7 +24,7 @@ from dubio.inference.programs.target import CalledBack
 from dubio.inference.programs.threads import in_threads
 from dubio.inference.samplers.nuts import NUTS
 from dubio.inference.trace import Trace
-from dubio.inference.trust import chain_problems
+from dubio.inference.trust import chain_problems, warn_of
 from dubio.models import GaussianProcess
 
 _COMPONENTS = 100
@@ -32,7 +33,7 @@ _KEPT_ENTRIES = 2**27  # of all the components' factors together; past this they
 
 @dataclass(frozen=True, eq=False)
 class SampledBelief(Belief, kind="sampled_process_belief"):
-    """An equal mixture of `first` and of the same data under each of the other `priors` and `noises`."""
+    """An equal mixture of the data of `first` under each of `priors` and `noises`."""
 
     first: ExactBelief
     priors: tuple[Prior, ...]
@@ -114,9 +115,7 @@ def sample_hyperparameters(method: NUTS, model: GaussianProcess, data: Data, see
         statistics = {
             key: torch.tensor(np.stack([chain.statistics[key] for chain in chains])) for key in chains[0].statistics
         }
-        if problems := chain_problems(Trace(sites, tuple(sites), statistics)):
-            warn("do not trust this NUTS fit: " + ". Also, ".join(problems) + ".")
+        warn_of(chain_problems(Trace(sites, tuple(sites), statistics)), method)
         flat = points.reshape(-1, len(mode))
-        thinned = flat[np.linspace(0, len(flat) - 1, min(len(flat), _COMPONENTS)).round().astype(int)]
-        priors, noises = zip(*map(search.frozen, thinned), strict=True)
+        priors, noises = zip(*map(search.frozen, flat[thinned(len(flat), _COMPONENTS).numpy()]), strict=True)
     return SampledBelief(belief, priors, noises)
