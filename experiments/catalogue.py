@@ -4,8 +4,8 @@ from dataclasses import MISSING, Field, fields
 from typing import Any
 
 from dubio.agents.bandits.arms import Arms
-from dubio.agents.control.planners import Planner
 from dubio.agents.control.protocols import Agent
+from dubio.agents.model_based.planners import Planner
 from dubio.agents.optimization.acquisitions import Acquisition, BanditPolicy
 from dubio.core.protocols import Method, Model
 from dubio.core.settings import Settings, kinds_of

@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 import dubio
 from dubio import agents, models
-from dubio.agents.control.dynamics import Dynamics
 from dubio.agents.control.spaces import actions_of
+from dubio.agents.model_based.dynamics import Dynamics
 from dubio.core.randomness import normal, torch_stream
 from tests.agents.worlds import Cliff, OneShot
 from tests.checks import check_close, double

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubio.agents.control.planners import Objective
 from dubio.agents.control.protocols import Transition
 from dubio.agents.control.spaces import Actions
+from dubio.agents.model_based.planners import Objective
 from dubio.core.posterior import Draws, Posterior
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import normal

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubio.agents.control.dynamics import Dynamics
-from dubio.agents.control.planners import CrossEntropy, Planner
 from dubio.agents.control.protocols import Agent, Learner, Policy, Transition
 from dubio.agents.control.spaces import Actions, Observations
+from dubio.agents.model_based.dynamics import Dynamics
+from dubio.agents.model_based.planners import CrossEntropy, Planner
 from dubio.core.posterior import Draws
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive, torch_stream

@@ -1,0 +1,3 @@
+"""Planning on beliefs, for POMDPs."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Solvers for known MDPs."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Agents that keep tables."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Markov decision processes."""
+
+__all__: list[str] = []

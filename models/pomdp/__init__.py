@@ -1,0 +1,3 @@
+"""Partially observable Markov decision processes."""
+
+__all__: list[str] = []
