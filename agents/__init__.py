@@ -7,7 +7,8 @@ from dubio.agents.bandits.arms import BernoulliArms, ContextualArms, GaussianArm
 from dubio.agents.bandits.bandit import Bandit, EpsilonGreedy
 from dubio.agents.bandits.regret import play
 from dubio.agents.beliefs import *  # noqa: F403
-from dubio.agents.control.loop import Run, evaluate, train
+from dubio.agents.control.evaluation import evaluate
+from dubio.agents.control.loop import Run, train
 from dubio.agents.model_based import *  # noqa: F403
 from dubio.agents.model_free import *  # noqa: F403
 from dubio.agents.optimization.acquisitions import UCB, ExpectedImprovement, Thompson

@@ -5,13 +5,14 @@ from os import PathLike
 from typing import Any
 
 from dubio.core import storage
-from dubio.core.protocols import Model
+from dubio.core.settings import Settings
 
 
-def load(path: str | PathLike[str], *, model: Model | None = None) -> Any:
+def load(path: str | PathLike[str], *, model: Settings | None = None) -> Any:
     """Open a saved posterior, trace, optimizer or policy. No code in the file is ever run.
 
-    Pass `model=` when the model holds your own code, such as a Pyro program: that is not stored.
+    Pass `model=` when the model or agent holds your own code, such as a Pyro program or a known reward. Code is not
+    stored, so pass an equal model or agent.
     """
     # Importing a layer registers its kinds.
     import_module("dubio.inference")

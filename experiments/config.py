@@ -13,6 +13,7 @@ import dubio.experiments.tasks  # noqa: F401  (registers the kinds of task)
 from dubio.core.errors import InputError, listing, nearest
 from dubio.core.settings import Count, checked, from_keys, from_table, to_table
 from dubio.experiments.own_code import CODE_KEYS, NamedFunction, find_function
+from dubio.experiments.own_files import NamedFile, relative_to
 from dubio.experiments.tasks.base import Arm, Seeds, Task
 
 MAX_CONFIG_BYTES = 16 * 2**20
@@ -84,6 +85,11 @@ def read_config(source: str) -> Experiment:
 
 
 def parse_config(text: str, name: str, folder: Path) -> Experiment:
+    with relative_to(folder):
+        return _parsed(text, name, folder)
+
+
+def _parsed(text: str, name: str, folder: Path) -> Experiment:
     try:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -103,6 +109,9 @@ def parse_config(text: str, name: str, folder: Path) -> Experiment:
         task = from_table(keys, Task, place)  # type: ignore[type-abstract]
         arms = _entries(entry, "arm", f"{place}, ", "[[task.arm]]")
         tasks.append((task, tuple(from_keys(_with_code(arm, folder, at), task.arm_type, at) for at, arm in arms)))
+    for task, built in tasks:
+        for arm in built:
+            task.check(arm)
     return Experiment(name, folder, seeds, threads, tuple(tasks))
 
 
@@ -133,6 +142,8 @@ def _with_code(table: dict[str, Any], folder: Path, place: str) -> dict[str, Any
 def _written(value: Any, with_digests: bool = False) -> Any:
     if isinstance(value, NamedFunction):
         return f"{value.name}@{value.digest}" if with_digests and not value.name.startswith("dubio.") else value.name
+    if isinstance(value, NamedFile):
+        return value.digest if with_digests else str(value.path)
     if isinstance(value, dict):
         return {key: _written(item, with_digests) for key, item in value.items()}
     return [_written(item, with_digests) for item in value] if isinstance(value, list | tuple) else value

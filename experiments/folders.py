@@ -4,7 +4,7 @@ import hashlib
 import json
 import platform
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
@@ -17,7 +17,7 @@ import dubio
 from dubio.core.errors import InputError, listing
 from dubio.core.files import write_whole
 from dubio.core.progress import note
-from dubio.core.settings import keys_at_default
+from dubio.core.settings import differences, keys_at_default
 from dubio.experiments.config import Experiment, Trial, data_hash
 from dubio.experiments.trials import Outcome
 
@@ -42,14 +42,6 @@ def _read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return None
-
-
-def _differences(old: Any, new: Any, defaults: Collection[str] = (), key: str = "") -> list[str]:
-    """The keys at which two nests of tables differ. One that `old` lacks does not count if it is in `defaults`."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        pairs = [(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")) for name in old | new]
-        return [found for before, now, inner in pairs for found in _differences(before, now, defaults, inner)]
-    return [] if json.dumps(old) == json.dumps(new) or (old is None and key in defaults) else [key]
 
 
 class RunFolder:
@@ -79,7 +71,7 @@ class RunFolder:
         if (stored := _read_json(place / "result.json")) is None or not (place / stored["fitted"]).exists():
             return None
         defaults = keys_at_default(trial.task, "task") | keys_at_default(trial.arm, "arm")
-        if changed := _differences(stored["settings"], self._fingerprints[trial.task.name, trial.arm.name], defaults):
+        if changed := differences(stored["settings"], self._fingerprints[trial.task.name, trial.arm.name], defaults):
             raise InputError(
                 f"{self.path} holds {trial} from before a change to {listing(changed)}; choose another --out, "
                 f"delete {place.parent} to run that arm again, or run {self.path / 'config.toml'} to keep its settings"
@@ -107,7 +99,7 @@ class RunFolder:
         before = _read_json(self.path / "run.json") or record
         if before.get("format") != FOLDER_FORMAT:
             raise InputError(f"{self.path} was not written by this version of dubio or an earlier one")
-        if changed := _differences(before["versions"], record["versions"]):
+        if changed := differences(before["versions"], record["versions"]):
             note(f"the trials already in {self.path} ran under other versions of {listing(changed)}")
         self.write("run.json", json.dumps(record, indent=2) + "\n")
         self.write("config.toml", self._experiment.resolved())

@@ -1,5 +1,7 @@
 """Gymnasium's observations and actions as flat float64 vectors, in a form that a saved policy can hold."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,17 +14,25 @@ from torch import Tensor
 from dubio.core.errors import InputError
 from dubio.core.records import Record
 
+MAX_OBSERVATION_SIZE = 10_000_000
+
 
 def _described(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         return {"low": space.low.astype(np.float64), "high": space.high.astype(np.float64)}
+    if isinstance(space, spaces.MultiBinary):
+        return {"low": np.zeros(space.shape), "high": np.ones(space.shape)}
     if isinstance(space, spaces.Discrete):
         return {"n": int(space.n), "start": int(space.start)}
-    if isinstance(space, spaces.Tuple):
-        return {"parts": [_described(part) for part in space.spaces]}
+    if isinstance(space, spaces.Tuple | spaces.MultiDiscrete):
+        count = len(space.nvec) if isinstance(space, spaces.MultiDiscrete) else len(space)
+        return {"parts": [_described(space[position]) for position in range(count)]}
     if isinstance(space, spaces.Dict):
         return {"named": [(name, _described(part)) for name, part in space.spaces.items()]}
-    raise InputError(f"observations in {space} are not supported; use Box, Discrete, or a Tuple or Dict of those")
+    raise InputError(
+        f"observations in {space} are not supported; "
+        "use Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict of those"
+    )
 
 
 def _rebuilt(description: dict[str, Any]) -> spaces.Space:
@@ -33,26 +43,69 @@ def _rebuilt(description: dict[str, Any]) -> spaces.Space:
     return spaces.Discrete(**description) if "n" in description else spaces.Box(**description, dtype=np.float64)
 
 
+def _flattener(space: Any) -> Callable[[Any], np.ndarray]:
+    """Gymnasium's `flatten`, which would let a value below a Discrete's start stand for one near its end."""
+    if isinstance(space, spaces.Tuple):
+        parts = [_flattener(part) for part in space]
+        return lambda values: np.concatenate([flat(value) for flat, value in zip(parts, values, strict=True)])
+    if isinstance(space, spaces.Dict):
+        named = {name: _flattener(part) for name, part in space.items()}
+        return lambda values: np.concatenate([flat(values[name]) for name, flat in named.items()])
+    if isinstance(space, spaces.Discrete):
+        options = np.arange(space.start, space.start + space.n)
+
+        def one_hot(value: Any) -> np.ndarray:
+            if not (matches := options == np.asarray(value).item()).any():
+                raise ValueError(f"{value} is not in {space}")
+            return matches.astype(np.float64)
+
+        return one_hot
+    shape = space.shape
+    alike = (space.low.ravel().shape, space.low.squeeze().shape)
+
+    def flattened(value: Any) -> np.ndarray:
+        array = np.array(value, np.float64)
+        if array.shape != shape and array.squeeze().shape not in alike:
+            raise ValueError(f"its shape is {array.shape}, not {shape}")
+        if not np.isfinite(array).all():
+            raise ValueError("it is not finite")
+        return array.ravel()
+
+    return flattened
+
+
 @dataclass(frozen=True, eq=False)
 class Observations(Record, kind="observations"):
     description: dict[str, Any]
 
     @classmethod
     def of(cls, space: spaces.Space) -> "Observations":
-        return cls(_described(space))
+        observations = cls(_described(space))
+        if observations.size > MAX_OBSERVATION_SIZE:
+            raise InputError(f"observations in {space} flatten to more than the limit of {MAX_OBSERVATION_SIZE:,}")
+        return observations
 
     @cached_property
-    def _space(self) -> spaces.Space:
+    def space(self) -> spaces.Space:
         return _rebuilt(self.description)
 
-    def vector(self, observation: Any) -> Tensor:
+    @cached_property
+    def size(self) -> int:
+        return spaces.flatdim(self.space)
+
+    @cached_property
+    def _flatten(self) -> Callable[[Any], np.ndarray]:
+        return _flattener(self.space)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._state()
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """A new flat array, with one-hot columns for whatever is discrete."""
         try:
-            flat = np.asarray(spaces.flatten(self._space, observation), np.float64)
+            return self._flatten(observation)
         except (ValueError, TypeError, KeyError, IndexError) as error:
-            raise InputError(f"the observation {observation!r} does not fit {self._space}: {error}") from None
-        if flat.shape != (spaces.flatdim(self._space),) or not np.isfinite(flat).all():
-            raise InputError(f"the observation {observation!r} is not a finite member of {self._space}")
-        return torch.tensor(flat)
+            raise InputError(f"the observation {observation!r:.200} does not fit {self.space}: {error}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,28 +119,35 @@ class BoxActions(Record, kind="box_actions"):
     def size(self) -> int:
         return self.low.size
 
+    @cached_property
+    def _edges(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.low.astype(np.float64).ravel(), self.high.astype(np.float64).ravel()
+
     def features(self, choices: Tensor) -> Tensor:
         """What a model sees: the action in the environment's own units."""
-        low, high = (torch.tensor(bound.reshape(-1), dtype=torch.float64) for bound in (self.low, self.high))
+        low, high = (torch.from_numpy(edge).to(choices) for edge in self._edges)
         return low + (high - low) * (choices + 1) / 2
 
-    def action(self, choice: Tensor) -> Any:
-        values = self.features(choice).numpy().reshape(self.low.shape).astype(self.low.dtype)
-        return np.clip(values, self.low, self.high)
+    def action(self, choice: np.ndarray) -> Any:
+        low, high = self._edges
+        values = np.minimum(np.maximum(low + (high - low) * (choice + 1) / 2, low), high)
+        if math.isnan(values.sum()):
+            raise FloatingPointError("the agent has diverged: its action is NaN")
+        return values.astype(self.low.dtype).reshape(self.low.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class DiscreteActions(Record, kind="discrete_actions"):
-    """Agents give each action a score in [-1, 1]; the highest is taken."""
+    """Agents choose an index from 0. Planners give each action a score in [-1, 1], and the highest is taken."""
 
     size: int
     start: int
 
-    def features(self, choices: Tensor) -> Tensor:
-        return torch.nn.functional.one_hot(choices.argmax(-1), self.size).double()
+    def features(self, scores: Tensor) -> Tensor:
+        return torch.nn.functional.one_hot(scores.argmax(-1), self.size).to(scores)
 
-    def action(self, choice: Tensor) -> Any:
-        return self.start + int(choice.argmax())
+    def action(self, choice: Any) -> Any:
+        return self.start + int(choice)
 
 
 Actions = BoxActions | DiscreteActions

@@ -38,7 +38,7 @@ class Dynamics(Record, kind="dynamics"):
         seed: int,
         start: "Dynamics | None",
     ) -> "Dynamics":
-        states, choices, rewards, following, terminated = zip(*transitions, strict=True)
+        states, choices, rewards, following, terminated, *_ = zip(*transitions, strict=True)
         before, after = torch.stack(states), torch.stack(following)
         outcomes = torch.tensor([rewards, terminated] if any(terminated) else [rewards], dtype=torch.float64).T
         x, y = torch.cat([before, actions.features(torch.stack(choices))], 1), torch.cat([after - before, outcomes], 1)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubio.agents.control.protocols import Agent, Learner, Policy, Transition
-from dubio.agents.control.spaces import Actions, Observations
+from dubio.agents.control.protocols import Agent, Learner, Policy, Setup, Transition
+from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
 from dubio.agents.model_based.dynamics import Dynamics
 from dubio.agents.model_based.planners import CrossEntropy, Planner
 from dubio.core.posterior import Draws
@@ -17,6 +17,10 @@ from dubio.core.randomness import derive, torch_stream
 from dubio.core.settings import Count, Discount
 from dubio.inference.fitting import regression_method_for
 from dubio.models import NeuralNetwork
+
+
+def _choice(actions: Actions, scores: Tensor) -> Any:
+    return int(scores.argmax()) if isinstance(actions, DiscreteActions) else scores.numpy()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +43,8 @@ class MPC(Agent, kind="mpc"):
         super().__post_init__()
         object.__setattr__(self, "method", regression_method_for(self.model, self.method))
 
-    def _learner(self, observations: Observations, actions: Actions, seed: int) -> Learner:
-        return _Learner(self, observations, actions, seed)
+    def _learner(self, setup: Setup) -> Learner:
+        return _Learner(self, setup.observations, setup.actions, setup.seed)
 
     def _plan(
         self, dynamics: Dynamics, draws: Draws, state: Tensor, guess: Tensor, generator: torch.Generator
@@ -64,10 +68,10 @@ class PlanningPolicy(Policy, kind="planning_policy"):
         return self._dynamics.posterior.draw(self._agent.particles, self._seed)
 
     def __call__(self, observation: Any) -> Any:
-        state, actions = self._observations.vector(observation), self._dynamics.actions
+        state, actions = torch.from_numpy(self._observations.encode(observation)), self._dynamics.actions
         guess = state.new_zeros(self._agent.planner.horizon, actions.size)
         plan = self._agent._plan(self._dynamics, self._draws, state, guess, torch_stream(self._seed, "plan"))
-        return actions.action(plan[0])
+        return actions.action(_choice(actions, plan[0]))
 
     def __repr__(self) -> str:
         return f"Policy({self._agent})"
@@ -80,12 +84,22 @@ class _Learner(Learner):
         self._transitions: list[Transition] = []
         self._dynamics: Dynamics | None = None
         self._fitted_on = 0
-        self.reset()
+        self.reset(0)
 
-    def reset(self) -> None:
+    def reset(self, lane: int) -> None:
         self._guess = torch.zeros(self._agent.planner.horizon, self._actions.size, dtype=torch.float64)
 
-    def act(self, state: Tensor) -> Tensor:
+    def act(self, state: Any, lane: int) -> Any:
+        self._scores = self._planned(torch.from_numpy(state))
+        return _choice(self._actions, self._scores)
+
+    def snapshot(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _planned(self, state: Tensor) -> Tensor:
         agent, seen = self._agent, len(self._transitions)
         if seen < agent.random_steps:
             return 2 * torch.rand(self._actions.size, generator=self._generator, dtype=torch.float64) - 1
@@ -96,7 +110,8 @@ class _Learner(Learner):
         return plan[0]
 
     def update(self, transition: Transition) -> None:
-        self._transitions.append(transition)
+        before, after = torch.from_numpy(transition.state), torch.from_numpy(transition.next_state)
+        self._transitions.append(transition._replace(state=before, choice=self._scores, next_state=after))
 
     def policy(self) -> Policy:
         return PlanningPolicy(self._agent, self._observations, self._fitted(1), derive(self._seed, "policy"))

@@ -39,10 +39,6 @@ class Model(Settings, ABC):
             raise InputError(f"{type(self).__name__} has one noise variance for all rows; leave out noise_variance=")
         return None
 
-    def _holds_own_code(self) -> bool:
-        """Whether the model contains code that a file cannot hold."""
-        return False
-
 
 class BuiltInModel(Model):
     def program(self, x: Tensor, y: Tensor | None = None) -> Any:

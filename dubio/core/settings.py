@@ -1,6 +1,7 @@
 """Settings: frozen dataclasses that check their own fields, whether built in Python or from a config table."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Collection
 from dataclasses import MISSING, fields
 from functools import cache, partial
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
@@ -78,6 +79,10 @@ class Settings(Record):
             elif not isinstance(value, annotation):
                 raise not_one_of(family, value, name)
 
+    def _holds_own_code(self) -> bool:
+        """Such settings are not stored in a file: the user passes them back in at load."""
+        return False
+
 
 S = TypeVar("S", bound=Settings)
 
@@ -150,6 +155,14 @@ def keys_at_default(settings: Settings, prefix: str) -> set[str]:
         ):
             found.add(key)
     return found
+
+
+def differences(old: Any, new: Any, defaults: Collection[str] = (), key: str = "") -> list[str]:
+    """The keys at which two nests of tables differ. One that `old` lacks does not count if it is in `defaults`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        pairs = [(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")) for name in old | new]
+        return [found for before, now, inner in pairs for found in differences(before, now, defaults, inner)]
+    return [] if json.dumps(old) == json.dumps(new) or (old is None and key in defaults) else [key]
 
 
 def _as_table(value: Any) -> Any:

@@ -18,8 +18,8 @@ import torch
 import dubio
 from dubio.core.errors import InputError
 from dubio.core.files import write_whole
-from dubio.core.protocols import Model
 from dubio.core.records import KINDS, Record
+from dubio.core.settings import Settings
 
 FORMAT_VERSION = 1
 MAX_BYTES = 8 * 2**30
@@ -48,7 +48,7 @@ def save(record: Record, path: str | PathLike[str]) -> None:
         raise InputError(f"cannot save to {path}: {error.strerror}") from error
 
 
-def load(path: str | PathLike[str], model: Model | None) -> Any:
+def load(path: str | PathLike[str], model: Settings | None) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
@@ -68,13 +68,13 @@ def load(path: str | PathLike[str], model: Model | None) -> Any:
         raise InputError(f"cannot open {path}: it is damaged or is not a dubio file ({error})") from error
 
 
-def for_pickling(record: Record, model: Model) -> tuple[Any, ...]:
+def for_pickling(record: Record, model: Settings) -> tuple[Any, ...]:
     """A `__reduce__` value that carries what a file would, and so none of the closures that a fit may hold."""
     tensors: dict[str, torch.Tensor] = {}
     return _unpickled, (_encode(record, tensors), tensors, model if model._holds_own_code() else None)
 
 
-def _unpickled(contents: Any, tensors: dict[str, torch.Tensor], model: Model | None) -> Any:
+def _unpickled(contents: Any, tensors: dict[str, torch.Tensor], model: Settings | None) -> Any:
     import_module("dubio.inference")  # which registers its kinds
     return _decode(contents, tensors, model)
 
@@ -86,7 +86,7 @@ def _checksum(contents: Any, blob: bytes) -> str:
 
 
 def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    if isinstance(value, Model) and value._holds_own_code():
+    if isinstance(value, Settings) and value._holds_own_code():
         return {"own_model": value.kind}
     if isinstance(value, Record):
         return {"kind": value.kind, "state": {key: _encode(item, tensors) for key, item in value._state().items()}}
@@ -110,12 +110,14 @@ def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     raise InputError(f"cannot save {value!r}: a {type(value).__name__} is neither a number, text nor an array")
 
 
-def _decode(value: Any, tensors: dict[str, torch.Tensor], model: Model | None) -> Any:
+def _decode(value: Any, tensors: dict[str, torch.Tensor], model: Settings | None) -> Any:
     match value:
         case {"own_model": kind}:
-            if not isinstance(model, Model) or model.kind != kind:
-                raise InputError(f"its {kind} model holds your own code; pass it in: dubio.load(path, model=...)")
-            return model
+            # An agent that is passed in stands for its model too.
+            for given in (model, *(model._state().values() if isinstance(model, Settings) else ())):
+                if isinstance(given, Settings) and given.kind == kind:
+                    return given
+            raise InputError(f"its {kind} holds your own code; pass that in: dubio.load(path, model=...)")
         case {"kind": kind, "state": state}:
             if kind not in KINDS:
                 raise InputError(f"it holds a {kind!r}, which this version of dubio does not know; upgrade to open it")

@@ -70,6 +70,9 @@ class Task(Settings, ABC):
     @abstractmethod
     def plot(self, results: pd.DataFrame, figure: Any) -> None: ...
 
+    def check(self, arm: Any) -> None:
+        """Refuse an arm that cannot run in this task, before any work."""
+
     def arrays(self) -> tuple[Any, ...]:
         """The arrays that the task reads from outside the config, to be hashed."""
         return ()

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dubio.agents import evaluate, train
-from dubio.agents.control.loop import opened
+from dubio.agents.control.episodes import opened
 from dubio.agents.control.protocols import Agent
 from dubio.agents.control.spaces import Observations, actions_of
 from dubio.core.settings import Count

@@ -1,0 +1,87 @@
+"""A run's state between two episodes, in a file from which it goes on exactly."""
+
+import time
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from dubio.agents.control.protocols import Agent, Learner
+from dubio.core import storage
+from dubio.core.errors import InputError, listing
+from dubio.core.records import Record
+from dubio.core.settings import differences, keys_at_default, to_table
+
+_SHARE_OF_TIME = 0.05
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Record, kind="checkpoint"):
+    """`step` is how far the run had come. Passing the file to `train` goes on from there."""
+
+    step: int
+    _settings: dict[str, Any]
+    _history: dict[str, Any]
+    _learner: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return f"Checkpoint(agent={self._settings['agent']['kind']}, step={self.step})"
+
+
+def _plain(value: Any) -> Any:
+    """Settings that can be stored and compared. Of a user's code, only the name is."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return getattr(value, "__name__", type(value).__name__)
+
+
+class Keeper:
+    """Writes a run's checkpoints to one path, and reads the last one back."""
+
+    def __init__(
+        self, path: str | PathLike[str], every: int | None, agent: Agent, env: gymnasium.Env, run: dict[str, Any]
+    ) -> None:
+        self.path, self._every, self._agent = Path(path), every, agent
+        if not self.path.parent.is_dir():
+            raise InputError(f"cannot keep a checkpoint at {path}: there is no folder {self.path.parent}")
+        spec = env.spec
+        world = {
+            "name": spec.id if spec else type(env.unwrapped).__name__,
+            "options": spec.kwargs if spec else {},
+            "time_limit": spec.max_episode_steps if spec else None,
+            "shapes": [gymnasium.spaces.flatdim(space) for space in (env.observation_space, env.action_space)],
+        }
+        self._settings = _plain({"agent": to_table(agent), "environment": world, **run})
+        self._step, self._due = 0, 0.0
+
+    def resume(self, learner: Learner, steps: int) -> tuple[int, dict[str, Any]] | None:
+        """Restore `learner`, and give the step and the history, if there is a checkpoint."""
+        if not self.path.exists():
+            return None
+        stored = storage.load(self.path, self._agent)
+        if not isinstance(stored, Checkpoint):
+            raise InputError(f"{self.path} is not a checkpoint, and would be overwritten; choose another path")
+        if changed := differences(stored._settings, self._settings, keys_at_default(self._agent, "agent")):
+            raise InputError(f"{self.path} is from a run with another {listing(changed)}; choose another path")
+        if stored.step > steps:
+            raise InputError(f"{self.path} is already at step {stored.step}, which is past steps={steps}")
+        learner.restore(stored._learner)
+        self._step = stored.step
+        return stored.step, stored._history
+
+    def offer(self, step: int, last: bool, learner: Learner, history: dict[str, Any]) -> None:
+        """An episode has ended. When checkpoints are written has no effect on the run."""
+        began = time.monotonic()
+        if last or (began >= self._due if self._every is None else step - self._step >= self._every):
+            storage.save(Checkpoint(step, self._settings, history, learner.snapshot()), self.path)
+            self._step, self._due = step, began + (time.monotonic() - began) / _SHARE_OF_TIME

@@ -1,0 +1,40 @@
+"""What tasks in a Gymnasium environment share."""
+
+from abc import ABC
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+
+from dubio.agents.control.episodes import made
+from dubio.core.errors import InputError
+from dubio.experiments.tasks.base import Task
+
+
+def environment_of(source: str | Callable[..., Any], options: dict[str, Any]) -> gymnasium.Env:
+    """A new environment, from a Gymnasium id or from the user's function or class. Use it in a `with` block."""
+    if isinstance(source, str):
+        return made(source, **options)
+    try:
+        env = source(**options)
+    except TypeError as error:
+        raise InputError(f"cannot make the environment with the options {options}: {error}") from error
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(f"the environment's function returned {env!r:.80}, which is not a Gymnasium environment")
+    return env
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentTask(Task, ABC):
+    """`options` are the keyword arguments with which the environment is made."""
+
+    environment: str | Callable[..., Any]
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def _environment(self) -> gymnasium.Env:
+        return environment_of(self.environment, self.options)
+
+    @property
+    def _environment_name(self) -> str:
+        return getattr(self.environment, "name", None) or str(self.environment)
