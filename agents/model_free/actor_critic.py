@@ -1,0 +1,67 @@
+"""The online actor-critic, which learns from each step as it happens and keeps none."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dubio.agents.control.protocols import Policy, Setup, Transition
+from dubio.agents.model_free.base import NetworkLearner
+from dubio.agents.model_free.distributions import distribution_for
+from dubio.agents.model_free.policy_gradient import StochasticAgent
+from dubio.agents.model_free.targets import td_target
+from dubio.core.settings import Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCritic(StochasticAgent, kind="actor_critic"):
+    """Online actor-critic, for Discrete actions or a Box. At each step the critic moves Q(x, a) towards the reward plus
+    the discounted mean of Q over the next action, and the actor follows the score of a, weighted by Q less its mean.
+    """
+
+    learning_rate: Positive = 1e-4
+    critic_speed: Positive = 10.0
+
+    def _learner(self, setup: Setup) -> "OnlineLearner":
+        return OnlineLearner(self, setup)
+
+
+class OnlineLearner(NetworkLearner):
+    """The critic gives V(x) and w(x), and Q(x, a) = V(x) + w(x) . f(a), for features of the draw whose mean is 0."""
+
+    agent: ActorCritic
+
+    def __init__(self, agent: ActorCritic, setup: Setup) -> None:
+        super().__init__(agent, setup)
+        self.distribution = distribution_for(setup.actions)
+        self.actor = self.network("actor", self.distribution.outputs)
+        self.critic = self.network("critic", 1 + self.distribution.outputs)
+        self._acted: dict[int, tuple] = {}
+
+    def act(self, state: np.ndarray, lane: int) -> Any:
+        x = self.inputs(state, lane)
+        choice, draw = self.distribution.draw(self.actor.forward_one(x), self.rng)
+        self._acted[lane] = (x, draw)
+        return choice
+
+    def update(self, transition: Transition) -> None:
+        self.count(transition)
+        (x, draw), rate = self._acted[transition.lane], self.rate
+        discount = 0.0 if transition.terminated else self.agent.discount
+        next_value = float(self.critic.forward_one(self.next_inputs(transition))[0])
+        target = td_target(self.scale.rewards(transition.reward, discount), discount, next_value)
+
+        outputs = self.actor.forward_one(x)
+        score, by_entropy = self.distribution.derivatives(outputs, draw)
+        features, estimates = self.distribution.features(outputs, score), self.critic.forward_one(x)
+        advantage = float(estimates[1:] @ features)
+        error = float(estimates[0]) + advantage - target
+        estimates[0], estimates[1:] = error, error * features
+        self.critic.backward_one(estimates)
+        self.critic.step(self.agent.critic_speed * rate)
+
+        self.actor.backward_one(-advantage * score - self.agent.entropy * self.annealing * by_entropy)
+        self.actor.step(rate)
+
+    def policy(self) -> Policy:
+        return self.frozen(self.actor, self.critic)

@@ -1,0 +1,164 @@
+"""REINFORCE and A2C. Both follow the score function, weighted by a return less a baseline.
+
+They differ in where the return is cut: REINFORCE waits for the episode's end, and A2C bootstraps after a few steps.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from dubio.agents.control.protocols import Policy, Setup, Transition
+from dubio.agents.model_free.base import NetworkAgent, NetworkLearner
+from dubio.agents.model_free.distributions import distribution_for
+from dubio.agents.model_free.targets import advantages
+from dubio.core.settings import Count, Discount, NonNegative, Positive
+
+_HORIZONS, _SHORTEST, _LONGEST = 5, 50, 5000  # REINFORCE's default cut, in units of 1 / (1 - discount) and in steps
+_RECENT = 0.05  # the newest batch's share of the mean baseline
+
+
+@dataclass(frozen=True, kw_only=True)
+class StochasticAgent(NetworkAgent):
+    """`learning_rate` is the actor's, and the critic's is `critic_speed` times that.
+
+    `entropy` weighs a bonus for a random policy, in units of the spread of the values; it anneals with the rate.
+    """
+
+    critic_speed: Positive = 3.0
+    entropy: NonNegative = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class REINFORCE(StochasticAgent, kind="reinforce"):
+    """Monte Carlo policy gradient, for Discrete actions or a Box. It learns from whole episodes, `batch_size` steps
+    or more at a time.
+
+    The `baseline` is a learned value of each state, the mean return of earlier batches, or none. It also stands for
+    what would follow a time limit, or the cut that comes every `horizon` steps: by default 5 / (1 - discount).
+    `exact_gradient` weighs step t by discount**t, as the gradient of the start's value does; that is slower to learn.
+    """
+
+    baseline: Literal["value", "mean", "none"] = "value"
+    batch_size: Count = 64
+    horizon: Count | None = None
+    exact_gradient: bool = False
+
+    def _learner(self, setup: Setup) -> "GradientLearner":
+        usual = max(math.ceil(_HORIZONS / max(1 - self.discount, _HORIZONS / _LONGEST)), _SHORTEST)
+        plan = Plan(self.horizon or usual, self.batch_size, 1.0, self.baseline, self.exact_gradient)
+        return GradientLearner(self, setup, plan)
+
+
+@dataclass(frozen=True, kw_only=True)
+class A2C(StochasticAgent, kind="a2c"):
+    """Advantage actor-critic, for Discrete actions or a Box. It learns once each environment has taken `n_step` steps.
+
+    A step's return runs to the last of those, where the critic takes over. A `trace_decay` below 1 blends in the
+    shorter returns, as generalised advantage estimation does.
+    """
+
+    n_step: Count = 32
+    trace_decay: Discount = 0.9
+
+    def _learner(self, setup: Setup) -> "GradientLearner":
+        return GradientLearner(self, setup, Plan(self.n_step, self.n_step * setup.lanes, self.trace_decay))
+
+
+class Plan(NamedTuple):
+    longest: int  # steps in a stretch
+    batch_size: int
+    trace_decay: float
+    baseline: str = "value"
+    weighs_by_time: bool = False
+
+
+class Stretch(NamedTuple):
+    """T consecutive steps of an episode."""
+
+    states: np.ndarray  # [T, D], normalised as they were when the actor saw them
+    draws: np.ndarray
+    rewards: np.ndarray
+    times: np.ndarray  # since the episode began
+    next_state: np.ndarray
+    terminated: bool
+
+
+class GradientLearner(NetworkLearner):
+    agent: StochasticAgent
+
+    def __init__(self, agent: StochasticAgent, setup: Setup, plan: Plan) -> None:
+        super().__init__(agent, setup)
+        self._plan, self.distribution = plan, distribution_for(setup.actions)
+        self.actor = self.network("actor", self.distribution.outputs)
+        self.critic = self.network("critic", 1) if plan.baseline == "value" else None
+        self._acted: dict[int, tuple] = {}
+        self._open: list[list[tuple]] = [[] for _ in range(setup.lanes)]
+        self._times, self._mean_return = [0] * setup.lanes, 0.0
+        self._closed: list[Stretch] = []
+
+    def reset(self, lane: int) -> None:
+        super().reset(lane)
+        self._times[lane] = 0
+
+    def act(self, state: np.ndarray, lane: int) -> Any:
+        x = self.inputs(state, lane)
+        choice, draw = self.distribution.draw(self.actor.forward_one(x), self.rng)
+        self._acted[lane] = (x, draw)
+        return choice
+
+    def update(self, transition: Transition) -> None:
+        self.count(transition)
+        lane, steps = transition.lane, self._open[transition.lane]
+        steps.append((*self._acted[lane], transition.reward, self._times[lane]))
+        self._times[lane] += 1
+        if transition.terminated or transition.truncated or len(steps) == self._plan.longest:
+            states, draws, rewards, times = map(np.array, zip(*steps, strict=True))
+            following = self.next_inputs(transition)
+            self._closed.append(Stretch(states, draws, rewards, times, following, transition.terminated))
+            steps.clear()
+            if sum(len(stretch.rewards) for stretch in self._closed) >= self._plan.batch_size:
+                self.learn(self._closed)
+                self._closed = []
+
+    def learn(self, stretches: list[Stretch]) -> None:
+        states, draws, rewards, times = (np.concatenate([stretch[part] for stretch in stretches]) for part in range(4))
+        ends = np.cumsum([len(stretch.rewards) for stretch in stretches]) - 1
+        discounts, carried = np.full(len(states), self.agent.discount), np.full(len(states), self._plan.trace_decay)
+        discounts[ends], carried[ends] = [0 if stretch.terminated else discounts[0] for stretch in stretches], 0
+
+        last_values = self._baseline(np.array([stretch.next_state for stretch in stretches]))
+        values = self._baseline(states)
+        next_values = np.roll(values, -1)
+        next_values[ends] = last_values
+        excess = advantages(self.scale.rewards(rewards, discounts), discounts, values, next_values, carried)
+        if self.critic:
+            self.critic.backward(-excess[None, :, None] / len(states))
+            self.critic.step(self.agent.critic_speed * self.rate)
+        elif self._plan.baseline == "mean":
+            self._mean_return += max(_RECENT, 1 / (self.actor.steps + 1)) * self.scale.unit * excess.mean()
+
+        score, by_entropy = self.distribution.derivatives(self.actor.forward(states)[0], draws)
+        ascent = excess[:, None] * score + self.agent.entropy * self.annealing * by_entropy
+        if self._plan.weighs_by_time:
+            ascent *= self.agent.discount ** times[:, None]
+        # Dividing by the number of steps would favour short episodes.
+        self.actor.backward(-ascent[None] / self._plan.batch_size)
+        self.actor.step(self.rate)
+
+    def _baseline(self, states: np.ndarray) -> np.ndarray:
+        """In the networks' units."""
+        if self.critic:
+            return self.critic.forward(states)[0, :, 0]
+        return np.full(len(states), (self._mean_return - self.scale.level) / self.scale.unit)
+
+    def policy(self) -> Policy:
+        return self.frozen(self.actor, self.critic)
+
+    def snapshot(self) -> dict[str, Any]:
+        return super().snapshot() | {"stretches": self._closed, "mean_return": self._mean_return}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        self._closed, self._mean_return = [Stretch(*parts) for parts in snapshot["stretches"]], snapshot["mean_return"]

@@ -1,0 +1,92 @@
+"""Soft actor-critic."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dubio.agents.control.protocols import Policy, Setup
+from dubio.agents.control.spaces import BoxActions
+from dubio.agents.model_free.distributions import SquashedGaussian
+from dubio.agents.model_free.off_policy import ReplayAgent, ReplayLearner, Share
+from dubio.agents.model_free.replay import Batch
+from dubio.agents.model_free.targets import soft_values, td_target
+from dubio.core.settings import Count, Finite, Positive
+
+FIRST_TEMPERATURE = 0.1  # times the spread of one step's reward
+TEMPERATURE_RATE = 3e-3  # the change in its logarithm at an update, for each nat an action of missing entropy
+_LOG_RANGE = (-15.0, 5.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SAC(ReplayAgent, kind="sac"):
+    """Soft actor-critic, for a Box of actions: it maximises the rewards plus `temperature` times the entropy.
+
+    `temperature` is in the rewards' units. None learns it, so that the entropy of the actions, rescaled to [-1, 1],
+    nears `target_entropy`: by default minus their number. The target critics move by the share `target_rate`.
+    With `n_step` above 1, the entropy of the steps in between is left out.
+    """
+
+    hidden: tuple[Count, ...] = (128, 128)
+    n_step: Count = 1
+    target_rate: Share = 0.01
+    temperature: Positive | None = None
+    target_entropy: Finite | None = None
+
+    _needs = BoxActions
+
+    def _learner(self, setup: Setup) -> "SoftLearner":
+        return SoftLearner(self, setup)
+
+
+class SoftLearner(ReplayLearner):
+    agent: SAC
+
+    def __init__(self, agent: SAC, setup: Setup) -> None:
+        super().__init__(agent, setup)
+        self.distribution = SquashedGaussian(setup.actions.size)
+        self.actor = self.network("actor", self.distribution.outputs)
+        self.critic = self.network("critic", 1, choices=setup.actions.size, members=2)
+        self._log_temperature = math.log(FIRST_TEMPERATURE)
+
+    @property
+    def temperature(self) -> float:
+        """In the critics' units."""
+        return (self.agent.temperature or math.exp(self._log_temperature) * self.scale.step_unit) / self.scale.unit
+
+    def explore(self, x: np.ndarray) -> np.ndarray:
+        return self.distribution.draw(self.actor.forward_one(x), self.rng)[0]
+
+    def learn(self, batch: Batch) -> None:
+        (rows, size), temperature = batch.choices.shape, self.temperature
+        next_noise, noise = self.rng.standard_normal((2, rows, size), np.float32)
+
+        choices, log_probs = self.distribution.choices(self.actor.forward(batch.next_states)[0], next_noise)
+        values = self.critic.forward(batch.next_states, choices, target=True)[..., 0]
+        targets = td_target(batch.rewards, batch.discounts, soft_values(values, log_probs, temperature))
+        self.regress(self.critic, batch, targets)
+        self.critic.move_target(self.agent.target_rate)
+
+        # The actor descends the mean of temperature * log_probs - the lesser critic.
+        outputs = self.actor.forward(batch.states)[0]
+        choices, log_probs = self.distribution.choices(outputs, noise)
+        first, second = self.critic.forward(batch.states, choices)
+        slopes = self.critic.by_choices(np.array([first <= second, first > second], np.float32), size)
+        self.actor.backward(self.distribution.reparameterised(outputs, noise, -slopes, temperature)[None] / rows)
+        self.actor.step(self.rate)
+
+        wanted = -size if self.agent.target_entropy is None else self.agent.target_entropy
+        missing = min(max((wanted + float(log_probs.mean())) / size, -1.0), 1.0)
+        moved = self._log_temperature + TEMPERATURE_RATE * missing
+        self._log_temperature = min(max(moved, _LOG_RANGE[0]), _LOG_RANGE[1])
+
+    def policy(self) -> Policy:
+        return self.frozen(self.actor, self.critic, takes_choices=True)
+
+    def snapshot(self) -> dict[str, Any]:
+        return super().snapshot() | {"log_temperature": self._log_temperature}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        self._log_temperature = snapshot["log_temperature"]

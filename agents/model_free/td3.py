@@ -1,0 +1,88 @@
+"""Deterministic policy gradients. DDPG is TD3 with one critic, no target noise and no delay."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dubio.agents.control.protocols import Policy, Setup
+from dubio.agents.control.spaces import BoxActions
+from dubio.agents.model_free.off_policy import ReplayAgent, ReplayLearner, Share
+from dubio.agents.model_free.replay import Batch
+from dubio.agents.model_free.targets import smoothed, td_target
+from dubio.core.settings import Count, NonNegative
+
+SATURATION, PULL = 3.0, 0.01  # beyond the first, tanh is too flat to learn through, so a spring pulls its input back
+_NOISE_LIMIT = 2.5  # standard deviations of the target noise
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3(ReplayAgent, kind="td3"):
+    """Twin delayed deep deterministic policy gradient, for a Box of actions.
+
+    The target takes the least of the `critics`, at the target actor's action plus clipped noise of sd `target_noise`.
+    The actor learns once in `delay` updates, and the target networks then move by the share `target_rate`.
+    Exploration adds Gaussian noise of sd `noise`. Both noises are in half-widths of the Box.
+    """
+
+    hidden: tuple[Count, ...] = (128, 128)
+    noise: NonNegative = 0.2
+    target_rate: Share = 0.01
+    critics: Count = 2
+    target_noise: NonNegative = 0.1
+    delay: Count = 2
+
+    _needs = BoxActions
+
+    def _learner(self, setup: Setup) -> "DeterministicLearner":
+        return DeterministicLearner(self, setup)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDPG(TD3, kind="ddpg"):
+    """Deep deterministic policy gradient, for a Box of actions: `TD3` with one critic, no target noise and no delay."""
+
+    critics: Count = 1
+    target_noise: NonNegative = 0.0
+    delay: Count = 1
+
+
+class DeterministicLearner(ReplayLearner):
+    """The actor's choice is the tanh of its outputs."""
+
+    agent: TD3
+
+    def __init__(self, agent: TD3, setup: Setup) -> None:
+        super().__init__(agent, setup)
+        self.actor = self.network("actor", setup.actions.size)
+        self.critic = self.network("critic", 1, choices=setup.actions.size, members=agent.critics)
+
+    def explore(self, x: np.ndarray) -> np.ndarray:
+        choice = np.tanh(self.actor.forward_one(x))
+        return (choice + self.agent.noise * self.rng.standard_normal(len(choice))).clip(-1, 1)
+
+    def learn(self, batch: Batch) -> None:
+        self.update_critic(batch)
+        if self.critic.steps % self.agent.delay == 0:
+            self.update_actor(batch)
+            self.actor.move_target(self.agent.target_rate)
+            self.critic.move_target(self.agent.target_rate)
+
+    def update_critic(self, batch: Batch) -> None:
+        choices = np.tanh(self.actor.forward(batch.next_states, target=True)[0])
+        if sd := self.agent.target_noise:
+            choices = smoothed(choices, sd * self.rng.standard_normal(choices.shape, np.float32), _NOISE_LIMIT * sd)
+        next_values = self.critic.forward(batch.next_states, choices, target=True)[..., 0].min(0)
+        self.regress(self.critic, batch, td_target(batch.rewards, batch.discounts, next_values))
+
+    def update_actor(self, batch: Batch) -> None:
+        """Ascend the mean over the batch of the first critic's value of the actor's choice."""
+        outputs = self.actor.forward(batch.states)[0]
+        choices = np.tanh(outputs)
+        values = self.critic.forward(batch.states, choices, members=1)
+        slopes = self.critic.by_choices(np.ones_like(values), choices.shape[1])
+        by_outputs = PULL * (outputs - outputs.clip(-SATURATION, SATURATION)) - slopes * (1 - choices * choices)
+        self.actor.backward(by_outputs[None] / len(choices))
+        self.actor.step(self.rate)
+
+    def policy(self) -> Policy:
+        return self.frozen(self.actor, self.critic, takes_choices=True)

@@ -1,0 +1,78 @@
+"""The plain twin of the native network. It serves encoders and GPUs."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.agents.model_free.encoders import Encoder
+from dubio.agents.model_free.networks import Network, dense
+from dubio.agents.model_free.passes import AVERAGE, EPSILON, GRADIENT, MEMORY, MOMENTUM, TARGET, WEIGHTS
+from dubio.inference.networks.trainer import repeatable
+
+
+class TorchNetwork(Network):
+    """The flat weights are those of the members' layers, and then those of the encoder, which the members share."""
+
+    def __init__(
+        self, widths: tuple[int, ...], weights: np.ndarray, encoder: Encoder | None, device: torch.device
+    ) -> None:
+        self.widths, self.members, self._split = widths, len(weights), weights.size
+        self._encoders = {WEIGHTS: encoder, TARGET: copy.deepcopy(encoder)} if encoder else {}
+        self._own = encoder.parameters if encoder else []
+        flat = torch.cat([torch.from_numpy(weights).to(device).flatten(), *(p.detach().flatten() for p in self._own)])
+        self.state = flat.new_zeros(6, len(flat))
+        for row in (WEIGHTS, TARGET, AVERAGE):
+            self.state[row] = flat
+
+    def forward(
+        self, states: np.ndarray, choices: np.ndarray | None = None, *, target: bool = False, members: int | None = None
+    ) -> np.ndarray:
+        row = TARGET if target else WEIGHTS
+        with torch.set_grad_enabled(not target), repeatable():
+            self._layers = self.state[row, : self._split].detach().requires_grad_()
+            x = self._encoders[row](self._tensor(states)) if self._encoders else self._tensor(states)
+            if choices is not None:
+                self._choices = self._tensor(choices).requires_grad_()
+                x = torch.cat([x, self._choices], 1)
+            self._outputs = dense(self._layers.view(self.members, -1)[:members], self.widths, x)
+        return self._outputs.detach().cpu().numpy().copy()
+
+    def backward(self, by_outputs: np.ndarray) -> None:
+        pieces = self._derivatives([self._layers, *self._own], by_outputs)
+        self.state[GRADIENT] = torch.cat([piece.flatten() for piece in pieces])
+
+    def by_choices(self, by_outputs: np.ndarray, size: int) -> np.ndarray:
+        return self._derivatives([self._choices], by_outputs)[0].cpu().numpy()
+
+    def step(self, rate: float) -> None:
+        recent = self._counted()
+        weights, gradient, first, second, _, average = self.state
+        first.lerp_(gradient, 1 - MOMENTUM)
+        second.lerp_(gradient.square(), 1 - MEMORY)
+        spread = (second / (1 - MEMORY**self.steps)).sqrt_().add_(EPSILON)
+        weights.addcdiv_(first, spread, value=-rate / (1 - MOMENTUM**self.steps))
+        average.lerp_(weights, recent)
+        self._load(WEIGHTS)
+
+    def move_target(self, share: float) -> None:
+        self.state[TARGET].lerp_(self.state[WEIGHTS], share)
+        self._load(TARGET)
+
+    def restore(self, snapshot: dict) -> None:
+        super().restore(snapshot | {"state": snapshot["state"].to(self.state.device)})
+        self._load(WEIGHTS)
+        self._load(TARGET)
+
+    def _load(self, row: int) -> None:
+        if self._own:
+            self._encoders[row].load(self.state[row, self._split :])
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        # A copy, since an encoder may work in place.
+        return torch.from_numpy(np.array(values, np.float32, order="C")).to(self.state.device)
+
+    def _derivatives(self, inputs: list, by_outputs: np.ndarray) -> tuple[Tensor, ...]:
+        with repeatable():
+            return torch.autograd.grad(self._outputs, inputs, self._tensor(by_outputs), materialize_grads=True)
