@@ -52,7 +52,7 @@ class OnlineLearner(NetworkLearner):
         target = td_target(self.scale.rewards(transition.reward, discount), discount, next_value)
 
         outputs = self.actor.forward_one(x)
-        score, by_entropy = self.distribution.derivatives(outputs, draw)
+        score, by_bonus = self.distribution.derivatives(outputs, draw)
         features, estimates = self.distribution.features(outputs, score), self.critic.forward_one(x)
         advantage = float(estimates[1:] @ features)
         error = float(estimates[0]) + advantage - target
@@ -60,7 +60,7 @@ class OnlineLearner(NetworkLearner):
         self.critic.backward_one(estimates)
         self.critic.step(self.agent.critic_speed * rate)
 
-        self.actor.backward_one(-advantage * score - self.agent.entropy * self.annealing * by_entropy)
+        self.actor.backward_one(-advantage * score - self.agent.exploration_bonus * self.annealing * by_bonus)
         self.actor.step(rate)
 
     def policy(self) -> Policy:

@@ -16,7 +16,7 @@ class Softmax:
     """The outputs are logits, and a draw is an index."""
 
     def __init__(self, size: int) -> None:
-        self.outputs, self._one_hot = size, np.arange(size)
+        self.outputs, self._indices = size, np.arange(size)
 
     def draw(self, outputs: np.ndarray, rng: np.random.Generator) -> tuple[int, int]:
         """For one state: the choice, and the draw that the other methods take."""
@@ -24,11 +24,12 @@ class Softmax:
         return choice, choice
 
     def derivatives(self, outputs: np.ndarray, draws: Any) -> tuple[np.ndarray, np.ndarray]:
-        """In the outputs: of each draw's log probability (the score), and of the entropy."""
-        logs = outputs - np.logaddexp.reduce(outputs, -1, keepdims=True)
-        probs = np.exp(logs)
-        terms = probs * logs
-        return np.equal.outer(draws, self._one_hot) - probs, probs * terms.sum(-1, keepdims=True) - terms
+        """In the outputs: of each draw's log probability (the score), and of a bonus for exploring.
+
+        The bonus is the mean log probability of the actions. Unlike the entropy, it pulls at the rarest one too.
+        """
+        probs = np.exp(outputs - np.logaddexp.reduce(outputs, -1, keepdims=True))
+        return np.equal.outer(draws, self._indices) - probs, 1 / self.outputs - probs
 
     def features(self, outputs: np.ndarray, score: np.ndarray) -> np.ndarray:
         """The score, in units that do not grow as the policy sharpens. Its mean over draws is 0."""
@@ -52,7 +53,7 @@ class SquashedGaussian:
         return np.tanh(draw), draw
 
     def derivatives(self, outputs: np.ndarray, draws: Any) -> tuple[np.ndarray, np.ndarray]:
-        """As for `Softmax`. The entropy is that of the choice, and its derivative is estimated from the draw."""
+        """As for `Softmax`. The bonus is the choice's entropy, whose derivative is estimated from the draw."""
         mean, log_sd, slope = self.parameters(outputs)
         sd = np.exp(log_sd)
         noise = (draws - mean) / sd

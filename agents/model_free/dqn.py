@@ -6,7 +6,7 @@ import numpy as np
 
 from dubio.agents.control.protocols import Policy, Setup
 from dubio.agents.control.spaces import DiscreteActions
-from dubio.agents.model_free.off_policy import ReplayAgent, ReplayLearner, Share
+from dubio.agents.model_free.off_policy import BatchSize, ReplayAgent, ReplayLearner, Share
 from dubio.agents.model_free.replay import Batch
 from dubio.agents.model_free.targets import greedy_values, td_target
 from dubio.core.settings import Count, Discount
@@ -16,14 +16,15 @@ from dubio.core.settings import Count, Discount
 class DQN(ReplayAgent, kind="dqn"):
     """Deep Q-learning, for Discrete actions. The target network is a copy, renewed every `target_every` updates.
 
-    The chance of a random action falls from 1 to `epsilon` over the share `exploration` of the run.
+    The chance of a random action falls from 1 to `epsilon` over the first `exploration_share` of the run.
     With `double` it is Double DQN: the network picks the next action, and the target network values it.
     """
 
     double: bool = False
+    batch_size: BatchSize = 64
     target_every: Count = 100
     epsilon: Discount = 0.05
-    exploration: Share = 0.2
+    exploration_share: Share = 0.2
 
     _needs = DiscreteActions
 
@@ -46,7 +47,7 @@ class QLearner(ReplayLearner):
         self.critic = self.network("critic", setup.actions.size)
 
     def explore(self, x: np.ndarray) -> int:
-        left = max(1 - self.step / (self.agent.exploration * self.setup.steps), 0.0)
+        left = max(1 - self.step / (self.agent.exploration_share * self.setup.steps), 0.0)
         if self.rng.random() < self.agent.epsilon + (1 - self.agent.epsilon) * left:
             return int(self.rng.integers(self.setup.actions.size))
         return int(self.critic.forward_one(x).argmax())

@@ -35,7 +35,7 @@ def dense(weights: Tensor, widths: tuple[int, ...], x: Tensor) -> Tensor:
     """The plain twin of `passes.forward`: `[K, P]` and `[B, D]` to `[K, B, L]`."""
     x = x.to(weights).expand(len(weights), -1, -1)
     for depth, piece in enumerate(weights.split([(below + 1) * above for below, above in pairwise(widths)], 1)):
-        block = piece.unflatten(1, (-1, widths[depth + 1]))
+        block = piece.unflatten(1, (widths[depth + 1], -1)).mT
         x = torch.baddbmm(block[:, -1:], x.relu() if depth else x, block[:, :-1])
     return x
 

@@ -16,6 +16,7 @@ from dubio.agents.model_free.replay import Batch, Replay
 from dubio.core.settings import Count, Natural, Positive
 
 Share = Annotated[Positive, Field(le=1)]
+BatchSize = Annotated[Count, Field(le=2**16)]
 _MOST_FRAMES, _MOST_NUMBERS = 10**6, 2**30  # in a buffer of the default size
 
 
@@ -27,7 +28,7 @@ class ReplayAgent(NetworkAgent, ABC):
     `buffer_size` is how many observations are kept: by default a million, or fewer if they hold over 2**30 numbers.
     """
 
-    batch_size: Annotated[Count, Field(le=2**16)] = 128
+    batch_size: BatchSize = 128
     updates_per_step: Positive = 1.0
     n_step: Count = 3
     warmup: Natural | None = None

@@ -1,7 +1,7 @@
 """The passes of fully connected ReLU networks, and Adam, as native float32 loops.
 
 A workspace is `[members, units, rows]`, so that every loop runs along the batch. Each layer's input ends in a constant
-1, which makes its matrix and its bias one block `[inputs + 1, outputs]` of the flat weights. A pass does one `part` of
+1, which makes its matrix and its bias one block `[outputs, inputs + 1]` of the flat weights. A pass does one `part` of
 `parts`; no sum is split between parts, so results do not depend on the number of threads.
 """
 
@@ -17,6 +17,7 @@ WEIGHTS, GRADIENT, FIRST_MOMENT, SECOND_MOMENT, TARGET, AVERAGE = range(6)  # th
 
 _F = np.float32
 _STRIP = 4 * WIDTH  # this many rows go through all the layers together, and so stay in the cache
+_BAND = 12  # likewise, of the units below a layer, for its gradient
 _TINY = _F(1e-25)  # keeps a dead unit's moments from becoming denormal, which some processors handle slowly
 
 
@@ -56,8 +57,8 @@ def forward(weights: Any, widths: Any, x: Any, values: Any, outputs: Any, part: 
             _transpose(x[first:last, :], own[:, first:last])
             for layer in range(len(widths) - 1):
                 top, width = low + widths[layer] + 1, widths[layer + 1]
-                block = weights[member][at : at + (top - low) * width].reshape(top - low, width)
-                product(block.T[:, :], own[low:top, first:last], own[top : top + width, first:last])
+                block = weights[member][at : at + (top - low) * width].reshape(width, top - low)
+                product(block[:, :], own[low:top, first:last], own[top : top + width, first:last])
                 if layer + 2 < len(widths):
                     for unit in range(top, top + width):
                         _rectify(own[unit][first:last])
@@ -82,9 +83,9 @@ def backward(
                     own[unit, padding] = 0
             for layer in range(len(widths) - 2, -1, -1):
                 low, width, skipped = top - widths[layer] - 1, widths[layer + 1], 0 if layer else widths[0] - inputs
-                block = weights[member][at - (top - low) * width : at].reshape(top - low, width)
+                block = weights[member][at - (top - low) * width : at].reshape(width, top - low)
                 above = own[top : top + width, first:last]
-                product(block[skipped:-1, :], above, own[low + skipped : top - 1, first:last])
+                product(block.T[skipped:-1, :], above, own[low + skipped : top - 1, first:last])
                 if layer:
                     for unit in range(low, top - 1):
                         _gate(own[unit][first:last], values[member, unit][first:last])
@@ -99,10 +100,12 @@ def gather_gradient(gradient: Any, widths: Any, values: Any, slopes: Any, rows: 
         at, low = 0, 0
         for layer in range(len(widths) - 1):
             top, width = low + widths[layer] + 1, widths[layer + 1]
-            block = gradient[member][at : at + (top - low) * width].reshape(top - low, width)
-            first, last = len(block) * part // parts, len(block) * (part + 1) // parts
-            below, above = values[member][low + first : low + last, :count], slopes[member][top : top + width, :count]
-            dots(below, above, block[first:last])
+            block = gradient[member][at : at + (top - low) * width].reshape(width, top - low)
+            first, last = width * part // parts, width * (part + 1) // parts
+            above = slopes[member][top + first : top + last, :count]
+            for unit in range(low, top, _BAND):
+                end = min(unit + _BAND, top)
+                dots(above, values[member][unit:end, :count], block[first:last, unit - low : end - low])
             at, low = at + block.size, top
 
 
@@ -125,14 +128,13 @@ def forward_one(weights: Any, widths: Any, x: Any, values: Any) -> None:
     at, low = 0, 0
     for layer in range(len(widths) - 1):
         top, width = low + widths[layer] + 1, widths[layer + 1]
-        above, values[top - 1] = values[top : top + width], 1
-        _set_multiple(above, values[low], weights[at:])
-        for unit in range(low + 1, top):
-            if values[unit] != 0:
-                _add_multiple(above, values[unit], weights[at + (unit - low) * width :])
-        if layer + 2 < len(widths):
-            _rectify(above)
-        at, low = at + (top - low) * width, top
+        below, values[top - 1] = values[low:top], 1
+        for unit in range(top, top + width):
+            total, row = _F(0), weights[at:]
+            for i in range(len(below)):
+                total += row[i] * below[i]
+            values[unit], at = _F(0) if total < 0 and layer + 2 < len(widths) else total, at + len(below)
+        low = top
 
 
 @native_in_place
@@ -141,16 +143,15 @@ def backward_one(weights: Any, widths: Any, by_outputs: Any, values: Any, slopes
     at, top = len(weights), len(slopes) - widths[-1]
     _set_multiple(slopes[top:], _F(1), by_outputs)
     for layer in range(len(widths) - 2, -1, -1):
-        low, width = top - widths[layer] - 1, widths[layer + 1]
-        above = slopes[top : top + width]
-        for unit in range(top - 1, low - 1, -1):
-            at -= width
-            _set_multiple(gradient[at : at + width], values[unit], above)
-            total, row = _F(0), weights[at : at + width]
-            if layer and values[unit] > 0:
-                for i in range(width):
-                    total += row[i] * above[i]
-            slopes[unit] = total
+        low = top - widths[layer] - 1
+        below, by_below = values[low:top], slopes[low : top - 1]
+        _set_multiple(by_below, _F(0), below)
+        for unit in range(top + widths[layer + 1] - 1, top - 1, -1):
+            at -= len(below)
+            _set_multiple(gradient[at : at + len(below)], slopes[unit], below)
+            if layer and slopes[unit] != 0:
+                _add_multiple(by_below, slopes[unit], weights[at:])
+        _gate(by_below, below)
         top = low
 
 

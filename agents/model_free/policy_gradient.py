@@ -23,11 +23,12 @@ _RECENT = 0.05  # the newest batch's share of the mean baseline
 class StochasticAgent(NetworkAgent):
     """`learning_rate` is the actor's, and the critic's is `critic_speed` times that.
 
-    `entropy` weighs a bonus for a random policy, in units of the spread of the values; it anneals with the rate.
+    `exploration_bonus` keeps the policy random. It is in units of the spread of the values, and anneals with the rate.
     """
 
-    critic_speed: Positive = 3.0
-    entropy: NonNegative = 0.01
+    learning_rate: Positive = 2e-3
+    critic_speed: Positive = 1.5
+    exploration_bonus: NonNegative = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,8 +140,8 @@ class GradientLearner(NetworkLearner):
         elif self._plan.baseline == "mean":
             self._mean_return += max(_RECENT, 1 / (self.actor.steps + 1)) * self.scale.unit * excess.mean()
 
-        score, by_entropy = self.distribution.derivatives(self.actor.forward(states)[0], draws)
-        ascent = excess[:, None] * score + self.agent.entropy * self.annealing * by_entropy
+        score, by_bonus = self.distribution.derivatives(self.actor.forward(states)[0], draws)
+        ascent = excess[:, None] * score + self.agent.exploration_bonus * self.annealing * by_bonus
         if self._plan.weighs_by_time:
             ascent *= self.agent.discount ** times[:, None]
         # Dividing by the number of steps would favour short episodes.
