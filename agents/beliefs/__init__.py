@@ -1,3 +1,7 @@
 """Planning on beliefs, for POMDPs."""
 
-__all__: list[str] = []
+from dubio.agents.beliefs.environment import BeliefMDP
+from dubio.agents.beliefs.exact import incremental_pruning
+from dubio.agents.beliefs.point_based import point_based
+
+__all__ = ["BeliefMDP", "incremental_pruning", "point_based"]

@@ -1,3 +1,5 @@
 """Partially observable Markov decision processes."""
 
-__all__: list[str] = []
+from dubio.models.pomdp.problem import POMDP
+
+__all__ = ["POMDP"]
