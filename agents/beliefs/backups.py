@@ -21,7 +21,7 @@ class Point(NamedTuple):
         return ((self.belief.view(np.int64) + 2**11) >> 12).tobytes()
 
     def lower(self) -> float:
-        return self.region.lower.at(self.belief)
+        return (self.region.lower.vectors @ self.belief).max()
 
     def upper(self) -> float:
         return self.region.upper.at(self.belief[None])[0]
@@ -54,6 +54,16 @@ class Successors(NamedTuple):
         return Point(fan.branches.target, belief)
 
 
+class Choice(NamedTuple):
+    """A link is a region, this action's `arrivals` and `likelihoods` in it, and a vector's position for each."""
+
+    action: int
+    links: list[tuple[Region, np.ndarray, np.ndarray, np.ndarray]]
+
+    def successors(self) -> list[tuple[Region, int]]:
+        return [(target, position) for target, *_, chosen in self.links for position in set(chosen.tolist())]
+
+
 class Lookahead:
     def __init__(self, point: Point, discount: float) -> None:
         self.point, self._discount = point, discount
@@ -76,26 +86,31 @@ class Lookahead:
         count = len(self._rewards)
         return self._rewards + self._discount * sum(np.bincount(f.actions, f.lower[0], count) for f in self._fans)
 
+    def choice(self, action: int) -> Choice:
+        """This action, with the best vector to follow after each observation."""
+        links = []
+        for fan in self._fans:
+            target, actions, arrivals, likelihoods = fan.branches
+            if len(rows := (actions == action).nonzero()[0]):
+                chosen, live = np.empty(len(rows), np.intp), fan.live[rows]
+                chosen[live] = fan.lower[1][fan.actions == action]
+                if not live.all():  # what cannot be observed from this belief still matters at others
+                    chosen[~live] = target.lower.best(likelihoods[rows[~live]])[1]
+                links.append((target, arrivals[rows], likelihoods[rows], chosen))
+        return Choice(action, links)
+
     def raise_lower(self, margin: float) -> Alpha | None:
         """Add r_a + g sum_o P_a diag(O_ao) alpha_o for the best a and alpha_o, if it gains more than `margin` here."""
         (region, belief), values = self.point, self.lower_values()
         if values[action := int(values.argmax())] <= self.point.lower() + margin:
             return None
-        future, successors = np.zeros(region.moves[0].shape[0]), []
-        for fan in self._fans:
-            target, actions, arrivals, likelihoods = fan.branches
-            if not len(rows := (actions == action).nonzero()[0]):
-                continue
-            chosen, live = np.empty(len(rows), np.intp), fan.live[rows]
-            chosen[live] = fan.lower[1][fan.actions == action]
-            if not live.all():  # what cannot be observed from this belief still matters at others
-                chosen[~live] = target.lower.best(likelihoods[rows[~live]])[1]
-            terms = likelihoods[rows] * target.lower.vectors(chosen)
-            future += np.bincount(arrivals[rows].ravel(), terms.ravel(), len(future))
-            successors += [target.lower.alphas[position] for position in set(chosen.tolist())]
+        future, choice = np.zeros(region.moves[0].shape[0]), self.choice(action)
+        for target, arrivals, likelihoods, chosen in choice.links:
+            future += np.bincount(arrivals.ravel(), (likelihoods * target.lower.vectors[chosen]).ravel(), len(future))
         part, moves = region.moves[1][action]
-        alpha = Alpha(region.rewards[action] + self._discount * (moves @ future[part]), action, successors, belief)
-        region.lower.add(alpha, region.upper.points)
+        successors = [target.lower.alphas[position] for target, position in choice.successors()]
+        vector = region.rewards[action] + self._discount * (moves @ future[part])
+        region.lower.add(alpha := Alpha(region.states, vector, action, successors, belief), region.upper.points)
         return alpha
 
     def lower_upper(self, position: int, ceilings: np.ndarray) -> tuple[int, np.ndarray]:

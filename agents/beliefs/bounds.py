@@ -3,7 +3,8 @@
 Both are homogeneous: a belief that is scaled by its probability has its value scaled alike.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,16 @@ def _with_room(rows: np.ndarray, count: int, axis: int = 0) -> np.ndarray:
     return rows if count < rows.shape[axis] else np.concatenate([rows, np.zeros_like(rows)], axis)
 
 
+@dataclass(eq=False, slots=True, repr=False)
 class Alpha:
-    """What is earned from each state by taking `action`, and then following the successor for what is observed."""
+    """What is earned from each of `states` by taking `action`, and then following a successor by what is observed."""
 
-    __slots__ = ("action", "heir", "owner", "successors", "vector", "witness")
-
-    def __init__(self, vector: np.ndarray, action: int, successors: list["Alpha"], witness: np.ndarray | None) -> None:
-        self.vector, self.action, self.successors, self.witness = vector, action, successors, witness
-        self.heir: Alpha | None = None  # one that is as high in every state, and so stands in for this
-        self.owner: Any = None
+    states: np.ndarray
+    vector: np.ndarray
+    action: int
+    successors: list["Alpha"]
+    witness: np.ndarray | None  # the belief at which it was made; None for a blind one, which is over all states
+    heir: "Alpha | None" = None  # one that is as high in every state, and so stands in for this
 
 
 def needed_by(roots: Iterable[Alpha]) -> list[Alpha]:
@@ -43,44 +45,50 @@ def needed_by(roots: Iterable[Alpha]) -> list[Alpha]:
 
 
 class LowerBound:
-    """The maximum of alpha vectors."""
+    """The maximum of alpha vectors. Pruning is given up once `late()`."""
 
-    def __init__(self, states: np.ndarray, blind: list[Alpha]) -> None:
-        self.states, self.alphas, self._due = states, list(blind), 2 * len(blind) + 8
-        self._vectors = np.array([alpha.vector[states] for alpha in blind])
+    def __init__(self, states: np.ndarray, blind: list[Alpha], late: Callable[[], bool]) -> None:
+        self.states, self._late = states, late
+        self.replace(list(blind))
+
+    def replace(self, alphas: list[Alpha]) -> None:
+        self.alphas, self._due = alphas, int(1.3 * len(alphas)) + 8
+        self._rows = np.array(
+            [alpha.vector[self.states] if alpha.witness is None else alpha.vector for alpha in alphas]
+        )
+
+    @property
+    def vectors(self) -> np.ndarray:
+        """`[K, W]`."""
+        return self._rows[: len(self.alphas)]
 
     def best(self, beliefs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each of `[N, W]`, the value and the position of the highest vector."""
-        scores = beliefs @ self._vectors[: len(self.alphas)].T
+        scores = beliefs @ self.vectors.T
         positions = scores.argmax(1)
         return scores[np.arange(len(scores)), positions], positions
 
-    def at(self, belief: np.ndarray) -> float:
-        return (self._vectors[: len(self.alphas)] @ belief).max()
-
-    def vectors(self, positions: np.ndarray) -> np.ndarray:
-        return self._vectors[positions]
-
     def add(self, alpha: Alpha, anchors: np.ndarray) -> None:
         """Now and then this drops the vectors that are highest neither at `anchors` nor where any was made."""
-        self._vectors = _with_room(self._vectors, len(self.alphas))
-        self._vectors[len(self.alphas)], alpha.owner = alpha.vector, self
+        self._rows = _with_room(self._rows, len(self.alphas))
+        self._rows[len(self.alphas)] = alpha.vector
         self.alphas.append(alpha)
         if len(self.alphas) >= self._due:
             self._prune(anchors)
 
     def _prune(self, anchors: np.ndarray) -> None:
-        made = [position for position, alpha in enumerate(self.alphas) if alpha.witness is not None]
-        beliefs = np.concatenate([np.stack([self.alphas[position].witness for position in made]), anchors])  # type: ignore[misc]
-        batch = max(32, _SCORES // len(self.alphas))
-        winners = np.concatenate([self.best(beliefs[at : at + batch])[1] for at in range(0, len(beliefs), batch)])
+        witnesses = {at: alpha.witness for at, alpha in enumerate(self.alphas) if alpha.witness is not None}
+        made, beliefs = list(witnesses), np.concatenate([np.array(list(witnesses.values())), anchors])
+        winners, batch = np.empty(len(beliefs), np.intp), max(32, _SCORES // len(self.alphas))
+        for first in range(0, len(beliefs), batch):
+            if self._late():
+                return
+            winners[first : first + batch] = self.best(beliefs[first : first + batch])[1]
         kept, heirs = np.unique(winners), winners[: len(made)]
-        covered = (self._vectors[heirs] >= self._vectors[made]).all(1) & ~np.isin(made, kept)
-        for at in np.flatnonzero(covered):
+        for at in np.flatnonzero((self._rows[heirs] >= self._rows[made]).all(1) & ~np.isin(made, kept)):
             alpha = self.alphas[made[at]]
             alpha.heir, alpha.successors = self.alphas[heirs[at]], []
-        self._vectors[: len(kept)] = self._vectors[kept]
-        self.alphas, self._due = [self.alphas[position] for position in kept], int(1.3 * len(kept)) + 8
+        self.replace([self.alphas[position] for position in kept])
 
 
 @native_in_place

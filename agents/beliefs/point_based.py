@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -61,17 +62,17 @@ def point_based(
         return time.perf_counter() - began > share * allowed
 
     with single_threaded_blas(), progress("planning", most, "backup") as bar:
-        atlas = Atlas(
-            pomdp, first_bounds.blind(pomdp, lambda: past(0.2)), first_bounds.informed(pomdp, lambda: past(0.5))
-        )
+        blind = first_bounds.blind(pomdp, lambda: past(0.2))
+        atlas = Atlas(pomdp, blind, first_bounds.informed(pomdp, lambda: past(0.5)), lambda: past(0.99))
         state = Search(atlas, tolerance, rng)
         work, history = getattr(state, search)(), [(0, state.lower, state.upper)]
-        while not (state.converged or state.backups == most or past(0.99)):
+        while not (state.converged or state.backups == most or atlas.late()):
             if 8 * state.numbers > MAX_BYTES:
                 warn(f"planning stopped early, at the limit of {MAX_BYTES // 2**30} GiB; the bounds hold")
                 break
-            next(work)
-            bar.update()
+            with suppress(TimeoutError):  # mapping a large region can take long
+                next(work)
+            bar.update(state.backups - bar.n)
             if state.backups > 1.05 * history[-1][0]:
                 history.append((state.backups, state.lower, state.upper))
                 bar.set_postfix_str(f"from {state.lower:.6g} to {state.upper:.6g}", refresh=False)
@@ -90,11 +91,11 @@ def point_based(
 
 
 def _policy(atlas: Atlas) -> BeliefPolicy:
-    pomdp, first, owned = atlas.pomdp, atlas.first.lower, defaultdict(list)
+    pomdp, first, alike = atlas.pomdp, atlas.first.lower, defaultdict(list)
     for alpha in needed_by([first.alphas[first.best(pomdp._start[None, first.states])[1][0]], *atlas.blind]):
-        owned[alpha.owner or atlas.whole.lower].append(alpha)
+        alike[id(alpha.states)].append(alpha)
     blocks = tuple(
-        (owner.states, np.array([alpha.vector for alpha in alphas]), np.array([alpha.action for alpha in alphas]))
-        for owner, alphas in owned.items()
+        (alphas[0].states, np.array([alpha.vector for alpha in alphas]), np.array([alpha.action for alpha in alphas]))
+        for alphas in alike.values()
     )
-    return BeliefPolicy(blocks, float(pomdp._rewards.min() / (1 - pomdp.discount)), len(pomdp.states))
+    return BeliefPolicy(blocks, atlas.floor, len(pomdp.states))

@@ -5,6 +5,7 @@ entries, and a backup only the vectors of a few regions.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class Region:
 
     @cached_property
     def lower(self) -> LowerBound:
-        return LowerBound(self.states, self._atlas.blind)
+        return LowerBound(self.states, self._atlas.blind, self._atlas.late)
 
     @cached_property
     def upper(self) -> UpperBound:
@@ -70,6 +71,8 @@ class Region:
         for action, ((reached, _), (part, _)) in enumerate(zip(self._reach, self.moves[1], strict=True)):
             table = self._atlas.pomdp._by_action[action][1][:, reached].sorted_indices()
             for observation in np.flatnonzero(np.diff(table.indptr)):
+                if self._atlas.late():
+                    raise TimeoutError
                 entries = slice(*table.indptr[observation : observation + 2])
                 possible = reached[table.indices[entries]]
                 target = self._atlas.holding(possible, action, observation)
@@ -89,10 +92,11 @@ def _quickest(matrix: Any) -> Any:
 class Atlas:
     """Makes regions as they are needed. `blind` and `informed` are the first bounds, over all states."""
 
-    def __init__(self, pomdp: POMDP, blind: np.ndarray, informed: np.ndarray) -> None:
-        self.pomdp, self.informed = pomdp, informed
-        self.blind = [Alpha(vector, action, [], None) for action, vector in enumerate(blind)]
+    def __init__(self, pomdp: POMDP, blind: np.ndarray, informed: np.ndarray, late: Callable[[], bool]) -> None:
+        self.pomdp, self.informed, self.late = pomdp, informed, late
+        self.floor = float(pomdp._rewards.min() / (1 - pomdp.discount))  # no policy earns less from any state
         self.whole = Region(np.arange(len(pomdp.states)), self)
+        self.blind = [Alpha(self.whole.states, vector, action, [], None) for action, vector in enumerate(blind)]
         self.regions, self._extra = [self.whole], 0
         self._containing: dict[int, list[Region]] = defaultdict(list)
         self.first = self._around(np.flatnonzero(pomdp._start), True) or self.whole

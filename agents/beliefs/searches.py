@@ -5,20 +5,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from dubio.agents.beliefs.backups import Lookahead, Point
+from dubio.agents.beliefs.controllers import Controller
 from dubio.agents.beliefs.regions import Atlas
 from dubio.agents.beliefs.simulation import steps_until
 
 Work = Iterator[None]
+_MAX_LINKS = 10_000_000  # in a controller, counted for each state
 
 
 class Search:
     def __init__(self, atlas: Atlas, tolerance: float | None, rng: np.random.Generator) -> None:
         self.root = Point(atlas.first, atlas.pomdp._start[atlas.first.states])
-        self._rng, self._given = rng, tolerance
+        self._atlas, self._rng, self._given = atlas, rng, tolerance
         self._discount, self._spread = atlas.pomdp.discount, np.ptp(atlas.pomdp._rewards)
         self._reach = steps_until(0.05, atlas.pomdp, "")
         self._rounding = 1e-13 * np.abs(atlas.pomdp._rewards).max() / (1 - self._discount)
-        self.backups = self.numbers = 0  # the work done, and the room taken by what it made
+        self.backups = self._in_beliefs = self._in_vectors = 0
         self.lower, self.upper = -np.inf, np.inf
         self._visited(self.root)
         self.measure()
@@ -27,6 +29,11 @@ class Search:
         """Renew the bounds at the start belief."""
         self.lower = float(self.root.lower())
         self.upper = float(max(self.lower, min(self.upper, self.root.upper())))
+
+    @property
+    def numbers(self) -> int:
+        """About how many are held."""
+        return self._in_beliefs + self._in_vectors
 
     @property
     def tolerance(self) -> float:
@@ -38,8 +45,12 @@ class Search:
         return self.upper - self.lower <= self.tolerance
 
     def mixed(self) -> Work:
-        """Trials of HSVI, which close the gap, and in turn walks of the policy, which raise the lower bound sooner."""
+        """Trials of HSVI close the gap. Walks of the policy, and policy iteration, raise the lower bound sooner."""
+        due = 200
         while True:
+            if (began := self.backups) >= due:
+                yield from self._iterate()
+                due = self.backups + max(3 * (self.backups - began), 4 * self._reach, self.backups // 10)
             began = self.backups
             yield from self._trial()
             until = 2 * self.backups - began
@@ -74,7 +85,7 @@ class Search:
         for point, position, ceilings in reversed(path):
             ahead = self._ahead(point)
             ahead.lower_upper(position, ceilings)
-            self._raise(ahead)
+            self._raise(ahead, self._margin())
             yield
         self.measure()
 
@@ -85,9 +96,25 @@ class Search:
             path.append(self._sampled(path[-1], daring))
             yield
         for point in reversed(path):
-            self._raise(self._ahead(point))
+            self._raise(self._ahead(point), self._margin())
             yield
         self.measure()
+
+    def _iterate(self) -> Work:
+        """Adopt the controller that the current vectors make, if it is better at the start."""
+        controller = Controller([region for region in self._atlas.regions if "lower" in vars(region)])
+        for position, point in controller.nodes():
+            ahead = self._ahead(point)
+            controller.wire(point.region, position, ahead.choice(int(ahead.lower_values().argmax())))
+            yield
+            if controller.links > _MAX_LINKS:
+                return
+        if controller.links:
+            yield from controller.evaluate(self._discount, self._atlas.floor, self._margin() / 10, 4 * self._reach)
+            if controller.at(self.root) > self.root.lower():
+                controller.adopt()
+                self._in_vectors = 3 * len(controller.values)
+                self.measure()
 
     def _sweeps(self, skipping: bool) -> Work:
         found, walked = {(self.root.region, self.root.key): self.root}, 0
@@ -97,13 +124,13 @@ class Search:
                 for _ in range(1 + self._rng.integers(min(self._reach, self._deepest()))):
                     point, walked = self._sampled(point, 0.5), walked + 1
                     if found.setdefault((point.region, point.key), point) is point:
-                        self.numbers += 2 * len(point.belief)
+                        self._in_beliefs += 2 * len(point.belief)
                     yield
-            points = list(found.values())
-            before = [point.lower() + self._margin() for point in points] if skipping else []
+            points, margin = list(found.values()), 0.1 * (1 - self._discount) * self.tolerance
+            before = [point.lower() + margin for point in points] if skipping else []
             for at in self._rng.permutation(len(points)) if skipping else reversed(range(len(points))):
                 if not skipping or points[at].lower() <= before[at]:
-                    self._raise(self._ahead(points[at]))
+                    self._raise(self._ahead(points[at]), margin)
                     yield
             self.measure()
 
@@ -113,15 +140,15 @@ class Search:
 
     def _margin(self) -> float:
         """The least gain that is worth a vector. All such losses together cannot keep the gap from halving."""
-        return 0.02 * (1 - self._discount) * max(self.upper - self.lower, self.tolerance)
+        return min(0.02, 50 / (1 + self.backups)) * (1 - self._discount) * max(self.upper - self.lower, self.tolerance)
 
     def _ahead(self, point: Point) -> Lookahead:
-        self.backups += 1
-        return Lookahead(point, self._discount)
+        ahead, self.backups = Lookahead(point, self._discount), self.backups + 1
+        return ahead
 
-    def _raise(self, ahead: Lookahead) -> None:
-        if alpha := ahead.raise_lower(self._margin()):
-            self.numbers += 3 * len(alpha.vector) + 60
+    def _raise(self, ahead: Lookahead, margin: float) -> None:
+        if alpha := ahead.raise_lower(margin):
+            self._in_vectors += 3 * len(alpha.vector) + 60
 
     def _sampled(self, point: Point, daring: float) -> Point:
         """A successor, by the policy's action or, with probability `daring`, by a random one."""
@@ -142,5 +169,5 @@ class Search:
         region, key = point.region, point.key
         if key not in region.visited:
             region.visited[key] = point, region.upper.add(point.belief), point.belief @ region.upper.planes
-            self.numbers += 4 * len(point.belief) + 60
+            self._in_beliefs += 4 * len(point.belief) + 60
         return region.visited[key]

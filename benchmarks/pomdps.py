@@ -1,0 +1,70 @@
+"""`point_based` on the standard POMDPs: its bounds, and what its policy earns in simulation.
+
+DIR/pomdp holds the files named below. Each is solved in a fresh process with an empty cache of compiled code.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from functools import partial
+
+import dubio
+from benchmarks.harness import Ledger, arguments, in_process, show
+from dubio import agents, models
+
+# The seconds allowed, and the published value where one is confirmed.
+CASES = {
+    "Tiger": (5, "19.3711 to 19.3721"),
+    "tiger.aaai": (5, "1.933439"),
+    "cheese.95": (5, "3.486207"),
+    "4x3.95": (5, ""),
+    "Hallway": (60, ""),
+    "Hallway2": (60, ""),
+    "TagAvoid": (60, ""),
+}
+EPISODES = 10_000
+
+
+def solve(path: str, seconds: float, saved: str) -> None:
+    pomdp = models.POMDP.read(path)
+    began = time.perf_counter()
+    plan = agents.point_based(pomdp, seconds=seconds, seed=0)
+    print(json.dumps({"seconds": time.perf_counter() - began}))
+    plan.save(saved)
+
+
+def measure(path: str, seconds: float) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["DUBIO_CACHE"] = folder
+        (found,) = in_process("benchmarks.pomdps", "solve", path, seconds, saved := f"{folder}/plan.dubio")
+        plan = dubio.load(saved)
+    returns = plan.simulate(EPISODES, seed=1)
+    return found | {
+        "lower": plan.lower,
+        "upper": plan.upper,
+        "early": plan.history[plan.history[:, 0] <= plan.backups / 10][-1, 1].item(),
+        "vectors": len(plan.policy.actions),
+        "mean": returns.mean().item(),
+        "error": returns.std().item() / EPISODES**0.5,
+    }
+
+
+def main() -> None:
+    args = arguments(__doc__)
+    ledger, rows = Ledger(args.resume), []
+    for name in args.only or CASES:
+        seconds, published = CASES[name]
+        found = ledger.get(f"pomdps/{name}", partial(measure, str(args.data / "pomdp" / f"{name}.pomdp"), seconds))
+        bounds = [f"{found[key]:.6f}" for key in ("lower", "upper", "early")]
+        earned = f"{found['mean']:.3f} ± {found['error']:.3f}"
+        rows.append([name, f"{found['seconds']:.1f}", published, *bounds, earned, found["vectors"]])
+    show(["Problem", "Seconds", "Published", "Lower", "Upper", "Lower at a tenth", "Simulated", "Vectors"], rows)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["solve"]:
+        solve(sys.argv[2], float(sys.argv[3]), sys.argv[4])
+    else:
+        main()
