@@ -1,3 +1,6 @@
 """Solvers for known MDPs."""
 
-__all__: list[str] = []
+from dubio.agents.planning.classic import backward_induction, policy_evaluation, policy_iteration, value_iteration
+from dubio.agents.planning.fastest import solve
+
+__all__ = ["backward_induction", "policy_evaluation", "policy_iteration", "solve", "value_iteration"]

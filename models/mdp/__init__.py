@@ -1,3 +1,5 @@
 """Markov decision processes."""
 
-__all__: list[str] = []
+from dubio.models.mdp.process import MDP
+
+__all__ = ["MDP"]

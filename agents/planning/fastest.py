@@ -1,0 +1,135 @@
+"""`solve`: modified policy iteration that takes up heavier methods only when the lighter ones prove slow."""
+
+import time
+from contextlib import ExitStack
+
+import numpy as np
+
+from dubio.agents.planning import episodic, graphs, sweeps
+from dubio.agents.planning.chains import EPSILON, Chain, Krylov, solve_deterministic
+from dubio.agents.planning.solution import Accuracy, Solution
+from dubio.core.progress import progress
+from dubio.models import MDP
+from dubio.models.mdp.table import Table
+
+_WORK_IN_A_CALL = 100_000_000  # entries read before Ctrl-C is heard
+
+
+def solve(mdp: MDP, tolerance: float | None = None) -> Solution:
+    """The optimal values and policy, both to within `tolerance`, by dubio's fastest method.
+
+    The default tolerance is 1e-6, or that share of the rewards' size if they are smaller than 1.
+    """
+    accuracy = Accuracy(mdp, tolerance)
+    if mdp.discount == 1:
+        return episodic.solve(mdp, accuracy, sweeps_between=12)
+    search = _Search(mdp._table, mdp.discount, accuracy)
+    with ExitStack() as stack:
+        bar, shown_from = None, time.monotonic() + 0.2  # making a bar takes longer than solving a small MDP
+        while not search.certify():
+            search.advance()
+            if bar is None and time.monotonic() > shown_from:
+                bar = stack.enter_context(progress("solving", None, "round"))
+            if bar is not None:
+                bar.set_postfix_str(f"error below {search.bound:.2g}", refresh=False)
+                bar.update()
+    return accuracy.solution(search.values + search.shift, search.policy, search.bound, search.rounds)
+
+
+class _Search:
+    """Only `certify` decides when to stop, so nothing that `advance` does can make the answer wrong."""
+
+    def __init__(self, table: Table, discount: float, accuracy: Accuracy) -> None:
+        self._table, self._discount, self._accuracy = table, discount, accuracy
+        states, actions = table.rewards.shape
+        self.values, self._before, self._screened_at = np.zeros((3, states))
+        self.policy, (self._chain, entries, self._longest) = table.rewards.argmax(1), Chain.within(table)
+        self._ceilings, self._rise, self._sweep = table.rewards.copy(), 0.0, entries + states
+        block = actions * (1 + 1024 // actions)
+        self._room, self._krylov = (*np.empty((2, block), np.uint32), np.empty(block)), Krylov(states, entries)
+        # Sweeps in place converge faster, except where one sweep of either kind all but erases an error.
+        self._in_place = accuracy.can_end or (entries < 12 * states and states > 100)
+        # Ordering costs several passes over the table, and after it no action is eliminated.
+        self._work, self._patience = 0, min(max(actions, 4), 20) * len(table.targets)
+        self._ordered: _Ordered | None = None
+        self._mixes, self._least, self._stalled, self._effort, self.rounds = True, np.inf, 0, 1, 0
+        sweeps.follow(table, self.policy, self._chain)
+
+    def certify(self) -> bool:
+        """One exact Bellman backup, which improves the policy and bounds the error."""
+        rise, size = sweeps.rise_between(self._screened_at, self.values)
+        self._rise += self._discount * (max(rise, 0.0) if self._accuracy.can_end else rise)
+        self._rise += 4 * EPSILON * (size + abs(self._rise))
+        self._before, self.values = self.values, self._before
+        if self.rounds:
+            state = self._before, self.values, self.policy, self._ceilings, self._rise, self._room
+            low, high, work = sweeps.screened_bellman(self._table, self._chain, self._discount, *state)
+            self._changed = sweeps.follow(self._table, self.policy, self._chain)
+        else:  # from values of 0, the backup is the best reward
+            self.values[:], self._changed = self._chain.rewards, len(self.values)
+            low, high, work = float(self.values.min()), float(self.values.max()), 0
+        self._span, self._goal, self.bound, self.shift = self._accuracy.assess(low, high, size)
+        self._work, self.rounds = self._work + work + self._sweep, self.rounds + 1
+        self._stalled = 0 if self._span < 0.8 * self._least else self._stalled + 1
+        if not self._stalled:
+            self._least = self._span
+        elif self._stalled % 4 == 0:  # rough evaluations can go round in circles, which exact ones cannot
+            self._effort = min(2 * self._effort, 2**20)
+        return self._span <= self._goal or (self._stalled > 12 and self._span < 1000 * EPSILON * size)
+
+    def advance(self) -> None:
+        """Moves the values towards the optimal ones."""
+        if self._ordered is None and not self._mixes and self._work > self._patience:
+            self._ordered = _Ordered(self._table, self._discount, self.values)
+        if self._ordered is not None and (self._longest > 1 or self.rounds % 2):
+            self._ordered.improve(self.values, self.policy, self._goal, self._effort, evaluate=self._longest > 1)
+            sweeps.follow(self._table, self.policy, self._chain)
+        elif self._longest == 1:
+            self.values[:], self._mixes = solve_deterministic(self._chain, self._discount), False
+        else:
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        """The fewer actions are still changing, the more closely the policy's values are worth knowing."""
+        states, span, most = len(self.values), self._span, 1 + _WORK_IN_A_CALL // self._sweep
+        goal = max(span * min(0.1, 3 * self._changed / states) / self._effort, 0.4 * self._goal)
+        if self._mixes:
+            spare, feedback = (self.values, 0.5) if self._in_place else (self._before, 1.0)
+            mean_change = float(np.subtract(self.values, self._before, out=self._before).sum()) / states
+            gain = (0.0, 0.0) if self._accuracy.can_end else (self._discount * mean_change, feedback)
+            span, done = sweeps.relative_sweeps(self._chain, self._discount, self.values, spare, *gain, goal, most)
+            self._work, self._mixes = self._work + done * self._sweep, done == most or span <= goal
+        if not self._mixes:
+            steps = self._effort * max(6, len(self._table.targets) // self._sweep) * (1 if self._changed else 4)
+            _, done = self._krylov.improve(self._chain, self._discount, self.values, goal / span, min(steps, most))
+            self._work += 6 * (done + 1) * self._sweep  # a step takes as long as six sweeps
+
+
+class _Ordered:
+    """Gauss-Seidel sweeps in which each state follows those that lead it to the best ones, so that news travels far."""
+
+    def __init__(self, table: Table, discount: float, values: np.ndarray) -> None:
+        self._order, _ = graphs.search_back(table, np.argsort(-values, kind="stable"), together=False)
+        self._table, self._ranks = graphs.for_sweeping(table, self._order, discount)
+        self._chain, entries, _ = Chain.within(self._table)
+        self._krylov, self._most = Krylov(len(values), entries), 1 + _WORK_IN_A_CALL // (entries + len(values))
+
+    def improve(self, all_values: np.ndarray, all_policy: np.ndarray, goal: float, effort: int, evaluate: bool) -> None:
+        """Six rounds at most, in place. Without `evaluate`, they only sweep over all actions."""
+        values, policy = all_values[self._order], all_policy[self._order]
+        for turn in range(6):
+            if turn % 3 == 2:  # some states are led elsewhere, against the order
+                sweeps.gauss_seidel(self._table, values, policy, 0.01 * goal, True)
+            largest, changed = sweeps.gauss_seidel(self._table, values, policy, 0.01 * goal, False)
+            if largest < 0.5 * goal:
+                break
+            if evaluate:
+                sweeps.follow(self._table, policy, self._chain)
+                self._evaluate(values, 0.3 * goal, changed, effort)
+        all_values[:], all_policy[:] = values[self._ranks], policy[self._ranks]
+
+    def _evaluate(self, values: np.ndarray, goal: float, changed: int, effort: int) -> None:
+        first, last, done = sweeps.chain_gauss_seidel(self._chain, values, goal, min(10 * effort, self._most))
+        if last > max(goal, first * 0.93**done):
+            shrink = max(goal / last, min(0.1, changed / len(values)) / effort)
+            self._krylov.improve(self._chain, 1.0, values, shrink, min((8 if changed else 32) * effort, self._most))

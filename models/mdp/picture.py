@@ -1,0 +1,65 @@
+"""Values and a policy on a grid."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dubio.core.errors import InputError
+from dubio.core.settings import Count, checked
+from dubio.models.mdp.policies import chances_of
+
+if TYPE_CHECKING:
+    from dubio.models.mdp.process import MDP
+
+_ARROWS_ACROSS = 40
+_NUMBERS_ACROSS = 12
+
+
+def draw(mdp: "MDP", values: Any, policy: Any, shape: Any, axes: Any) -> Any:
+    if hasattr(values, "policy"):
+        values, policy = values.values, values if policy is None else policy
+    if shape is None and not mdp._shape:
+        raise InputError("pass shape=(rows, columns), the grid that the states fill row by row")
+    shape = checked(mdp._shape if shape is None else shape, tuple[Count, Count], "shape")
+    if math.prod(shape) != mdp.states:
+        raise InputError(f"a grid of shape {shape} has {math.prod(shape)} cells, but there are {mdp.states} states")
+    chances = None if policy is None else chances_of(mdp, policy)
+    directions, idle, unused = _layout(mdp, shape[1])
+    grid = np.ma.masked_array(mdp._values(values, "values"), unused).reshape(shape)
+    if axes is None:
+        import matplotlib.pyplot as plt
+
+        axes = plt.subplots(layout="constrained")[1]
+    image = axes.imshow(grid, cmap="viridis", interpolation="nearest")
+    axes.figure.colorbar(image, ax=axes, label="value", shrink=min(1, max(0.4, shape[0] / shape[1])))
+    axes.set(xticks=[], yticks=[], facecolor="0.8")
+    rows, columns = np.divmod(np.arange(mdp.states), shape[1])
+    inks = np.where(image.norm(grid).filled(1).ravel() > 0.6, "black", "white")
+    numbered = max(shape) <= _NUMBERS_ACROSS
+    for state in np.flatnonzero(~unused) if numbered else ():
+        text, size = f"{grid.flat[state]:.3g}", min(9, 66 / max(shape))
+        axes.text(columns[state], rows[state] + 0.33, text, color=inks[state], ha="center", va="center", size=size)
+    if chances is not None:
+        stride = math.ceil(max(shape) / _ARROWS_ACROSS)
+        at, actions = np.nonzero(chances * (~idle & (rows % stride == 0) & (columns % stride == 0))[:, None])
+        down, right = directions[actions].T * chances[at, actions] * stride * (0.45 if numbered else 0.7)
+        style = {"angles": "xy", "scale_units": "xy", "units": "xy", "scale": 1, "width": 0.06 * stride}
+        pivot = "middle" if chances.max(1).min() == 1 else "tail"
+        axes.quiver(columns[at], rows[at] - 0.1 * numbered, right, down, color=inks[at], pivot=pivot, **style)
+    return axes
+
+
+def _layout(mdp: "MDP", width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each action's usual direction `[A, 2]`; the states where nothing is chosen; and those that are never entered."""
+    starts, targets, chances, rewards = mdp._outcomes.table
+    sources, actions = np.divmod(np.repeat(np.arange(rewards.size), np.diff(starts)), mdp.actions)
+    moves = np.subtract(np.divmod(targets.astype(np.int64), width), np.divmod(sources, width))
+    near = chances * (abs(moves).max(0) <= 2)  # a fall back to the start is no direction
+    directions = np.stack([np.bincount(actions, near * move, mdp.actions) for move in moves], 1)
+    directions[abs(directions) < 0.4 * abs(directions).max(1, keepdims=True)] = 0  # walls skew the mean a little
+    directions /= np.maximum(np.hypot(*directions.T), 1e-300)[:, None]
+    leaving = (chances > 0) & (targets != sources)
+    entered, left = (np.bincount(ends[leaving], minlength=mdp.states) > 0 for ends in (targets, sources))
+    unused = ~entered & (~left if mdp._start is None else mdp._start == 0) & entered.any()
+    return directions, ~left | unused, unused & ~left

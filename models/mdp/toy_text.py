@@ -1,0 +1,87 @@
+"""Reads the table `P[state][action] = [(probability, next state, reward, terminated), ...]` of an environment."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dubio.core.errors import InputError, listing, warn
+from dubio.models.mdp.policies import Numbering
+from dubio.models.mdp.simulation import Outcomes
+from dubio.models.mdp.table import Table, normalised, place
+
+NO_SHAPE: tuple[int, ...] = ()
+
+
+class Found(NamedTuple):
+    table: Table
+    outcomes: Outcomes
+    start: Any
+    numbering: Numbering
+    shape: tuple[int, ...]
+
+
+def read(env: Any) -> Found:
+    import gymnasium
+
+    if isinstance(env, str):
+        try:
+            made = gymnasium.make(env)
+        except (gymnasium.error.Error, ImportError) as error:
+            raise InputError(f"cannot make the environment {env!r}: {error}") from error
+        with made:
+            return read(made)
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(f"the environment cannot be {env!r:.80}: it should be an id or a Gymnasium environment")
+    inner: Any = env.unwrapped
+    spaces = inner.observation_space, inner.action_space
+    if not hasattr(inner, "P") or not all(isinstance(space, gymnasium.spaces.Discrete) for space in spaces):
+        raise InputError(
+            f"{type(inner).__name__} has no toy-text table: that needs Discrete spaces and env.unwrapped.P. "
+            "An agent can learn without one: agents.train(agents.QLearning(), env, steps=...)"
+        )
+    _warn_of_changes(env)
+    numbering, states = Numbering(*(int(space.start) for space in spaces)), int(spaces[0].n)
+    table, outcomes = _tables(inner.P, states, int(spaces[1].n), numbering)
+    shapes = (getattr(inner, "shape", NO_SHAPE), np.shape(getattr(inner, "desc", 0)))
+    grids = [shape for shape in shapes if isinstance(shape, tuple) and len(shape) == 2 and math.prod(shape) == states]
+    return Found(table, outcomes, getattr(inner, "initial_state_distrib", None), numbering, (*grids, NO_SHAPE)[0])
+
+
+def _warn_of_changes(env: Any) -> None:
+    import gymnasium
+
+    changes = ["fickle_passenger"] * bool(getattr(env.unwrapped, "fickle_passenger", False))
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.RewardWrapper | gymnasium.ActionWrapper | gymnasium.ObservationWrapper):
+            changes.append(type(env).__name__)
+        env = env.env
+    if changes:
+        warn(f"the MDP is that of the environment's own table, which leaves out {listing(changes)}", UserWarning)
+
+
+def _tables(source: Any, states: int, actions: int, first: Numbering) -> tuple[Table, Outcomes]:
+    from scipy.sparse import csr_array
+
+    entries: list[tuple[float, float, float, bool]] = []
+    starts = np.zeros(states * actions + 1, np.int64)
+    for row in range(states * actions):
+        state, action = first.state + row // actions, first.action + row % actions
+        try:
+            entries += [(float(p), float(to), float(paid), bool(end)) for p, to, paid, end in source[state][action]]
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"P[{state}][{action}] should list (probability, next state, reward, terminated): {error!r}"
+            ) from None
+        starts[row + 1] = len(entries)
+    chances, targets, payoffs, last = np.array(entries, np.float64).reshape(-1, 4).T.copy()
+    rows, targets = np.repeat(np.arange(states * actions), np.diff(starts)), targets - first.state
+    if (strange := ~np.isin(targets, np.arange(states))).any():
+        target = targets[strange][0] + first.state
+        raise InputError(f"{place(np.unique(rows[strange]), actions)} leads to {target:g}, which is not a state")
+    shape = states * actions, states
+    whole = normalised(csr_array((chances, targets.astype(np.int32), starts), shape), np.ones((states, actions), bool))
+    rewards = np.bincount(rows, np.where(whole.data > 0, payoffs, 0) * whole.data, shape[0]).reshape(states, actions)
+    on = (last == 0) & (whole.data > 0)
+    continuing = csr_array((whole.data[on], (rows[on], whole.indices[on])), shape)  # which sums repeated entries
+    return Table.of(continuing, rewards), Outcomes(Table.of(whole, rewards), payoffs, last != 0, np.zeros(states, bool))
