@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BENCHMARKS := pyro_nuts nuts cold_start stochastic nist kalman gp_evidence gp_fit gp_sparse network_speed digits uci \
 	suggestion_time suggestion_coverage active_learning regret
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint docs benchmarks
 
 demo: .venv/installed
 	$(BIN)/dubio run quickstart --out runs/quickstart --jobs 2 > /dev/null
@@ -17,6 +17,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
 
 # Takes DATA=DIR, the folder of data sets that docs/benchmarks describes. Delete runs/benchmarks.json to measure again.
 benchmarks: .venv/installed

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dubio.core.errors import ConvergenceWarning, InputError, SpaceExhausted
 
 if TYPE_CHECKING:
-    from dubio import agents, inference, models
+    from dubio import agents, experiments, inference, models
     from dubio._loading import load
     from dubio.core.gaussian import Gaussian
     from dubio.core.posterior import Posterior
@@ -26,6 +26,7 @@ __all__ = [
     "SpaceExhausted",
     "Trace",
     "agents",
+    "experiments",
     "fit",
     "inference",
     "load",

@@ -1,5 +1,7 @@
-"""The text of `dubio list`, generated from the code."""
+"""The text of `dubio list`, and the manual's table of supported pairs, generated from the code."""
 
+import textwrap
+from collections.abc import Iterator
 from dataclasses import MISSING, Field, fields
 from typing import Any
 
@@ -7,9 +9,10 @@ from dubio.agents.bandits.arms import Arms
 from dubio.agents.control.protocols import Agent
 from dubio.agents.model_based.planners import Planner
 from dubio.agents.optimization.acquisitions import Acquisition, BanditPolicy
+from dubio.core.errors import InputError, nearest
 from dubio.core.protocols import Method, Model
 from dubio.core.settings import Settings, kinds_of
-from dubio.experiments.config import shipped_configs
+from dubio.experiments.config import shipped_configs, shipped_title
 from dubio.experiments.datasets import Dataset
 from dubio.experiments.objectives import Objective
 from dubio.experiments.tasks.base import Task
@@ -19,7 +22,7 @@ from dubio.models import PyroProgram
 from dubio.models.features import FeatureMap
 from dubio.models.kernels import Kernel
 
-_FAMILIES: dict[str, Any] = {
+FAMILIES: dict[str, Any] = {
     "Tasks": Task,
     "Data": Dataset,
     "Objectives": Objective,
@@ -36,25 +39,76 @@ _FAMILIES: dict[str, Any] = {
 }
 
 
-def _setting(field: Field[Any]) -> str:
-    default = field.default if field.default_factory is MISSING else field.default_factory()
-    if default is MISSING:
-        return f"{field.name} (required)"
-    return f"{field.name}={default.kind if isinstance(default, Settings) else default!r}"
+def _as_toml(value: Any) -> str:
+    if isinstance(value, Settings):
+        return f'"{value.kind}"'
+    if isinstance(value, tuple | list):
+        return f"[{','.join(map(_as_toml, value))}]"
+    if value is None or isinstance(value, str):
+        return f'"{value or "none"}"'
+    return str(value).lower()
 
 
-def catalogue() -> str:
-    lines = ["Shipped configs", *(f"  {name}" for name in shipped_configs())]
-    for title, family in _FAMILIES.items():
-        lines += ["", title]
-        for kind, cls in kinds_of(family).items():
-            lines.append(f"  {kind}: {', '.join(map(_setting, fields(cls))) or 'no settings'}")
-            if family is Task:
-                lines.append(f"      arms: {', '.join(map(_setting, fields(cls.arm_type)))}")
-            if family is Model:
-                model = cls(print) if cls is PyroProgram else cls()
-                kinds = [
-                    method.kind + " (default)" * (method.kind == model._default_method) for method in methods_for(model)
-                ]
-                lines.append(f"      methods: {', '.join(kinds)}")
+def _settings(cls: Any) -> str:
+    def shown(field: Field[Any]) -> str:
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        return f"{field.name}=(required)" if default is MISSING else f"{field.name}={_as_toml(default)}"
+
+    return ", ".join(map(shown, fields(cls))) or "no settings"
+
+
+def _variants(cls: Any) -> Iterator[tuple[str, Model]]:
+    """The model, and its classifier if other methods fit that."""
+    yield "", (model := cls(print) if cls is PyroProgram else cls())
+    if hasattr(model, "task") and _methods(classifier := cls(task="classification")) != _methods(model):
+        yield "classification", classifier
+
+
+def _methods(model: Model) -> list[Method]:
+    """The default first."""
+    return sorted(methods_for(model), key=lambda method: (method.kind != model._default_method, method.kind))
+
+
+def _entry(kind: str, cls: Any, described: bool) -> Iterator[str]:
+    lines = [f"{kind}: {_settings(cls)}"]
+    if issubclass(cls, Task):
+        lines.append(f"  arms: {_settings(cls.arm_type)}")
+    for task, model in _variants(cls) if issubclass(cls, Model) else ():
+        first, *others = (method.kind for method in _methods(model))
+        lines.append(f"  methods{f' for {task}' * bool(task)}: {', '.join([f'{first} (default)', *others])}")
+    for line in lines:
+        yield textwrap.fill(line, 120, initial_indent="  ", subsequent_indent=" " * 8, break_on_hyphens=False)
+    if described and not cls.__doc__.startswith(f"{cls.__name__}("):
+        yield f"\n    {cls.__doc__.strip()}\n"
+
+
+def catalogue(word: str | None = None) -> str:
+    """Everything; or the section that is called `word`; or the kinds that contain it, with their descriptions."""
+    wanted = (word or "").lower()
+    titles = [title for title in ("Configs", *FAMILIES) if wanted in ("", title.lower())]
+    sections = []
+    if "Configs" in titles:
+        sections.append(["Shipped configs", *(f"  {name}: {shipped_title(name)}" for name in shipped_configs())])
+    for title, family in FAMILIES.items():
+        kinds = kinds_of(family)
+        chosen = [
+            kind
+            for kind in kinds
+            if (title in titles if titles else wanted in f"{kind} {kinds[kind].__name__.lower()}")
+        ]
+        if chosen:
+            sections.append([title, *(line for kind in chosen for line in _entry(kind, kinds[kind], not titles))])
+    if not sections:
+        names = [*map(str.lower, FAMILIES), *(kind for family in FAMILIES.values() for kind in kinds_of(family))]
+        raise InputError(f"nothing is called {word!r}; {nearest(wanted, names)}")
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def pairs_table() -> str:
+    """Which methods fit each model, in Markdown."""
+    lines = ["| Model | Default | Also |", "| --- | --- | --- |"]
+    for cls in sorted(kinds_of(Model).values(), key=lambda cls: cls.__name__):  # type: ignore[type-abstract]
+        for task, model in _variants(cls):
+            first, *others = (f"`{type(method).__name__}`" for method in _methods(model))
+            lines.append(f"| `{cls.__name__}`{f' for {task}' * bool(task)} | {first} | {', '.join(others)} |")
     return "\n".join(lines)

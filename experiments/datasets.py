@@ -10,8 +10,10 @@ from torch import Tensor
 
 from dubio.core.arrays import as_rows, as_targets, require_finite, require_paired
 from dubio.core.errors import InputError
-from dubio.core.isolation import isolated
+from dubio.core.posterior import Posterior
+from dubio.core.protocols import Model
 from dubio.core.settings import Settings
+from dubio.experiments.own_code import called
 
 
 class Dataset(Settings, ABC):
@@ -29,6 +31,16 @@ class Dataset(Settings, ABC):
     def arrays(self) -> tuple[Tensor, Tensor]:
         require_finite(self.with_blanks[1], "y")
         return self.with_blanks
+
+    def require_suits(self, model: Model) -> None:
+        """Refuse a model that would misread the target."""
+
+    def require_time_first(self) -> None:
+        """Refuse data whose first column may not be the one that the user means as the time."""
+
+    def named(self, posterior: Posterior, x: Tensor) -> Posterior:
+        """A posterior that was fitted to the rows `x`, made to take and give the data's own columns."""
+        return posterior
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +77,7 @@ class OwnData(Dataset, kind="python"):
     function: Callable[[], Any]
 
     def _load(self) -> tuple[Any, Any]:
-        with isolated():
-            loaded = self.function()
+        loaded = called(self.function, "the data function")
         if not isinstance(loaded, tuple | list) or len(loaded) != 2:
             raise InputError(f"the data function must return just x, y, but it returned {loaded!r:.80}")
         return loaded[0], loaded[1]

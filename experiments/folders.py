@@ -2,33 +2,23 @@
 
 import hashlib
 import json
-import platform
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-import dubio
 from dubio.core.errors import InputError, listing
-from dubio.core.files import write_whole
-from dubio.core.progress import note
+from dubio.core.files import PARTIAL, write_whole
 from dubio.core.settings import differences, keys_at_default
-from dubio.experiments.config import Experiment, Trial, data_hash
+from dubio.experiments.experiment import Experiment, Trial
+from dubio.experiments.provenance import read_json, versions
 from dubio.experiments.trials import Outcome
 
 FOLDER_FORMAT = 1
-_LIBRARIES = "torch pyro-ppl gpytorch botorch gymnasium numba numpy scipy scikit-learn"
-
-
-@cache
-def versions() -> dict[str, str]:
-    libraries = {name: metadata.version(name) for name in _LIBRARIES.split()}
-    return {"dubio": dubio.__version__, "python": platform.python_version(), **libraries}
+_RESULT_KEYS = {"settings", "versions", "fitted", "seconds", "warnings", "rows"}
 
 
 def _folder_name(name: str) -> str:
@@ -37,19 +27,10 @@ def _folder_name(name: str) -> str:
     return name if safe == name else f"{safe}.{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
-
-
 class RunFolder:
     def __init__(self, path: Path, experiment: Experiment) -> None:
         self.path, self._experiment = path, experiment
-        self._fingerprints = {
-            (task.name, arm.name): experiment.fingerprint(task, arm) for task, arms in experiment.tasks for arm in arms
-        }
+        self._fingerprints: dict[tuple[str, str], dict[str, Any]] = {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -59,33 +40,47 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self.path / ".lock", blocking=False):
+                if (read_json(self.path / "run.json") or {}).get("format", FOLDER_FORMAT) != FOLDER_FORMAT:
+                    raise InputError(f"{self.path} was written by a newer dubio; upgrade to go on with it")
+                for left in [*self.path.glob(PARTIAL), *self.path.glob(f"trials/*/*/*/{PARTIAL}")]:
+                    left.unlink()  # by a run that was killed while it wrote
                 yield
         except filelock.Timeout:
             raise InputError(f"another run is using {self.path}; wait for it, or choose another --out") from None
         except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
+            raise InputError(f"cannot write to {self.path}: {error.strerror}; finished trials are kept") from error
 
     def finished(self, trial: Trial) -> Outcome | None:
         """The trial's stored outcome. One that was made with other settings, data or code is an error."""
         place = self._place(trial)
-        if (stored := _read_json(place / "result.json")) is None or not (place / stored["fitted"]).exists():
+        stored = read_json(place / "result.json") or {}
+        if not stored.keys() >= _RESULT_KEYS or not (fitted := place / stored["fitted"]).exists():
             return None
-        defaults = keys_at_default(trial.task, "task") | keys_at_default(trial.arm, "arm")
-        if changed := differences(stored["settings"], self._fingerprints[trial.task.name, trial.arm.name], defaults):
+        before, now = stored["settings"], self._fingerprint(trial)
+        if "code" not in before:
+            now = self._experiment.fingerprint(trial.task, trial.arm, code_in_names=True)
+        if before != now and (
+            changed := differences(before, now, keys_at_default(trial.task, "task") | keys_at_default(trial.arm, "arm"))
+        ):
             raise InputError(
                 f"{self.path} holds {trial} from before a change to {listing(changed)}; choose another --out, "
                 f"delete {place.parent} to run that arm again, or run {self.path / 'config.toml'} to keep its settings"
             )
-        return Outcome([tuple(row) for row in stored["rows"]], stored["warnings"], stored["seconds"])
+        if fitted.stat().st_size != stored.get("fitted_bytes", fitted.stat().st_size):
+            return None
+        return Outcome(
+            [tuple(row) for row in stored["rows"]], stored["warnings"], stored["seconds"], stored["versions"]
+        )
 
     def keep(self, trial: Trial, outcome: Outcome) -> None:
         place, fitted = self._place(trial), f"{trial.task.saved_as}.dubio"
         place.mkdir(parents=True, exist_ok=True)
         write_whole(place / fitted, outcome.fitted)
         record = {
-            "settings": self._fingerprints[trial.task.name, trial.arm.name],
-            "versions": versions(),
+            "settings": self._fingerprint(trial),
+            "versions": outcome.versions,
             "fitted": fitted,
+            "fitted_bytes": len(outcome.fitted),
             "seconds": outcome.seconds,
             "warnings": outcome.warnings,
             "rows": outcome.rows,
@@ -93,20 +88,20 @@ class RunFolder:
         write_whole(place / "result.json", json.dumps(record).encode())
 
     def describe(self) -> dict[str, Any]:
-        """Write the resolved config, the versions and the hashes of the data."""
-        hashes = {task.name: data_hash(task) for task, _ in self._experiment.tasks}
-        record = {"format": FOLDER_FORMAT, "versions": versions(), "data_sha256": hashes}
-        before = _read_json(self.path / "run.json") or record
-        if before.get("format") != FOLDER_FORMAT:
-            raise InputError(f"{self.path} was not written by this version of dubio or an earlier one")
-        if changed := differences(before["versions"], record["versions"]):
-            note(f"the trials already in {self.path} ran under other versions of {listing(changed)}")
-        self.write("run.json", json.dumps(record, indent=2) + "\n")
-        self.write("config.toml", self._experiment.resolved())
+        """Write the resolved config, the versions and the hashes of the data and of the user's code."""
+        experiment = self._experiment
+        record = {"versions": versions(), "data_sha256": experiment.data_hashes, "code_sha256": experiment.code_hashes}
+        self.write("run.json", json.dumps({"format": FOLDER_FORMAT} | record, indent=2) + "\n")
+        self.write("config.toml", experiment.resolved(self.path, record))
         return record
 
     def write(self, name: str, text: str) -> None:
         write_whole(self.path / name, text.encode())
+
+    def _fingerprint(self, trial: Trial) -> dict[str, Any]:
+        if (key := (trial.task.name, trial.arm.name)) not in self._fingerprints:
+            self._fingerprints[key] = self._experiment.fingerprint(trial.task, trial.arm)
+        return self._fingerprints[key]
 
     def _place(self, trial: Trial) -> Path:
         return (

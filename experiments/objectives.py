@@ -1,7 +1,9 @@
 """Where a config's objective functions come from."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,25 +12,32 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from dubio.agents import Real, Space
+from dubio.agents import Pool, Real, Space
 from dubio.core.arrays import as_rows
+from dubio.core.cells import kind_of
 from dubio.core.errors import InputError, nearest
 from dubio.core.randomness import normal, torch_stream
-from dubio.core.settings import Count, Settings
+from dubio.core.settings import Count, Finite, Settings
+from dubio.experiments.suggesting.space_files import space_of
+from dubio.experiments.table_files import TableFile
 
 
 class Objective(Settings, ABC):
-    """A function to minimise."""
+    """A function to optimise."""
 
     @abstractmethod
     def space(self) -> Space: ...
 
     @abstractmethod
-    def values(self, settings: pd.DataFrame) -> Tensor: ...
+    def values(self, settings: pd.DataFrame) -> Tensor:
+        """NaN for a run that failed."""
 
     @abstractmethod
-    def minimum(self) -> float:
+    def optimum(self) -> float:
         """NaN if it is not known."""
+
+    def maximized(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +72,79 @@ class SyntheticObjective(Objective, kind="test_function"):
     def values(self, settings: pd.DataFrame) -> Tensor:
         return torch.as_tensor(self._function(as_rows(settings[list(self.space().factors)], "the settings")))
 
-    def minimum(self) -> float:
+    def optimum(self) -> float:
         try:
             return float(self._function.optimal_value)
         except NotImplementedError:
             return math.nan
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnObjective(Objective, kind="function"):
+    """`function(**setting)` gives a number, or NaN or None for a failed run. `best` is its optimum, if that is known.
+
+    `factors` and the constraints `mixture` and `linear` are written as in a space's file for `dubio suggest`.
+    """
+
+    function: Callable[..., Any]
+    factors: dict[str, Any]
+    mixture: list[dict[str, Any]] | None = None
+    linear: list[dict[str, Any]] | None = None
+    maximize: bool = False
+    best: Finite | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            inspect.signature(self.function).bind(**self.space().factors)
+        except TypeError as error:
+            raise InputError(f"{self.function!r} must take the factors by name: {error}") from None
+
+    def space(self) -> Space:
+        factors = dict(sorted(self.factors.items()))  # their order decides the design, and writing TOML may change it
+        return space_of({"factors": factors, "mixture": self.mixture or [], "linear": self.linear or []})
+
+    def values(self, settings: pd.DataFrame) -> Tensor:
+        results = [self.function(**setting) for setting in settings[list(self.factors)].to_dict("records")]
+        return torch.tensor([math.nan if value is None else float(value) for value in results], dtype=torch.float64)
+
+    def optimum(self) -> float:
+        return math.nan if self.best is None else self.best
+
+    def maximized(self) -> bool:
+        return self.maximize
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasuredObjective(TableFile, Objective, kind="measured"):
+    """Replays a finished campaign: the table's settings are on offer, and each gives the mean of its measurements."""
+
+    maximize: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.space()
+
+    @cached_property
+    def _means(self) -> pd.Series:
+        x, y = self._read()
+        if kind_of(y) != "number":
+            raise InputError(f"the column {self.target!r} of {self.path} must hold numbers")
+        plain = x.astype({name: object for name in x if kind_of(x[name]) != "number"})
+        return y.groupby([plain[name] for name in plain]).mean()
+
+    def space(self) -> Space:
+        return Pool(self._means.index.to_frame(index=False))
+
+    def values(self, settings: pd.DataFrame) -> Tensor:
+        found = settings[list(self._means.index.names)].merge(self._means.reset_index(), how="left")
+        return torch.tensor(found.iloc[:, -1].to_numpy(float))
+
+    def optimum(self) -> float:
+        return float(self._means.max() if self.maximize else self._means.min())
+
+    def maximized(self) -> bool:
+        return self.maximize
 
 
 def waves() -> tuple[Tensor, Tensor]:

@@ -1,10 +1,11 @@
 """Users' own files in configs. A relative path starts from the config's folder."""
 
 import hashlib
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,31 +14,54 @@ from pydantic import BeforeValidator
 
 from dubio.core.errors import nearest
 
-_FOLDER = ContextVar("the folder of the config that is being read", default=Path())
+_FOLDERS = ContextVar[Sequence[Path]]("where the config that is being read has its files", default=(Path(),))
 
 
 class NamedFile:
-    """`path` is absolute. A run tells files apart by `digest`, and sends them to a cluster's workers."""
+    """`name` is as the config has it, and `path` is absolute. A pickled one carries the file's contents."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.path = name, path
 
     @cached_property
     def digest(self) -> str:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self.name, self.path.read_bytes())
+
     def __repr__(self) -> str:
-        return repr(str(self.path))
+        return repr(self.name)
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="dubio-")
+
+
+def unpacked(files: dict[str, bytes]) -> Path:
+    """A folder that holds these files for as long as the process lives."""
+    digests = sorted((name, hashlib.sha256(contents).hexdigest()) for name, contents in files.items())
+    folder = Path(_scratch().name) / hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(contents)
+    return folder
+
+
+def _received(name: str, contents: bytes) -> NamedFile:
+    return NamedFile(name, unpacked({Path(name).name: contents}) / Path(name).name)
 
 
 @contextmanager
-def relative_to(folder: Path) -> Iterator[None]:
-    token = _FOLDER.set(folder)
+def relative_to(folders: Sequence[Path]) -> Iterator[None]:
+    token = _FOLDERS.set(folders)
     try:
         yield
     finally:
-        _FOLDER.reset(token)
+        _FOLDERS.reset(token)
 
 
 def _found(value: Any) -> NamedFile:
@@ -45,11 +69,12 @@ def _found(value: Any) -> NamedFile:
         return value
     if not isinstance(value, str | PathLike):
         raise ValueError("it should be the path of a file")
-    path = (_FOLDER.get() / Path(value).expanduser()).resolve()
-    if not path.is_file():
-        beside = [file.name for file in path.parent.glob(f"*{path.suffix}")][:1000]
-        raise ValueError(f"there is no file {path}; {nearest(path.name, beside)}")
-    return NamedFile(path)
+    paths = [(folder / Path(value).expanduser()).resolve() for folder in _FOLDERS.get()]
+    for path in paths:
+        if path.is_file():
+            return NamedFile(str(value), path)
+    beside = [file.name for file in paths[0].parent.glob("*") if file.suffix == paths[0].suffix][:1000]
+    raise ValueError(f"there is no file {paths[0]}" + (f"; {nearest(paths[0].name, beside)}" if beside else ""))
 
 
 OwnFile = Annotated[NamedFile, BeforeValidator(_found)]

@@ -1,31 +1,81 @@
 """One self-contained HTML page for a run."""
 
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from dubio.experiments.config import Experiment, Trial
+from dubio.core.errors import listing
+from dubio.experiments.comparisons import ranking
+from dubio.experiments.experiment import Experiment, Trial
 from dubio.experiments.pages import picture, render
+from dubio.experiments.tasks.base import Arm, Task
 from dubio.experiments.trials import Outcome
+
+_MOST_ARMS_PLOTTED = 8
+_MOST_TASKS_PLOTTED = 24
+_MOST_MESSAGES = 50
 
 
 def render_report(
-    experiment: Experiment, results: pd.DataFrame, outcomes: list[tuple[Trial, Outcome]], record: dict[str, Any]
+    experiment: Experiment,
+    results: pd.DataFrame,
+    outcomes: list[tuple[Trial, Outcome]],
+    record: dict[str, Any],
+    doubts: list[str],
 ) -> str:
+    by_task, rows = defaultdict(list), dict(iter(results.groupby("task")))
+    for trial, outcome in outcomes:
+        by_task[trial.task.name].append((trial, outcome))
     sections = []
-    for task, arms in experiment.tasks:
-        rows = results[results.task == task.name]
-        rows = rows.assign(arm=pd.Categorical(rows.arm, [arm.name for arm in arms]))
-        own = [(trial, outcome) for trial, outcome in outcomes if trial.task is task]
-        sections.append(
-            {
-                "task": task,
-                "table": None if rows.empty else task.table(rows),
-                "picture": None if rows.empty else picture(partial(task.plot, rows)),
-                "warnings": [(trial, text) for trial, outcome in own for text in outcome.warnings],
-                "failures": [(trial, outcome.failure.splitlines()[-1]) for trial, outcome in own if outcome.failure],
-                "seconds": sum(outcome.seconds for _, outcome in own),
-            }
-        )
-    return render("report.html.j2", experiment=experiment, sections=sections, record=record, trials=len(outcomes))
+    for position, (task, arms) in enumerate(experiment.tasks):
+        own = by_task[task.name]
+        section = {
+            "task": task,
+            "warnings": _grouped((trial, text) for trial, outcome in own for text in outcome.warnings),
+            "failures": _grouped((trial, outcome.failure) for trial, outcome in own if outcome.failure),
+            "seconds": sum(outcome.seconds for _, outcome in own),
+            **dict.fromkeys(("table", "picture", "verdict", "remark", "fault")),
+        }
+        if task.name in rows:
+            try:
+                _summarise(section, task, arms, rows[task.name], position < _MOST_TASKS_PLOTTED)
+            except Exception:  # results that cannot be drawn, such as infinite ones, must not cost the whole report
+                section["fault"] = traceback.format_exc()
+        sections.append(section)
+    counts = {"trials": len(outcomes), "failed": sum(bool(outcome.failure) for _, outcome in outcomes)}
+    return render("report.html.j2", experiment=experiment, sections=sections, record=record, doubts=doubts, **counts)
+
+
+def _summarise(section: dict[str, Any], task: Task, arms: Iterable[Arm], rows: pd.DataFrame, plotted: bool) -> None:
+    def of(names: list[str]) -> pd.DataFrame:
+        chosen = rows[rows.arm.isin(names)]
+        return chosen.assign(arm=pd.Categorical(chosen.arm, names))
+
+    names = [arm.name for arm in arms]
+    section["table"], order = task.table(of(names)), names
+    if ranked := ranking(task, rows):
+        gaps = [ranked.behind.get(arm, "") for arm in section["table"].index]
+        section["table"] = section["table"].assign(**{"behind the best": gaps})
+        section["verdict"], order = ranked.verdict, ranked.arms
+    if not plotted:
+        section["remark"] = f"Only the first {_MOST_TASKS_PLOTTED} tasks are plotted."
+        return
+    if len(names) > _MOST_ARMS_PLOTTED:
+        names = order[:_MOST_ARMS_PLOTTED]
+        section["remark"] = f"The plot shows the {'best' if ranked else 'first'} {len(names)} arms."
+    section["picture"] = picture(partial(task.plot, of(names)))
+
+
+def _grouped(messages: Iterable[tuple[Trial, str]]) -> list[tuple[str, str]]:
+    """Each distinct message once, after the trials that gave it."""
+    trials = defaultdict(list)
+    for trial, text in messages:
+        trials[text].append(trial)
+    groups = [(listing(givers, 3), text) for text, givers in trials.items()]
+    if len(groups) > _MOST_MESSAGES:
+        groups[_MOST_MESSAGES:] = [("Others", f"{len(groups) - _MOST_MESSAGES} more messages went to standard error")]
+    return groups

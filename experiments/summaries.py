@@ -4,7 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
+
+_MOST_POINTS = 500
+_MOST_SEEDS_JOINED = 30
 
 
 def as_text(name: str) -> str:
@@ -20,41 +25,57 @@ def by_arm(results: pd.DataFrame) -> Iterator[tuple[str, str, float, pd.DataFram
             yield as_text(arm), f"C{position}", 0.6 * ((position + 0.5) / len(arms) - 0.5), rows
 
 
-def _with_error(values: pd.Series) -> str:
-    """The mean and its standard error, rounded to what the error supports."""
-    mean, error = values.mean(skipna=False), values.sem()
+def margin(error: pd.Series, seeds: pd.Series) -> pd.Series:
+    """Half the width of the 95% interval of a mean with this standard error. NaN for one seed."""
+    return error * stdtrit(seeds - 1, 0.975)
+
+
+def with_margin(mean: float, margin: float) -> str:
+    """Rounded to what the margin supports."""
     if not math.isfinite(mean):
         return "undefined"
-    if not error > 0:
+    if not margin > 1e-12 * abs(mean):
         return f"{mean:.4g}"
-    decimals = max(0, 1 - math.floor(math.log10(error)))
-    return f"{mean:.{decimals}f} ± {error:.{decimals}f}" if decimals <= 6 else f"{mean:.4g} ± {error:.1g}"
+    decimals = max(0, 1 - math.floor(math.log10(margin)))
+    if decimals > 6 or abs(mean) >= 1e9:
+        return f"{mean:.4g} ± {margin:.1g}"
+    return f"{mean:.{decimals}f} ± {margin:.{decimals}f}"
 
 
 def final_values(results: pd.DataFrame, headings: dict[str, str]) -> pd.DataFrame:
     """A row for each arm, and a column for each of these metrics at its last step."""
     last = results[results.metric.isin(headings)].groupby(["arm", "seed", "metric"], observed=True).tail(1)
-    table = last.groupby(["arm", "metric"], observed=True).value.agg(_with_error).unstack(fill_value="")
+    values = last.groupby(["arm", "metric"], observed=True).value
+    means = values.mean().where(values.count() == values.size())
+    cells = map(with_margin, means, margin(values.sem(), values.count()))
+    table = pd.Series(cells, means.index, dtype=object).unstack(fill_value="")
     table = table[[metric for metric in headings if metric in table]].rename(columns=headings)
     return table.assign(seeds=last.groupby("arm", observed=True).seed.nunique())
 
 
 def curves(axes: Any, results: pd.DataFrame, *, legend: bool = True) -> None:
-    """For each arm, the mean over seeds at each step, in a band from the worst seed to the best."""
+    """For each arm, the mean over seeds at each step, in its 95% interval cut off at the worst and the best seed."""
     for arm, colour, _, rows in by_arm(results):
         seeds = rows.pivot_table("value", "step", "seed").ffill()
-        axes.plot(seeds.index, seeds.mean(axis=1), "o-" if len(seeds) <= 12 else "-", color=colour, label=arm, ms=3)
-        axes.fill_between(seeds.index, seeds.min(axis=1), seeds.max(axis=1), color=colour, alpha=0.13, linewidth=0)
+        # Episodes end at other steps for each seed, and a mean of only the first to end would mislead.
+        seeds = seeds.loc[seeds.apply(pd.Series.first_valid_index).max() :] if len(seeds) > 12 else seeds
+        seeds = seeds.iloc[np.unique(np.linspace(0, len(seeds) - 1, min(len(seeds), _MOST_POINTS)).astype(int))]
+        mean, half = seeds.mean(axis=1), margin(seeds.sem(axis=1), seeds.count(axis=1)).fillna(0)
+        low, high = np.maximum(mean - half, seeds.min(axis=1)), np.minimum(mean + half, seeds.max(axis=1))
+        axes.plot(seeds.index, mean, "o-" if len(seeds) <= 12 else "-", color=colour, label=arm, ms=3)
+        axes.fill_between(seeds.index, low, high, color=colour, alpha=0.13, linewidth=0)
     if legend and not results.empty:
-        axes.legend()
+        axes.legend(fontsize="small" if results.arm.nunique() > 4 else None)
 
 
 def dots(axes: Any, results: pd.DataFrame) -> None:
     """A dot for each arm and seed, joined across the arms."""
     arms = list(results.arm.cat.categories)
-    for _, rows in results.groupby("seed"):
+    for _, rows in results.groupby("seed") if results.seed.nunique() <= _MOST_SEEDS_JOINED else ():
         axes.plot(rows.arm.cat.codes, rows.value, color="0.8", linewidth=1)
     for _, colour, _, rows in by_arm(results):
         axes.plot(rows.arm.cat.codes, rows.value, "o", color=colour)
-    axes.set_xticks(range(len(arms)), [*map(as_text, arms)], rotation=30 if len(arms) > 3 else 0)
+    labels = [as_text(arm if len(arm) <= 32 else f"…{arm[-31:]}") for arm in arms]
+    slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if sum(map(len, labels)) > 36 else {}
+    axes.set_xticks(range(len(arms)), labels, **slant)
     axes.set_xlim(-0.4, len(arms) - 0.6)

@@ -1,20 +1,25 @@
 """Runs one trial, on its own random streams and a fixed number of threads."""
 
+import sys
 import tempfile
 import time
 import traceback
 import warnings
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded before its threads can be limited)
 import torch
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from dubio.core.errors import ConvergenceWarning
+from dubio.core.isolation import seeded
 from dubio.core.randomness import derive
-from dubio.experiments.config import Trial, parse_config
+from dubio.experiments.experiment import Trial
+from dubio.experiments.provenance import versions
 from dubio.experiments.tasks.base import Row, Streams
 
 
@@ -22,37 +27,47 @@ class Outcome(NamedTuple):
     rows: list[Row]
     warnings: list[str]
     seconds: float
+    versions: dict[str, str]  # of the process that ran it
     fitted: bytes = b""
     failure: str = ""  # a traceback
+
+    @classmethod
+    def failed(cls, failure: str, seconds: float = 0.0) -> "Outcome":
+        return cls([], [], seconds, {}, failure=failure)
+
+
+@lru_cache(1)
+def _thread_pools(modules_loaded: int) -> ThreadpoolController:
+    """Looking for them takes longer than a small trial, and only an import can bring a new one."""
+    return ThreadpoolController()
+
+
+@contextmanager
+def _limited(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        with _thread_pools(len(sys.modules)).limit(limits=threads):
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def run_trial(trial: Trial, threads: int) -> Outcome:
     task, arm, seed = trial
     streams = Streams(derive(seed, "task", task.name), derive(seed, "arm", task.name, arm.name))
-    began, threads_before = time.perf_counter(), torch.get_num_threads()
+    began = time.perf_counter()
     try:
-        torch.set_num_threads(threads)
-        with threadpool_limits(threads), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ConvergenceWarning)
-            rows, fitted = task.run(arm, streams)
-        with tempfile.TemporaryDirectory() as folder:
-            fitted.save(path := Path(folder) / "fitted.dubio")
-            contents = path.read_bytes()
-    except Exception:
-        return Outcome([], [], time.perf_counter() - began, failure=traceback.format_exc())
-    finally:
-        torch.set_num_threads(threads_before)
+        # The user's code may draw from global generators, and print: standard output is kept for the results.
+        with _limited(threads), seeded(streams.arm), redirect_stdout(sys.stderr):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", ConvergenceWarning)
+                found, fitted = task.run(arm, streams)
+            rows = [(int(step), metric, float(value)) for step, metric, value in found]
+            with tempfile.TemporaryDirectory() as folder:
+                fitted.save(path := Path(folder) / "fitted.dubio")
+                contents = path.read_bytes()
+    except (Exception, SystemExit):
+        return Outcome.failed(traceback.format_exc(), time.perf_counter() - began)
     messages = list(dict.fromkeys(str(warning.message) for warning in caught))
-    return Outcome(rows, messages, time.perf_counter() - began, contents)
-
-
-@cache
-def _trials_of(config: str, folder: Path) -> tuple[list[Trial], int]:
-    experiment = parse_config(config, "", folder)
-    return experiment.trials(), experiment.threads
-
-
-def run_in_worker(config: str, folder: Path, position: int) -> Outcome:
-    """A worker rebuilds the trial from the resolved config, so nothing of the user's has to be pickled."""
-    trials, threads = _trials_of(config, folder)
-    return run_trial(trials[position], threads)
+    return Outcome(rows, messages, time.perf_counter() - began, versions(), contents)

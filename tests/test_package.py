@@ -4,9 +4,16 @@ from pathlib import Path
 import pytest
 
 import dubio
+from dubio import estimators
+from dubio.agents.optimization.constraints import Constraint
+from dubio.agents.optimization.factors import Factor
+from dubio.core.settings import Settings, kinds_of
+from dubio.experiments.catalogue import FAMILIES, pairs_table
+from dubio.experiments.config import parse_config
 from tests.checks import python
 
 ROOT = Path(__file__).parent.parent
+PACKAGES = [dubio, dubio.models, dubio.models.kernels, dubio.inference, dubio.agents, dubio.experiments, estimators]
 
 
 @pytest.mark.parametrize("code", ["import dubio", "from dubio.experiments.cli import app"])
@@ -17,7 +24,7 @@ def test_importing_and_the_help_load_nothing_heavy(code):
     assert (finished.returncode, finished.stdout.strip()) == (0, "")
 
 
-@pytest.mark.parametrize("package", [dubio, dubio.models, dubio.models.kernels, dubio.inference, dubio.agents])
+@pytest.mark.parametrize("package", PACKAGES)
 def test_every_public_name_exists_and_is_documented(package):
     assert [name for name in package.__all__ if not getattr(package, name).__doc__] == []
 
@@ -27,6 +34,33 @@ def test_every_link_in_the_manual_leads_to_a_file():
     links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+\.md)", page.read_text("utf-8"))]
     assert len(links) > 30
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_manual_builds_with_every_public_name_in_its_reference(tmp_path):
+    finished = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
+    assert finished.returncode == 0, finished.stderr
+    anchors = set(re.findall(r'id="([\w.]+)"', "".join(page.read_text("utf-8") for page in tmp_path.rglob("*.html"))))
+    names = {f"{package.__name__}.{name}" for package in PACKAGES for name in package.__all__}
+    assert names - anchors == set()
+
+
+def test_the_manuals_table_of_pairs_is_the_codes():
+    assert pairs_table() in (ROOT / "docs/models.md").read_text("utf-8"), f"paste this in:\n{pairs_table()}"
+
+
+def test_whatever_a_config_can_name_is_listed():
+    families = tuple(FAMILIES.values())
+    assert {
+        kind for kind, cls in kinds_of(Settings).items() if not issubclass(cls, (*families, Factor, Constraint))
+    } == set()
+
+
+def test_the_configs_in_the_manual_are_valid(tmp_path):
+    texts = [page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md")]
+    configs = [
+        block for text in texts for block in re.findall(r"```toml\n(.*?)```", text, re.DOTALL) if "[[task]]" in block
+    ]
+    assert len([parse_config(config, "", tmp_path) for config in configs]) >= 2
 
 
 @pytest.mark.parametrize(

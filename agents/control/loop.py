@@ -65,6 +65,7 @@ def train(
     evaluate_every: int | None = None,
     evaluation_episodes: int = 5,
     evaluation_env: str | gymnasium.Env | None = None,
+    evaluation_seed: int | None = None,
     checkpoint: str | PathLike[str] | None = None,
     checkpoint_every: int | None = None,
 ) -> Run:
@@ -72,8 +73,9 @@ def train(
 
     `callback(episode)` is called when an episode ends, and stops the run by returning True.
 
-    Every `evaluate_every` steps the policy is scored on the same `evaluation_episodes` episodes, which training never
-    sees. They run in `evaluation_env`, or else in `env` between its episodes.
+    Every `evaluate_every` steps the policy is scored on the same `evaluation_episodes` episodes, those of
+    `evaluate(..., seed=evaluation_seed)`, which is `seed` by default. They run in `evaluation_env`, or else in `env`
+    between its episodes.
 
     `checkpoint` is a file, written between episodes at least `checkpoint_every` steps apart (by default, as often as
     a twentieth of the time allows). If it exists, the run goes on from it exactly as if it had never stopped.
@@ -85,6 +87,7 @@ def train(
     episodes = checked(evaluation_episodes, Count, "evaluation_episodes")
     if checked(checkpoint_every, Count | None, "checkpoint_every") and checkpoint is None:
         raise InputError("checkpoint_every needs checkpoint=, the path of the file")
+    derive(judged_by := seed if evaluation_seed is None else evaluation_seed)
     with ExitStack() as stack:
         world = stack.enter_context(opened(env))
         judge = world if evaluation_env is None else stack.enter_context(opened(evaluation_env))
@@ -95,10 +98,11 @@ def train(
             raise InputError("evaluate_every with a vector environment needs evaluation_env=, a single one or an id")
         lanes = world.num_envs if several else 1
         setup = Setup(*agent._spaces(*spaces_of(world)), steps, derive(seed, "agent"), lanes)
-        training = _Training(agent._learner(setup), lambda policy: evaluate(policy, judge, episodes, seed))
+        training = _Training(agent._learner(setup), lambda policy: evaluate(policy, judge, episodes, judged_by))
         keeper = None
         if checkpoint is not None:
             run = {"seed": seed, "evaluate_every": every, "evaluation_episodes": every and episodes}
+            run["evaluation_seed"] = None if judged_by == seed else judged_by
             keeper = Keeper(checkpoint, checkpoint_every, agent, world, run)
             training.resume(keeper, steps)
         if several:

@@ -4,9 +4,11 @@ import os
 import uuid
 from pathlib import Path
 
+PARTIAL = ".*.partial"
+
 
 def write_whole(path: Path, contents: bytes) -> None:
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = path.with_name(PARTIAL.replace("*", uuid.uuid4().hex))
     try:
         with temporary.open("wb") as file:
             file.write(contents)

@@ -16,25 +16,32 @@ _LOCK, _GPYTORCH_LOCK = threading.RLock(), threading.RLock()
 
 
 @contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeded global generators, restored on exit."""
+    generators, stream = pyro.util.get_rng_state(), derive(seed, "global")
+    try:
+        torch.default_generator.manual_seed(stream)
+        np.random.seed(stream % 2**32)
+        random.seed(stream)
+        yield
+    finally:
+        pyro.util.set_rng_state(generators)
+
+
+@contextmanager
 def isolated(seed: int = 0) -> Iterator[None]:
     """Seeded global generators, float64 defaults and a private copy of Pyro's parameters; all restored on exit."""
-    with _LOCK:
-        generators = pyro.util.get_rng_state()
+    with _LOCK, seeded(seed):
         default_type = torch.get_default_dtype()
         store = pyro.get_param_store()
         state = store.get_state()
         state["params"] = {name: value.detach().clone().requires_grad_() for name, value in state["params"].items()}
         try:
-            stream = derive(seed, "global")
-            torch.default_generator.manual_seed(stream)
-            np.random.seed(stream % 2**32)
-            random.seed(stream)
             torch.set_default_dtype(torch.float64)
             with store.scope(state), pyro.poutine.block():
                 yield
         finally:
             torch.set_default_dtype(default_type)
-            pyro.util.set_rng_state(generators)
 
 
 @contextmanager

@@ -4,12 +4,15 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import MISSING, fields
 from functools import cache, partial
+from types import NoneType
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from dubio.core.errors import InputError, nearest
 from dubio.core.records import KINDS, Record
+
+_NONE = "none"  # TOML has no such value
 
 
 def _number(value: Any) -> Any:
@@ -98,7 +101,10 @@ def not_one_of(family: type[Settings], value: Any, name: str) -> InputError:
     return InputError(f"{name} cannot be {value!r}: it should be one of {choices}")
 
 
-def from_table(table: Any, family: type[S], place: str) -> S:
+Resolver = Callable[[Any, Any], Any]  # a config's value and its field's annotation, to the value that it stands for
+
+
+def from_table(table: Any, family: type[S], place: str, resolve: Resolver | None = None) -> S:
     """The member of `family` that a config table names by its `kind`. `place` locates the table in messages."""
     kinds = kinds_of(family)
     table = {"kind": table} if isinstance(table, str) else table
@@ -107,23 +113,17 @@ def from_table(table: Any, family: type[S], place: str) -> S:
     kind = str(table["kind"])
     if kind not in kinds:
         raise InputError(f"{place}: unknown kind {kind!r}; {nearest(kind, kinds)}")
-    return from_keys({key: value for key, value in table.items() if key != "kind"}, kinds[kind], place)
+    return from_keys({key: value for key, value in table.items() if key != "kind"}, kinds[kind], place, resolve)
 
 
-def from_keys(table: dict[str, Any], cls: type[S], place: str) -> S:
+def from_keys(table: dict[str, Any], cls: type[S], place: str, resolve: Resolver | None = None) -> S:
     """An instance of `cls` from a config table of its fields."""
     known = {field.name: field for field in fields(cls)}
     values = {}
     for key, value in table.items():
         if key not in known:
             raise InputError(f"{place}: unknown key {key!r}; {nearest(key, known)}")
-        family = _family(_annotations(cls)[key])
-        if family is None:
-            values[key] = value
-        elif isinstance(value, list | tuple) and get_origin(_annotations(cls)[key]) is tuple:
-            values[key] = [from_table(item, family, f"{place}, {key} {n}") for n, item in enumerate(value, 1)]
-        else:
-            values[key] = from_table(value, family, f"{place}, {key}")
+        values[key] = _from_value(value, _annotations(cls)[key], _default(known[key]), f"{place}, {key}", resolve)
     for key, field in known.items():
         if key not in values and field.default is MISSING and field.default_factory is MISSING:
             raise InputError(f"{place}: the key {key!r} is missing")
@@ -133,13 +133,37 @@ def from_keys(table: dict[str, Any], cls: type[S], place: str) -> S:
         raise InputError(f"{place}: {error}") from None
 
 
+def _from_value(value: Any, annotation: Any, default: Any, place: str, resolve: Resolver | None) -> Any:
+    options = get_args(annotation)
+    takes_the_word = str in options or any(_NONE in get_args(option) for option in options)
+    if isinstance(value, str) and value == _NONE and (NoneType in options or default is None) and not takes_the_word:
+        return None
+    try:
+        value = resolve(value, annotation) if resolve else value
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    if (family := _family(annotation)) is None or callable(value):
+        return value
+    if isinstance(value, list | tuple) and get_origin(annotation) is tuple:
+        return [from_table(item, family, f"{place} {n}", resolve) for n, item in enumerate(value, 1)]
+    if isinstance(value, dict) and "kind" not in value and isinstance(default, Settings):
+        value = to_table(default) | value
+    return from_table(value, family, place, resolve)
+
+
+def _default(field: Any) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
 def to_table(settings: Settings) -> dict[str, Any]:
-    """The config table that rebuilds `settings`, with defaults written out. TOML has no None: those are left out."""
+    """The config table that rebuilds `settings`, with defaults written out."""
     table: dict[str, Any] = {"kind": settings.kind} if hasattr(settings, "kind") else {}
     for field in fields(settings):
         value = getattr(settings, field.name)
         if value is not None:
             table[field.name] = _as_table(value)
+        elif field.default is not None:
+            table[field.name] = _NONE
     return table
 
 
@@ -150,9 +174,7 @@ def keys_at_default(settings: Settings, prefix: str) -> set[str]:
         value, key = getattr(settings, field.name), f"{prefix}.{field.name}"
         if isinstance(value, Settings):
             found |= keys_at_default(value, key)
-        if _as_table(value) == _as_table(
-            field.default if field.default_factory is MISSING else field.default_factory()
-        ):
+        if _as_table(value) == _as_table(_default(field)):
             found.add(key)
     return found
 

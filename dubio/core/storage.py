@@ -5,7 +5,6 @@ import io
 import json
 import math
 import zipfile
-import zlib
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -23,6 +22,7 @@ from dubio.core.settings import Settings
 
 FORMAT_VERSION = 1
 MAX_BYTES = 8 * 2**30
+MAX_MANIFEST_BYTES = 512 * 2**20
 _MANIFEST, _TENSORS = "manifest.json", "tensors.safetensors"
 
 
@@ -37,10 +37,13 @@ def save(record: Record, path: str | PathLike[str]) -> None:
         "checksum": _checksum(contents, blob),
         "contents": contents,
     }
+    text = json.dumps(manifest, indent=1, allow_nan=False)
+    if len(text) > MAX_MANIFEST_BYTES or len(text) + len(blob) > MAX_BYTES:
+        raise InputError(f"cannot save to {path}: it would be past the size that dubio opens; see docs/saved-files.md")
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         # A bare ZipInfo has a fixed date, so that equal contents give equal files.
-        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest, indent=1, allow_nan=False))
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
         archive.writestr(zipfile.ZipInfo(_TENSORS), blob)
     try:
         write_whole(Path(path), buffer.getvalue())
@@ -53,18 +56,24 @@ def load(path: str | PathLike[str], model: Settings | None) -> Any:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
                 raise InputError(f"it unpacks to more than the limit of {MAX_BYTES // 2**30} GiB")
+            if archive.getinfo(_MANIFEST).file_size > MAX_MANIFEST_BYTES:
+                raise InputError(f"its manifest is larger than the limit of {MAX_MANIFEST_BYTES // 2**20} MiB")
             manifest = json.loads(archive.read(_MANIFEST))
             if manifest["format"] > FORMAT_VERSION:
                 raise InputError(f"it has format {manifest['format']}, from a newer dubio; upgrade to open it")
             blob = archive.read(_TENSORS)
         if manifest["checksum"] != _checksum(manifest["contents"], blob):
             raise InputError("it was altered or damaged: its checksum does not match")
+        if manifest["kind"] != manifest["contents"]["kind"] or manifest["format"] < 1:
+            raise InputError("it was altered or damaged: its manifest contradicts itself")
         return _decode(manifest["contents"], safetensors.torch.load(blob), model)
     except InputError as error:
         raise InputError(f"cannot open {path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot open {path}: {error.strerror or error}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # contents that were edited along with their checksum can fail in any way
         raise InputError(f"cannot open {path}: it is damaged or is not a dubio file ({error})") from error
 
 

@@ -22,7 +22,7 @@ def read_space(path: Path) -> Space:
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise InputError("it is larger than the limit of 1 MiB; give a table of candidates as --pool")
-        return _space(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return space_of(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -33,7 +33,7 @@ def read_space(path: Path) -> Space:
         raise InputError(f"{path}: {error}") from None
 
 
-def _space(table: dict[str, Any]) -> Space:
+def space_of(table: dict[str, Any]) -> Space:
     if not isinstance(table.get("factors"), dict) or not table["factors"]:
         raise InputError(f"it needs a line [factors], and below it one for each factor, {_EXAMPLE}")
     constraints = []

@@ -1,5 +1,6 @@
 """The options with which every command reads a table. Name each parameter as its field in `ReadOptions`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Self
@@ -42,3 +43,16 @@ class ReadOptions:
     def among(cls, arguments: Mapping[str, Any]) -> Self:
         """The options among a command's arguments."""
         return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
+
+
+def as_keys(message: str) -> str:
+    """Advice about these options, in the words of a config."""
+    for option, key in (("--month-first", "day_first = false"), ("--day-first", "day_first = true")):
+        message = message.replace(option, key)
+    message = re.sub(
+        r"--(decimal-comma|skip-incomplete)", lambda found: f"{found[1].replace('-', '_')} = true", message
+    )
+    value = r"""(?:'([^']*)'|([A-Z]+\b|[a-z-]+\d+))"""
+    message = re.sub(rf"--(ignore|blank|text) {value}", r'\1 = ["\2\3"]', message)
+    message = re.sub(rf"--(thousands|encoding) {value}", r'\1 = "\2\3"', message)
+    return re.sub(r"--(thousands|encoding|separator|sheet|ignore|blank|text)\b", r"the key \1", message)

@@ -15,6 +15,7 @@ from dubio.core.progress import note
 from dubio.experiments.tables.formats import HEADER_WITHIN, MAX_BYTES, Grid, sheet_grids, text_grid
 from dubio.experiments.tables.options import ReadOptions
 
+MAX_CELLS = 500_000_000
 _GUARDED = re.compile(r"^'(?=[-=+@])")  # the mark with which `to_csv` keeps text from running as a formula
 _TOTALS = {"total", "totals", "total:", "grandtotal", "sum"}
 _REMEDIES = {
@@ -115,9 +116,16 @@ def _note_near_twins(column: pd.Series, path: Path, name: str) -> None:
 
 
 def _parquet(path: Path, needed: Sequence[str]) -> pd.DataFrame:
+    import pyarrow.parquet
+
     try:
         with path.open("rb") as file:
+            # A small file can stand for a huge table.
+            if (cells := (shape := pyarrow.parquet.read_metadata(file)).num_rows * shape.num_columns) > MAX_CELLS:
+                raise InputError(f"it has {cells:,} cells, and the limit is {MAX_CELLS:,}")
             table = pd.read_parquet(file)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"it is damaged or is not a Parquet file ({error})") from None
     levels = [name for name in table.index.names if name and name not in table.columns]

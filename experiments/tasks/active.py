@@ -1,7 +1,7 @@
 """Compares rules for choosing which rows to label."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 
@@ -40,6 +40,7 @@ class ActiveLearning(SplitTask, kind="active_learning"):
     test_fraction: Fraction = 0.3
 
     arm_type = ActiveArm
+    ranked_by: ClassVar = {"accuracy": 1, "rmse": -1}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,7 +56,10 @@ class ActiveLearning(SplitTask, kind="active_learning"):
             arm.model, x[pool], y[pool], self.budget, test=(x[test], y[test]), seed=streams.task, **options
         )
         curves = run.curve.set_index("labels")
-        return Finished([(step, m, float(v)) for m in curves for step, v in curves[m].items()], run.posterior)
+        return Finished(
+            [(step, m, float(v)) for m in curves for step, v in curves[m].items()],
+            self.data.named(run.posterior, x[pool]),
+        )
 
     def caption(self) -> str:
         return (

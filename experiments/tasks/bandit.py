@@ -1,7 +1,7 @@
 """Compares bandit policies on simulated arms."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -45,6 +45,7 @@ class BanditTask(Task, kind="bandit"):
 
     arm_type = BanditArm
     saved_as = "bandit"
+    ranked_by: ClassVar = {"cumulative_regret": -1}
 
     def run(self, arm: BanditArm, streams: Streams) -> Finished:
         run = play(self.bandit, self.steps, policy=arm.policy, model=arm.model, method=arm.method, seed=streams.task)

@@ -5,18 +5,32 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import pandas as pd
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from dubio.core.settings import Natural, Settings
 
 Row = tuple[int, str, float]  # step, metric, value
+LONGEST_NAME = 100
+MAX_TRIALS = 100_000
 
 
 def _plain_name(name: str) -> str:
     # A first character such as = or + would make a spreadsheet run the name as a formula.
-    if not name[:1].isalnum() or any(character < " " for character in name) or len(name) > 100:
-        raise ValueError("a name starts with a letter or a digit, and is one line of at most 100 characters")
+    if not name[:1].isalnum() or any(character < " " for character in name) or len(name) > LONGEST_NAME:
+        raise ValueError(
+            f"a name starts with a letter or a digit, and is one line of at most {LONGEST_NAME} characters"
+        )
     return name
+
+
+def _counted_out(seeds: Any) -> Any:
+    if isinstance(seeds, dict) and seeds.keys() == {"count"} and type(seeds["count"]) is int:
+        if seeds["count"] > MAX_TRIALS:
+            raise ValueError(f"the limit is {MAX_TRIALS:,} trials")
+        return range(seeds["count"])
+    if not isinstance(seeds, list | tuple | range):
+        raise ValueError("it should be a list such as [0, 1, 2], or { count = 3 } for the same")
+    return seeds
 
 
 def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
@@ -26,7 +40,7 @@ def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
 
 
 Name = Annotated[str, AfterValidator(_plain_name)]
-Seeds = Annotated[tuple[Natural, ...], AfterValidator(_distinct)]
+Seeds = Annotated[tuple[Natural, ...], BeforeValidator(_counted_out), AfterValidator(_distinct)]
 
 
 class Streams(NamedTuple):
@@ -55,6 +69,8 @@ class Task(Settings, ABC):
 
     arm_type: ClassVar[type[Arm]]
     saved_as: ClassVar[str]
+    # Metrics by which arms are ranked, with 1 where higher is better or else -1. The first that is present is used.
+    ranked_by: ClassVar[dict[str, int]] = {}
 
     @abstractmethod
     def run(self, arm: Any, streams: Streams) -> Finished: ...

@@ -1,62 +1,97 @@
 """Compares agents in a Gymnasium environment."""
 
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
+from gymnasium.vector import SyncVectorEnv
 
 from dubio.agents import evaluate, train
-from dubio.agents.control.episodes import opened
 from dubio.agents.control.protocols import Agent
-from dubio.agents.control.spaces import Observations, actions_of
+from dubio.core.errors import counted
 from dubio.core.settings import Count
 from dubio.experiments import summaries
-from dubio.experiments.tasks.base import Arm, Finished, Streams, Task
+from dubio.experiments.tasks.base import Arm, Finished, Streams
+from dubio.experiments.tasks.environments import EnvironmentTask
 
 
 @dataclass(frozen=True, kw_only=True)
 class ControlArm(Arm):
+    """`steps` replaces the task's, for agents that need very different amounts."""
+
     agent: Agent
+    steps: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Control(Task, kind="control"):
-    """Trains for `steps` steps, then evaluates the policy on `episodes` fresh episodes."""
+class Control(EnvironmentTask, kind="control"):
+    """Trains for `steps` steps in `copies` of the environment, then evaluates the policy on `episodes` fresh episodes.
 
-    environment: str
+    With `evaluate_every`, the policy is evaluated on the same episodes along the way.
+    """
+
     steps: Count
     episodes: Count = 5
+    evaluate_every: Count | None = None
+    copies: Count = 1
 
     arm_type = ControlArm
     saved_as = "policy"
+    ranked_by: ClassVar = {"evaluation_return": 1}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        with opened(self.environment) as env:
-            Observations.of(env.observation_space)
-            actions_of(env.action_space)
+    def check(self, arm: ControlArm) -> None:
+        arm.agent._spaces(*self._spaces)
 
     def run(self, arm: ControlArm, streams: Streams) -> Finished:
-        run = train(arm.agent, self.environment, self.steps, streams.arm)
-        returns = evaluate(run.policy, self.environment, self.episodes, streams.task)
+        steps = arm.steps or self.steps
+        world = self._environment() if self.copies == 1 else SyncVectorEnv([self._environment] * self.copies)
+        with closing(world), self._environment() as judge:
+            during: dict[str, Any] = {"evaluate_every": self.evaluate_every, "evaluation_episodes": self.episodes}
+            run = train(
+                arm.agent, world, steps, streams.arm, evaluation_env=judge, evaluation_seed=streams.task, **during
+            )
+            scores = dict(run.evaluations)
+            if steps not in scores:
+                scores[steps] = evaluate(run.policy, judge, self.episodes, streams.task)
         rows = [
-            (int(step), "training_return", float(value)) for step, value in zip(run.steps, run.returns, strict=True)
+            (step, "training_return", value)
+            for step, value in zip(run.steps.tolist(), run.returns.tolist(), strict=True)
         ]
-        return Finished([*rows, (self.steps, "evaluation_return", float(returns.mean()))], run.policy)
+        rows += [(step, "evaluation_return", float(returns.mean())) for step, returns in scores.items()]
+        return Finished(rows, run.policy)
 
     def caption(self) -> str:
         return (
-            f"{self.steps} steps of {self.environment}. The line shows the episodes during training; the stars show "
-            f"each seed's final policy, averaged over {self.episodes} fresh episodes. Higher is better."
+            f"{self.steps:,} steps of {self._environment_name}, unless an arm has its own. Training returns include "
+            f"exploration; evaluation returns are the mean of {counted(self.episodes, 'fresh episode')}, the same ones "
+            "for every arm. Higher is better."
         )
 
     def table(self, results: pd.DataFrame) -> pd.DataFrame:
         headings = {"training_return": "last training return", "evaluation_return": "evaluation return"}
-        return summaries.final_values(results, headings)
+        steps = results.groupby("arm", observed=True).step.max().map("{:,}".format)
+        return summaries.final_values(results, headings).assign(steps=steps)
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
-        axes = figure.subplots()
-        summaries.curves(axes, results[results.metric == "training_return"])
-        for _, colour, _, rows in summaries.by_arm(results[results.metric == "evaluation_return"]):
-            axes.plot(rows.step, rows.value, "*", color=colour, markersize=12, markeredgecolor="white")
-        axes.set(xlabel="environment steps", ylabel="return", title="Learning", xlim=(0, 1.04 * self.steps))
+        training, evaluation = (results[results.metric == f"{name}_return"] for name in ("training", "evaluation"))
+        ends = evaluation.groupby("arm", observed=True).step.max()
+        scale = "log" if ends.max() > 10 * ends.min() else "linear"
+        left, right = figure.subplots(1, 2, sharey=True)
+        summaries.curves(left, _smoothed(training))
+        left.set(xlabel="environment steps", ylabel="return", title="Training", xscale=scale)
+        if self.evaluate_every:
+            summaries.curves(right, evaluation, legend=training.empty)
+            right.set(xlabel="environment steps", title="Evaluation", xscale=scale)
+        else:
+            summaries.dots(right, evaluation)
+            right.set(title="Evaluation of each seed's final policy")
+
+
+def _smoothed(rows: pd.DataFrame) -> pd.DataFrame:
+    """The mean of each run's recent episodes, where it has so many that single ones would hide the trend."""
+
+    def recent(returns: pd.Series) -> pd.Series:
+        return returns.rolling(max(1, len(returns) // 25), min_periods=1).mean()
+
+    return rows.assign(value=rows.groupby(["arm", "seed"], observed=True).value.transform(recent))

@@ -2,7 +2,9 @@
 
 from abc import ABC
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import gymnasium
@@ -18,8 +20,8 @@ def environment_of(source: str | Callable[..., Any], options: dict[str, Any]) ->
         return made(source, **options)
     try:
         env = source(**options)
-    except TypeError as error:
-        raise InputError(f"cannot make the environment with the options {options}: {error}") from error
+    except Exception as error:
+        raise InputError(f"cannot make the environment {source!r}: {type(error).__name__}: {error}") from error
     if not isinstance(env, gymnasium.Env):
         raise InputError(f"the environment's function returned {env!r:.80}, which is not a Gymnasium environment")
     return env
@@ -31,6 +33,11 @@ class EnvironmentTask(Task, ABC):
 
     environment: str | Callable[..., Any]
     options: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def _spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
+        with closing(self._environment()) as env:
+            return env.observation_space, env.action_space
 
     def _environment(self) -> gymnasium.Env:
         return environment_of(self.environment, self.options)

@@ -1,7 +1,7 @@
 """Fits the start of a series, and forecasts its end."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -28,9 +28,11 @@ class Forecast(Task, kind="forecast"):
 
     arm_type = RegressionArm
     saved_as = "model"
+    ranked_by: ClassVar = {"log_likelihood": 1}
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.data.require_time_first()
         y, past = self._series()[1:]
         if y[:past].isnan().all() or y[past:].isnan().all():
             raise InputError(f"a test_fraction of {self.test_fraction} leaves no values to train on or to test on")
@@ -42,6 +44,9 @@ class Forecast(Task, kind="forecast"):
             raise InputError(f"a forecast has one target, but the data have {y.shape[1]}")
         order = x[:, 0].argsort(stable=True)
         return x[order], y.reshape(-1)[order], len(x) - round(self.test_fraction * len(x))
+
+    def check(self, arm: RegressionArm) -> None:
+        self.data.require_suits(arm.model)
 
     def arrays(self) -> tuple[Any, ...]:
         return self.data.with_blanks
@@ -61,7 +66,7 @@ class Forecast(Task, kind="forecast"):
         steps = (future | y.isnan()).nonzero()[:, 0].tolist()
         for metric, curve in zip(_CURVES, (predictive.mean, low, high), strict=True):
             rows += [(step, metric, float(curve[step])) for step in steps]
-        return Finished(rows, posterior)
+        return Finished(rows, self.data.named(posterior, x[:past]))
 
     def caption(self) -> str:
         _, y, past = self._series()

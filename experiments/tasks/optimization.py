@@ -1,13 +1,15 @@
-"""Compares optimizers on a function to minimise."""
+"""Compares optimizers on a function."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
+import torch
 
 from dubio.agents import ExpectedImprovement, Optimizer
 from dubio.agents.optimization.acquisitions import Acquisition
+from dubio.core.errors import InputError
 from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import normal, torch_stream
@@ -45,29 +47,40 @@ class Optimization(Task, kind="optimization"):
     arm_type = OptimizationArm
     saved_as = "optimizer"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "ranked_by", {"regret": -1, "best": 1 if self.objective.maximized() else -1})
+        if (listed := self.objective.space()._listed) is not None and len(listed) < self.budget:
+            raise InputError(f"the budget is {self.budget}, but there are only {len(listed)} settings to try")
+
     def run(self, arm: OptimizationArm, streams: Streams) -> Finished:
         choices = {name: getattr(arm, name) for name in ("model", "method", "acquisition", "random_every")}
+        space, sign, found = self.objective.space(), -1 if self.objective.maximized() else 1, []
+        outcome = next(name for name in ("value", "objective_value") if name not in space.factors)
+        choices["maximize" if sign < 0 else "minimize"] = outcome
         # Seeded by the task, so that all arms start from the same design and meet the same noise.
-        optimizer = Optimizer(self.objective.space(), minimize="value", seed=streams.task, **choices)
+        optimizer = Optimizer(space, seed=streams.task, **choices)
         noise = (self.noise_sd or 0) * normal(torch_stream(streams.task, "noise"), self.budget)
         with progress("optimising", self.budget, "evaluation") as bar:
             for errors in noise.split(self.batch):
                 settings = optimizer.ask(len(errors))
-                optimizer.tell(settings.assign(value=(self.objective.values(settings) + errors).numpy()))
+                found.append(self.objective.values(settings))
+                optimizer.tell(settings.assign(**{outcome: (found[-1] + errors).numpy()}))
                 bar.update(len(settings))
-        values, minimum = self.objective.values(optimizer.results), self.objective.minimum()
-        curves = {"value": values, "best": values.cummin(0).values}
-        if not math.isnan(minimum):
-            curves |= {"regret": curves["best"] - minimum, "cumulative_regret": (values - minimum).cumsum(0)}
+        values, optimum = pd.Series(torch.cat(found).numpy()), self.objective.optimum()
+        curves = {"value": values, "best": sign * (sign * values).cummin().ffill()}
+        if not math.isnan(optimum):
+            curves["regret"] = sign * (curves["best"] - optimum) + 0.0
+            curves["cumulative_regret"] = (sign * (values - optimum)).cumsum().ffill()
         rows = [(step, metric, float(v)) for metric, curve in curves.items() for step, v in enumerate(curve, 1)]
         return Finished(rows, optimizer)
 
     def caption(self) -> str:
         noise = f" The optimizer sees noise of sd {self.noise_sd:g}; these figures do not." if self.noise_sd else ""
-        return (
-            f"{self.budget} evaluations of a function to minimise. Regret is the best value so far less the minimum, "
-            f"and cumulative regret adds up every evaluation's.{noise}"
-        )
+        regret = " Regret is the gap from the best value so far to the optimum; cumulative regret adds up every gap."
+        goal = "maximise" if self.objective.maximized() else "minimise"
+        known = not math.isnan(self.objective.optimum())
+        return f"{self.budget} evaluations of a function to {goal}.{regret * known}{noise}"
 
     def table(self, results: pd.DataFrame) -> pd.DataFrame:
         headings = {"best": "best value", "regret": "regret", "cumulative_regret": "cumulative regret"}
@@ -78,5 +91,7 @@ class Optimization(Task, kind="optimization"):
         for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
             summaries.curves(axes, results[results.metric == metric], legend=metric == metrics[-1])
             axes.set(xlabel="evaluations", ylabel=metric.replace("_", " "))
-            axes.set(yscale="log" if metric == "regret" else "linear")
+            axes.set(
+                yscale="log" if metric == "regret" and (results.value[results.metric == metric] > 0).all() else "linear"
+            )
             axes.set_title("What it cost" if metric == "cumulative_regret" else "Progress")

@@ -59,6 +59,9 @@ class SplitTask(Task, ABC):
     def _order(self, streams: Streams) -> Tensor:
         return torch.randperm(len(self.data.arrays[0]), generator=torch_stream(streams.task, "split"))
 
+    def check(self, arm: Any) -> None:
+        self.data.require_suits(arm.model)
+
     def arrays(self) -> tuple[Any, ...]:
         return self.data.arrays
 
@@ -67,6 +70,7 @@ class SplitTask(Task, ABC):
 class HeldOutTask(SplitTask, ABC):
     _headings: ClassVar[dict[str, str]]
     _diagram: ClassVar[tuple[str, str]]  # the labels of its axes
+    ranked_by: ClassVar = {"log_likelihood": 1}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,7 +117,8 @@ class Regression(HeldOutTask, kind="regression"):
         scores = scores | {"rmse": scores["rmse"].square().mean().sqrt()}  # over all targets
         rows = [(0, metric, float(scores[metric].mean())) for metric in self._headings]
         covered = {level: inside(truth, *predictive.interval(level / 100)).mean() for level in _LEVELS}
-        return Finished(rows + [(level, "calibration", float(share)) for level, share in covered.items()], posterior)
+        rows += [(level, "calibration", float(share)) for level, share in covered.items()]
+        return Finished(rows, self.data.named(posterior, x[train]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,4 +138,5 @@ class Classification(HeldOutTask, kind="classification"):
         rows = [(0, metric, float(scores[metric])) for metric in self._headings]
         middles = (10 * bin_of(diagram.claimed, 10) + 5).tolist()
         accuracies = zip(middles, diagram.observed.tolist(), strict=True)
-        return Finished(rows + [(middle, "calibration", share) for middle, share in accuracies], posterior)
+        rows += [(middle, "calibration", share) for middle, share in accuracies]
+        return Finished(rows, self.data.named(posterior, x[train]))

@@ -1,14 +1,19 @@
 """Draws from the posterior of a Pyro program."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
+import torch
 
 from dubio.core.errors import InputError
 from dubio.core.isolation import isolated
+from dubio.core.settings import checked, plain
 from dubio.experiments import summaries
+from dubio.experiments.own_code import called
 from dubio.experiments.tasks.base import Arm, Finished, Streams, Task
 from dubio.inference import NUTS, sample
 from dubio.inference.program_method import ProgramMethod
@@ -31,24 +36,37 @@ class SamplingArm(Arm):
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Task, kind="sampling"):
-    """`arguments` are passed to `program` by name."""
+    """`arguments` are passed to `program` by name. They may come from a function that returns them."""
 
     program: Callable[..., Any]
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] | Callable[[], Any] = field(default_factory=dict)
 
     arm_type = SamplingArm
     saved_as = "trace"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        arguments = self._arguments
         try:
             with isolated():
-                survey(Program(self.program, (), self.arguments))
+                survey(Program(self.program, (), arguments))
         except Exception as error:
             raise InputError(f"the program fails on its arguments: {type(error).__name__}: {error}") from error
 
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        if not callable(self.arguments):
+            return self.arguments
+        return checked(called(self.arguments, "the function"), dict[str, Any], f"what {self.arguments!r} returns")
+
+    def arrays(self) -> tuple[Any, ...]:
+        if not callable(self.arguments):
+            return ()
+        text = json.dumps(self._arguments, default=lambda value: str(value) if plain(value) is value else plain(value))
+        return (torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8),)
+
     def run(self, arm: SamplingArm, streams: Streams) -> Finished:
-        trace = sample(self.program, (), self.arguments, arm.method, streams.arm)
+        trace = sample(self.program, (), self._arguments, arm.method, streams.arm)
         summary = trace.summary().rename(columns={"5%": "lower", "95%": "upper"})
         overall = (trace.compiled, trace.divergences, summary.ess_bulk.min(), summary.r_hat.max())
         rows = [(0, metric, float(value)) for metric, value in zip(_HEADINGS, overall, strict=True)]

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import filelock
 import pandas as pd
@@ -54,22 +53,6 @@ seeds = [7]
 name = "mpc"
 agent = { kind = "mpc", model = { kind = "linear_regression" }, planner = { kind = "cross_entropy", horizon = 2 } }
 """
-
-
-@pytest.fixture
-def dubio_run(tmp_path, monkeypatch, capsys):
-    """Runs the command on a config's text, and returns its status, output and messages."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(text, *options):
-        (tmp_path / "study.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        monkeypatch.setattr(sys, "argv", ["dubio", "run", "study.toml", *options])
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_a_run_writes_everything_and_is_the_same_in_parallel_and_from_its_resolved_config(dubio_run, tmp_path):
@@ -168,4 +151,4 @@ def test_the_shipped_config_resolves_to_itself_and_is_listed(tmp_path, capsys):
         read_config("quikstart")
     cli.list_kinds()
     assert "quickstart" in (listed := capsys.readouterr().out)
-    assert "ensemble (default)" in listed.split("  neural_network:")[1].splitlines()[1]
+    assert "ensemble (default)" in listed.split("  neural_network:")[1].split("methods:")[1].splitlines()[0]

@@ -1,0 +1,99 @@
+"""Trials on a Dask cluster, whose workers need dubio but no shared disk."""
+
+import threading
+import time
+import uuid
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from copy import copy
+from functools import lru_cache
+from typing import Any
+
+from dubio.core.errors import InputError
+from dubio.core.progress import note
+from dubio.experiments.experiment import Experiment
+from dubio.experiments.parcels import Parcel, Ticket, run_from
+from dubio.experiments.processes import KILLS_ITS_WORKER
+from dubio.experiments.trials import Outcome
+
+_SECONDS_TO_CONNECT = 10
+
+
+@contextmanager
+def connected(cluster: Any) -> Iterator[Any]:
+    """A client of the scheduler at an address, or of a Dask cluster object."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError('a cluster needs Dask: pip install "dubio[cluster]"') from None
+    if not cluster:  # Dask would start a cluster of its own
+        raise InputError("the cluster's address is empty; it looks like tcp://HOST:8786")
+    try:
+        client = Client(cluster, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {cluster}: {error}") from None
+    with client:
+        yield client
+
+
+def on_cluster(experiment: Experiment, tickets: Sequence[Ticket], client: Any) -> Iterator[tuple[Ticket, Outcome]]:
+    """Each trial's outcome as it ends. The scheduler runs a lost worker's trials again."""
+
+    @lru_cache(2)
+    def parcel(task: int) -> Any:
+        # As a task's result, unlike scattered data, it can be made again when the workers that hold it are lost.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            packed = Parcel(experiment, task, shares_disk=False)
+            return client.submit(copy, packed, key=f"parcel-{packed.token}")
+
+    try:
+        suspects = []
+        for ticket, outcome in _submitted(client, parcel, tickets):
+            if outcome is None:
+                suspects.append(ticket)
+            else:
+                yield ticket, outcome
+        # Dask blames all the trials that a dying worker held, so each gets another chance alone.
+        for suspect in suspects:
+            parcel.cache_clear()
+            for ticket, outcome in _submitted(client, parcel, [suspect]):
+                yield ticket, outcome or Outcome.failed(KILLS_ITS_WORKER)
+    except Exception as error:
+        if client.status == "running" and not isinstance(error, OSError | CancelledError):
+            raise
+        raise InputError("lost the Dask scheduler; finished trials are kept, so run again to go on") from error
+
+
+def _submitted(client: Any, parcel: Any, tickets: Sequence[Ticket]) -> Iterator[tuple[Ticket, Outcome | None]]:
+    """Keeps each worker busy with little queued, so that workers who join later get their share."""
+    from distributed import KilledWorker
+
+    waiting, running = deque(tickets), dict[Any, Ticket]()
+    workers, counted_at, ended = 0, -1.0, threading.Event()
+    while waiting or running:
+        if time.monotonic() > counted_at + 1:
+            workers, counted_at = len(client.nthreads()), time.monotonic()
+            if not workers:
+                note("the cluster has no workers yet; waiting for one")
+        # A cluster that grows on demand must see more work than it has room for.
+        while waiting and len(running) < 2 * workers + 2:
+            ticket = waiting.popleft()
+            future = client.submit(run_from, parcel(ticket.task), ticket, key=f"trial-{uuid.uuid4().hex}")
+            future.add_done_callback(lambda _: ended.set())
+            running[future] = ticket
+        ended.wait(1)
+        ended.clear()
+        for future in [future for future in running if future.done()]:
+            try:
+                outcome = future.result()
+            except KilledWorker:
+                outcome = None
+            except (OSError, CancelledError):
+                raise
+            except Exception as error:
+                raise InputError(f"a worker cannot run dubio ({error!r}); install it there, as it is here") from error
+            yield running.pop(future), outcome

@@ -1,0 +1,43 @@
+"""Which arm of a task did best, and whether the seeds can tell the others from it."""
+
+from typing import NamedTuple
+
+import pandas as pd
+
+from dubio.experiments import summaries
+from dubio.experiments.tasks.base import Task
+
+
+class Ranking(NamedTuple):
+    metric: str
+    arms: list[str]  # the best first
+    behind: dict[str, str]  # each arm's gap to the best, as text
+    verdict: str
+
+
+def ranking(task: Task, results: pd.DataFrame) -> Ranking | None:
+    """Gaps are taken seed by seed, because the arms of a seed share their split, design or episodes."""
+    present = set(results.metric)
+    if (metric := next((name for name in task.ranked_by if name in present), None)) is None:
+        return None
+    last = results[results.metric == metric].groupby(["arm", "seed"], observed=True).tail(1)
+    scores = task.ranked_by[metric] * last.pivot(index="seed", columns="arm", values="value")
+    scores = scores.dropna(axis=1, how="all")
+    if scores.shape[1] < 2:
+        return None
+    # Seeds differ in how hard they are, so an arm that lacks some is ranked on those that all have.
+    shared = scores.dropna() if len(scores.dropna()) else scores
+    best, *others = shared.mean().sort_values(ascending=False, kind="stable").index
+    gaps = scores[others].rsub(scores[best], axis=0)
+    means, margins = gaps.mean(), summaries.margin(gaps.sem(), gaps.count())
+    behind = {arm: summaries.with_margin(means[arm], margins[arm]) for arm in others}
+    close = int((~(means > margins)).sum())
+    if len(scores) < 2:
+        strength = "One seed cannot tell whether that is luck."
+    elif close:
+        rivals = "the other" if len(others) == 1 else f"{close} of the other {len(others)}"
+        strength = f"The seeds cannot tell it from {rivals}."
+    else:
+        strength = "Every other arm's gap has a 95% interval above zero."
+    name = metric.replace("_", " ")
+    return Ranking(name, [best, *others], {best: "best"} | behind, f"{best} has the best {name}. {strength}")

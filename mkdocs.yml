@@ -1,0 +1,82 @@
+site_name: dubio
+site_description: Decisions under uncertainty
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false  # which it would fetch from the web
+  navigation_depth: 2
+extra_css: [style.css]
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.highlight: { noclasses: true }
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_signature_annotations: true
+            show_bases: false
+            show_source: false
+nav:
+  - index.md
+  - Predicting:
+      - models.md
+      - auto.md
+      - tables.md
+      - your-own-program.md
+      - inference.md
+      - calibration.md
+  - Models:
+      - linear-regression.md
+      - gaussian-processes.md
+      - large-gaussian-processes.md
+      - networks.md
+      - state-space.md
+      - gaussians.md
+  - Choosing experiments:
+      - optimization.md
+      - suggest.md
+      - active-learning.md
+      - bandits.md
+  - Planning:
+      - planning.md
+      - pomdps.md
+  - Reinforcement learning:
+      - reinforcement-learning.md
+      - model-based.md
+      - model-free.md
+      - tabular-agents.md
+  - Reproducing:
+      - experiments.md
+      - clusters.md
+      - saved-files.md
+  - Benchmarks:
+      - benchmarks/index.md
+      - benchmarks/inference.md
+      - benchmarks/linear-gaussian.md
+      - benchmarks/gaussian-processes.md
+      - benchmarks/predictions.md
+      - benchmarks/choosing-experiments.md
+      - benchmarks/planning.md
+      - benchmarks/pomdps.md
+      - benchmarks/model-based.md
+      - benchmarks/model-free.md
+      - benchmarks/experiments.md
+  - Reference:
+      - methods.md
+      - reference/dubio.md
+      - reference/models.md
+      - reference/kernels.md
+      - reference/inference.md
+      - reference/agents.md
+      - reference/experiments.md
+      - reference/estimators.md
+      - architecture.md
