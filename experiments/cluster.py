@@ -15,9 +15,9 @@ from typing import Any
 from dubio.core.errors import InputError
 from dubio.core.progress import note
 from dubio.experiments.experiment import Experiment
-from dubio.experiments.parcels import Parcel, Ticket, run_from
-from dubio.experiments.processes import KILLS_ITS_WORKER
-from dubio.experiments.trials import Outcome
+from dubio.experiments.outcomes import Outcome
+from dubio.experiments.parcels import Parcel, Ticket
+from dubio.experiments.processes import KILLS_ITS_WORKER, run_in_child
 
 _SECONDS_TO_CONNECT = 10
 
@@ -73,16 +73,16 @@ def _submitted(client: Any, parcel: Any, tickets: Sequence[Ticket]) -> Iterator[
     from distributed import KilledWorker
 
     waiting, running = deque(tickets), dict[Any, Ticket]()
-    workers, counted_at, ended = 0, -1.0, threading.Event()
+    threads, counted_at, ended = 0, -1.0, threading.Event()
     while waiting or running:
         if time.monotonic() > counted_at + 1:
-            workers, counted_at = len(client.nthreads()), time.monotonic()
-            if not workers:
+            threads, counted_at = sum(client.nthreads().values()), time.monotonic()
+            if not threads:
                 note("the cluster has no workers yet; waiting for one")
         # A cluster that grows on demand must see more work than it has room for.
-        while waiting and len(running) < 2 * workers + 2:
+        while waiting and len(running) < 2 * threads + 2:
             ticket = waiting.popleft()
-            future = client.submit(run_from, parcel(ticket.task), ticket, key=f"trial-{uuid.uuid4().hex}")
+            future = client.submit(run_in_child, parcel(ticket.task), ticket, key=f"trial-{uuid.uuid4().hex}")
             future.add_done_callback(lambda _: ended.set())
             running[future] = ticket
         ended.wait(1)

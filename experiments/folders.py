@@ -14,8 +14,8 @@ from dubio.core.errors import InputError, listing
 from dubio.core.files import PARTIAL, write_whole
 from dubio.core.settings import differences, keys_at_default
 from dubio.experiments.experiment import Experiment, Trial
+from dubio.experiments.outcomes import Outcome
 from dubio.experiments.provenance import read_json, versions
-from dubio.experiments.trials import Outcome
 
 FOLDER_FORMAT = 1
 _RESULT_KEYS = {"settings", "versions", "fitted", "seconds", "warnings", "rows"}

@@ -1,7 +1,6 @@
 """A task on its way to another process. A cluster's scheduler imports this too, so it loads nothing heavy."""
 
 import contextlib
-import threading
 import traceback
 import uuid
 from functools import lru_cache
@@ -11,12 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cloudpickle
 
 import dubio
+from dubio.experiments.outcomes import Outcome
 
 if TYPE_CHECKING:
     from dubio.experiments.experiment import Experiment
-    from dubio.experiments.trials import Outcome
-
-_ONE_AT_A_TIME = threading.Lock()  # threads, warnings and global generators belong to the whole process
 
 
 class Ticket(NamedTuple):
@@ -69,14 +66,13 @@ def _opened(parcel: Parcel) -> tuple[Any, Path | None]:
         return cloudpickle.loads(parcel.contents), home
 
 
-def run_from(parcel: Parcel, ticket: Ticket) -> "Outcome":
+def run_from(parcel: Parcel, ticket: Ticket) -> Outcome:
     from dubio.experiments.experiment import Trial
-    from dubio.experiments.trials import Outcome, run_trial
+    from dubio.experiments.trials import run_trial
 
-    with _ONE_AT_A_TIME:
-        try:
-            (task, arms), home = _opened(parcel)
-        except Exception:
-            return Outcome.failed(traceback.format_exc())
-        with contextlib.chdir(home) if home else contextlib.nullcontext():
-            return run_trial(Trial(task, arms[ticket.arm], ticket.seed), parcel.threads)
+    try:
+        (task, arms), home = _opened(parcel)
+    except Exception:
+        return Outcome.failed(traceback.format_exc())
+    with contextlib.chdir(home) if home else contextlib.nullcontext():
+        return run_trial(Trial(task, arms[ticket.arm], ticket.seed), parcel.threads)

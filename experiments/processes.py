@@ -1,26 +1,29 @@
-"""Trials in local processes. Each has an executor of its own, so that one's death touches no other's trial."""
+"""Trials in child processes, here or on a cluster's worker. This loads nothing heavy until a trial runs.
 
+A trial has its process to itself, because threads, warnings and global generators belong to the whole process.
+"""
+
+import multiprocessing
 import os
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from functools import lru_cache
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import loky
 
 from dubio.core.errors import counted
 from dubio.core.progress import note
-from dubio.experiments.experiment import Experiment
+from dubio.experiments.outcomes import Outcome
 from dubio.experiments.parcels import Parcel, Ticket, run_from
-from dubio.experiments.trials import Outcome
 
 ATTEMPTS = 3
 KILLS_ITS_WORKER = "the process that ran it died each time; it may have crashed, or run out of memory"
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 _held: list[Parcel] = []
+_this_thread = threading.local()
 
 
 def _begin(parent: int) -> None:
@@ -40,48 +43,75 @@ def _run(parcel: Parcel | None, ticket: Ticket) -> Outcome | None:
     return run_from(_held[0], ticket) if _held else None
 
 
-class _Worker:
-    def __init__(self, threads: int) -> None:
-        settings = dict.fromkeys(_THREAD_SETTINGS, str(threads))
-        self.executor = loky.ProcessPoolExecutor(1, initializer=_begin, initargs=(os.getpid(),), env=settings)
-        self.task: int | None = None
+class _Child:
+    """One process, which is replaced if it dies. It has an executor of its own, so that no other dies with it."""
+
+    def __init__(self) -> None:
+        self._executor: Any = None
+        self._holds: Parcel | None = None
+        self._stopped, self._lock = False, threading.Lock()
+
+    def run(self, parcel: Parcel, ticket: Ticket) -> Outcome:
+        if self._holds and self._holds.threads != parcel.threads:
+            self._end()
+        for _ in range(ATTEMPTS):
+            try:
+                outcome = self._submit(parcel, ticket).result() if self._holds == parcel else None
+                if outcome is None:
+                    self._holds = None
+                    outcome = self._submit(parcel, ticket).result()
+                self._holds = parcel
+                return outcome
+            except BrokenExecutor:
+                self._end()
+        return Outcome.failed(KILLS_ITS_WORKER)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._end()
+
+    def _submit(self, parcel: Parcel, ticket: Ticket) -> "Future[Any]":
+        with self._lock:
+            if self._stopped:
+                raise InterruptedError("the run has stopped")
+            if self._executor is None:
+                settings = dict.fromkeys(_THREAD_SETTINGS, str(parcel.threads))
+                self._executor = loky.ProcessPoolExecutor(1, initializer=_begin, initargs=(os.getpid(),), env=settings)
+            return self._executor.submit(_run, None if self._holds else parcel, ticket)
+
+    def _end(self) -> None:
+        with self._lock:
+            if self._executor is not None:
+                self._executor.shutdown(kill_workers=True)
+            self._executor = self._holds = None
 
 
-def in_processes(experiment: Experiment, tickets: Sequence[Ticket], jobs: int) -> Iterator[tuple[Ticket, Outcome]]:
-    """Each trial's outcome as it ends."""
-    cores, threads = loky.cpu_count(), experiment.threads
+def run_in_child(parcel: Parcel, ticket: Ticket) -> Outcome:
+    """What a cluster's worker calls. Each of its threads keeps one child from trial to trial."""
+    # Dask's workers are daemons, which may have no children lest those outlive them. These end with their parent.
+    multiprocessing.current_process().daemon = False
+    return vars(_this_thread).setdefault("child", _Child()).run(parcel, ticket)
+
+
+def in_processes(
+    parcel: Callable[[int], Parcel], tickets: Sequence[Ticket], jobs: int, threads: int
+) -> Iterator[tuple[Ticket, Outcome]]:
+    """Each trial's outcome as it ends. `parcel` packs a task."""
+    cores = loky.cpu_count()
     if min(jobs, len(tickets)) > (fitting := max(1, cores // threads)):
         note(f"running {fitting} at once, not {jobs}: {counted(cores, 'core')}, {counted(threads, 'thread')} a trial")
-    parcel = lru_cache(2)(lambda task: Parcel(experiment, task, shares_disk=True))
-    idle = [_Worker(threads) for _ in range(min(jobs, fitting, len(tickets)))]
-    waiting, deaths = deque(tickets), Counter[Ticket]()
-    running: dict[Future[Any], tuple[_Worker, Ticket]] = {}
-    try:
-        while waiting or running:
-            while waiting and idle:
-                worker, ticket = idle[-1], waiting.popleft()
-                try:
-                    future = worker.executor.submit(
-                        _run, None if worker.task == ticket.task else parcel(ticket.task), ticket
-                    )
-                except BrokenExecutor as error:
-                    (future := Future()).set_exception(error)
-                worker.task, running[future] = ticket.task, (idle.pop(), ticket)
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                worker, ticket = running.pop(future)
-                if died := isinstance(future.exception(), BrokenExecutor):
-                    worker.executor.shutdown(kill_workers=True)
-                    worker, deaths[ticket] = _Worker(threads), deaths[ticket] + 1
-                idle.append(worker)
-                if deaths[ticket] == ATTEMPTS:
-                    yield ticket, Outcome.failed(KILLS_ITS_WORKER)
-                elif died or (outcome := future.result()) is None:
-                    worker.task = None
-                    waiting.appendleft(ticket)
-                else:
-                    yield ticket, outcome
-    finally:
-        for worker in idle:
-            worker.executor.shutdown()
-        for worker, _ in running.values():
-            worker.executor.shutdown(kill_workers=True)
+    children = [_Child() for _ in range(min(jobs, fitting))]
+    idle, waiting, running = list(children), deque(tickets), dict[Future[Outcome], tuple[_Child, Ticket]]()
+    with ThreadPoolExecutor(len(children)) as pool:
+        try:
+            while waiting or running:
+                while waiting and idle:
+                    child, ticket = idle.pop(), waiting.popleft()
+                    running[pool.submit(child.run, parcel(ticket.task), ticket)] = child, ticket
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    child, ticket = running.pop(future)
+                    idle.append(child)
+                    yield ticket, future.result()
+        finally:
+            for child in children:
+                child.stop()

@@ -11,9 +11,9 @@ import pandas as pd
 from dubio.core.errors import listing
 from dubio.experiments.comparisons import ranking
 from dubio.experiments.experiment import Experiment, Trial
+from dubio.experiments.outcomes import Outcome
 from dubio.experiments.pages import picture, render
 from dubio.experiments.tasks.base import Arm, Task
-from dubio.experiments.trials import Outcome
 
 _MOST_ARMS_PLOTTED = 8
 _MOST_TASKS_PLOTTED = 24

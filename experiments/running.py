@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,12 @@ from dubio.core.errors import InputError, counted
 from dubio.experiments.cluster import connected, on_cluster
 from dubio.experiments.experiment import Experiment, Trial
 from dubio.experiments.folders import RunFolder
-from dubio.experiments.parcels import Ticket
+from dubio.experiments.outcomes import Outcome
+from dubio.experiments.parcels import Parcel, Ticket
 from dubio.experiments.processes import in_processes
 from dubio.experiments.provenance import changes
 from dubio.experiments.report import render_report
-from dubio.experiments.trials import Outcome, run_trial
+from dubio.experiments.trials import run_trial
 
 COLUMNS = ["task", "arm", "seed", "step", "metric", "value"]
 
@@ -34,7 +36,7 @@ def _say(message: str) -> None:
 
 def run_experiment(experiment: Experiment, out: Path, jobs: int = 1, cluster: Any = None) -> Summary:
     if cluster is not None and jobs > 1:
-        raise InputError("give jobs or a cluster, not both: a cluster runs one trial on each of its workers")
+        raise InputError("give jobs or a cluster, not both: a cluster runs a trial on each thread of its workers")
     folder, trials = RunFolder(out, experiment), _by_ticket(experiment)
     with ExitStack() as stack:
         client = None if cluster is None else stack.enter_context(connected(cluster))
@@ -97,7 +99,8 @@ def _execute(
     if client is not None:
         ended = on_cluster(experiment, missing, client)
     elif jobs > 1:
-        ended = in_processes(experiment, missing, jobs)
+        parcel = lru_cache(2)(lambda task: Parcel(experiment, task, shares_disk=True))
+        ended = in_processes(parcel, missing, jobs, experiment.threads)
     else:
         ended = ((ticket, run_trial(trials[ticket], experiment.threads)) for ticket in missing)
     yield from ended

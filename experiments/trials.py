@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded before its threads can be limited)
 import torch
@@ -19,21 +18,9 @@ from dubio.core.errors import ConvergenceWarning
 from dubio.core.isolation import seeded
 from dubio.core.randomness import derive
 from dubio.experiments.experiment import Trial
+from dubio.experiments.outcomes import Outcome
 from dubio.experiments.provenance import versions
-from dubio.experiments.tasks.base import Row, Streams
-
-
-class Outcome(NamedTuple):
-    rows: list[Row]
-    warnings: list[str]
-    seconds: float
-    versions: dict[str, str]  # of the process that ran it
-    fitted: bytes = b""
-    failure: str = ""  # a traceback
-
-    @classmethod
-    def failed(cls, failure: str, seconds: float = 0.0) -> "Outcome":
-        return cls([], [], seconds, {}, failure=failure)
+from dubio.experiments.tasks.base import Streams
 
 
 @lru_cache(1)

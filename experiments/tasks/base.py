@@ -8,8 +8,8 @@ import pandas as pd
 from pydantic import AfterValidator, BeforeValidator
 
 from dubio.core.settings import Natural, Settings
+from dubio.experiments.outcomes import Row
 
-Row = tuple[int, str, float]  # step, metric, value
 LONGEST_NAME = 100
 MAX_TRIALS = 100_000
 

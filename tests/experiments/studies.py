@@ -55,7 +55,8 @@ class Coin(gymnasium.Env):
 def dying(a, marker, always):
     if always or not Path(marker).exists():
         Path(marker).write_text(str(os.getpid()))
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getppid() if Path(marker + '-parent').exists() else os.getpid(), signal.SIGKILL)
+        time.sleep(600)
     return a
 
 def waiting(a, marker):

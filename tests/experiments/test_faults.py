@@ -55,11 +55,10 @@ def cluster(tmp_path_factory):
     home = tmp_path_factory.mktemp("cluster")
     shared = ["--scheduler-file", "scheduler.json", "--host", "127.0.0.1", "--no-dashboard"]
     shared += ["--dashboard-address", "127.0.0.1:0"]
-    commands = [["scheduler", "--port", "0"], *[["worker", "--nthreads", "2", "--memory-limit", "0"]] * 2]
-    settings = os.environ | {"DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "1"}
+    commands = [["scheduler", "--port", "0"], *[["worker", "--nthreads", "1", "--memory-limit", "0"]] * 2]
     with (home / "log").open("w") as log:
         started = [
-            subprocess.Popen([sys.executable, "-m", "dask", *command, *shared], cwd=home, stderr=log, env=settings)
+            subprocess.Popen([sys.executable, "-m", "dask", *command, *shared], cwd=home, stderr=log)
             for command in commands
         ]
     try:
@@ -86,8 +85,10 @@ def test_processes_and_a_cluster_give_the_same_file_and_run_a_lost_workers_trial
             tmp_path / "runs/study/results.csv"
         ).read_bytes()
         assert int(marker.read_text()) != os.getpid()
+        (tmp_path / "died-parent").touch()  # next, the trial kills the Dask worker itself
     # Workers outlive a run, and must not go on with the code of the last one.
     (tmp_path / "lab.py").write_text((tmp_path / "lab.py").read_text().replace("return a\n", "return 1234.5\n"))
+    text = calling("dying", marker=f"'{marker}'", always="false")
     assert table(dubio_run(text, "--out", "edited", "--cluster", cluster[0])[1]).value.iloc[-1] == 1234.5
 
 
