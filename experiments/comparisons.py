@@ -39,5 +39,5 @@ def ranking(task: Task, results: pd.DataFrame) -> Ranking | None:
         strength = f"The seeds cannot tell it from {rivals}."
     else:
         strength = "Every other arm's gap has a 95% interval above zero."
-    name = metric.replace("_", " ")
+    name = "value" if metric == "best" else metric.replace("_", " ")
     return Ranking(name, [best, *others], {best: "best"} | behind, f"{best} has the best {name}. {strength}")

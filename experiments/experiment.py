@@ -73,6 +73,14 @@ class Experiment:
         found = {file: digest for module in self.code.sources for file, digest in self.code.digests(module).items()}
         return found | {file.name: file.digest for file in self.files}
 
+    def timed_arms(self) -> list[str]:
+        """Those with a budget in seconds, whose results depend on the machine's speed."""
+
+        def timed(table: Any) -> bool:
+            return isinstance(table, dict) and ("seconds" in table or any(map(timed, table.values())))
+
+        return [f"{task.name} / {arm.name}" for task, arms in self.tasks for arm in arms if timed(to_table(arm))]
+
     def resolved(self, place: Path | None = None, recorded: dict[str, Any] | None = None) -> str:
         """A config, to be kept in the folder `place`, that gives the same experiment even if defaults change."""
         top: dict[str, Any] = {"seeds": self.seeds, "threads": self.threads} | (

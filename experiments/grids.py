@@ -51,6 +51,8 @@ def _label(value: Any) -> str:
         return " ".join(_label(item) if key == "kind" else f"{key}={_label(item)}" for key, item in value.items())
     if isinstance(value, list):
         return f"[{' '.join(map(_label, value))}]"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
     return str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
 
 

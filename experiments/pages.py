@@ -12,6 +12,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from dubio.experiments.summaries import LONGEST_LABEL
+
 _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -36,8 +38,23 @@ def picture(draw: Callable[[Figure], Any], size: tuple[float, float] = (9, 3.6))
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = Figure(figsize=size, layout="constrained")
         draw(figure)
+        _move_wide_legends_below(figure)
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _move_wide_legends_below(figure: Figure) -> None:
+    """One that would hide the curves becomes the figure's own."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        if (legend := axes.get_legend()) and (len(labels) > 5 or max(map(len, labels), default=0) > LONGEST_LABEL):
+            entries |= dict(zip(labels, handles, strict=True))
+            legend.remove()
+    if entries:
+        columns = max(1, min(4, 110 // (8 + max(map(len, entries)))))
+        figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(entries) // columns))
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, fontsize="small")
 
 
 def render(template: str, **values: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from dubio.core.errors import InputError, counted
+from dubio.core.errors import InputError, counted, listing
 from dubio.experiments.cluster import connected, on_cluster
 from dubio.experiments.experiment import Experiment, Trial
 from dubio.experiments.folders import RunFolder
@@ -47,6 +47,8 @@ def run_experiment(experiment: Experiment, out: Path, jobs: int = 1, cluster: An
         expected = earlier.read_bytes() if earlier and earlier.is_file() and not earlier.parent.samefile(out) else None
         record = folder.describe()
         doubts = [doubt for before in experiment.recorded for doubt in changes(before, record, "the original run")]
+        if timed := experiment.timed_arms():
+            doubts.append(f"{listing(timed)} will not reproduce, for a budget in seconds; count the work instead")
         said = _warn(doubts + _other_versions(outcomes, record), [])
         _say(f"{experiment.name}: {counted(len(missing), 'trial')} to run, {len(outcomes)} already done")
         ended = stack.enter_context(closing(_execute(experiment, trials, missing, jobs, client)))

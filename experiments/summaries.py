@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+LONGEST_LABEL = 28  # that fits inside a plot
 _MOST_POINTS = 500
 _MOST_SEEDS_JOINED = 30
 
@@ -65,7 +66,7 @@ def curves(axes: Any, results: pd.DataFrame, *, legend: bool = True) -> None:
         axes.plot(seeds.index, mean, "o-" if len(seeds) <= 12 else "-", color=colour, label=arm, ms=3)
         axes.fill_between(seeds.index, low, high, color=colour, alpha=0.13, linewidth=0)
     if legend and not results.empty:
-        axes.legend(fontsize="small" if results.arm.nunique() > 4 else None)
+        axes.legend()
 
 
 def dots(axes: Any, results: pd.DataFrame) -> None:
@@ -73,9 +74,12 @@ def dots(axes: Any, results: pd.DataFrame) -> None:
     arms = list(results.arm.cat.categories)
     for _, rows in results.groupby("seed") if results.seed.nunique() <= _MOST_SEEDS_JOINED else ():
         axes.plot(rows.arm.cat.codes, rows.value, color="0.8", linewidth=1)
-    for _, colour, _, rows in by_arm(results):
-        axes.plot(rows.arm.cat.codes, rows.value, "o", color=colour)
-    labels = [as_text(arm if len(arm) <= 32 else f"…{arm[-31:]}") for arm in arms]
-    slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if sum(map(len, labels)) > 36 else {}
-    axes.set_xticks(range(len(arms)), labels, **slant)
+    for arm, colour, _, rows in by_arm(results):
+        axes.plot(rows.arm.cat.codes, rows.value, "o", color=colour, label=arm)
+    if max(map(len, arms)) > LONGEST_LABEL:
+        axes.set_xticks([])
+        axes.legend()
+    else:
+        slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if sum(map(len, arms)) > 36 else {}
+        axes.set_xticks(range(len(arms)), [*map(as_text, arms)], **slant)
     axes.set_xlim(-0.4, len(arms) - 0.6)

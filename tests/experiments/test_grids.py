@@ -21,7 +21,7 @@ def test_a_grid_gives_what_its_arms_give_when_written_out(dubio_run):
     assert results.arm.nunique() == 4
     single = LINEAR.replace('"linear_regression"', '"linear_regression", prior_variance = 1e6, intercept = false')
     expected = table(dubio_run(single, "--out", "single")[1]).value.tolist()
-    assert results[results.arm == "linear (prior_variance=1000000.0; intercept=false)"].value.tolist() == expected
+    assert results[results.arm == "linear (prior_variance=1000000; intercept=false)"].value.tolist() == expected
     assert "4 trials to run, 8 already done" in dubio_run(GRID.replace("[1, 1e6]", "[5, 1, 1e6]"))[2]
 
 
