@@ -4,11 +4,12 @@ import copy
 from abc import ABC
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
 from gymnasium import Space
+from pydantic import Field
 
 from dubio.agents.control.protocols import Agent, Learner, Setup, Transition
 from dubio.agents.control.spaces import Actions, BoxActions, DiscreteActions
@@ -40,7 +41,7 @@ class NetworkAgent(Agent, ABC):
     learning_rate: Positive = 1e-3
     anneal: bool = True
     encoder: Any = None
-    memory: Count | None = None
+    memory: Annotated[Count, Field(le=1000)] | None = None
     device: str = "cpu"
 
     _needs: ClassVar[type | None] = None  # the only kind of actions that it can use
@@ -83,7 +84,7 @@ class NetworkLearner(Learner, ABC):
             encoder = Encoder(agent.encoder, encoder_shape(observations, self.memory), self._device)
             inputs = encoder.width()
         widths = (inputs + choices, *agent.hidden, outputs)
-        if sum((below + 1) * above for below, above in pairwise(widths)) > MAX_WEIGHTS:
+        if members * sum((below + 1) * above for below, above in pairwise(widths)) > MAX_WEIGHTS:
             raise InputError(f"layers of widths {widths} have more than the limit of {MAX_WEIGHTS:,} weights")
         weights = initial_weights(widths, members, numpy_stream(self.setup.seed, "weights", name))
         native = encoder is None and self._device == CPU

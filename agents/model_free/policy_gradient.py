@@ -12,10 +12,13 @@ import numpy as np
 from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.model_free.base import NetworkAgent, NetworkLearner
 from dubio.agents.model_free.distributions import distribution_for
+from dubio.agents.model_free.networks import Network
+from dubio.agents.model_free.scales import RecentSpread
 from dubio.agents.model_free.targets import advantages
 from dubio.core.settings import Count, Discount, NonNegative, Positive
 
 _HORIZONS, _SHORTEST, _LONGEST = 5, 50, 5000  # REINFORCE's default cut, in units of 1 / (1 - discount) and in steps
+_CRITIC_STEPS = 4  # on each batch: a baseline that lags adds much more noise than these steps cost
 _RECENT = 0.05  # the newest batch's share of the mean baseline
 
 
@@ -23,11 +26,11 @@ _RECENT = 0.05  # the newest batch's share of the mean baseline
 class StochasticAgent(NetworkAgent):
     """`learning_rate` is the actor's, and the critic's is `critic_speed` times that.
 
-    `exploration_bonus` keeps the policy random. It is in units of the spread of the values, and anneals with the rate.
+    `exploration_bonus` keeps the policy random. It has no units, and anneals with the rate.
     """
 
     learning_rate: Positive = 2e-3
-    critic_speed: Positive = 1.5
+    critic_speed: Positive = 1.0
     exploration_bonus: NonNegative = 0.02
 
 
@@ -94,6 +97,7 @@ class GradientLearner(NetworkLearner):
         self._plan, self.distribution = plan, distribution_for(setup.actions)
         self.actor = self.network("actor", self.distribution.outputs)
         self.critic = self.network("critic", 1) if plan.baseline == "value" else None
+        self.parts["spread"] = self.spread = RecentSpread()
         self._acted: dict[int, tuple] = {}
         self._open: list[list[tuple]] = [[] for _ in range(setup.lanes)]
         self._times, self._mean_return = [0] * setup.lanes, 0.0
@@ -135,18 +139,23 @@ class GradientLearner(NetworkLearner):
         next_values[ends] = last_values
         excess = advantages(self.scale.rewards(rewards, discounts), discounts, values, next_values, carried)
         if self.critic:
-            self.critic.backward(-excess[None, :, None] / len(states))
-            self.critic.step(self.agent.critic_speed * self.rate)
+            self._fit(self.critic, states, values + excess)
         elif self._plan.baseline == "mean":
             self._mean_return += max(_RECENT, 1 / (self.actor.steps + 1)) * self.scale.unit * excess.mean()
 
         score, by_bonus = self.distribution.derivatives(self.actor.forward(states)[0], draws)
-        ascent = excess[:, None] * score + self.agent.exploration_bonus * self.annealing * by_bonus
+        spread = self.spread.after(float(excess @ excess) / len(excess), len(excess))
+        ascent = excess[:, None] / spread * score + self.agent.exploration_bonus * self.annealing * by_bonus
         if self._plan.weighs_by_time:
             ascent *= self.agent.discount ** times[:, None]
         # Dividing by the number of steps would favour short episodes.
         self.actor.backward(-ascent[None] / self._plan.batch_size)
         self.actor.step(self.rate)
+
+    def _fit(self, critic: Network, states: np.ndarray, returns: np.ndarray) -> None:
+        for _ in range(_CRITIC_STEPS):
+            critic.backward((critic.forward(states) - returns[:, None]) / len(states))
+            critic.step(self.agent.critic_speed * self.rate)
 
     def _baseline(self, states: np.ndarray) -> np.ndarray:
         """In the networks' units."""

@@ -15,7 +15,7 @@ from dubio.agents.model_free.targets import soft_values, td_target
 from dubio.core.settings import Count, Finite, Positive
 
 FIRST_TEMPERATURE = 0.1  # times the spread of one step's reward
-TEMPERATURE_RATE = 3e-3  # the change in its logarithm at an update, for each nat an action of missing entropy
+TEMPERATURE_RATE = 5e-3  # the change in its logarithm at an update, for each nat an action of missing entropy
 _LOG_RANGE = (-15.0, 5.0)
 
 
@@ -49,6 +49,7 @@ class SoftLearner(ReplayLearner):
         self.actor = self.network("actor", self.distribution.outputs)
         self.critic = self.network("critic", 1, choices=setup.actions.size, members=2)
         self._log_temperature = math.log(FIRST_TEMPERATURE)
+        self.scale.bonus = agent.temperature or 0.0
 
     @property
     def temperature(self) -> float:
@@ -78,7 +79,7 @@ class SoftLearner(ReplayLearner):
 
         wanted = -size if self.agent.target_entropy is None else self.agent.target_entropy
         missing = min(max((wanted + float(log_probs.mean())) / size, -1.0), 1.0)
-        moved = self._log_temperature + TEMPERATURE_RATE * missing
+        moved = self._log_temperature + TEMPERATURE_RATE * self.annealing * missing
         self._log_temperature = min(max(moved, _LOG_RANGE[0]), _LOG_RANGE[1])
 
     def policy(self) -> Policy:

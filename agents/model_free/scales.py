@@ -9,7 +9,9 @@ from gymnasium import spaces
 from dubio.compiler.native import inner, native_in_place
 
 LIMIT = 10.0  # a normalised input is cut off this many standard deviations from its mean
+_PIXELS = ((0, 255), (0, 1))  # the bounds of an image
 _CONSTANT = 1e-13  # a spread below this share of the level is rounding error
+_FLAT = 1e-9  # the least spread of the rewards, as a share of their mean
 _LONGEST = 1000  # steps, for the units of undiscounted values
 
 
@@ -56,9 +58,6 @@ def _fixed_units(space: Any) -> np.ndarray:
     return np.array(units)[:, None].repeat(spaces.flatdim(space), 1)
 
 
-_PIXELS = ((0, 255), (0, 1))
-
-
 class Normaliser:
     """Each column's mean and spread over all states so far. A column that has never varied is ignored."""
 
@@ -92,6 +91,7 @@ class ValueScale:
 
     def __init__(self, discount: float) -> None:
         self._discount, self._moments = discount, (0, 0.0, 0.0, 0.0, 0.0)
+        self.bonus = 0.0  # the size of anything that the agent adds to the rewards
         self.level, self.unit, self.step_unit = 0.0, 1.0, 1.0  # the last is the spread of one step's error
 
     def observe(self, reward: float, terminated: bool) -> None:
@@ -108,9 +108,8 @@ class ValueScale:
         variance = (squares - 2 * lost * products) / count + lost * lost * ends * (1 - ends)
         if not math.isfinite(variance):
             raise FloatingPointError("the rewards are too large to square; rescale them")
-        sd = math.sqrt(max(variance, 0.0))
         # With no spread there is nothing to learn, and a small unit keeps the network's errors out of the values.
-        self.step_unit = sd if sd > 1e-6 * abs(mean) or (squares > 0 and sd > 0) else 1e-3 * abs(mean) or 1e-9
+        self.step_unit = math.hypot(math.sqrt(max(variance, 0.0)), self.bonus, _FLAT * mean) or _FLAT
         self.unit = self.step_unit / math.sqrt(1 - carried * carried)
 
     def rewards(self, rewards: Any, discounts: Any) -> Any:
@@ -126,3 +125,23 @@ class ValueScale:
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self._set(snapshot["moments"])
+
+
+class RecentSpread:
+    """The root mean square of the errors of about the last `SPAN` steps."""
+
+    SPAN = 1000
+
+    def __init__(self) -> None:
+        self._square, self._count = 0.0, 0
+
+    def after(self, mean_square: float, steps: int) -> float:
+        self._count += steps
+        self._square += min(steps / min(self._count, self.SPAN), 1) * (mean_square - self._square)
+        return math.sqrt(self._square) or 1.0
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"square": self._square, "count": self._count}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._square, self._count = snapshot["square"], snapshot["count"]

@@ -37,7 +37,10 @@ class TorchNetwork(Network):
                 self._choices = self._tensor(choices).requires_grad_()
                 x = torch.cat([x, self._choices], 1)
             self._outputs = dense(self._layers.view(self.members, -1)[:members], self.widths, x)
-        return self._outputs.detach().cpu().numpy().copy()
+        outputs = self._outputs.detach().cpu().numpy().copy()
+        if not np.isfinite(outputs).all():
+            raise FloatingPointError("a network's output is not finite; check the encoder, or lower the learning_rate")
+        return outputs
 
     def backward(self, by_outputs: np.ndarray) -> None:
         pieces = self._derivatives([self._layers, *self._own], by_outputs)

@@ -1,0 +1,50 @@
+"""The return of each model-free agent's final policy, with its defaults: 5 seeds, each scored on 20 fresh episodes."""
+
+import time
+from functools import partial
+
+import numpy as np
+
+from benchmarks.harness import Ledger, arguments, show
+from dubio import agents
+
+CASES = [
+    ("DQN", "CartPole-v1", 50_000, 475),
+    ("DQN", "Acrobot-v1", 100_000, -100),
+    *((name, "Pendulum-v1", 20_000, -180) for name in ("DDPG", "TD3", "SAC")),
+    *((name, "CartPole-v1", 500_000, 475) for name in ("REINFORCE", "A2C", "ActorCritic")),
+]
+
+
+def measure(name, env, steps, seed):
+    began = time.process_time()
+    run = agents.train(getattr(agents, name)(), env, steps, seed)
+    seconds = time.process_time() - began
+    score = agents.evaluate(run.policy, env, episodes=20, seed=seed).mean().item()
+    return {"score": score, "seconds": seconds, "steps": run.steps.tolist(), "returns": run.returns.tolist()}
+
+
+def first_step_at(target, run):
+    """When the mean of the last 10 training episodes, exploration included, first met the target."""
+    reached = np.flatnonzero(np.convolve(run["returns"], np.ones(10) / 10, "valid") >= target)
+    return run["steps"][reached[0] + 9] if len(reached) else np.inf
+
+
+def main():
+    options = arguments(__doc__, needs_data=False)
+    ledger, rows = Ledger(options.resume), []
+    for name, env, steps, target in CASES:
+        if name in (options.only or [name]):
+            runs = [
+                ledger.get(f"{name} on {env}, {steps} steps, seed {seed}", partial(measure, name, env, steps, seed))
+                for seed in range(5)
+            ]
+            scores, seconds = ([run[key] for run in runs] for key in ("score", "seconds"))
+            first = np.median([first_step_at(target, run) for run in runs])
+            figures = [f"{np.median(scores):.0f}", ", ".join(f"{score:.0f}" for score in scores), f"{first:,.0f}"]
+            rows.append([name, env, f"{steps:,}", target, *figures, f"{np.median(seconds):.0f}"])
+    show(["Agent", "Environment", "Steps", "Target", "Median", "Each seed", "Met in training by", "CPU seconds"], rows)
+
+
+if __name__ == "__main__":
+    main()

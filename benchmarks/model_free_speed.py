@@ -1,0 +1,81 @@
+"""Steps a second of DQN, TD3 and SAC beside Stable-Baselines3, with the same networks, batch, updates and threads.
+
+Each library runs its own training loop, with one update a step, and is timed from inside the environment once its
+warm-up is over. They take turns, and the best of each one's rounds counts.
+"""
+
+import time
+from contextlib import suppress
+from functools import partial
+
+import gymnasium
+import stable_baselines3
+import torch
+
+from benchmarks.harness import Ledger, arguments, show
+from dubio import agents
+
+CASES = [("DQN", "CartPole-v1", 32), ("DQN", "CartPole-v1", 256)]
+CASES += [("TD3", "Pendulum-v1", 256), ("SAC", "Pendulum-v1", 256)]
+WARMUP, SECONDS, ROUNDS = 100, 1.0, 3
+
+
+class Enough(Exception):
+    pass
+
+
+class Timed(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.steps, self.began = -WARMUP - 4, None
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 0:
+            self.began = time.perf_counter()
+        elif self.steps > 0 and self.steps % 2 == 0 and (spent := time.perf_counter() - self.began) > SECONDS:
+            self.rate = self.steps / spent
+            raise Enough
+        return self.env.step(action)
+
+
+def ours(name, env, width, batch):
+    agent = getattr(agents, name)(hidden=(width, width), batch_size=batch, updates_per_step=1, warmup=WARMUP)
+    agents.train(agent, env, 20_000)
+
+
+def theirs(name, env, width, batch):
+    settings = {"batch_size": batch, "learning_starts": WARMUP, "train_freq": 1, "gradient_steps": 1}
+    networks = {"net_arch": [width, width]}
+    getattr(stable_baselines3, name)("MlpPolicy", env, **settings, policy_kwargs=networks, device="cpu").learn(20_000)
+
+
+def rate(library, name, env, width, batch):
+    with Timed(gymnasium.make(env)) as timed, suppress(Enough):
+        library(name, timed, width, batch)
+    return timed.rate
+
+
+def measure(threads, *case):
+    torch.set_num_threads(threads)
+    rounds = [[rate(library, *case) for library in (ours, theirs)] for _ in range(ROUNDS)]
+    return [max(rates) for rates in zip(*rounds, strict=True)]
+
+
+def main():
+    options = arguments(__doc__, needs_data=False)
+    ledger, rows = Ledger(options.resume), []
+    for name, env, batch in CASES:
+        for width in (64, 256) if name in (options.only or [name]) else ():
+            row = [name, width, batch]
+            for threads in (1, 2):
+                case = (threads, name, env, width, batch)
+                mine, peer = ledger.get(f"model-free speed {case}", partial(measure, *case))
+                row += [f"{mine:,.0f}", f"{peer:,.0f}", f"{mine / peer:.1f}"]
+            rows.append(row)
+    columns = ["dubio, 1 thread", "SB3", "Ratio", "dubio, 2 threads", "SB3", "Ratio"]
+    show(["Agent", "Width", "Batch", *columns], rows)
+
+
+if __name__ == "__main__":
+    main()
