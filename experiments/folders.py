@@ -62,9 +62,11 @@ class RunFolder:
         if before != now and (
             changed := differences(before, now, keys_at_default(trial.task, "task") | keys_at_default(trial.arm, "arm"))
         ):
+            settings = not any(key.partition(".")[0] in ("code", "data") for key in changed)
+            back = f"run {self.path / 'config.toml'} to keep its settings" if settings else "undo the change"
             raise InputError(
                 f"{self.path} holds {trial} from before a change to {listing(changed)}; choose another --out, "
-                f"delete {place.parent} to run that arm again, or run {self.path / 'config.toml'} to keep its settings"
+                f"delete {place.parent} to run that arm again, or {back}"
             )
         if fitted.stat().st_size != stored.get("fitted_bytes", fitted.stat().st_size):
             return None

@@ -13,6 +13,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ThreadPo
 from typing import Any
 
 import loky
+from tqdm import tqdm
 
 from dubio.core.errors import counted
 from dubio.core.progress import note
@@ -28,6 +29,7 @@ _this_thread = threading.local()
 
 def _begin(parent: int) -> None:
     os.dup2(2, 1)  # standard output is kept for the results
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
 
     def end_with_parent() -> None:
         while os.getppid() == parent:
@@ -63,12 +65,12 @@ class _Child:
                 self._holds = parcel
                 return outcome
             except BrokenExecutor:
-                self._end()
+                self._end(kill=True)
         return Outcome.failed(KILLS_ITS_WORKER)
 
-    def stop(self) -> None:
+    def stop(self, *, kill: bool) -> None:
         self._stopped = True
-        self._end()
+        self._end(kill)
 
     def _submit(self, parcel: Parcel, ticket: Ticket) -> "Future[Any]":
         with self._lock:
@@ -79,10 +81,10 @@ class _Child:
                 self._executor = loky.ProcessPoolExecutor(1, initializer=_begin, initargs=(os.getpid(),), env=settings)
             return self._executor.submit(_run, None if self._holds else parcel, ticket)
 
-    def _end(self) -> None:
+    def _end(self, kill: bool = False) -> None:
         with self._lock:
             if self._executor is not None:
-                self._executor.shutdown(kill_workers=True)
+                self._executor.shutdown(kill_workers=kill)
             self._executor = self._holds = None
 
 
@@ -114,4 +116,4 @@ def in_processes(
                     yield ticket, future.result()
         finally:
             for child in children:
-                child.stop()
+                child.stop(kill=child not in idle)

@@ -59,7 +59,7 @@ def _summarise(section: dict[str, Any], task: Task, arms: Iterable[Arm], rows: p
     section["table"], order = task.table(of(names)), names
     if ranked := ranking(task, rows):
         gaps = [ranked.behind.get(arm, "") for arm in section["table"].index]
-        section["table"] = section["table"].assign(**{"behind the best": gaps})
+        section["table"] = section["table"].assign(**{"gap to best": gaps})
         section["verdict"], order = ranked.verdict, ranked.arms
     if not plotted:
         section["remark"] = f"Only the first {_MOST_TASKS_PLOTTED} tasks are plotted."

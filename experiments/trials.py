@@ -49,7 +49,9 @@ def run_trial(trial: Trial, threads: int) -> Outcome:
         with _limited(threads), seeded(streams.arm), redirect_stdout(sys.stderr):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", ConvergenceWarning)
+                began = time.perf_counter()
                 found, fitted = task.run(arm, streams)
+                seconds = time.perf_counter() - began
             rows = [(int(step), metric, float(value)) for step, metric, value in found]
             with tempfile.TemporaryDirectory() as folder:
                 fitted.save(path := Path(folder) / "fitted.dubio")
@@ -57,4 +59,4 @@ def run_trial(trial: Trial, threads: int) -> Outcome:
     except (Exception, SystemExit):
         return Outcome.failed(traceback.format_exc(), time.perf_counter() - began)
     messages = list(dict.fromkeys(str(warning.message) for warning in caught))
-    return Outcome(rows, messages, time.perf_counter() - began, versions(), contents)
+    return Outcome(rows, messages, seconds, versions(), contents)

@@ -37,7 +37,7 @@ def save(record: Record, path: str | PathLike[str]) -> None:
         "checksum": _checksum(contents, blob),
         "contents": contents,
     }
-    text = json.dumps(manifest, indent=1, allow_nan=False)
+    text = json.dumps(manifest, allow_nan=False)
     if len(text) > MAX_MANIFEST_BYTES or len(text) + len(blob) > MAX_BYTES:
         raise InputError(f"cannot save to {path}: it would be past the size that dubio opens; see docs/saved-files.md")
     buffer = io.BytesIO()
