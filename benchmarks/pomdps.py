@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import dubio
 from benchmarks.harness import Ledger, arguments, in_process, show
@@ -35,31 +36,29 @@ def solve(path: str, seconds: float, saved: str) -> None:
     plan.save(saved)
 
 
-def measure(path: str, seconds: float) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["DUBIO_CACHE"] = folder
-        (found,) = in_process("benchmarks.pomdps", "solve", path, seconds, saved := f"{folder}/plan.dubio")
-        plan = dubio.load(saved)
-    returns = plan.simulate(EPISODES, seed=1)
-    return found | {
-        "lower": plan.lower,
-        "upper": plan.upper,
-        "early": plan.history[plan.history[:, 0] <= plan.backups / 10][-1, 1].item(),
-        "vectors": len(plan.policy.actions),
-        "mean": returns.mean().item(),
-        "error": returns.std().item() / EPISODES**0.5,
-    }
+def timed(path: Path, seconds: float, saved: Path) -> dict:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["DUBIO_CACHE"] = cache
+        return in_process("benchmarks.pomdps", "solve", path, seconds, saved)[0]
+
+
+def simulated(saved: Path) -> list:
+    plan = dubio.load(saved)
+    returns, early = plan.simulate(EPISODES, seed=1), plan.history[plan.history[:, 0] <= plan.backups / 10][-1, 1]
+    earned = f"{returns.mean():.3f} ± {returns.std() / EPISODES**0.5:.3f}"
+    return [*(f"{value:.6f}" for value in (plan.lower, plan.upper, early)), earned, len(plan.policy.actions)]
 
 
 def main() -> None:
     args = arguments(__doc__)
     ledger, rows = Ledger(args.resume), []
-    for name in args.only or CASES:
-        seconds, published = CASES[name]
-        found = ledger.get(f"pomdps/{name}", partial(measure, str(args.data / "pomdp" / f"{name}.pomdp"), seconds))
-        bounds = [f"{found[key]:.6f}" for key in ("lower", "upper", "early")]
-        earned = f"{found['mean']:.3f} ± {found['error']:.3f}"
-        rows.append([name, f"{found['seconds']:.1f}", published, *bounds, earned, found["vectors"]])
+    with tempfile.TemporaryDirectory() as folder:
+        for name in args.only or CASES:
+            (seconds, published), path = CASES[name], args.data / "pomdp" / f"{name}.pomdp"
+            saved = (args.resume.parent if args.resume else Path(folder)) / f"{name}.dubio"
+            found = ledger.get(f"pomdps/{name}/time", partial(timed, path, seconds, saved))
+            rest = ledger.get(f"pomdps/{name}/values", partial(simulated, saved))
+            rows.append([name, f"{found['seconds']:.1f}", published, *rest])
     show(["Problem", "Seconds", "Published", "Lower", "Upper", "Lower at a tenth", "Simulated", "Vectors"], rows)
 
 

@@ -41,7 +41,7 @@ def incremental_pruning(pomdp: POMDP, horizon: int, *, tolerance: float | None =
 def _backed_up(pomdp: POMDP, vectors: np.ndarray, action: int, tolerance: float, done: int) -> np.ndarray:
     """r_a + g sum_o P_a diag(O_ao) alpha_o for every choice of each alpha_o, pruned after each observation."""
     (forward, likelihoods), sums = pomdp._by_action[action], pomdp._rewards[None, :, action]
-    for observation in np.flatnonzero(np.diff(likelihoods.indptr)):
+    for observation in np.flatnonzero(np.diff(likelihoods.indptr)).tolist():
         terms = pomdp.discount * pomdp._joint(np.ones(sums.shape[1]), action, observation) * vectors @ forward
         terms = terms[useful(terms, tolerance)]
         if len(sums) * terms.size > MAX_NUMBERS:

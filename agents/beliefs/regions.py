@@ -70,7 +70,7 @@ class Region:
         found, numbers = defaultdict(list), 0
         for action, ((reached, _), (part, _)) in enumerate(zip(self._reach, self.moves[1], strict=True)):
             table = self._atlas.pomdp._by_action[action][1][:, reached].sorted_indices()
-            for observation in np.flatnonzero(np.diff(table.indptr)):
+            for observation in np.flatnonzero(np.diff(table.indptr)).tolist():
                 if self._atlas.late():
                     raise TimeoutError
                 entries = slice(*table.indptr[observation : observation + 2])

@@ -19,7 +19,7 @@ class Search:
         self._atlas, self._rng, self._given = atlas, rng, tolerance
         self._discount, self._spread = atlas.pomdp.discount, np.ptp(atlas.pomdp._rewards)
         self._reach = steps_until(0.05, atlas.pomdp, "")
-        self._rounding = 1e-13 * np.abs(atlas.pomdp._rewards).max() / (1 - self._discount)
+        self._rounding = 1e-14 * np.abs(atlas.pomdp._rewards).max() / (1 - self._discount)
         self.backups = self._in_beliefs = self._in_vectors = 0
         self.lower, self.upper = -np.inf, np.inf
         self._visited(self.root)
@@ -38,7 +38,7 @@ class Search:
     @property
     def tolerance(self) -> float:
         default = 1e-5 * min(self._spread, max(abs(self.lower), abs(self.upper)))
-        return max(default if self._given is None else self._given, 10 * self._rounding)
+        return max(default if self._given is None else self._given, self._rounding)
 
     @property
     def converged(self) -> bool:
@@ -50,7 +50,7 @@ class Search:
         while True:
             if (began := self.backups) >= due:
                 yield from self._iterate()
-                due = self.backups + max(3 * (self.backups - began), 4 * self._reach, self.backups // 10)
+                due = self.backups + max(3 * (self.backups - began), self._reach // 4, self.backups // 10, 200)
             began = self.backups
             yield from self._trial()
             until = 2 * self.backups - began

@@ -30,7 +30,8 @@ class _Names:
             raise statement.error(f"'{self.noun}:' needs a whole number from 1 up, or a list of names")
         if (float(words[0]) if counts else len(words)) > limit:
             raise statement.error(f"there are more {self.noun} than the limit of {limit:,}")
-        self.size, self.names = (int(float(words[0])), None) if counts else (len(words), tuple(words))
+        self.size = int(float(words[0])) if counts else len(words)
+        self.names = None if counts else tuple(words)
         self.positions: dict[str, int] = {}
         for position, name in enumerate(self.names or ()):
             if name == "*" or self.positions.setdefault(name, position) != position:

@@ -119,3 +119,15 @@ def test_the_belief_mdp_pays_what_the_hidden_states_would():
     steps = iter(plan.policies * 1000)
     returns = agents.evaluate(lambda b: next(steps)(b), agents.BeliefMDP(TIGER, max_steps=4), 1000, discount=0.95)
     check_mean(returns, plan.value, plan.value)
+
+
+def test_policy_gradients_on_beliefs_beat_always_listening():
+    policy = agents.train(agents.REINFORCE(discount=0.95), agents.BeliefMDP(TIGER), 60_000, seed=0).policy
+    # A belief is a count of how much more often the tiger was heard on the left, so the policy's value is exact.
+    counts = np.arange(-30, 31)
+    chain, rewards = np.zeros((61, 61)), np.zeros(61)
+    for row, left in enumerate(1 / (1 + (0.15 / 0.85) ** counts)):
+        rewards[row] = [left, 1 - left] @ TIGER.rewards[:, action := policy([left, 1 - left])].numpy()
+        following = [30, 30] if action else [min(row + 1, 60), max(row - 1, 0)]
+        np.add.at(chain[row], following, TIGER.observation_probs([left, 1 - left], action).numpy())
+    assert -19 < np.linalg.solve(np.eye(61) - 0.95 * chain, rewards)[30] < 19.3714
