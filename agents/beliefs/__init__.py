@@ -2,6 +2,6 @@
 
 from dubio.agents.beliefs.environment import BeliefMDP
 from dubio.agents.beliefs.exact import incremental_pruning
-from dubio.agents.beliefs.point_based import point_based
+from dubio.agents.beliefs.solver import point_based
 
 __all__ = ["BeliefMDP", "incremental_pruning", "point_based"]

@@ -54,6 +54,9 @@ class Probabilities:
         actions = np.arange(self.actions)[_span(action), None]
         self._log((states * self.actions + actions) * self.columns + columns, values)
 
+    def set_lines(self, action: Index, lines: np.ndarray) -> None:
+        self.lines[:, _span(action)] = lines[:, None]
+
     def matrix(self) -> Any:
         from scipy.sparse import csr_array
 

@@ -154,6 +154,7 @@ class _Reader:
             values = statement.numbers(count, size, probabilities=True)
             if count == 1:
                 table.set_matrix(action, np.flatnonzero(values), values[values > 0], line)
+                table.set_lines(action, statement.lines(1 + columns * np.arange(states)))
             elif column is None:
                 table.set_rows(state, action, values, line)
             else:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,15 +38,14 @@ class Statement(NamedTuple):
     line: int  # of the keyword's colon
     text: str  # what follows that colon
 
+    def lines(self, words: Any) -> Any:
+        """The line of the word at each of these positions."""
+        ends = np.cumsum([len(line.replace(":", " ").split()) for line in self.text.split("\n")])
+        return self.line + ends.searchsorted(words, "right")
+
     def error(self, message: str, word: int | None = None) -> InputError:
-        """An error at this statement, or at the line of one of its words."""
-        line = self.line
-        if word is not None:
-            for position, found in enumerate(re.finditer(r"[^\s:]+", self.text)):
-                if position == word:
-                    line += self.text.count("\n", 0, found.start())
-                    break
-        return InputError(f"line {line}: {message}")
+        """An error at this statement, or at one of its words."""
+        return InputError(f"line {self.line if word is None else self.lines(word)}: {message}")
 
     def numbers(self, first: int, count: int, *, probabilities: bool = False) -> np.ndarray:
         """The words from `first` on, which must be just `count` numbers."""

@@ -98,7 +98,7 @@ def test_coarse_rounding_is_rescaled_with_a_warning():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("0.15 0.85", "0.15 0.75", r"line 12: the O probabilities for action 'listen' and state 'tiger-right'.* 0.9,"),
+        ("0.15 0.85", "0.15 0.75", r"line 14: the O probabilities for action 'listen' and state 'tiger-right'.* 0.9,"),
         ("0.15 0.85", "0.15", "line 12: 'O: listen' needs 4 numbers, but has 3"),
         ("0.15 0.85", "0.15 0.85 0", "line 12: 'O: listen' needs 4 numbers, but has 5"),
         ("0.15 0.85", "-0.15 1.15", "line 14: -0.15 is not a probability"),

@@ -7,7 +7,7 @@ from scipy.optimize import linprog
 
 import dubio
 from dubio import agents, models
-from dubio.agents.beliefs import first_bounds, regions
+from dubio.agents.beliefs import first_bounds, regions, solver
 from dubio.agents.beliefs.bounds import UpperBound
 from dubio.agents.beliefs.pruning import useful
 from dubio.experiments.pomdp_problems import RockSample
@@ -178,11 +178,10 @@ def test_a_timed_plan_is_the_one_for_its_count_of_work():
 
 
 def test_stopping_short_of_what_was_asked_warns(monkeypatch):
-    solver = agents.point_based.__globals__
-    monkeypatch.setitem(solver, "DEFAULT_BACKUPS", 50)
+    monkeypatch.setattr(solver, "DEFAULT_BACKUPS", 50)
     with pytest.warns(dubio.ConvergenceWarning, match="after 50 backups"):
         agents.point_based(TIGER, tolerance=1e-3)
-    monkeypatch.setitem(solver, "MAX_BYTES", 5000)
+    monkeypatch.setattr(solver, "MAX_BYTES", 5000)
     with pytest.warns(dubio.ConvergenceWarning, match="stopped early"):
         agents.point_based(TIGER, backups=1000)
 
