@@ -25,7 +25,6 @@ CASES = {
     "Hallway2": (60, ""),
     "TagAvoid": (60, ""),
 }
-EPISODES = 10_000
 
 
 def solve(path: str, seconds: float, saved: str) -> None:
@@ -44,8 +43,9 @@ def timed(path: Path, seconds: float, saved: Path) -> dict:
 
 def simulated(saved: Path) -> list:
     plan = dubio.load(saved)
-    returns, early = plan.simulate(EPISODES, seed=1), plan.history[plan.history[:, 0] <= plan.backups / 10][-1, 1]
-    earned = f"{returns.mean():.3f} ± {returns.std() / EPISODES**0.5:.3f}"
+    episodes = 10_000 if len(plan.policy.actions) < 1000 else 2000
+    returns, early = plan.simulate(episodes, seed=1), plan.history[plan.history[:, 0] <= plan.backups / 10][-1, 1]
+    earned = f"{returns.mean():.3f} ± {returns.std() / episodes**0.5:.3f}"
     return [*(f"{value:.6f}" for value in (plan.lower, plan.upper, early)), earned, len(plan.policy.actions)]
 
 

@@ -5,28 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from dubio.core.arrays import as_tensor
 from dubio.core.errors import InputError
+from dubio.models.mdp.table import numbers
 from dubio.models.pomdp.entries import outcomes
 
 Names = Sequence[Any]
 TOLERANCE = 1e-5  # of a sum of probabilities, which allows for float32 and for six decimals
-
-
-def given(values: Any, name: str) -> Any:
-    """A float64 copy: CSR for a sparse matrix, and otherwise a NumPy array."""
-    from scipy import sparse
-
-    if isinstance(values, torch.Tensor) and values.layout != torch.strided:
-        entries = values.detach().cpu().to_sparse_coo().coalesce()
-        values = sparse.coo_array((entries.values().double().numpy(), tuple(entries.indices().numpy())), values.shape)
-    if not sparse.issparse(values):
-        return as_tensor(values, name).numpy()
-    if values.ndim != 2 or values.dtype.kind == "c":
-        raise InputError(f"sparse {name} must be a real matrix with a row for each state and action, s * A + a")
-    return sparse.csr_array(values, dtype=np.float64, copy=True)
 
 
 def names_of(names: Any, count: int, noun: str) -> Names:
@@ -62,7 +48,7 @@ def distributions(rows: Any, name: str, states: Names, actions: Names) -> Any:
 
 def expected_rewards(rewards: Any, transitions: Any, emissions: Any, states: Names, actions: Names) -> np.ndarray:
     """`[S, A]`, from rewards that may also depend on the next state, and on the observation."""
-    rewards, full = given(rewards, "rewards"), (len(states), len(actions), len(states), emissions.shape[1])
+    rewards, full = numbers(rewards, "rewards"), (len(states), len(actions), len(states), emissions.shape[1])
     if not isinstance(rewards, np.ndarray) and rewards.shape == full[:2]:
         rewards = rewards.toarray()
     if not isinstance(rewards, np.ndarray) and rewards.shape == transitions.shape:

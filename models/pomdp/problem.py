@@ -1,6 +1,7 @@
 """The partially observable Markov decision process, and its belief update."""
 
 from functools import cached_property
+from numbers import Integral
 from operator import index
 from os import PathLike
 from pathlib import Path
@@ -15,6 +16,7 @@ from dubio.core.errors import InputError, nearest
 from dubio.core.files import write_whole
 from dubio.core.records import Record
 from dubio.core.settings import Discount, checked
+from dubio.models.mdp.table import numbers, transition_rows
 from dubio.models.pomdp import arrays, reading, writing
 from dubio.models.pomdp.arrays import Names
 
@@ -28,7 +30,8 @@ class POMDP(Record, kind="pomdp_model"):
     - `emissions[s', a, o]` is the probability of observing o on arriving in s' by a. `[S, O]` serves all actions.
     - Either may be a sparse matrix whose row `s * A + a` is for state s and action a.
     - `rewards` are `[S, A]`, `[S, A, S]` or `[S, A, S, O]`. Only their mean for each state and action is kept.
-    - `start` is the first belief, uniform by default. `states`, `actions` and `observations` are optional names.
+    - `start` is the first belief, or one state; by default it is uniform.
+    - `states`, `actions` and `observations` are optional names.
     """
 
     def __init__(
@@ -43,11 +46,7 @@ class POMDP(Record, kind="pomdp_model"):
         actions: Names | None = None,
         observations: Names | None = None,
     ) -> None:
-        moves, seen = arrays.given(transitions, "transitions"), arrays.given(emissions, "emissions")
-        if moves.ndim == 3 and moves.size and moves.shape[0] == moves.shape[2]:
-            moves = moves.reshape(-1, len(moves))
-        if moves.ndim != 2 or 0 in moves.shape or moves.shape[0] % moves.shape[1]:
-            raise InputError(f"transitions must be [S, A, S] or [S * A, S], but their shape is {moves.shape}")
+        moves, seen = transition_rows(transitions), numbers(emissions, "emissions")
         size, choices = moves.shape[1], moves.shape[0] // moves.shape[1]
         if seen.shape[:-1] not in ((size,), (size, choices), (size * choices,)) or not seen.shape[-1]:
             raise InputError(
@@ -65,6 +64,8 @@ class POMDP(Record, kind="pomdp_model"):
         self._transitions = arrays.distributions(moves, "transitions", *names[:2])
         self._emissions = arrays.distributions(seen, "emissions", *names[:2])
         self._rewards = arrays.expected_rewards(rewards, self._transitions, self._emissions, *names[:2])
+        if isinstance(start, str | Integral):
+            start = np.arange(size) == _position(start, self.states, "start state")
         self._start = self._belief(np.full(size, 1 / size) if start is None else start, "start")
 
     @classmethod

@@ -52,7 +52,8 @@ def test_every_form_of_the_arrays_gives_one_problem():
         [torch.tensor(table).to_sparse() for table in rows],
     ):
         check_same(models.POMDP(*arrays, discount=0.9), plain)
-    shared = models.POMDP(transitions, emissions[:, 0], by_next, discount=0.9)
+    shared = models.POMDP(transitions, emissions[:, 0], by_next, 0.9, start=2)
+    check_close(shared.start, [0, 0, 1, 0])
     check_close(shared.emissions, emissions[:, [0, 0, 0]])
 
 
@@ -60,7 +61,7 @@ def test_every_form_of_the_arrays_gives_one_problem():
     ("change", "message"),
     [
         ({"transitions": np.full((2, 3, 2), 0.4)}, "state 'a' and action 0.* 0.8"),
-        ({"transitions": np.ones((3, 2, 2)) / 2}, r"\[S, A, S\].*\(3, 2, 2\)"),
+        ({"transitions": np.ones((3, 2, 2)) / 2}, r"\(3, 2, 2\).*swap"),
         ({"transitions": []}, "shape"),
         ({"emissions": [[0.5, 0.5], [1.5, -0.5]]}, "state 'b' and action 0.*negative"),
         ({"emissions": [[0.5, 0.5], [np.nan, 1]]}, "state 'b' and action 0.*nan"),
@@ -68,6 +69,7 @@ def test_every_form_of_the_arrays_gives_one_problem():
         ({"rewards": np.ones((3, 2))}, r"\(2, 3\).*\(3, 2\)"),
         ({"rewards": [[0, 0, 0], [0, -np.inf, 0]]}, "state 'b' and action 1 is -inf"),
         ({"start": [1, 1]}, "start must be probabilities.*sum is 2"),
+        ({"start": "c"}, "no start state 'c'"),
         ({"discount": 1.5}, "discount"),
         ({"actions": ["x", "x", "y"]}, "named 'x'"),
         ({"actions": "xyz"}, "list of 3 names"),
