@@ -43,7 +43,7 @@ def timed(path: Path, seconds: float, saved: Path) -> dict:
 
 def simulated(saved: Path) -> list:
     plan = dubio.load(saved)
-    episodes = 10_000 if len(plan.policy.actions) < 1000 else 2000
+    episodes = 2000 if saved.stem.startswith("Hallway") else 10_000  # their returns vary little
     returns, early = plan.simulate(episodes, seed=1), plan.history[plan.history[:, 0] <= plan.backups / 10][-1, 1]
     earned = f"{returns.mean():.3f} ± {returns.std() / episodes**0.5:.3f}"
     return [*(f"{value:.6f}" for value in (plan.lower, plan.upper, early)), earned, len(plan.policy.actions)]

@@ -111,7 +111,7 @@ class Plan(Record, kind="pomdp_plan"):
 
     @property
     def backups(self) -> int:
-        """The work done. The same call with `backups=` at this count gives this plan again."""
+        """The work done, in the units of `backups=`."""
         return int(self.history[-1, 0])
 
     def simulate(self, episodes: int = 1000, *, steps: int | None = None, seed: int = 0) -> Tensor:

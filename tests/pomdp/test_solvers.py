@@ -167,7 +167,7 @@ def test_a_constant_reward(reward, discount, value, size):
     check_close(plan.simulate(3), value, rtol=1e-4)
 
 
-def test_a_timed_plan_is_the_one_for_its_count_of_work():
+def test_counted_work_repeats_and_a_spent_clock_still_gives_bounds():
     pomdp = random_pomdp(9, 12, 4, 4, discount=0.95, density=0.3)
     timed = agents.point_based(pomdp, seconds=1e4, backups=300, seed=1)
     assert torch.equal(timed.history, agents.point_based(pomdp, backups=300, seed=1).history)
