@@ -124,7 +124,7 @@ def test_the_belief_mdp_pays_what_the_hidden_states_would():
 
 
 def test_policy_gradients_on_beliefs_beat_always_listening():
-    policy = agents.train(agents.REINFORCE(discount=0.95), agents.BeliefMDP(TIGER), 60_000, seed=0).policy
+    policy = agents.train(agents.REINFORCE(discount=0.95), agents.BeliefMDP(TIGER), 100_000, seed=0).policy
     # A belief is a count of how much more often the tiger was heard on the left, so the policy's value is exact.
     counts = np.arange(-30, 31)
     chain, rewards = np.zeros((61, 61)), np.zeros(61)
