@@ -79,6 +79,14 @@ class MDP:
         mdp._numbering, mdp._shape = found.numbering, found.shape
         return mdp
 
+    @classmethod
+    def _unchecked(cls, table: Table, discount: float) -> "MDP":
+        """For solving only: a table that dubio made, whose rows may sum to less than 1."""
+        mdp = cls.__new__(cls)
+        mdp._table, mdp._discount, mdp._can_end = table, discount, True
+        mdp._reward_scale = float(abs(table.rewards.max(1)).max()) or 1.0
+        return mdp
+
     @property
     def states(self) -> int:
         return self._table.rewards.shape[0]

@@ -1,0 +1,247 @@
+"""Agents that move a table of values towards each step's reward plus the value of what followed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any
+
+import gymnasium
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from dubio.agents.control.protocols import Learner, Policy, Setup, Transition
+from dubio.agents.control.spaces import DiscreteActions
+from dubio.agents.tabular.tables import (
+    DiscountBelowOne,
+    Probability,
+    Schedule,
+    States,
+    TablePolicy,
+    TabularAgent,
+    epsilon_greedy,
+    exploration_rate,
+    highest_value,
+    scheduled,
+    warn_of_reward,
+)
+from dubio.core.errors import InputError
+from dubio.core.randomness import numpy_stream
+from dubio.core.settings import Count, Discount, Finite, Fraction, Positive
+
+Rate = Annotated[Positive, Field(le=1)]
+_FIRST_RATE = 0.5  # of optimistic Q-learning
+
+
+def _default_rate(discount: float, updates: float) -> float:
+    """Falls as 1 / updates, but late enough to forget the first targets, which were built on untrained values."""
+    horizon = 1 / max(1 - discount, 0.01)
+    return (horizon + 1) / (horizon + updates)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QLearning(TabularAgent, kind="q_learning"):
+    """Q-learning with epsilon-greedy exploration, from a table of `initial_value`.
+
+    `learning_rate` is a number, or a function of how often the action has been taken in the state, counted from 1.
+    `epsilon` is a number, or a function of the visits to the state. By default both fall, slowly enough to converge.
+    """
+
+    discount: Discount = 0.99
+    learning_rate: Rate | Schedule | None = None
+    epsilon: Probability | Schedule | None = None
+    initial_value: Finite = 0.0
+
+    def _learner(self, setup: Setup) -> Learner:
+        return _QLearner(self, setup, self.initial_value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimisticQLearning(TabularAgent, kind="optimistic_q_learning"):
+    """Greedy Q-learning, from values so high that none falls below the highest possible in `optimistic_updates`.
+
+    With `retry`, an action is also taken when it has had about the square root of its state's visits or fewer, so that
+    a run of bad luck cannot rule it out for ever. By default the learning rate stays high while errors keep their sign.
+    """
+
+    discount: DiscountBelowOne = 0.99
+    reward_max: Finite = 1.0
+    optimistic_updates: Count = 1
+    learning_rate: Fraction | None = None
+    retry: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._kept < 1e-100:
+            raise InputError("OptimisticQLearning: the first values would overflow; lower optimistic_updates")
+
+    @property
+    def _kept(self) -> float:
+        """The share of the first value that is left after the optimistic updates."""
+        return (1 - (self.learning_rate or _FIRST_RATE)) ** self.optimistic_updates
+
+    def _first_value(self, reward_max: float) -> float:
+        highest = highest_value(reward_max, self.discount)
+        return max(highest, highest / self._kept)
+
+    def _learner(self, setup: Setup) -> Learner:
+        return _OptimisticLearner(self, setup)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD0(TabularAgent, kind="td0"):
+    """TD(0): learns the values of `policy`, a function from observation to action, and does not improve it.
+
+    Without one it acts uniformly at random. `learning_rate` is as for `QLearning`, but counts visits to the state.
+    """
+
+    policy: Callable[..., Any] | None = None
+    discount: Discount = 0.99
+    learning_rate: Rate | Schedule | None = None
+
+    def _spaces(self, observations: gymnasium.Space, actions: gymnasium.Space) -> tuple[Any, DiscreteActions]:
+        states, choices = super()._spaces(observations, actions)
+        return _WithObservations(states), choices
+
+    def _learner(self, setup: Setup) -> Learner:
+        return _Evaluator(self, setup)
+
+
+class _TableLearner(Learner):
+    """`values` and `counts` have a row for each state, and a column for each action that is told apart."""
+
+    def __init__(self, agent: Any, setup: Setup, columns: int, first_value: float) -> None:
+        self._agent, self._setup, self._rng = agent, setup, numpy_stream(setup.seed, "exploration")
+        shape = setup.observations.size, columns
+        self.values, self.counts = np.full(shape, first_value, np.float64), np.zeros(shape, np.int64)
+
+    def _learn(self, state: int, column: int, following: int, transition: Transition) -> None:
+        future = 0.0 if transition.terminated else max(self.values[following].tolist())
+        error = transition.reward + self._agent.discount * future - self.values.item(state, column)
+        self.counts[state, column] = count = self.counts.item(state, column) + 1
+        self.values[state, column] += self._rate(state, column, count, error) * error
+
+    def _rate(self, state: int, column: int, count: int, error: float) -> float:
+        rate = self._agent.learning_rate
+        return _default_rate(self._agent.discount, count) if rate is None else scheduled(rate, count, "learning_rate")
+
+    def _estimates(self) -> Tensor:
+        return torch.from_numpy(np.where(self.counts > 0, self.values, np.nan))
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"values": self.values, "counts": self.counts, "random": self._rng.bit_generator.state}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.values, self.counts = snapshot["values"].copy(), snapshot["counts"].copy()
+        self._rng.bit_generator.state = snapshot["random"]
+
+
+class _QLearner(_TableLearner):
+    def __init__(self, agent: QLearning | OptimisticQLearning, setup: Setup, first_value: float) -> None:
+        super().__init__(agent, setup, setup.actions.size, first_value)
+
+    def act(self, state: int, lane: int) -> int:
+        epsilon = exploration_rate(self._agent.epsilon, sum(self.counts[state].tolist()) + 1)
+        return epsilon_greedy(self.values[state], epsilon, self._rng.random())
+
+    def update(self, transition: Transition) -> None:
+        self._learn(transition.state, transition.choice, transition.next_state, transition)
+
+    def policy(self) -> Policy:
+        return TablePolicy(self._estimates(), self._setup.observations, self._setup.actions)  # type: ignore[arg-type]
+
+
+class _OptimisticLearner(_QLearner):
+    def __init__(self, agent: OptimisticQLearning, setup: Setup) -> None:
+        super().__init__(agent, setup, agent._first_value(agent.reward_max))
+        # How often each error has changed its sign (Kesten's rule). It is odd while the error is positive.
+        self._turns, self._reward_max = np.zeros_like(self.counts), agent.reward_max
+
+    def act(self, state: int, lane: int) -> int:
+        counts = self.counts[state].tolist()
+        if self._agent.retry and (min(counts) + 1) ** 2 < sum(counts):
+            return counts.index(min(counts))
+        return epsilon_greedy(self.values[state], 0.0, self._rng.random())
+
+    def update(self, transition: Transition) -> None:
+        if transition.reward > self._reward_max:
+            if self._reward_max == self._agent.reward_max:
+                warn_of_reward(transition.reward, self._reward_max)
+            self._reward_max = transition.reward
+            self.values[self.counts == 0] = self._agent._first_value(transition.reward)
+        super().update(transition)
+
+    def _rate(self, state: int, column: int, count: int, error: float) -> float:
+        if self._agent.learning_rate or count <= self._agent.optimistic_updates:
+            return self._agent.learning_rate or _FIRST_RATE
+        turns = self._turns.item(state, column)
+        self._turns[state, column] = turns = turns + ((error > 0) != turns % 2)
+        return _default_rate(self._agent.discount, 1 + 2 * turns + count / 32)
+
+    def snapshot(self) -> dict[str, Any]:
+        return super().snapshot() | {"turns": self._turns, "reward_max": self._reward_max}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        self._turns, self._reward_max = snapshot["turns"].copy(), snapshot["reward_max"]
+
+
+class _WithObservations:
+    """The user's policy is shown the observation itself, so that goes along with its number."""
+
+    def __init__(self, states: States) -> None:
+        self.states, self.size = states, states.size
+
+    def encode(self, observation: Any) -> tuple[int, Any]:
+        return self.states.encode(observation), observation
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EvaluatedPolicy(Policy, kind="evaluated_policy"):
+    """The policy that TD(0) followed, and its `values` `[S]`, which are NaN for a state that was never seen."""
+
+    values: Tensor
+    _agent: TD0
+    _states: States
+    _actions: DiscreteActions
+    _seed: int
+
+    @cached_property
+    def _rng(self) -> np.random.Generator:
+        return numpy_stream(self._seed, "random policy")
+
+    def __call__(self, observation: Any) -> Any:
+        self._states.encode(observation)
+        return self._actions.action(_choice(self._agent, self._actions, observation, self._rng))
+
+    def value(self, observation: Any) -> float:
+        """The estimated discounted return from here."""
+        return float(self.values[self._states.encode(observation)])
+
+    def __repr__(self) -> str:
+        return f"EvaluatedPolicy({int((~self.values.isnan()).sum())} of {len(self.values)} states seen)"
+
+
+def _choice(agent: TD0, actions: Any, observation: Any, rng: np.random.Generator) -> int:
+    if agent.policy is None:
+        return int(rng.random() * actions.size)
+    action, last = agent.policy(observation), actions.start + actions.size - 1
+    if np.ndim(action) or action not in range(actions.start, last + 1):
+        raise InputError(f"the policy gave {action!r:.80} for {observation}; the actions are {actions.start} to {last}")
+    return int(action) - actions.start
+
+
+class _Evaluator(_TableLearner):
+    def __init__(self, agent: TD0, setup: Setup) -> None:
+        super().__init__(agent, setup, 1, 0.0)
+
+    def act(self, state: tuple[int, Any], lane: int) -> int:
+        return _choice(self._agent, self._setup.actions, state[1], self._rng)
+
+    def update(self, transition: Transition) -> None:
+        self._learn(transition.state[0], 0, transition.next_state[0], transition)
+
+    def policy(self) -> Policy:
+        states, actions, _, seed, *_ = self._setup
+        return EvaluatedPolicy(self._estimates()[:, 0], self._agent, states.states, actions, seed)  # type: ignore[arg-type]
