@@ -211,6 +211,11 @@ class Counts:
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self._edges, self._queue = np.zeros(len(snapshot["edges"]["pair"]), _EDGE), snapshot["queue"].copy()
-        for key, table in {"pairs": self.pairs, "edges": self._edges, "states": self.states, "tally": self._tally}.items():
+        for key, table in {
+            "pairs": self.pairs,
+            "edges": self._edges,
+            "states": self.states,
+            "tally": self._tally,
+        }.items():
             for name, values in snapshot[key].items():
                 table[name] = values

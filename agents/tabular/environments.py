@@ -103,7 +103,7 @@ class GridWorld(TableEnvironment):
         cells, slip = "".join(rows), checked(slip, Probability, "slip")
         if len(set(map(len, rows))) != 1 or "S" not in cells or set(cells) - set("SGX#.") or len(cells) > MAX_STATES:
             raise InputError(
-                f"layout must be rows of one length, made of S, G, X, # and ., with an S and at most {MAX_STATES:,} cells"
+                f"layout must be rows of one length, of S, G, X, # and ., with an S and at most {MAX_STATES:,} cells"
             )
         endings = {"G": checked(goal_reward, Finite, "goal_reward"), "X": checked(pit_reward, Finite, "pit_reward")}
         step_reward, width = checked(step_reward, Finite, "step_reward"), len(rows[0])
@@ -126,5 +126,9 @@ class GridWorld(TableEnvironment):
 
 def register() -> None:
     chain = {"states": 20, "forward": 1.0, "backward": 0.0, "restart": True}
-    for name, kind, options in [("RiverSwim", RiverSwim, {}), ("Chain", RiverSwim, chain), ("GridWorld", GridWorld, {})]:
+    for name, kind, options in [
+        ("RiverSwim", RiverSwim, {}),
+        ("Chain", RiverSwim, chain),
+        ("GridWorld", GridWorld, {}),
+    ]:
         gymnasium.register(f"dubio/{name}-v0", f"{__name__}:{kind.__name__}", max_episode_steps=500, kwargs=options)

@@ -11,6 +11,7 @@ from dubio.agents.tabular.tables import DiscountBelowOne, TabularAgent
 from dubio.core.settings import Count, Finite, Positive
 
 _GUESSES = 2  # the random next states that stand for all those that a pair has not led to
+_PATIENCE = 2000  # steps
 _WIDEST = 1000  # all that is untried shares one unknown level, of from 1 to this many times the usual scale
 
 
@@ -40,7 +41,14 @@ class _Sampler(CountingLearner):
 
     def __init__(self, agent: PosteriorSampling, setup: Setup) -> None:
         super().__init__(agent, setup, 0.0)
-        self._notes = {"steps": 0, "due": 0, "total": 0.0, "level": 0.0, "reward_max": agent.reward_max}
+        self._notes = {
+            "steps": 0,
+            "due": 0,
+            "discovered": 0,
+            "total": 0.0,
+            "level": 0.0,
+            "reward_max": agent.reward_max,
+        }
         self._notes["seen"] = np.zeros(self.counts.end, bool)
 
     def act(self, state: int, lane: int) -> int:
@@ -72,6 +80,7 @@ class _Sampler(CountingLearner):
     def _meet(self, state: int) -> None:
         if not self._notes["seen"][state]:
             self._notes["seen"][state], actions = True, self.counts.actions
+            self._notes["discovered"] = self._notes["steps"]
             self.counts.pairs["payoff"][state * actions : (state + 1) * actions] = self._untried_values(actions)
             self.counts.reconsider(np.array([state]))
 
@@ -85,15 +94,16 @@ class _Sampler(CountingLearner):
         counts.retarget(guesses, self._rng.choice(np.append(seen, counts.end), len(guesses)))
         rows = np.searchsorted(pairs[tried], edges["pair"])
         self._draw(pairs[tried], slice(None), rows)
-        # Some states may never turn up. So each draw hopes for a new one in few places, mostly the least tried.
-        odds = counts.pairs["count"][edges["pair"][guesses]] ** -2.0
-        new = guesses[self._rng.random(len(guesses)) * odds.sum() < (1 - len(seen) / counts.end) * odds]
+        # Some states may never turn up, so fewer draws hope for them the longer it is since one last did.
+        hopeful = self._rng.random() * steps < self._notes["discovered"] + _PATIENCE
+        odds = hopeful * (1 - len(seen) / counts.end) / np.sqrt(counts.pairs["count"][edges["pair"][guesses]])
+        new = guesses[self._rng.random(len(guesses)) < odds]
         hopes = self._untried_values(len(new), counts.actions).max(1)
         np.add.at(counts.pairs["payoff"], edges["pair"][new], counts.discount * edges["weight"][new] * hopes)
         edges["weight"][new] = 0
         counts.replan(seen)
         # Long enough to carry a plan out, and to pay for drawing and solving it.
-        period = max(min(1 / (1 - counts.discount), 2 * len(seen)), math.sqrt(steps) / 2, len(edges) / 20)
+        period = max(10, 2 * min(1 / (1 - counts.discount), len(seen)), math.sqrt(steps), len(edges) / 20)
         self._notes["due"] = steps + (self._agent.period or math.ceil(period))
 
     def _draw(self, pairs: np.ndarray, at: np.ndarray | slice, rows: np.ndarray) -> None:

@@ -61,7 +61,7 @@ class QLearning(TabularAgent, kind="q_learning"):
 class OptimisticQLearning(TabularAgent, kind="optimistic_q_learning"):
     """Greedy Q-learning, from values so high that none falls below the highest possible in `optimistic_updates`.
 
-    With `retry`, an action is also taken when it has had about the square root of its state's visits or fewer, so that
+    With `retry`, an action is also taken when it has had under half of `visits**(2 / 3)` tries in its state, so that
     a run of bad luck cannot rule it out for ever. By default the learning rate stays high while errors keep their sign.
     """
 
@@ -160,7 +160,7 @@ class _OptimisticLearner(_QLearner):
 
     def act(self, state: int, lane: int) -> int:
         counts = self.counts[state].tolist()
-        if self._agent.retry and (min(counts) + 1) ** 2 < sum(counts):
+        if self._agent.retry and 2 * (min(counts) + 1) < sum(counts) ** (2 / 3):
             return counts.index(min(counts))
         return epsilon_greedy(self.values[state], 0.0, self._rng.random())
 
@@ -198,7 +198,7 @@ class _WithObservations:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class EvaluatedPolicy(Policy, kind="evaluated_policy"):
+class FollowedPolicy(Policy, kind="td0_policy"):
     """The policy that TD(0) followed, and its `values` `[S]`, which are NaN for a state that was never seen."""
 
     values: Tensor
@@ -220,7 +220,7 @@ class EvaluatedPolicy(Policy, kind="evaluated_policy"):
         return float(self.values[self._states.encode(observation)])
 
     def __repr__(self) -> str:
-        return f"EvaluatedPolicy({int((~self.values.isnan()).sum())} of {len(self.values)} states seen)"
+        return f"FollowedPolicy({int((~self.values.isnan()).sum())} of {len(self.values)} states seen)"
 
 
 def _choice(agent: TD0, actions: Any, observation: Any, rng: np.random.Generator) -> int:
@@ -244,4 +244,4 @@ class _Evaluator(_TableLearner):
 
     def policy(self) -> Policy:
         states, actions, _, seed, *_ = self._setup
-        return EvaluatedPolicy(self._estimates()[:, 0], self._agent, states.states, actions, seed)  # type: ignore[arg-type]
+        return FollowedPolicy(self._estimates()[:, 0], self._agent, states.states, actions, seed)  # type: ignore[arg-type]

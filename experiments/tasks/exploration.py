@@ -1,1 +1,98 @@
-"""The exploration task."""
+"""Compares how agents explore an environment whose table is known to the judge but not to them."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import gymnasium
+import numpy as np
+import pandas as pd
+
+from dubio import agents
+from dubio.agents.control.protocols import Agent
+from dubio.agents.tabular.tables import DiscountBelowOne
+from dubio.core.errors import InputError
+from dubio.core.settings import Count
+from dubio.experiments import summaries
+from dubio.experiments.tasks.base import Arm, Finished, Streams
+from dubio.experiments.tasks.mdp import TableTask
+
+_RECORDED = 100  # steps of each curve, at most
+_HEADINGS = {
+    "cumulative_regret": "cumulative regret",
+    "total_reward": "total reward",
+    "start_value": "start value of the final policy",
+}
+
+
+class _Recorder(gymnasium.Wrapper):
+    """Keeps each step's reward, and how much less its action was worth than the best."""
+
+    def __init__(self, env: gymnasium.Env, gaps: np.ndarray, first: tuple[int, int]) -> None:
+        super().__init__(env)
+        self._gaps, self._first, self._observation = gaps, first, 0
+        self.regrets: list[float] = []
+        self.rewards: list[Any] = []
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self._observation, info = self.env.reset(**options)
+        return self._observation, info
+
+    def step(self, action: Any) -> Any:
+        self.regrets.append(self._gaps.item(self._observation - self._first[0], action - self._first[1]))
+        self._observation, reward, *_ = outcome = self.env.step(action)
+        self.rewards.append(reward)
+        return outcome
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplorationArm(Arm):
+    agent: Agent
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplorationTask(TableTask, kind="exploration"):
+    """Trains for `steps` steps, and measures regret exactly. Each agent must have the task's `discount`."""
+
+    steps: Count
+    discount: DiscountBelowOne = 0.99
+
+    arm_type = ExplorationArm
+    saved_as = "policy"
+    ranked_by: ClassVar = {"cumulative_regret": -1}
+
+    def check(self, arm: ExplorationArm) -> None:
+        arm.agent._spaces(*self._spaces)
+        if (discount := getattr(arm.agent, "discount", self.discount)) != self._mdp.discount:
+            raise InputError(
+                f"the agent's discount is {discount}, but it would be judged at the task's, {self.discount}; "
+                "give both the same"
+            )
+
+    def run(self, arm: ExplorationArm, streams: Streams) -> Finished:
+        worths = self._mdp.action_values(self._optimal.values).numpy()
+        with _Recorder(self._environment(), worths.max(1, keepdims=True) - worths, self._mdp._numbering) as env:
+            policy = agents.train(arm.agent, env, self.steps, streams.arm).policy
+        assert isinstance(env, _Recorder)
+        steps = np.unique(np.linspace(1, self.steps, _RECORDED).round().astype(int)).tolist()
+        curves = {"cumulative_regret": np.cumsum(env.regrets), "total_reward": np.cumsum(env.rewards, dtype=float)}
+        rows = [(step, metric, float(curve[step - 1])) for metric, curve in curves.items() for step in steps]
+        value = self._at_start(agents.policy_evaluation(self._mdp, policy))
+        return Finished([*rows, (self.steps, "start_value", value)], policy)
+
+    def caption(self) -> str:
+        return (
+            f"{self.steps:,} steps of {self._environment_name}, at a discount of {self.discount}. A step's regret is "
+            "the optimal value of its state less that of the action taken, so an agent that has learned has a flat "
+            f"curve. Final policies are evaluated exactly; the optimum is {self._at_start(self._optimal.values):.4g}."
+        )
+
+    def table(self, results: pd.DataFrame) -> pd.DataFrame:
+        return summaries.final_values(results, _HEADINGS)
+
+    def plot(self, results: pd.DataFrame, figure: Any) -> None:
+        left, right = figure.subplots(1, 2, width_ratios=[3, 2])
+        summaries.curves(left, results[results.metric == "cumulative_regret"])
+        left.set(xlabel="steps", ylabel="cumulative regret", title="What learning cost")
+        summaries.dots(right, results[results.metric == "start_value"])
+        right.axhline(self._at_start(self._optimal.values), color="0.3", linestyle="--")
+        right.set(ylabel="start value", title="Final policies; the optimum is dashed")

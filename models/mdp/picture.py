@@ -36,9 +36,9 @@ def draw(mdp: "MDP", values: Any, policy: Any, shape: Any, axes: Any) -> Any:
     axes.set(xticks=[], yticks=[], facecolor="0.8")
     rows, columns = np.divmod(np.arange(mdp.states), shape[1])
     inks = np.where(image.norm(grid).filled(1).ravel() > 0.6, "black", "white")
-    numbered = max(shape) <= _NUMBERS_ACROSS
+    numbered, digits = max(shape) <= _NUMBERS_ACROSS, 2 if abs(grid).max() < 1 else 3
     for state in np.flatnonzero(~unused) if numbered else ():
-        text, size = f"{grid.flat[state]:.3g}", min(9, 66 / max(shape))
+        text, size = f"{grid.flat[state]:.{digits}g}", min(9, 54 / max(shape))
         axes.text(columns[state], rows[state] + 0.33, text, color=inks[state], ha="center", va="center", size=size)
     if chances is not None:
         stride = math.ceil(max(shape) / _ARROWS_ACROSS)
