@@ -6,7 +6,7 @@ import numpy as np
 
 from dubio.compiler.native import call, copy, inner
 from dubio.inference.approximations.mode import Mode, find_mode
-from dubio.inference.programs.density import Density, choose_batching
+from dubio.inference.programs.density import Batching, Density
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
@@ -30,11 +30,21 @@ class Setup(NamedTuple):
     anchor: Anchor
 
 
+def _batching(program: Program, sites: Sites, batch_size: int | None) -> Batching | None:
+    """`batch_size` rows if given; else what the program's plate asks for; else a default for very long data."""
+    for plate, (rows, wanted) in sorted(program.subsampled.items(), key=lambda item: -item[1][0]):
+        if plate not in sites.plates_of_latents and (batch_size or wanted) < rows:
+            return Batching(rows, batch_size or wanted, plate)
+        batch_size = batch_size or wanted
+    size = batch_size or (_DEFAULT_BATCH if sites.rows > 20 * _DEFAULT_BATCH else sites.rows)
+    return Batching(sites.rows, size, None) if size < sites.rows else None
+
+
 def set_up(program: Program, sites: Sites, batch_size: int | None, rng: np.random.Generator, compile: bool) -> Setup:
     """Finding the mode takes some passes over all the data. After it, no step's cost depends on the number of rows."""
     full = batched = Target(Density(program, sites), rng, compile=compile)
     mode = find_mode(full, rng, starts=1)
-    batching = None if full.density.summed_out else choose_batching(program, sites, batch_size, _DEFAULT_BATCH)
+    batching = None if full.density.summed_out else _batching(program, sites, batch_size)
     if batching is None:
         return Setup(full, full, mode, Anchor(0, np.zeros(0), np.zeros(0)))
     batched = Target(Density(program, sites, batching=batching), rng, compile=full.compiled)

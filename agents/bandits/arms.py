@@ -8,15 +8,10 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 
 from dubio.core.errors import InputError
-from dubio.core.settings import Count, Discount, Finite, NonNegative, Positive, Settings
+from dubio.core.settings import Count, Discount, Finite, NonNegative, Positive, Settings, plain
 from dubio.models import LinearRegression
 
-
-def _listed(values: Any) -> Any:
-    return values.tolist() if hasattr(values, "tolist") else values
-
-
-_Numbers = Annotated[tuple[Finite, ...], Field(min_length=1), BeforeValidator(_listed)]
+_Numbers = Annotated[tuple[Finite, ...], Field(min_length=1), BeforeValidator(plain)]
 
 
 class Arms(Settings, ABC):
@@ -36,7 +31,7 @@ class Arms(Settings, ABC):
 class BernoulliArms(Arms, kind="bernoulli_arms"):
     """Each arm pays 1 with its probability, and otherwise 0."""
 
-    probabilities: Annotated[tuple[Discount, ...], Field(min_length=1), BeforeValidator(_listed)]
+    probabilities: Annotated[tuple[Discount, ...], Field(min_length=1), BeforeValidator(plain)]
 
     def _bandit_options(self) -> dict[str, Any]:
         return {"rewards": "bernoulli"}
@@ -94,7 +89,7 @@ class ProcessArms(Arms, kind="process_arms"):
 class ContextualArms(Arms, kind="contextual_arms"):
     """Each round shows a standard normal context, and arm k pays `weights[k] . context` plus Gaussian noise."""
 
-    weights: Annotated[tuple[_Numbers, ...], Field(min_length=1), BeforeValidator(_listed)]
+    weights: Annotated[tuple[_Numbers, ...], Field(min_length=1), BeforeValidator(plain)]
     _: KW_ONLY
     noise_sd: NonNegative = 1.0
 

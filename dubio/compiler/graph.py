@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from dubio.compiler.strides import Shape, axis_steps, positions, row_major, strided_form
+from dubio.compiler.strides import Shape, axis_steps, laid_out, positions, row_major, strided_form
 
 
 class Unsupported(Exception):
@@ -117,7 +117,7 @@ def view(base: Node, shape: Shape, strides: Sequence[int], offset: int = 0) -> N
         if inner_strides == row_major(base.shape):
             return view(inner, shape, strides, inner_offset + offset)
         if (steps := axis_steps(base.shape, shape, strides, offset)) is not None:
-            start, *moves = (sum(a * b for a, b in zip(step, inner_strides, strict=True)) for step in steps)
+            moves, start = laid_out(steps, inner_strides)
             return view(inner, shape, moves, inner_offset + start)
         base = contiguous(base)
     if base.op == "constant":

@@ -16,7 +16,7 @@ from dubio.compiler.assembly import Assembly, Value
 from dubio.compiler.elementary import INSTRUCTIONS, greater_or_nan
 from dubio.compiler.graph import Node
 from dubio.compiler.schedule import Loop, Statement, is_elementwise_use, schedule, vector_axis
-from dubio.compiler.strides import Shape, axis_steps, row_major
+from dubio.compiler.strides import Shape, axis_steps, laid_out, row_major
 
 LANES = 8
 _COMBINE: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
@@ -95,9 +95,7 @@ class _Function:
     def locate(self, array: Node, shape: Shape, strides: Shape, offset: int) -> tuple[Value, Shape]:
         """The start and the strides, over the loop's axes, of an access to `array` as it is really laid out."""
         if (layout := self.schedule.stored.get(array)) is not None:
-            steps = axis_steps(array.shape, shape, strides, offset) or []
-            offset, *moves = (sum(a * b for a, b in zip(step, layout, strict=True)) for step in steps)
-            strides = tuple(moves)
+            strides, offset = laid_out(axis_steps(array.shape, shape, strides, offset) or [], layout)
         return self.pointer(array, offset), tuple(s for s, size in zip(strides, shape, strict=True) if size > 1)
 
     def write(self, loop: Loop) -> None:

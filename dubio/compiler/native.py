@@ -80,7 +80,7 @@ def inner(function: Callable[..., Any]) -> Any:
 
 @intrinsic
 def call(_: Any, handle: Any, inputs: Any, outputs: Any) -> Any:
-    """Call a compiled function on two contiguous float64 arrays. `handle` comes from `Instance.handle`."""
+    """Call a compiled function on two contiguous float64 arrays. `handle` comes from `Executable.handle`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = ir.DoubleType().as_pointer()

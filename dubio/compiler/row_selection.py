@@ -3,7 +3,7 @@
 from dubio.compiler import functions as f
 from dubio.compiler import graph
 from dubio.compiler.graph import Node
-from dubio.compiler.strides import Shape, axis_steps, positions, row_major
+from dubio.compiler.strides import Shape, axis_steps, laid_out, positions, row_major
 
 
 def select_rows(node: Node, axis: int, rows: Node) -> Node:
@@ -12,11 +12,6 @@ def select_rows(node: Node, axis: int, rows: Node) -> Node:
 
     def shortened(shape: Shape, axis: int) -> Shape:
         return (*shape[:axis], rows.size, *shape[axis + 1 :])
-
-    def remapped(array: Shape, along: int, steps: list[list[int]]) -> tuple[list[int], int]:
-        strides = row_major(shortened(array, along))
-        offset, *moves = (sum(a * b for a, b in zip(step, strides, strict=True)) for step in steps)
-        return moves, offset
 
     def select(node: Node, axis: int) -> Node:
         if (node, axis) not in done:
@@ -36,14 +31,15 @@ def select_rows(node: Node, axis: int, rows: Node) -> Node:
         if node.op == "view":
             steps, pairs = _paired_axes(base.shape, node)
             if axis in pairs:
-                return graph.view(select(base, pairs[axis]), shape, *remapped(base.shape, pairs[axis], steps))
+                fewer = select(base, pairs[axis])
+                return graph.view(fewer, shape, *laid_out(steps, row_major(fewer.shape)))
         if node.op == "accumulate" and all(term.op == "put" for term in node.args):
             terms = []
             for term in node.args:
                 steps, pairs = _paired_axes(node.shape, term)
                 if not (own := [mine for mine, theirs in pairs.items() if theirs == axis]):
                     return None
-                terms.append(graph.put(select(term.args[0], own[0]), *remapped(node.shape, axis, steps)))
+                terms.append(graph.put(select(term.args[0], own[0]), *laid_out(steps, row_major(shape))))
             return graph.accumulate(terms, shape, node.detail)
         return None
 

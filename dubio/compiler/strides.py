@@ -55,3 +55,9 @@ def axis_steps(base: Shape, shape: Shape, strides: Shape, offset: int) -> list[l
         if start[axis] + sum(r for r in reaches if r < 0) < 0 or start[axis] + sum(r for r in reaches if r > 0) >= size:
             return None
     return [start, *steps]
+
+
+def laid_out(steps: list[list[int]], layout: Shape) -> tuple[Shape, int]:
+    """The strides and offset of the view with these `axis_steps`, when its base has the strides `layout`."""
+    offset, *strides = (sum(a * b for a, b in zip(step, layout, strict=True)) for step in steps)
+    return tuple(strides), offset

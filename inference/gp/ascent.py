@@ -17,7 +17,6 @@ from dubio.inference.gp.evidence import Rows
 from dubio.inference.gp.moments import block_rows
 from dubio.inference.gp.search import Search
 from dubio.inference.gp.tuning import sample_of
-from dubio.inference.gp.weighted import SparseBelief, Sums
 from dubio.inference.minimising import minimise
 from dubio.models import SparseGP
 
@@ -33,8 +32,7 @@ class Problem:
         self, model: SparseGP, search: Search, start: np.ndarray, points: Tensor, lengths: Tensor, rows: Rows
     ) -> None:
         self.search, self.rows, self.split = search, rows, len(start)
-        self._fitc = model.approximation == "fitc"
-        self.likelihood: Likelihood = Regression(self._fitc)
+        self.likelihood: Likelihood = Regression(model.approximation == "fitc")
         if model._classifies:
             self.likelihood = Classification(int(rows.y.max()) + 1)
         self._origin, self._lengths = points.to(search.device), lengths.to(search.device)
@@ -44,9 +42,8 @@ class Problem:
             and len(points) == model.inducing < len(rows.x)
         )
         self.start = np.concatenate([start, np.zeros(points.numel() * self._moving)])
-        self.bounds = (search.bounds or [(-math.inf, math.inf)] * len(start)) + [(-math.inf, math.inf)] * (
-            len(self.start) - len(start)
-        )
+        bounded = search.bounds or []
+        self.bounds = bounded + [(-math.inf, math.inf)] * (len(self.start) - len(bounded))
         self.points = self._origin
 
     def points_at(self, point: np.ndarray) -> Tensor:
@@ -81,12 +78,6 @@ class Problem:
         bound = self.at(point)
         law = self.summed(bound, self.rows, None)[1].law()
         return self.summed(bound, self.rows, law, gradient=True)[0] - law.divergence + bound.finish(), self.gradient()
-
-    def frozen(self, point: np.ndarray) -> SparseBelief:
-        """With no rows seen yet."""
-        prior, noise = self.search.frozen(point[: self.split])
-        points = self.points_at(point).cpu()
-        return SparseBelief(prior, noise, Sums.empty(len(points)), points, self._fitc, device=self.search.device)
 
 
 def climbed(problem: Problem) -> np.ndarray:

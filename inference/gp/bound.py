@@ -11,8 +11,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.evidence import Rows, add_gradient
-from dubio.inference.gp.moments import jittered_cholesky, whitened
 from dubio.inference.gp.search import Search
 from dubio.inference.gp.weighted import LEAST, gram_of, inducing_factor
 

@@ -14,10 +14,10 @@ from dubio.core.randomness import normal, torch_stream
 from dubio.core.settings import Count, checked
 from dubio.inference.exact import Exact
 from dubio.inference.fitting import laid_out
+from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.evidence import Rows
 from dubio.inference.gp.exact import ExactBelief, require_affordable
 from dubio.inference.gp.latent import ProcessBelief
-from dubio.inference.gp.moments import jittered_cholesky, whitened
 from dubio.inference.gp.tuning import searching
 from dubio.models.gp.process import Process
 

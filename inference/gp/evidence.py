@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dubio.core.errors import InputError
-from dubio.inference.gp.moments import NO_POINTS, NO_VALUES, Moments, block_rows, jittered_cholesky
+from dubio.inference.gp.cholesky import jittered_cholesky
+from dubio.inference.gp.moments import NO_POINTS, NO_VALUES, Moments, block_rows
 from dubio.inference.gp.tape import evidence_weights, sweep
 from dubio.models.gp.form import Form
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,8 @@ from dubio.core.devices import CPU
 from dubio.core.errors import InputError, warn
 from dubio.core.randomness import normal
 from dubio.core.scaling import Scaling
+from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.latent import GaussianBelief, Paths, Projection
-from dubio.inference.gp.moments import jittered_cholesky, whitened
 from dubio.inference.gp.spectra import combine, prior_paths
 
 MAX_ROWS = 15_000
@@ -73,8 +74,7 @@ class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
 
     def condition(self, x: Tensor, y: Tensor, noise: Tensor | None = None) -> "ExactBelief":
         require_affordable(len(self.x) + len(x), self.device)
-        row_noise = joined_noise(self.noise, self.row_noise, len(self.x), noise, len(x))
-        return replace(self, x=torch.cat([self.x, x]), y=torch.cat([self.y, y[:, 0]]), row_noise=row_noise)
+        return with_rows(self, x, y, noise)
 
     def log_evidence(self) -> tuple[float, int]:
         factor, solution, _ = self._solved
@@ -97,11 +97,10 @@ class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
         }
 
 
-def joined_noise(usual: float, old: Tensor | None, rows: int, new: Tensor | None, more: int) -> Tensor | None:
-    """Each row's noise after `more` rows are added. Those whose noise is not given have the `usual` one."""
-    if old is None and new is None:
-        return None
-    parts = ((old, rows), (new, more))
-    return torch.cat(
-        [torch.full((size,), usual, dtype=torch.float64) if part is None else part for part, size in parts]
-    )
+def with_rows(belief: Any, x: Tensor, y: Tensor, noise: Tensor | None) -> Any:
+    """A belief that keeps its rows, with more of them. Those whose noise is not given have the common one."""
+    row_noise = None
+    if belief.row_noise is not None or noise is not None:
+        parts = (belief.row_noise, belief.y), (noise, y[:, 0])
+        row_noise = torch.cat([torch.full_like(rows, belief.noise) if own is None else own for own, rows in parts])
+    return replace(belief, x=torch.cat([belief.x, x]), y=torch.cat([belief.y, y[:, 0]]), row_noise=row_noise)

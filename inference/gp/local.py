@@ -1,7 +1,7 @@
 """An exact Gaussian process on each query's own neighbours."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor
 from dubio.core.errors import Unavailable
 from dubio.core.predictive import GaussianMixture
 from dubio.core.protocols import Functions
-from dubio.inference.gp.exact import joined_noise
+from dubio.inference.gp.cholesky import jittered_cholesky, whitened
+from dubio.inference.gp.exact import with_rows
 from dubio.inference.gp.latent import ProcessBelief
-from dubio.inference.gp.moments import block_rows, jittered_cholesky, whitened
+from dubio.inference.gp.moments import block_rows
 from dubio.models.gp import form
 
 
@@ -72,8 +73,7 @@ class LocalBelief(ProcessBelief, kind="local_process_belief"):
         )
 
     def condition(self, x: Tensor, y: Tensor, noise: Tensor | None = None) -> "LocalBelief":
-        row_noise = joined_noise(self.noise, self.row_noise, len(self.x), noise, len(x))
-        return replace(self, x=torch.cat([self.x, x]), y=torch.cat([self.y, y[:, 0]]), row_noise=row_noise)
+        return with_rows(self, x, y, noise)
 
     def log_evidence(self) -> tuple[float, int]:
         raise Unavailable("LocalGP has no joint law of its rows, and so no evidence; compare it on held-out rows")

@@ -48,13 +48,19 @@ def _as_regressions(rows: Rows) -> list[Rows]:
     return [Rows(rows.x, 4 * ((own := (rows.y == label).double()) - own.mean())) for label in chosen]
 
 
+def unseen(model: SparseGP, search: Search, point: np.ndarray, points: Tensor) -> SparseBelief:
+    """The belief at the hyperparameters `point` and the inducing `points`, before any rows."""
+    sums = Sums.empty(len(points))
+    return SparseBelief(*search.frozen(point), sums, points, model.approximation == "fitc", device=search.device)
+
+
 def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, method: SVI | None = None) -> Belief:
     exact = rows = rows_of(model, data)
     if model.standardize:
         # The search amplifies the smallest difference, so the rounding errors of a change of units must not reach it.
         rows = Rows((rows.x / _GRID).round_().mul_(_GRID), (rows.y / _GRID).round_().mul_(_GRID), rows.noise)
     with searching(model, data, rows, seed) as search:
-        given, fitc = model._given_points(data.scaling), model.approximation == "fitc"
+        given = model._given_points(data.scaling)
         complete = given is None and len(rows.x) <= model._count()
 
         @cache
@@ -65,21 +71,20 @@ def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, met
                 return given, lengths
             return placed(x, model._count(), model.placement != "random", seed, lengths), lengths
 
-        def unseen(point: np.ndarray) -> SparseBelief:
-            points = placed_for(point.tobytes())[0]
-            return SparseBelief(*search.frozen(point), Sums.empty(len(points)), points, fitc, device=data.device)
+        def at_start(point: np.ndarray) -> SparseBelief:
+            return unseen(model, search, point, placed_for(point.tobytes())[0])
 
         if model._classifies:
             point = tuned(search, _as_regressions(sample_of(rows, _STARTING_ROWS, seed)), seed)
         else:
-            point = coarse_or_fine(search, rows, len(rows.x) if complete else _STARTING_ROWS, seed, start, unseen)
+            point = coarse_or_fine(search, rows, len(rows.x) if complete else _STARTING_ROWS, seed, start, at_start)
         points, lengths = placed_for(point.tobytes())
         problem = Problem(model, search, point, points, lengths.minimum(2 * Units.of(rows.x).scale), rows)
         if method is not None or len(rows.x) > _FULL_BATCH_ROWS:
             point, natural = stepped(problem, method or SVI(), seed)
         else:
             point = problem.start if complete or not len(problem.start) else climbed(problem)
-        belief = problem.frozen(point)
+        belief = unseen(model, search, point[: problem.split], problem.points_at(point).cpu())
         if model._classifies:
             outer, inner = (part.to(CPU) for part in settled(problem, point, natural))
             sums = [Sums(*own, 0.0, 0.0, 0) for own in zip(outer, inner, strict=True)]

@@ -17,9 +17,10 @@ from dubio.core.progress import progress
 from dubio.core.randomness import normal
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
+from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.evidence import Rows
 from dubio.inference.gp.latent import GaussianBelief, Paths, Projection
-from dubio.inference.gp.moments import block_rows, jittered_cholesky, whitened
+from dubio.inference.gp.moments import block_rows
 from dubio.inference.gp.spectra import Features, combine, prior_paths
 
 _JITTERS = (1e-10, 1e-8, 1e-6)  # of the prior variance at each inducing point

@@ -9,6 +9,7 @@ import torch
 from dubio.core.devices import CPU
 from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
+from dubio.inference.beliefs.linear import thinned
 from dubio.inference.beliefs.network import NetworkBelief, network_belief
 from dubio.inference.diagnostics import diagnose
 from dubio.inference.networks.rehearsal import draw_count
@@ -62,4 +63,4 @@ def fit_program(method: NUTS | MALA, model: NeuralNetwork, data: Data, seed: int
     sampled = replace(model, prior_scale=model.prior_scale or SAMPLING_PRIOR_SCALE)
     program = Program(partial(sampled._program, data.scaling), (on_grid(data.x), on_grid(data.y)), None)
     trace, total = method._infer(program, seed, judge)[0], method.chains * method.draws
-    return mixture(trace, torch.linspace(0, total - 1, draw_count(size, total), dtype=torch.float64).round().long())
+    return mixture(trace, thinned(total, draw_count(size, total)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from dubio.inference.beliefs.linear import thinned
 from dubio.inference.networks.early_stopping import Noise
 from dubio.inference.networks.trainer import Trainer, repeatable
 from dubio.models.neural_network import NeuralNetwork, mean_and_noise
@@ -27,7 +28,7 @@ def _roots(trainer: Trainer, member: int, weights: Tensor, noise: Noise) -> Iter
     """Blocks `[rows, P]` whose Gram matrices add up to it. Where there are very many rows, a sample stands for all."""
     rows = trainer.counts[member].nonzero()[:, 0]
     most = min(len(rows), max(_LEAST_ROWS, _MOST_NUMBERS // (len(weights) * trainer.widths[-1])))
-    used = rows[torch.linspace(0, len(rows) - 1, most, dtype=torch.float64).round().long()]
+    used = rows[thinned(len(rows), most)]
     for x in trainer.x[used].split(max(1, _BLOCK // len(weights))):
         with torch.enable_grad(), repeatable():
             # With a copy of the weights for each row, one backward pass gives every row's own gradient.

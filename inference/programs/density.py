@@ -257,13 +257,3 @@ def _changing(name: str) -> InputError:
     return InputError(
         f"the site {name!r} exists in some runs of the program but not in others; its sites must be fixed"
     )
-
-
-def choose_batching(program: Program, sites: Sites, batch_size: int | None, default: int) -> Batching | None:
-    """`batch_size` rows if given; else what the program's plate asks for; else `default` for very long data."""
-    for plate, (rows, wanted) in sorted(program.subsampled.items(), key=lambda item: -item[1][0]):
-        if plate not in sites.plates_of_latents and (batch_size or wanted) < rows:
-            return Batching(rows, batch_size or wanted, plate)
-        batch_size = batch_size or wanted
-    size = batch_size or (default if sites.rows > 20 * default else sites.rows)
-    return Batching(sites.rows, size, None) if size < sites.rows else None

@@ -12,6 +12,7 @@ from dubio.core.scaling import Scaling
 from dubio.inference.gp.ascent import Problem
 from dubio.inference.gp.evidence import Rows
 from dubio.inference.gp.search import KernelSearch
+from dubio.inference.gp.sparse import unseen
 from dubio.models import GaussianProcess, LocalGP, RandomFeatureGP, SparseGP
 from dubio.models import kernels as k
 from tests.checks import check_close, double
@@ -76,7 +77,8 @@ def test_the_bounds_gradient_is_that_of_the_evidence_in_hyperparameters_and_poin
     point = problem.start + 0.05
 
     def collapsed(at):
-        return problem.frozen(at).seeing(rows).log_evidence()[0] + search.log_hyperprior().item()
+        belief = unseen(model, search, at[: problem.split], problem.points_at(at))
+        return belief.seeing(rows).log_evidence()[0] + search.log_hyperprior().item()
 
     value, gradient = problem.objective(point)
     check_close(value, collapsed(point))
