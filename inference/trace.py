@@ -131,12 +131,12 @@ class Trace(Record, kind="trace"):
 
     def _likelihoods(self, program: Program) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         with isolated(), torch.no_grad():
-            observed = survey(program).observed
+            observed = (found := survey(program)).observed
 
             def pointwise(values: dict[str, Tensor]) -> dict[str, Tensor]:
                 sites = replay.replay(program, values)
                 return {
-                    name: scale_and_mask(sites[name]["fn"].log_prob(value), mask=sites[name]["mask"])
+                    name: scale_and_mask(found.log_likelihood(name, sites[name]["fn"], value), mask=sites[name]["mask"])
                     for name, value in observed.items()
                 }
 

@@ -11,6 +11,7 @@ from torch import Tensor, distributions
 from dubio.core.errors import Unavailable
 from dubio.core.predictive import ClassPredictive, RegressionPredictive
 from dubio.inference.programs.replay import Values
+from dubio.inference.programs.supports import unwrapped
 
 Reader = Callable[[Any], Values]
 
@@ -28,9 +29,8 @@ _THROUGH_SCIPY: dict[type, tuple[str, Callable[[Any], tuple[Tensor, ...]]]] = {
 
 
 def elementwise(fn: Any, rows: int) -> Any:
-    """The distribution without the wrappers that only regroup its axes, with a first axis for the rows."""
-    while isinstance(fn, distributions.Independent | dist.MaskedDistribution):
-        fn = fn.base_dist
+    """The distribution of single elements, with a first axis for the rows."""
+    fn = unwrapped(fn)
     return fn if fn.batch_shape or fn.event_shape else fn.expand((rows,))
 
 

@@ -229,8 +229,8 @@ class _Evaluate(Messenger):
     def _guarded(self, name: str, fn: Any, value: Tensor) -> Tensor:
         density = self._density
         if name in density.sites.observed:
-            value = site.observation({"name": name, "value": value}, density.sites.fillers)
-        log_prob = guarded_log_prob(fn, value, check_support=name in density.sites.observed)
+            return density.sites.log_likelihood(name, fn, value)
+        log_prob = guarded_log_prob(fn, value, check_support=False)
         # A raw value has no transform to keep it in its support, and a flat prior's mask must not lift that.
         return log_prob.where(support_of(fn).check(value), -math.inf) if name in density.raw else log_prob
 

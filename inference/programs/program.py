@@ -125,6 +125,8 @@ class Program:
         original = SubsampleMessenger._subsample
 
         def subsample(name: str, size: Any = None, wanted: Any = None, indices: Any = None, *rest: Any) -> Any:
+            if size == 0:
+                raise InputError(f"the plate {name!r} is empty; leave it and its sites out when it has no rows")
             if indices is None and wanted is not None and wanted < size:
                 self.subsampled[name] = int(size), int(wanted)
                 wanted, indices = None, batch.get(name)

@@ -14,7 +14,14 @@ from torch.distributions import Transform, biject_to, constraints
 
 from dubio.core.errors import InputError, listing
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.supports import counted_elements, innermost, support_of, tensor_bounds
+from dubio.inference.programs.supports import (
+    counted_elements,
+    guarded_log_prob,
+    innermost,
+    support_of,
+    tensor_bounds,
+    unwrapped,
+)
 
 Message = Any
 
@@ -35,11 +42,17 @@ class Sites:
     latent: dict[str, Latent] = field(default_factory=dict)
     observed: dict[str, Tensor] = field(default_factory=dict)
     deterministic: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    fillers: dict[str, float] = field(default_factory=dict)  # stand-ins for blanks that a mask hides
+    fillers: dict[str, float] = field(default_factory=dict)  # stand-ins for invalid values that a mask hides
     parameters: list[str] = field(default_factory=list)
     plates_of_latents: set[str] = field(default_factory=set)
     plate_nesting: int = 0
     rows: int = 0  # the longest batch axis of any observation
+
+    def log_likelihood(self, name: str, fn: Any, value: Tensor) -> Tensor:
+        """Of an observed site's elements. Those that a mask hides may hold anything."""
+        filler = self.fillers.get(name)
+        value = value.double() if filler is None else value.double().nan_to_num(filler, filler, filler)
+        return guarded_log_prob(fn, value, check_support=True, filler=filler)
 
 
 def transform_of(message: Message) -> Transform:
@@ -53,13 +66,8 @@ def transform_of(message: Message) -> Transform:
 def is_deterministic(message: Message) -> bool:
     """Sites from `pyro.deterministic`, and those that a reparameteriser has replaced."""
     fn = message["fn"]
-    hidden = isinstance(fn, distributions.MaskedDistribution) and fn._mask is False
+    hidden = message["value"] is not None and isinstance(fn, distributions.MaskedDistribution) and fn._mask is False
     return bool(message["infer"].get("_deterministic")) or (hidden and isinstance(fn.base_dist, distributions.Delta))
-
-
-def observation(message: Message, fillers: dict[str, float]) -> Tensor:
-    value = message["value"].double()
-    return value.nan_to_num(fillers[message["name"]]) if message["name"] in fillers else value
 
 
 class _Survey(Messenger):
@@ -78,6 +86,8 @@ class _Survey(Messenger):
         if name in self._names:
             raise InputError(f"the program has two sites named {name!r}; give each its own name")
         self._names.add(name)
+        if not isinstance(getattr(message["fn"], "batch_shape", None), tuple):
+            raise InputError(f"the site {name!r} needs a distribution, such as Normal(0, 1), not {message['fn']!r:.80}")
         frames = [frame for frame in message["cond_indep_stack"] if frame.vectorized]
         self.sites.plate_nesting = max([self.sites.plate_nesting, *(-frame.dim for frame in frames)])
         if is_deterministic(message):
@@ -86,7 +96,7 @@ class _Survey(Messenger):
             self.sites.plates_of_latents.update(frame.name for frame in message["cond_indep_stack"])
             self.sites.latent[name] = self._start(message)
         elif not site_is_factor(message):
-            value = observation(message, {})
+            value = message["value"].double()
             self.sites.observed[name] = value.detach()
             batch = _require_matching_shape(message, value, {frame.dim for frame in frames})
             self.sites.rows = max([self.sites.rows, *batch])
@@ -94,6 +104,8 @@ class _Survey(Messenger):
 
     def _start(self, message: Message) -> Latent:
         fn = message["fn"]
+        if isinstance(unwrapped(fn), distributions.Delta):
+            raise InputError(f"the site {message['name']!r} is a Delta, which has no density; use pyro.deterministic")
         shape = tuple(fn.batch_shape + fn.event_shape)
         support = innermost(support_of(fn))
         if not support.is_discrete:
@@ -126,8 +138,8 @@ class _Survey(Messenger):
                 f" (at {listing(places)})" * bool(faulty.ndim),
             )
             raise InputError(f"the site {name!r} observes {example}{where}, which is outside {support}")
-        if not value.requires_grad and bool((blank := value.isnan()).any()):
-            self.sites.fillers[name] = float(value[~blank][0]) if not blank.all() else 1.0
+        if not valid.all():
+            self.sites.fillers[name] = value.expand(valid.shape)[valid][0].item() if valid.any() else 1.0
 
 
 def _require_matching_shape(message: Message, value: Tensor, plate_dims: set[int]) -> tuple[int, ...]:

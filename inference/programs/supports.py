@@ -16,6 +16,11 @@ def innermost(support: Any) -> Any:
     return innermost(support.base_constraint) if isinstance(support, constraints.independent) else support
 
 
+def unwrapped(fn: Any) -> Any:
+    """The distribution without the wrappers that only regroup or mask its elements."""
+    return unwrapped(fn.base_dist) if isinstance(fn, Independent | MaskedDistribution) else fn
+
+
 def tensor_bounds(support: Any) -> list[Tensor]:
     bounds = (getattr(innermost(support), side, None) for side in ("lower_bound", "upper_bound"))
     return [bound for bound in bounds if isinstance(bound, Tensor)]
@@ -47,21 +52,26 @@ def counted_elements(fn: Any) -> Tensor:
     return kept
 
 
-def guarded_log_prob(fn: Any, value: Tensor, *, check_support: bool) -> Tensor:
-    """`fn.log_prob(value)`, but minus infinity wherever a parameter, or if asked the value, is out of bounds."""
+def guarded_log_prob(fn: Any, value: Tensor, *, check_support: bool, filler: float | None = None) -> Tensor:
+    """`fn.log_prob(value)`, but minus infinity wherever a parameter, or if asked the value, is out of bounds.
+
+    `fn` sees `filler` in place of such values. A mask comes too late for a label that is an index, or for a gradient.
+    """
     if type(fn).log_prob is Independent.log_prob:
-        inner = guarded_log_prob(fn.base_dist, value, check_support=check_support)
+        inner = guarded_log_prob(fn.base_dist, value, check_support=check_support, filler=filler)
         return inner.flatten(-fn.reinterpreted_batch_ndims).sum(-1) if fn.reinterpreted_batch_ndims else inner
     if isinstance(fn, MaskedDistribution):
         if fn._mask is False:
             return fn.log_prob(value)
-        return guarded_log_prob(fn.base_dist, value, check_support=check_support).where(torch.as_tensor(fn._mask), 0.0)
+        inner = guarded_log_prob(fn.base_dist, value, check_support=check_support, filler=filler)
+        return inner.where(torch.as_tensor(fn._mask), 0.0)
     if isinstance(fn, MixtureSameFamily) and tensor_bounds(fn.component_distribution.support):
         each = guarded_log_prob(fn.component_distribution, fn._pad(value), check_support=True)
         return (each + fn.mixture_distribution.logits).logsumexp(-1)
     conditions = _valid_parameters(fn)
     if check_support and innermost(support_of(fn)) is not constraints.real:
-        conditions.append(support_of(fn).check(value))
+        conditions.append(inside := support_of(fn).check(value))
+        value = value if filler is None or fn.event_shape else value.where(inside, filler)
     if type(fn).__name__ == "TransformedDistribution" and innermost(fn.base_dist.support) is not constraints.real:
         # Its support is only that of its last transform: a shifted exponential claims the whole line.
         original = ComposeTransform(fn.transforms).inv(value)

@@ -204,6 +204,29 @@ def test_blanks_under_a_mask_are_ignored(style):
     check_moments(trace["mean"], 1.0, 3**-0.5)
 
 
+@pytest.mark.parametrize("style", ["handler", "method"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a: dist.Categorical(logits=a * torch.arange(3)),
+        lambda a: dist.Poisson(a.exp()),
+        lambda a: dist.Gamma(a.exp(), 1.0),
+    ],
+    ids=["categorical", "poisson", "gamma"],
+)
+def test_a_masked_stand_in_outside_the_support_counts_as_no_row(fn, style):
+    def program(y):
+        law = fn(pyro.sample("a", dist.Normal(0.0, 1.0)))
+        with pyro.plate("rows", len(y)), pyro.poutine.mask(mask=y >= 0 if style == "handler" else True):
+            pyro.sample("y", law.mask(y >= 0) if style == "method" else law, obs=y)
+
+    masked, without = (dubio.sample(program, (double(y),), method=MAP(starts=1)) for y in ([-1, 1, 2], [1, 2]))
+    assert masked.compiled
+    check_close(masked["a"], without["a"], 1e-6)
+    expected = [0, *fn(masked["a"][0, 0]).log_prob(double([1, 2]))]
+    check_close(masked._likelihoods(masked._program)[1]["y"][0, 0], expected)
+
+
 def branching():
     x = pyro.sample("x", dist.Normal(0.0, 1.0))
     pyro.factor("fold", -1.5 * x**2 if x > 0 else 0 * x)
@@ -277,6 +300,11 @@ def in_a_plate(mean_shape, y_shape):
         (lambda: [pyro.sample("a", dist.Normal(0.0, 1.0)) for _ in range(2)], "two sites named 'a'"),
         (lambda: pyro.sample("n", dist.Poisson(3.0)), "'n' cannot be summed out; use inference.Gibbs"),
         (lambda: None, "no continuous latent site"),
+        (lambda: pyro.plate("rows", 0), "the plate 'rows' is empty"),
+        (lambda: pyro.sample("a", dist.Delta(torch.ones(2)).to_event(1)), "'a' is a Delta.*pyro.deterministic"),
+        (lambda: pyro.sample("a", dist.Delta(torch.ones(())).mask(False)), "'a' is a Delta"),
+        (lambda: pyro.sample("a", dist.Normal), "'a' needs a distribution"),
+        (observing(lambda a: dist.Categorical(logits=a.expand(2)), [1, -1]), r"'seen' observes -1.0 \(at 1\)"),
         (
             lambda: pyro.sample("a", dist.Normal(0.0, 1.0)) > 0 and pyro.sample("b", dist.Normal(0.0, 1.0)),
             "'b' exists in some",
