@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from dubio.core import storage
-from dubio.core.arrays import as_rows, as_targets, as_tensor, by_name, require_paired
+from dubio.core.arrays import as_rows, as_targets, as_tensor, by_name, require_paired, warn_if_shuffled
 from dubio.core.derived import joined, rescaled
 from dubio.core.encoding import Column, encode, is_encoded
 from dubio.core.errors import InputError, Unavailable, counted
 from dubio.core.extent import Extent
+from dubio.core.labels import storable
 from dubio.core.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.protocols import Belief, Conjugate, Functions, Linear, Method, Model
 from dubio.core.randomness import torch_stream
@@ -61,6 +62,9 @@ class Layout(Record, kind="layout"):
         if x.shape[-1] != self.inputs:
             hint = "; a flat x is one column, so write a single row as [[...]]" if x.shape[-1] == 1 else ""
             raise InputError(f"x has {counted(x.shape[-1], 'column')}, but the model has {self.inputs}{hint}")
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"classes": self.classes and tuple(map(storable, self.classes))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,6 +168,7 @@ class Posterior(Record, kind="posterior"):
         beliefs = self._offering(Conjugate, "exact update; fit again on all rows")
         rows, targets = self._layout.rows(x), as_targets(by_name(y, self._layout.target_names, "y"))
         require_paired(rows, targets)
+        warn_if_shuffled(x, y)
         targets = targets.reshape(len(rows), -1)
         if targets.shape[1] != len(beliefs):
             raise InputError(f"y has {counted(targets.shape[1], 'column')}, but the model has {len(beliefs)}")

@@ -3,6 +3,7 @@ import zipfile
 
 import gpytorch
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch import kernels
@@ -106,3 +107,19 @@ def test_a_users_own_code_is_passed_back_in_and_other_code_is_noticed(model, oth
         dubio.load(path)
     with pytest.raises(dubio.InputError, match="not the one that it was fitted with"):
         dubio.load(path, model=other)
+
+
+DAYS = pd.Series(pd.date_range("2024-01-01", periods=12, freq="MS", tz="Europe/Zurich"))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [pd.cut(Y, 3), pd.cut(range(12), [0, 5, np.inf], right=False), pd.cut(DAYS, 2), [*DAYS.dt.date[:2]] * 6],
+    ids=["bands", "open_bands", "bands_of_time", "dates"],
+)
+def test_bands_and_dates_come_back_as_the_same_classes(labels, tmp_path):
+    posterior = dubio.fit(models.LogisticRegression(prior_variance=1), X, labels, dubio.inference.MAP(starts=1))
+    posterior.save(tmp_path / "model")
+    before, after = posterior.predict(X), dubio.load(tmp_path / "model").predict(X)
+    assert after.classes == before.classes
+    assert torch.equal(after.log_prob(labels), before.log_prob(labels))

@@ -162,3 +162,5 @@ def test_targets_match_by_name_and_a_shuffled_index_is_pointed_out():
     assert torch.equal(predictive.log_prob(targets[["q", "p"]]), predictive.log_prob(targets))
     with pytest.warns(UserWarning, match="paired by position"):
         dubio.fit(models.LinearRegression(), pd.Series(X), pd.Series(Y)[::-1])
+    with pytest.warns(UserWarning, match="paired by position"):
+        dubio.fit(models.LinearRegression(), X, Y).condition(pd.Series(X), pd.Series(Y)[::-1])
