@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from dubio.agents.active.selection import Rule, rule_for, select
-from dubio.core.arrays import as_rows, as_targets, by_name, column_names, is_table
+from dubio.core.arrays import as_rows, as_targets, by_name, column_names, is_table, warn_if_shuffled
 from dubio.core.errors import InputError, counted
 from dubio.core.posterior import Posterior
+from dubio.core.predictive import ClassPredictive
 from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive, torch_stream
@@ -70,6 +71,7 @@ def learn_actively(
         if not isinstance(test, tuple | list) or len(test) != 2:
             raise InputError("test must be a pair (x, y)")
         test = _checked_test(*test, column_names(candidates), rows.shape[1], model._classifies)
+    warn_if_shuffled(candidates, labels)
     oracle = labels if callable(labels) else np.asarray(labels).__getitem__
     unlabelled = torch.randperm(len(rows), generator=torch_stream(seed, "start"))
     bought: list[int] = []
@@ -111,9 +113,9 @@ def _checked_test(x: Any, y: Any, names: tuple[str, ...] | None, width: int, cla
 
 def _scores(posterior: Posterior, x: Tensor, y: Any) -> dict[str, float]:
     predictive = posterior.predict(x)
-    if posterior.model._classifies:
+    if isinstance(predictive, ClassPredictive):
         guesses = np.array(predictive.classes, dtype=object)[predictive.probs.argmax(1).numpy()]
-        return {"accuracy": float((guesses == y).mean())}
+        return {"accuracy": float((guesses == np.asarray(y).reshape(-1)).mean())}
     likelihood = predictive.log_prob(y)
     error = (predictive.mean - y.reshape(likelihood.shape)).square().mean().sqrt()
     return {"rmse": float(error), "log_likelihood": float(likelihood.mean())}

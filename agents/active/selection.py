@@ -6,24 +6,29 @@ import torch
 from torch import Tensor
 
 from dubio.agents.active.information import greedy, outputs_of
-from dubio.core.errors import InputError
+from dubio.core.errors import InputError, warn
 from dubio.core.posterior import Posterior
+from dubio.core.predictive import ClassPredictive
 from dubio.core.protocols import Model
 from dubio.core.randomness import torch_stream
 from dubio.core.settings import Count, checked
+from dubio.inference.calibration.reliability import as_predictive
+from dubio.models import LocalGP, PyroProgram
 
 Rule = Literal["information_gain", "uncertainty", "heteroscedastic", "entropy", "bald", "random"]
 _LARGEST_GREEDY_BATCH = 5000
 _SHARPNESS = 3
 
 
-def rule_for(model: Model, rule: Rule | None) -> Rule:
-    """`rule`, or the default for this kind of model."""
+def rule_for(model: Model, rule: Rule | None, classifies: bool | None = None) -> Rule:
+    """`rule`, or the default for this kind of model. Whether a program `classifies` shows only once it is fitted."""
+    if classifies is None and not isinstance(model, PyroProgram):
+        classifies = model._classifies
     if checked(rule, Rule | None, "rule") is None:
-        return "entropy" if model._classifies else "information_gain"
-    if rule == "heteroscedastic" and model._classifies:
+        return "entropy" if classifies else "uncertainty" if isinstance(model, LocalGP) else "information_gain"
+    if rule == "heteroscedastic" and classifies:
         raise InputError('the heteroscedastic rule is for regression; for a classifier use "bald" or "entropy"')
-    if rule == "entropy" and not model._classifies:
+    if rule == "entropy" and classifies is False:
         raise InputError('label entropy is for classifiers; for regression use "information_gain" or "uncertainty"')
     return rule  # type: ignore[return-value]
 
@@ -39,27 +44,45 @@ def select(posterior: Posterior, candidates: Any, n: int = 1, rule: Rule | None 
     """
     if not isinstance(posterior, Posterior):
         raise InputError(f"select takes a posterior from dubio.fit, not a {type(posterior).__name__}")
-    n, chosen, rows = checked(n, Count, "n"), rule_for(posterior.model, rule), posterior._layout.rows(candidates)
+    n, rows = checked(n, Count, "n"), posterior._layout.rows(candidates)
     if n > len(rows):
         raise InputError(f"cannot select {n} of {len(rows)} candidates")
-    if chosen == "random":
+    # A Bernoulli site is a number with a variance too, and counts as a class only under a rule for classes.
+    first = posterior.predict(rows[:1])
+    classifies = isinstance(as_predictive(first) if rule in ("entropy", "bald") else first, ClassPredictive)
+    if (chosen := rule_for(posterior.model, rule, classifies)) == "random":
         return torch.randperm(len(rows), generator=torch_stream(seed, "select"))[:n]
-    if chosen in ("information_gain", "bald") and not posterior.model._classifies:
+    if classifies:
+        predictive: Any = as_predictive(posterior.predict(rows))
+        by_entropy = chosen in ("entropy", "uncertainty")
+        return _top(predictive.entropy if by_entropy else _shaken(predictive.mutual_information, seed), n)
+    picks = _for_regression(posterior, rows, n, chosen, seed)
+    best = posterior.predict(rows[picks[:1]])
+    if (best.epistemic_variance <= 1e-20 * best.aleatoric_variance).all():
+        warn("this posterior has no doubt about any candidate, so the picks are arbitrary; MAP never has any")
+    return picks
+
+
+def _top(scores: Tensor, n: int) -> Tensor:
+    return scores.argsort(descending=True, stable=True)[:n]
+
+
+@torch.no_grad()
+def _for_regression(posterior: Posterior, rows: Tensor, n: int, rule: Rule, seed: int) -> Tensor:
+    if rule in ("information_gain", "bald"):
         if n > _LARGEST_GREEDY_BATCH:
             raise InputError(f'information gain picks at most {_LARGEST_GREEDY_BATCH:,} rows; use rule="uncertainty"')
         try:
-            with torch.no_grad():
-                outputs = [output for part in posterior._parts for output in outputs_of(part, rows, seed)]
+            outputs = [output for part in posterior._parts for output in outputs_of(part, rows, seed)]
         except InputError as error:  # the model has no joint law
-            if rule is not None:
-                raise InputError(f'information gain needs function draws; use rule="uncertainty" ({error})') from None
-        else:
-            with torch.no_grad():
-                return greedy(outputs, len(rows), n)[0]
-    scores = _scores(posterior, rows, chosen)
-    if posterior.model._classifies and chosen in ("information_gain", "bald"):
-        scores = _shaken(scores, seed)
-    return scores.argsort(descending=True, stable=True)[:n]
+            raise InputError(f'information gain needs function draws; use rule="uncertainty" ({error})') from None
+        return greedy(outputs, len(rows), n)[0]
+    predictive = posterior.predict(rows)
+    variance = predictive.epistemic_variance.reshape(len(rows), -1)
+    if rule == "heteroscedastic":
+        return _top((variance / predictive.aleatoric_variance.reshape(len(rows), -1)).nan_to_num(0).log1p().sum(1), n)
+    # Several targets count alike, each relative to its mean predictive variance.
+    return _top((variance / predictive.variance.reshape(len(rows), -1).mean(0)).sum(1), n)
 
 
 def _shaken(scores: Tensor, seed: int) -> Tensor:
@@ -71,14 +94,3 @@ def _shaken(scores: Tensor, seed: int) -> Tensor:
         raise InputError('BALD needs a posterior whose draws disagree, and these do not; use rule="entropy"')
     waits = torch.empty_like(scores).exponential_(generator=torch_stream(seed, "select"))
     return (_SHARPNESS * scores.log() - waits.log()).index_fill(0, scores.argmax(), torch.inf)
-
-
-def _scores(posterior: Posterior, rows: Tensor, rule: Rule) -> Tensor:
-    predictive = posterior.predict(rows)
-    if posterior.model._classifies:
-        return predictive.entropy if rule in ("entropy", "uncertainty") else predictive.mutual_information
-    variance = predictive.epistemic_variance.reshape(len(rows), -1)
-    if rule == "heteroscedastic":
-        return (variance / predictive.aleatoric_variance.reshape(len(rows), -1)).nan_to_num(0).log1p().sum(1)
-    # Several targets count alike, each relative to its mean predictive variance.
-    return (variance / predictive.variance.reshape(len(rows), -1).mean(0)).sum(1)

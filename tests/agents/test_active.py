@@ -3,6 +3,8 @@ import math
 
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 
@@ -88,9 +90,6 @@ def test_with_constant_noise_all_three_rules_agree_and_ignore_the_labels():
 
 
 def test_of_two_equally_uncertain_points_the_quieter_is_taken():
-    import pyro
-    import pyro.distributions as dist
-
     def louder_to_the_right(x, y=None):
         slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
         pyro.sample("y", dist.Normal(slope * x[:, 0], x[:, 0].exp()).to_event(1), obs=y)
@@ -117,6 +116,29 @@ def test_entropy_asks_near_the_boundary_and_bald_where_the_members_disagree():
     assert len(agents.select(posterior, crowd, 12, "bald").div(20, rounding_mode="floor").unique()) == 2
     members = double([[[1, 0], [0.5, 0.5]], [[0, 1], [0.5, 0.5]]])
     check_close(ClassPredictive._mixing(members).mutual_information, [math.log(2), 0])
+
+
+@pytest.mark.parametrize("site", ["bernoulli", "categorical"])
+def test_a_program_whose_site_is_a_label_takes_the_rules_for_classes(site):
+    def program(x, y=None):
+        logits = x @ pyro.sample("weights", dist.Normal(torch.zeros(2), 3.0).to_event(1))
+        both = torch.stack([0 * logits, logits], -1)
+        law = dist.Bernoulli(logits=logits) if site == "bernoulli" else dist.Categorical(logits=both)
+        pyro.sample("y", law.to_event(1), obs=y)
+
+    x = np.c_[np.linspace(-3, 3, 40), np.zeros(40)]
+    y, model, method = x[:, 0] + np.sin(20 * x[:, 0]) > 0, models.PyroProgram(program), inference.Laplace(draws=50)
+    posterior, candidates = dubio.fit(model, x, y, method), [[2, 0], [0, 0], [1, 2]]
+    assert agents.select(posterior, candidates, rule="entropy") == 1
+    assert agents.select(posterior, candidates, rule="bald") == 2
+    if site == "categorical":
+        assert agents.learn_actively(model, x, y, 11, method=method, test=(x, y)).curve.accuracy.min() > 0.8
+
+
+@pytest.mark.parametrize("rule", [None, "uncertainty", "heteroscedastic"])
+def test_picks_from_a_point_estimate_are_called_arbitrary(rule):
+    with pytest.warns(dubio.ConvergenceWarning, match="arbitrary"):
+        agents.select(fitted(models.LinearRegression(), 1, inference.MAP(starts=1)), [0, 9], rule=rule)
 
 
 @pytest.mark.parametrize(

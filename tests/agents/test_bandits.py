@@ -150,3 +150,8 @@ def test_a_named_context_is_matched_by_name():
         context = pd.Series({"age": rng.uniform(20, 80), "dose": rng.random()})
         bandit.update(step % 2, context.age + rng.normal(), context)
     pd.testing.assert_frame_equal(bandit.summary(context), bandit.summary(context[::-1]))
+
+
+def test_a_named_covariance_is_matched_by_name():
+    covariance = pd.DataFrame(np.diag([1.0, 9.0]), index=["u", "v"], columns=["u", "v"])
+    assert Bandit(["v", "u"], covariance=covariance, noise_sd=1).summary()["sd"].to_dict() == {"u": 1, "v": 3}
