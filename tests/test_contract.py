@@ -14,6 +14,7 @@ from dubio.core.protocols import Model
 from dubio.core.settings import kinds_of
 from dubio.inference.fitting import methods_for
 from dubio.inference.samplers.chains import ChainMethod
+from tests import gp_examples, network_examples
 from tests.checks import check_close, double, python
 from tests.examples import MODELS, QUERY, QUICKER, data_for
 
@@ -22,8 +23,17 @@ METHODS = {
     for name, model in MODELS.items()
     for m in methods_for(model)
 }
-each_pair = pytest.mark.parametrize("pair", METHODS, ids="-".join)
-pytestmark = pytest.mark.xdist_group("contract")
+FAMILIES = {"gp": list(gp_examples.MODELS), "network": list(network_examples.MODELS)}
+FAMILIES["linear"] = [name for name in MODELS if not any(name in names for names in FAMILIES.values())]
+
+
+def grouped(value, model):
+    """A family's tests share one worker, and so their fits."""
+    family = next(family for family, names in FAMILIES.items() if model in names)
+    return pytest.param(value, marks=pytest.mark.xdist_group(f"contract-{family}"))
+
+
+each_pair = pytest.mark.parametrize("pair", [grouped(pair, pair[0]) for pair in METHODS], ids="-".join)
 
 
 def fit(pair, x=None, y=None):
@@ -41,7 +51,9 @@ def can_draw(pair):
     return MODELS[pair[0]].kind != "local_gp"
 
 
-each_drawing_pair = pytest.mark.parametrize("pair", [*filter(can_draw, METHODS)], ids="-".join)
+each_drawing_pair = pytest.mark.parametrize(
+    "pair", [grouped(pair, pair[0]) for pair in METHODS if can_draw(pair)], ids="-".join
+)
 
 
 def numbers(posterior, x):
@@ -141,8 +153,10 @@ def test_a_change_of_units_changes_only_the_units(pair):
     assert ((moved - expected)[:, columns].abs() < 4 * spread * (2 / 200) ** 0.5).all()
 
 
-def test_every_pair_predicts_the_same_after_loading_in_a_new_process(tmp_path):
-    for pair in METHODS:
+@pytest.mark.parametrize("family", [grouped(family, names[0]) for family, names in FAMILIES.items()])
+def test_every_pair_predicts_the_same_after_loading_in_a_new_process(family, tmp_path):
+    pairs = [pair for pair in METHODS if pair[0] in FAMILIES[family]]
+    for pair in pairs:
         fitted(pair).save(tmp_path / "-".join(pair))
     script = """
 import pathlib, sys, torch, dubio
@@ -157,7 +171,7 @@ torch.save(found, sys.argv[1] + "/found")
     finished = python("-c", f"import torch; torch.set_num_threads({torch.get_num_threads()})\n{script}", tmp_path)
     assert finished.returncode == 0, finished.stderr
     found = torch.load(tmp_path / "found")
-    for pair in METHODS:
+    for pair in pairs:
         assert torch.equal(found["-".join(pair)][0], numbers(fitted(pair), QUERY)), pair
         if can_draw(pair):
             assert torch.equal(found["-".join(pair)][1], fitted(pair).draw(3)(QUERY)), pair
