@@ -175,13 +175,13 @@ class Exponential(_Radial, kind="exponential"):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Matern(_Radial, kind="matern"):
-    """The Matern kernel, with r as in `RBF`. Its paths have `nu - 1/2` derivatives."""
+    """The Matern kernel, with r as in `RBF`. Its paths have `nu - 1/2` derivatives; `math.inf` gives `RBF`."""
 
-    nu: Literal[0.5, 1.5, 2.5] = 2.5  # type: ignore[valid-type]
+    nu: Literal[0.5, 1.5, 2.5, math.inf] = 2.5  # type: ignore[valid-type]
 
     @property
     def _op(self) -> int:  # type: ignore[override]
-        return form.MATERN[self.nu]
+        return form.MATERN.get(self.nu, form.RBF)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

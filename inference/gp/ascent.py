@@ -32,7 +32,7 @@ class Problem:
         self, model: SparseGP, search: Search, start: np.ndarray, points: Tensor, lengths: Tensor, rows: Rows
     ) -> None:
         self.search, self.rows, self.split = search, rows, len(start)
-        self.likelihood: Likelihood = Regression(model.approximation == "fitc")
+        self.likelihood: Likelihood = Regression(model.approximation)
         if model._classifies:
             self.likelihood = Classification(int(rows.y.max()) + 1)
         self._origin, self._lengths = points.to(search.device), lengths.to(search.device)

@@ -1,7 +1,7 @@
 """The sparse evidence bound as a sum over rows, given a Gaussian law of the whitened inducing values.
 
-At the best law it equals the collapsed bound, or FITC's evidence, and has the same gradient. So one formula serves the
-climb on all rows and the steps on minibatches.
+At the best law it equals the collapsed bound, or FITC's or DTC's evidence, and has the same gradient. So one formula
+serves the climb on all rows and the steps on minibatches.
 """
 
 import math
@@ -15,6 +15,7 @@ from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.evidence import Rows, add_gradient
 from dubio.inference.gp.search import Search
 from dubio.inference.gp.weighted import LEAST, gram_of, inducing_factor
+from dubio.models.gp.scalable import Approximation
 
 
 class Natural(NamedTuple):
@@ -60,11 +61,13 @@ class Likelihood(ABC):
 
 
 class Regression(Likelihood):
-    def __init__(self, fitc: bool) -> None:
-        self._fitc = fitc
+    """The missed variance is noise to FITC and a penalty to the variational bound. DTC and SoR ignore it."""
+
+    def __init__(self, approximation: Approximation) -> None:
+        self._fitc, self._variational = approximation == "fitc", approximation == "variational"
 
     def expected(self, y: Tensor, mean: Tensor, explained: Tensor, missed: Tensor, noise: Tensor) -> Tensor:
-        noise, spread = (noise + missed, explained) if self._fitc else (noise, explained + missed)
+        noise, spread = noise + missed * self._fitc, explained + missed * self._variational
         return -0.5 * (((y - mean).square() + spread) / noise + (2 * math.pi * noise).log()).sum()
 
     def sites(self, y: Tensor, mean: Tensor, explained: Tensor, missed: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

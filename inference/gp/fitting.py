@@ -110,7 +110,8 @@ def finished(unseen: WeightedBelief, rows: Rows, search: Search, *, check: bool 
     belief = unseen.seeing(rows)
     if search.given is None:
         # FITC's noise is not a common factor of its rows' variances.
-        return belief if isinstance(belief, SparseBelief) and belief.fitc else _with_best_noise(belief, search)
+        fitc = isinstance(belief, SparseBelief) and belief.approximation == "fitc"
+        return belief if fitc else _with_best_noise(belief, search)
     if not check:
         return belief
     x, y, known = sample_of(rows, _TUNING_ROWS, 0)

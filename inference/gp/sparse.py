@@ -51,7 +51,7 @@ def _as_regressions(rows: Rows) -> list[Rows]:
 def unseen(model: SparseGP, search: Search, point: np.ndarray, points: Tensor) -> SparseBelief:
     """The belief at the hyperparameters `point` and the inducing `points`, before any rows."""
     sums = Sums.empty(len(points))
-    return SparseBelief(*search.frozen(point), sums, points, model.approximation == "fitc", device=search.device)
+    return SparseBelief(*search.frozen(point), sums, points, model.approximation, device=search.device)
 
 
 def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, method: SVI | None = None) -> Belief:

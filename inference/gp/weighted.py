@@ -22,6 +22,7 @@ from dubio.inference.gp.evidence import Rows
 from dubio.inference.gp.latent import GaussianBelief, Paths, Projection
 from dubio.inference.gp.moments import block_rows
 from dubio.inference.gp.spectra import Features, combine, prior_paths
+from dubio.models.gp.scalable import Approximation
 
 _JITTERS = (1e-10, 1e-8, 1e-6)  # of the prior variance at each inducing point
 _CANDIDATES = 2048  # new rows that may become inducing points
@@ -89,8 +90,20 @@ class WeightedBelief(GaussianBelief):
     def _basis(self, x: Tensor) -> Tensor:
         """`[M, N]` at `x` `[N, D]`, on the device."""
 
+    @property
+    def _degenerate(self) -> bool:
+        """Whether the function is the weighted basis alone, with none of the prior variance that this misses."""
+        return True
+
     def _noise_and_missed(self, x: Tensor, basis: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | float]:
         return noise, 0.0
+
+    def _marginals(self, x: Tensor, at: Projection | None = None) -> tuple[Tensor, Tensor]:
+        at = at or self._project(x)
+        return (at.mean, at.added.square().sum(-1)) if self._degenerate else super()._marginals(x, at)
+
+    def _between(self, a: Tensor, b: Tensor, at_a: Projection, at_b: Projection) -> Tensor:
+        return at_a.added @ at_b.added.mT if self._degenerate else super()._between(a, b, at_a, at_b)
 
     @cached_property
     def _solved(self) -> tuple[Tensor, Tensor, float]:
@@ -127,21 +140,28 @@ class WeightedBelief(GaussianBelief):
 
 @dataclass(frozen=True, eq=False)
 class SparseBelief(WeightedBelief, kind="sparse_process_belief"):
-    """The weights are the whitened values at `points`. With `fitc`, the variance that they miss counts as noise.
-
-    There is `room` for that many more points, where later rows need them.
-    """
+    """The weights are the whitened values at `points`. There is `room` for that many more, if rows need them."""
 
     points: Tensor
-    fitc: bool = False
+    approximation: Approximation = "variational"
     room: int = 0
+
+    @classmethod
+    def _restore(cls, state: dict[str, Any]) -> Any:
+        if state.pop("fitc", False):  # files may hold this flag in place of the approximation
+            state["approximation"] = "fitc"
+        return super()._restore(state)
+
+    @property
+    def _degenerate(self) -> bool:
+        return self.approximation == "sor"
 
     def condition(self, x: Tensor, y: Tensor, noise: Tensor | None = None) -> Self:
         step = 1 + len(x) // _CANDIDATES
         added, uncovered = self._needed(
             x[::step].to(self.device), self.noise if noise is None else noise[::step].to(self.device)
         )
-        if not self.fitc and uncovered > 2 and len(x) * uncovered > 0.1 * self.sums.rows:
+        if self.approximation != "fitc" and uncovered > 2 and len(x) * uncovered > 0.1 * self.sums.rows:
             warn("do not trust this SparseGP: the new rows lie beyond its inducing points; fit again on all rows")
         # Earlier rows are known only through the earlier points, so they say nothing of the added weights.
         pad, more = torch.nn.functional.pad, len(added)
@@ -176,11 +196,14 @@ class SparseBelief(WeightedBelief, kind="sparse_process_belief"):
 
     def _noise_and_missed(self, x: Tensor, basis: Tensor, noise: Tensor) -> tuple[Tensor, Tensor | float]:
         missed = (self.moments.variance(x) - basis.square().sum(0)).clamp_min(0)
-        return (noise + missed, 0.0) if self.fitc else (noise, missed)
+        return noise + missed * (self.approximation == "fitc"), missed * (self.approximation == "variational")
 
     def _paths(self, count: int, generator: torch.Generator) -> Paths | None:
         """A prior draw, corrected to pass through a draw of the values at the inducing points."""
         moments, factor = self._on_cpu, self._factor.cpu()
+        if self._degenerate:
+            own = whitened(factor, self._weights(count, generator).T, transposed=True).T
+            return lambda x: moments.mean(x) + combine(moments.covariance(x, self.points), own)
         if (paths := prior_paths(moments, self.points.shape[1], count, generator)) is None:
             return None
         added = (factor.square().sum(1) - moments.variance(self.points)).clamp_min(0)
@@ -207,13 +230,6 @@ class FeatureBelief(WeightedBelief, kind="random_feature_belief"):
 
     def _basis(self, x: Tensor) -> Tensor:
         return self._features(x).T
-
-    def _marginals(self, x: Tensor, at: Projection | None = None) -> tuple[Tensor, Tensor]:
-        at = at or self._project(x)
-        return at.mean, at.added.square().sum(-1)
-
-    def _between(self, a: Tensor, b: Tensor, at_a: Projection, at_b: Projection) -> Tensor:
-        return at_a.added @ at_b.added.mT
 
     def _paths(self, count: int, generator: torch.Generator) -> Paths:
         weights = self._weights(count, generator)

@@ -17,6 +17,9 @@ from dubio.models.gp.process import Process
 MAX_BASIS = 8192  # inducing points, features or neighbours
 
 
+Approximation = Literal["variational", "fitc", "dtc", "sor"]
+
+
 def _require_small(count: int, name: str) -> None:
     if count > MAX_BASIS:
         raise InputError(f"{name} cannot be {count:,}: the limit is {MAX_BASIS:,}")
@@ -27,13 +30,14 @@ class SparseGP(Process, kind="sparse_gp"):
     """A Gaussian process summarised by its values at `inducing` points: a count, or the points `[M, D]` themselves.
 
     A count of points is placed at random rows, at the centres of clusters, or is learned from there; given points stay
-    where they are. `approximation` is the collapsed variational bound, or FITC. Classifiers are fitted by `SVI`.
+    where they are. `approximation` is the collapsed variational bound, FITC, the deterministic training conditional
+    (DTC) or the subset of regressors (SoR), which has no doubt far from its points. Classifiers are fitted by `SVI`.
     The other settings are those of `GaussianProcess`.
     """
 
     inducing: Any = 512
     placement: Literal["learned", "clustered", "random"] = "learned"
-    approximation: Literal["variational", "fitc"] = "variational"
+    approximation: Approximation = "variational"
     task: Literal["regression", "classification"] = "regression"
 
     def __post_init__(self) -> None:
@@ -44,7 +48,8 @@ class SparseGP(Process, kind="sparse_gp"):
         else:
             object.__setattr__(self, "inducing", checked(given, Count, "SparseGP: inducing"))
         _require_small(self._count(), "SparseGP: inducing")
-        if self._classifies and (self.noise_variance is not None or self.noise_prior or self.approximation == "fitc"):
+        noisy = self.noise_variance is not None or self.noise_prior
+        if self._classifies and (noisy or self.approximation != "variational"):
             raise InputError("SparseGP: a classifier has no noise variance, and its approximation is variational")
 
     @property

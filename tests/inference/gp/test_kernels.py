@@ -46,6 +46,10 @@ def test_the_textbook_identities():
         check_close(
             k.Matern(nu=nu, **given)([0], t)[0], 3 * 2 ** (1 - nu) / special.gamma(nu) * z**nu * special.kv(nu, z)
         )
+    # The general formula nears its limit as 1 / nu.
+    z, limit = np.sqrt(120) * t / 2, k.Matern(nu=np.inf, **given)
+    check_close(limit([0], t)[0], 3 * 2.0**-59 / special.gamma(60) * z**60 * special.kv(60, z), atol=1 / 60)
+    check_close(limit(X), k.RBF(**given)(X))
     periodic, circle = k.Periodic(period=1.7, **given), np.c_[np.cos(2 * np.pi * t / 1.7), np.sin(2 * np.pi * t / 1.7)]
     check_close(periodic(X, X + np.array([0, 1.7])).diagonal(), 3)
     check_close(periodic(t), k.RBF(**given)(circle))

@@ -22,7 +22,7 @@ X, Y = surface(60)
 KERNEL, FORMULA = GIVEN["matern_5/2"]
 KNOWN = {"kernel": KERNEL, "mean": 0, "noise_variance": 0.05}
 EXACT = dubio.fit(GaussianProcess(**KNOWN), X, Y)
-each_approximation = pytest.mark.parametrize("approximation", ["variational", "fitc"])
+each_approximation = pytest.mark.parametrize("approximation", ["variational", "fitc", "dtc", "sor"])
 
 
 @pytest.mark.parametrize(
@@ -30,11 +30,12 @@ each_approximation = pytest.mark.parametrize("approximation", ["variational", "f
     [
         SparseGP(inducing=X, **KNOWN),
         SparseGP(inducing=X, approximation="fitc", **KNOWN),
+        SparseGP(inducing=X, approximation="dtc", **KNOWN),
         SparseGP(inducing=60, **KNOWN),
         GaussianProcess(subset=60, placement="clustered", **KNOWN),
         LocalGP(neighbours=None, **KNOWN),
     ],
-    ids=["variational", "fitc", "counted", "subset", "local"],
+    ids=["variational", "fitc", "dtc", "counted", "subset", "local"],
 )
 def test_keeping_every_row_is_exact(model):
     posterior = dubio.fit(model, X, Y)
@@ -57,10 +58,11 @@ def test_the_sparse_posterior_and_evidence_are_the_dense_formulas(approximation)
     missed = np.diag(FORMULA(X, X) - nystrom(X, X))
     noise = 0.05 + missed * (approximation == "fitc")
     evidence = stats.multivariate_normal(cov=nystrom(X, X) + noise * np.eye(60)).logpdf(Y)
-    check_close(posterior.log_evidence, evidence - missed.sum() / 0.1 * (approximation != "fitc"), 1e-7)
-    assert approximation == "fitc" or posterior.log_evidence < EXACT.log_evidence
+    check_close(posterior.log_evidence, evidence - missed.sum() / 0.1 * (approximation == "variational"), 1e-7)
+    assert approximation != "variational" or posterior.log_evidence < EXACT.log_evidence
     mean, covariance = dense_posterior(nystrom, X, Y, noise, POINTS)
-    covariance += FORMULA(POINTS, POINTS) - nystrom(POINTS, POINTS)
+    covariance += (FORMULA(POINTS, POINTS) - nystrom(POINTS, POINTS)) * (approximation != "sor")
+    check_close(posterior.predict(POINTS).epistemic_variance, covariance.diagonal(), atol=1e-7)
     check_close(posterior.predict(POINTS).mean, mean, 1e-6)
     check_close(inference.joint(posterior, POINTS).covariance, covariance, atol=1e-7)
     check_draws(posterior.draw(3200)(POINTS), mean, covariance)
@@ -102,7 +104,11 @@ def test_learned_points_beat_fixed_ones_by_either_method():
 
 @pytest.mark.parametrize(
     "model",
-    [SparseGP(inducing=64), SparseGP(inducing=64, approximation="fitc"), RandomFeatureGP(features=256), LocalGP()],
+    [
+        *(SparseGP(inducing=64, approximation=name) for name in ("variational", "fitc", "dtc")),
+        RandomFeatureGP(features=256),
+        LocalGP(),
+    ],
     ids=lambda m: m.kind,
 )
 def test_past_the_exact_limit_it_finds_the_function_and_its_intervals_hold(model):
