@@ -2,6 +2,8 @@ import math
 from itertools import pairwise
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from scipy import integrate, optimize, special, stats
@@ -9,7 +11,8 @@ from sklearn import linear_model
 
 import dubio
 from dubio import inference
-from dubio.models import LinearRegression, LogisticRegression
+from dubio.inference.gp.classifying import _nodes
+from dubio.models import LinearRegression, LogisticRegression, PyroProgram
 from tests.checks import check_close, check_moments, double
 
 RNG = np.random.default_rng(0)
@@ -131,6 +134,19 @@ def test_the_logistic_predictive_is_the_one_dimensional_integral(position):
     check_close(predictive.probs[0], [1 - probability, probability], atol=1e-7)
     expected_entropy = average(lambda f: special.entr(special.expit([f, -f])).sum())
     check_close(predictive.mutual_information, stats.bernoulli(probability).entropy() - expected_entropy, atol=1e-7)
+
+
+def test_a_probit_predictive_has_its_closed_form_by_quadrature_and_by_draws():
+    def probit(x, y=None):
+        chances = torch.special.ndtr(x[:, 0] * pyro.sample("slope", dist.Normal(0.0, 1.0)))
+        pyro.sample("y", dist.Bernoulli(chances).to_event(1), obs=y)
+
+    points, weights = _nodes(1, 4096)
+    check_close(weights @ torch.special.ndtr(0.7 + 3 * points.flatten()), stats.norm.cdf(0.7 / (1 + 3**2) ** 0.5))
+    posterior = dubio.fit(PyroProgram(probit), [0.5, 1, -0.3], [1, 1, 1], inference.Laplace(draws=1000))
+    slopes, predictive = posterior._parts[0].belief.draws["slope"], posterior.predict([2.0])
+    expected = stats.norm.cdf(2 * slopes.mean() / (1 + 4 * slopes.var()).sqrt())
+    assert abs(predictive.probs[0, 1] - expected) < 4 * (predictive.epistemic_variance / 1000).sqrt()
 
 
 @pytest.mark.parametrize(("y", "message"), [([1, 1, 1], "at least two"), ([0.2, 0.5, 1], "look like measurements")])

@@ -18,9 +18,14 @@ from scipy import stats
 
 import dubio
 from dubio import inference
+from dubio.core.isolation import isolated
 from dubio.experiments.examples import eight_schools
 from dubio.inference import MALA, MAP, NUTS, SGLD, SVI, Gibbs, Laplace, MetropolisHastings, MomentMatching
 from dubio.inference.approximations.gaussian import RunningMoments
+from dubio.inference.approximations.svi_loop import ascend
+from dubio.inference.minibatches import set_up
+from dubio.inference.programs.program import Program
+from dubio.inference.programs.sites import survey
 from tests.checks import check_close, check_moments, double
 
 RNG = np.random.default_rng(0)
@@ -110,6 +115,30 @@ def test_the_elbo_of_a_full_rank_guide_reaches_the_evidence():
     evidence = stats.multivariate_normal(cov=4 * X @ X.T + np.eye(300)).logpdf(Y)
     # A step's estimate has the variance of half a chi-square with 3 degrees; the last stage has over half the steps.
     assert abs(statistics["elbo"][-1] - evidence) < 4 * (1.5 / (statistics["steps"] / 2)) ** 0.5
+
+
+def test_the_elbo_of_a_mean_field_guide_falls_short_by_its_divergence():
+    # The evidence is 1, and the best independent Gaussians are -log(1 - rho^2) / 2 from the pair.
+    program = single(lambda: dist.MultivariateNormal(torch.zeros(2), double([[1, 0.6], [0.6, 1]])))
+    statistics = dubio.sample(program, method=SVI(guide="mean_field", tolerance=0.005)).statistics
+    # A step's estimate has a variance of 1 + rho^2, and the last stage has over a quarter of the steps.
+    assert abs(statistics["elbo"][-1] - math.log(0.64) / 2) < 4 * (1.36 / (statistics["steps"] / 4)) ** 0.5 < 0.1
+
+
+def test_the_reparameterised_gradient_of_a_square_is_twice_the_mean_and_twice_the_sd():
+    def square():
+        pyro.factor("f", -(pyro.sample("x", dist.ImproperUniform(constraints.real, (), ())) ** 2))
+
+    rng, rate, steps, (mean, sd) = np.random.default_rng(0), 1e-10, 100_000, (1.5, 2.0)
+    with isolated():
+        program = Program(square, (), None)
+        setup = set_up(program, survey(program), None, rng, True)
+    guide = np.array([mean]), np.array([sd]), np.zeros((0, 1))
+    ascend(setup.full.handle(), setup.anchor, 0, guide, rate, steps, rng, setup.full.stop, np.zeros(1, np.int64))
+    # Steps are the gradient times the variance, and the entropy adds 1 / sd. A squared normal has a variance of 2.
+    by_mean, by_sd = (np.r_[guide[:2]] - [mean, sd]) / (rate * steps * sd**2)
+    check_close(-by_mean, 2 * mean, 1e-3)
+    check_close(1 / sd - by_sd, 2 * sd, 4 * (2 / steps) ** 0.5)
 
 
 def test_svi_reaches_the_best_gaussian_where_that_is_not_the_laplace_one():
@@ -289,6 +318,28 @@ def test_an_asymmetric_proposal_is_corrected_for():
     check_moments(dubio.sample(single(partial(dist.Gamma, 3.0, 1.0)), method=method)["x"], 3, 3**0.5)
 
 
+def flows(states, count):
+    """`[chains, steps, i, j]`: 1 for a move from i to j, and -1 for one from j to i."""
+    seen = np.eye(count)[np.asarray(states, int)]
+    moves = seen[:, :-1, :, None] * seen[:, 1:, None]
+    return moves - moves.swapaxes(2, 3)
+
+
+def test_metropolis_hastings_balances_a_biased_cycle_however_the_target_is_scaled():
+    def program(scale):
+        pyro.sample("x", dist.Categorical(double([0.5, 0.3, 0.2])))
+        pyro.factor("scale", double(scale).log())
+
+    def onwards(state):
+        return {"x": dist.Categorical(double([0, 0.8, 0.2]).roll(int(state["x"])))}
+
+    method = MetropolisHastings(proposal=onwards, chains=1, warmup=10, draws=1500)
+    states, scaled = (dubio.sample(program, (scale,), method=method)["x"] for scale in (1, 1e6))
+    assert torch.equal(states, scaled)
+    check_moments(flows(states, 3)[..., [0, 1, 2], [1, 2, 0]], 0)
+    check_moments(np.eye(3)[states.long()], [0.5, 0.3, 0.2])
+
+
 def test_mala_is_exact_at_a_step_where_plain_langevin_is_not():
     check_moments(dubio.sample(standard_normal, method=MALA(step=0.5, thin=1, draws=5000))["x"], 0, 1)
     with pytest.warns(dubio.ConvergenceWarning, match="times too large"):
@@ -312,6 +363,27 @@ def test_a_systematic_gibbs_scan_has_autocorrelation_rho_squared():
     a = dubio.sample(bivariate, method=Gibbs(conditionals=CONDITIONALS, warmup=20))["a"]
     check_moments(a, 0, 1)
     check_moments(a[:, 1:] * (a[:, :-1]) - 0.64 * a[:, :-1] ** 2, 0)
+
+
+def test_a_gibbs_step_has_a_metropolis_hastings_ratio_of_one():
+    def proposal(state):
+        return {"a": CONDITIONALS["a"](state), "b": dist.Delta(state["b"])}
+
+    trace = dubio.sample(bivariate, method=MetropolisHastings(proposal=proposal, chains=1, warmup=0, draws=400))
+    assert (trace.statistics["acceptance_rate"] == 1).all()
+
+
+def test_a_random_scan_has_detailed_balance_and_a_systematic_one_has_not():
+    def coins():
+        pyro.sample("b", dist.Bernoulli(0.2 + 0.6 * pyro.sample("a", dist.Bernoulli(0.5))))
+
+    def net_flow(scan):
+        trace = dubio.sample(coins, method=Gibbs(scan=scan, draws=5000))
+        return flows(2 * trace["a"] + trace["b"], 4)[..., 0, 1]
+
+    check_moments(net_flow("random"), 0)
+    # From (0, 0), a stays and b changes: 0.4 * 0.8 * 0.2. From (0, 1), a stays and b changes: 0.1 * 0.2 * 0.8.
+    check_moments(net_flow("systematic"), 0.064 - 0.016)
 
 
 def test_gibbs_mixes_conditionals_with_metropolis_steps_at_random():

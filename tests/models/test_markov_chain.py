@@ -28,6 +28,8 @@ def test_periods_and_separate_classes():
         True,
         False,
     ]
+    for matrix in ([[0, 1], [1, 0]], np.full((2, 2), 0.5)):
+        check_close(MarkovChain(matrix).stationary(), 0.5)
     check_close(MarkovChain([[0.5, 0.5, 0], [0, 0, 1], [0, 1, 0]]).stationary(), [0, 0.5, 0.5])
     with pytest.raises(dubio.InputError, match="many stationary"):
         MarkovChain(np.eye(2)).stationary()

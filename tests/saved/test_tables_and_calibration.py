@@ -22,3 +22,9 @@ def results(posterior):
 @pytest.mark.parametrize(("name", "expected"), json.loads((FOLDER / "table_results.json").read_text()).items())
 def test_it_opens_and_gives_what_it_gave(name, expected):
     check_close(results(dubio.load(FOLDER / f"{name}.dubio")), expected, 1e-7)
+
+
+def test_bands_of_time_are_still_the_classes():
+    predictive = dubio.load(FOLDER / "logistic_bands.dubio").predict([1])
+    assert predictive.classes == tuple(pd.interval_range(pd.Timestamp("2024-01-01"), periods=2, freq="MS"))
+    check_close(predictive.probs, [[0.6175454801029854, 0.38245451989701446]])
