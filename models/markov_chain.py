@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, as_tensor
+from dubio.core.arrays import as_rows, as_tensor, by_label, is_table
 from dubio.core.errors import InputError, listing
 from dubio.core.settings import Natural, checked
 
@@ -18,10 +18,11 @@ def require_distributions(rows: Tensor, name: str) -> None:
 
 
 class MarkovChain:
-    """`transitions[i, j]` is the probability of moving from state i to state j."""
+    """`transitions[i, j]` is the probability of moving from state i to state j. A table's rows set the order."""
 
     def __init__(self, transitions: Any) -> None:
-        matrix = as_rows(transitions, "transitions")
+        self._labels = transitions.index if is_table(transitions) else None
+        matrix = as_rows(by_label(transitions, self._labels), "transitions")
         if matrix.shape[0] != matrix.shape[1] or not len(matrix):
             raise InputError(f"transitions must be a square matrix, but its shape is {tuple(matrix.shape)}")
         require_distributions(matrix, "transitions")
@@ -66,7 +67,7 @@ class MarkovChain:
         return torch.allclose(flows, flows.T, rtol=1e-6, atol=0)
 
     def _law(self, values: Any, name: str) -> Tensor:
-        law = as_tensor(values, name)
+        law = as_tensor(by_label(values, self._labels), name)
         if law.shape != self._matrix.shape[:1]:
             raise InputError(f"{name} has shape {tuple(law.shape)}, but there are {len(self._matrix)} states")
         require_distributions(law[None], f"the entries of {name}")

@@ -70,7 +70,8 @@ def learn_actively(
     if test is not None:
         if not isinstance(test, tuple | list) or len(test) != 2:
             raise InputError("test must be a pair (x, y)")
-        test = _checked_test(*test, column_names(candidates), rows.shape[1], model._classifies)
+        truth = by_name(test[1], column_names(labels), "the test set's y")
+        test = _checked_test(test[0], truth, column_names(candidates), rows.shape[1], model._classifies)
     warn_if_shuffled(candidates, labels)
     oracle = labels if callable(labels) else np.asarray(labels).__getitem__
     unlabelled = torch.randperm(len(rows), generator=torch_stream(seed, "start"))

@@ -17,7 +17,7 @@ from dubio.agents.bandits.beliefs import (
 )
 from dubio.agents.optimization.acquisitions import BanditPolicy, Thompson
 from dubio.core import storage
-from dubio.core.arrays import as_rows, as_tensor, by_name, column_names, is_series, is_table, require_finite
+from dubio.core.arrays import as_rows, as_tensor, by_label, by_name, column_names, is_series, require_finite
 from dubio.core.errors import InputError, counted, nearest
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import numpy_stream
@@ -73,8 +73,7 @@ class Bandit(Record, kind="bandit_agent"):
             raise not_one_of(BanditPolicy, policy, "the policy")
         self._policy, self._rng = policy or Thompson(), numpy_stream(seed, "bandit")
         self._binary = checked(rewards, Rewards, "rewards") == "bernoulli"
-        if is_table(covariance) and set(covariance.index) == set(covariance.columns) == set(self._arms):
-            covariance = covariance.loc[self._arms, self._arms]
+        covariance = by_label(covariance, self._arms)
         self._beliefs = self._prior(checked(noise_sd, Positive | None, "noise_sd"), covariance, model, method, seed)
         self._options: dict[str, Any] = {"rewards": rewards, "noise_sd": noise_sd, "model": model, "seed": seed}
         self._options["method"] = None if model is None else method_for(model, method)

@@ -158,6 +158,8 @@ class Category(Factor, kind="category"):
     values: tuple[Any, ...]
 
     def __post_init__(self) -> None:
+        if isinstance(self.values, set | frozenset):  # whose order, and so the suggestions, would vary by process
+            object.__setattr__(self, "values", sorted(self.values, key=repr))
         super().__post_init__()
         values = tuple(value.item() if isinstance(value, np.generic) else value for value in self.values)
         if not all(isinstance(value, str | int | float) and value == value for value in values):

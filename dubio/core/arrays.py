@@ -132,3 +132,13 @@ def by_name(values: Any, names: tuple[str, ...] | None, name: str) -> Any:
     if absent := [repr(column) for column in names if column not in positions]:
         raise InputError(f"{name} lacks the columns {listing(absent)} that the model was fitted on")
     return values.iloc[:, [positions[column] for column in names]]
+
+
+def by_label(values: Any, labels: Sequence[Any] | None) -> Any:
+    """A Series, or a square table, in the order of `labels`. Unless it has just those labels, position decides."""
+    order = [] if labels is None else list(labels)
+    if (is_series(values) or is_table(values)) and all(
+        len(axis) == len(set(order)) and set(axis) == set(order) for axis in values.axes
+    ):
+        return values.loc[order] if is_series(values) else values.loc[order, order]
+    return values

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_tensor, by_name, column_names, is_series, require_finite
+from dubio.core.arrays import as_tensor, by_label, by_name, is_series, require_finite
 from dubio.core.covariances import checked_covariance, spectral_root
 from dubio.core.errors import InputError, counted
 from dubio.core.randomness import numpy_stream
@@ -29,9 +29,9 @@ class Gaussian:
     __array_ufunc__ = None  # so that `array @ gaussian` comes here
 
     def __init__(self, mean: Any, covariance: Any, names: Sequence[str] | None = None) -> None:
+        mean = by_label(mean, names)
         labels = tuple(mean.index) if is_series(mean) and all(isinstance(label, str) for label in mean.index) else None
-        if labels and column_names(covariance) and set(labels) == set(covariance.index) == set(covariance.columns):
-            covariance = covariance.loc[list(labels), list(labels)]
+        covariance = by_label(covariance, labels or names)
         centre, spread = np.atleast_1d(_finite(mean, "mean")), _finite(covariance, "covariance")
         size = len(centre)
         if centre.ndim != 1 or not size or spread.shape not in ((), (size,), (size, size)):
@@ -179,8 +179,7 @@ class Gaussian:
         return positions(which, len(self._mean), self._names)
 
     def _vector(self, values: Any, name: str) -> np.ndarray:
-        labelled = is_series(values) and self._names and set(values.index) == set(self._names)
-        return _finite(values[list(self._names or ())] if labelled else by_name(values, self._names, name), name)
+        return _finite(by_label(values, self._names) if is_series(values) else by_name(values, self._names, name), name)
 
     def _elementwise(self, values: Any, name: str) -> np.ndarray:
         vector = self._vector(values, name)

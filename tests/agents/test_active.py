@@ -181,3 +181,9 @@ def test_the_loop_waits_for_a_second_class_and_keeps_names():
     assert run.curve.labels[0] > 1
     assert run.curve.accuracy.iloc[-1] >= 0.95
     assert run.posterior.predict(table.assign(other=1)).classes == ("large", "small")
+
+
+def test_the_test_sets_targets_are_matched_by_name():
+    x = np.linspace(0, 1, 20)
+    y = pd.DataFrame({"up": x, "down": -x})
+    assert agents.learn_actively(models.LinearRegression(), x, y, 10, test=(x, y[["down", "up"]])).curve.rmse[0] < 0.01

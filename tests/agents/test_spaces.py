@@ -126,3 +126,7 @@ PAIR = {"a": Real(0, 1, step=0.3), "b": Real(0, 1, step=0.3), "c": Category(["u"
 def test_a_bad_space_is_refused_with_its_cause(build, message):
     with pytest.raises(dubio.InputError, match=message):
         build()
+
+
+def test_a_set_of_categories_has_the_same_order_in_every_process():
+    assert Category(set("abcdefgh")).values == tuple("abcdefgh")

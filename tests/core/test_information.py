@@ -135,6 +135,8 @@ def test_names_are_matched_not_positions():
     check_close(fitted.kl(Gaussian(backwards.mean(), frame.cov())), 0)
     check_close(fitted.log_prob(backwards), fitted.log_prob(frame.to_numpy()))
     check_close((fitted - backwards.mean()).mean, 0)
+    check_close(Gaussian([0] * 3, backwards.cov(), frame.columns).covariance, frame.cov())
+    check_close(Gaussian(frame.mean(), backwards.var()).variance, frame.var())
     assert fitted.conditional({"b": 1}).names == ("a", "c")
     check_close(TABLE.kl(TABLE["c", "a", "b"]), 0)
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import dubio
@@ -41,6 +42,11 @@ def test_a_biased_cycle_is_stationary_without_detailed_balance_but_its_metropoli
     assert not MarkovChain(proposal).has_detailed_balance()
     moves = np.minimum(proposal, proposal.T * target / target[:, None])
     assert MarkovChain(moves + np.diag(1 - moves.sum(1))).has_detailed_balance(target)
+
+
+def test_a_tables_columns_and_a_start_follow_its_rows_by_name():
+    chain = MarkovChain(pd.DataFrame([[0.1, 0.9], [0.5, 0.5]], index=["dry", "wet"], columns=["wet", "dry"]))
+    check_close(chain.distribution(pd.Series({"wet": 0, "dry": 1})), [0.9, 0.1])
 
 
 def test_a_bad_row_is_named():
