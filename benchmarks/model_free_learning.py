@@ -8,11 +8,12 @@ import numpy as np
 from benchmarks.harness import Ledger, arguments, show
 from dubio import agents
 
+GRADIENT = ("ActorCritic", "A2C", "REINFORCE")
 CASES = [
     ("DQN", "CartPole-v1", 50_000, 475),
     ("DQN", "Acrobot-v1", 100_000, -100),
     *((name, "Pendulum-v1", 20_000, -180) for name in ("DDPG", "TD3", "SAC")),
-    *((name, "CartPole-v1", 500_000, 475) for name in ("REINFORCE", "A2C", "ActorCritic")),
+    *((name, "CartPole-v1", steps, 475) for steps in (100_000, 500_000) for name in GRADIENT),
 ]
 
 

@@ -9,7 +9,6 @@ from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.model_free.base import NetworkLearner
 from dubio.agents.model_free.distributions import distribution_for
 from dubio.agents.model_free.policy_gradient import StochasticAgent
-from dubio.agents.model_free.targets import td_target
 from dubio.core.settings import Positive
 
 
@@ -47,9 +46,7 @@ class OnlineLearner(NetworkLearner):
     def update(self, transition: Transition) -> None:
         self.count(transition)
         (x, draw), rate = self._acted[transition.lane], self.rate
-        discount = 0.0 if transition.terminated else self.agent.discount
-        next_value = float(self.critic.forward_one(self.next_inputs(transition))[0])
-        target = td_target(self.scale.rewards(transition.reward, discount), discount, next_value)
+        target = self.one_step_target(self.critic, transition)
 
         outputs = self.actor.forward_one(x)
         score, by_bonus = self.distribution.derivatives(outputs, draw)

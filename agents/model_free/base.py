@@ -17,6 +17,7 @@ from dubio.agents.model_free.encoders import Encoder, is_recurrent
 from dubio.agents.model_free.networks import NativeNetwork, Network, initial_weights
 from dubio.agents.model_free.policies import Layers, NetworkPolicy, encoder_shape, window
 from dubio.agents.model_free.scales import Normaliser, ValueScale
+from dubio.agents.model_free.targets import td_target
 from dubio.agents.model_free.torch_network import TorchNetwork
 from dubio.core.devices import CPU, checked_device
 from dubio.core.errors import InputError
@@ -111,6 +112,12 @@ class NetworkLearner(Learner, ABC):
 
     def next_inputs(self, transition: Transition) -> np.ndarray:
         return self.normaliser(window(self._windows[transition.lane], transition.next_state, self.memory))
+
+    def one_step_target(self, critic: Network, transition: Transition) -> float:
+        """For a critic whose first output is the value of a state."""
+        discount, (low, high) = 0.0 if transition.terminated else self.agent.discount, self.scale.possible()
+        next_value = min(max(float(critic.forward_one(self.next_inputs(transition))[0]), low), high)
+        return td_target(self.scale.rewards(transition.reward, discount), discount, next_value)
 
     def count(self, transition: Transition) -> None:
         self.step += 1

@@ -136,7 +136,7 @@ class GradientLearner(NetworkLearner):
         last_values = self._baseline(np.array([stretch.next_state for stretch in stretches]))
         values = self._baseline(states)
         next_values = np.roll(values, -1)
-        next_values[ends] = last_values
+        next_values[ends] = last_values.clip(*self.scale.possible()) if self.critic else last_values
         excess = advantages(self.scale.rewards(rewards, discounts), discounts, values, next_values, carried)
         if self.critic:
             self._fit(self.critic, states, values + excess)

@@ -91,12 +91,14 @@ class ValueScale:
 
     def __init__(self, discount: float) -> None:
         self._discount, self._moments = discount, (0, 0.0, 0.0, 0.0, 0.0)
+        self._lowest, self._highest = math.inf, -math.inf  # of the rewards
         self.bonus = 0.0  # the size of anything that the agent adds to the rewards
         self.level, self.unit, self.step_unit = 0.0, 1.0, 1.0  # the last is the spread of one step's error
 
     def observe(self, reward: float, terminated: bool) -> None:
         count, mean, ends, squares, products = self._moments
         count, error = count + 1, reward - mean
+        self._lowest, self._highest = min(self._lowest, reward), max(self._highest, reward)
         mean, ends = mean + error / count, ends + (terminated - ends) / count
         self._set((count, mean, ends, squares + error * (reward - mean), products + error * (terminated - ends)))
 
@@ -116,15 +118,30 @@ class ValueScale:
         """What a network's target adds to `discounts` times its next value, for these rewards in the user's units."""
         return (rewards + (discounts - 1) * self.level) / self.unit
 
+    def possible(self) -> tuple[float, float]:
+        """The range of a network's outputs that the rewards so far allow.
+
+        The state at a time limit is bootstrapped from, but not trained on. Unless its value is cut to this range, a
+        critic with no target network can feed on its own extrapolation without bound.
+        """
+        count, _, ends, *_ = self._moments
+        if self._discount == 1 or count == 0:
+            return -math.inf, math.inf
+        low, high = self._lowest / (1 - self._discount), self._highest / (1 - self._discount)
+        if ends:
+            low, high = min(low, self._lowest), max(high, self._highest)
+        return (low - self.level) / self.unit, (high - self.level) / self.unit
+
     def values(self, outputs: Any) -> Any:
         """A network's outputs in the user's units."""
         return self.level + self.unit * outputs
 
     def snapshot(self) -> dict[str, Any]:
-        return {"moments": self._moments}
+        return {"moments": self._moments, "extremes": (self._lowest, self._highest)}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self._set(snapshot["moments"])
+        self._lowest, self._highest = snapshot["extremes"]
 
 
 class RecentSpread:

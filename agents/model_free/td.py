@@ -11,7 +11,6 @@ from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.control.spaces import Actions, BoxActions, Observations
 from dubio.agents.model_free.base import NetworkAgent, NetworkLearner
 from dubio.agents.model_free.policies import NetworkPolicy
-from dubio.agents.model_free.targets import td_target
 from dubio.core.errors import InputError
 
 
@@ -106,9 +105,7 @@ class ValueLearner(NetworkLearner):
 
     def update(self, transition: Transition) -> None:
         self.count(transition)
-        discount = 0.0 if transition.terminated else self.agent.discount
-        next_value = self.critic.forward_one(self.next_inputs(transition._replace(next_state=transition.next_state[0])))
-        target = td_target(self.scale.rewards(transition.reward, discount), discount, next_value)
+        target = self.one_step_target(self.critic, transition._replace(next_state=transition.next_state[0]))
         self.critic.backward_one(self.critic.forward_one(self._acted[transition.lane]) - target)
         self.critic.step(self.rate)
 
