@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dubio.core.arrays import as_rows, as_targets, column_names, is_series, is_table, require_paired, warn_if_shuffled
 from dubio.core.devices import CPU, checked_device
-from dubio.core.encoding import columns_of, encode
+from dubio.core.encoding import Column, columns_of, encode
 from dubio.core.errors import InputError, counted, listing, warn
 from dubio.core.extent import Extent
 from dubio.core.posterior import Layout, Part, Posterior
@@ -47,12 +47,17 @@ def fit(
     return fit_rows(model, method, rows, targets, layout, seed, where)
 
 
-def laid_out(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, Tensor, Layout]:
-    """The user's data as checked numbers `[N, D]` and `[N, L]`, and the way back to their names and shapes."""
+def encoded(model: Model, x: Any, name: str) -> tuple[Tensor, tuple[Column, ...] | None]:
+    """The inputs as checked numbers `[N, D]`, and how their columns were encoded unless all were numbers."""
     # A flat prior cannot share an effect between an intercept and a full set of indicators.
     flat = getattr(model, "prior_variance", None) == math.inf and getattr(model, "intercept", False)
-    columns, names = columns_of(x, reference=flat), column_names(x)
-    rows = as_rows(x if columns is None else encode(columns, x, names), "x")
+    columns = columns_of(x, reference=flat)
+    return as_rows(x if columns is None else encode(columns, x, column_names(x)), name), columns
+
+
+def laid_out(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, Tensor, Layout]:
+    """The user's data as checked numbers `[N, D]` and `[N, L]`, and the way back to their names and shapes."""
+    (rows, columns), names = encoded(model, x, "x"), column_names(x)
     targets, classes = _labels(y, drop) if model._classifies else (as_targets(y, blanks_allowed=drop), None)
     require_paired(rows, targets)
     warn_if_shuffled(x, y)

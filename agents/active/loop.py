@@ -1,7 +1,7 @@
 """The loop of fitting, selecting and labelling."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,13 +11,13 @@ from torch import Tensor
 from dubio.agents.active.selection import Rule, rule_for, select
 from dubio.core.arrays import as_rows, as_targets, by_name, column_names, is_table, warn_if_shuffled
 from dubio.core.errors import InputError, counted
-from dubio.core.posterior import Posterior
+from dubio.core.posterior import Layout, Posterior
 from dubio.core.predictive import ClassPredictive
 from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive, torch_stream
 from dubio.core.settings import Count, checked
-from dubio.inference.fitting import fit, method_for
+from dubio.inference.fitting import encoded, fit, method_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +60,9 @@ def learn_actively(
     """
     import pandas as pd
 
-    method, rows = method_for(model, method), as_rows(candidates, "candidates")
+    # All candidates are encoded together, since the first labels may miss a category.
+    method, (rows, columns) = method_for(model, method), encoded(model, candidates, "candidates")
+    names = column_names(candidates)
     rule_for(model, rule)
     budget, batch = checked(budget, Count, "budget"), checked(batch, Count, "batch")
     if budget > len(rows):
@@ -71,7 +73,8 @@ def learn_actively(
         if not isinstance(test, tuple | list) or len(test) != 2:
             raise InputError("test must be a pair (x, y)")
         truth = by_name(test[1], column_names(labels), "the test set's y")
-        test = _checked_test(test[0], truth, column_names(candidates), rows.shape[1], model._classifies)
+        inputs = Layout(rows.shape[1], names, None, True, None, columns).rows(test[0]) if columns else test[0]
+        test = _checked_test(inputs, truth, names, rows.shape[1], model._classifies)
     warn_if_shuffled(candidates, labels)
     oracle = labels if callable(labels) else np.asarray(labels).__getitem__
     unlabelled = torch.randperm(len(rows), generator=torch_stream(seed, "start"))
@@ -87,11 +90,12 @@ def learn_actively(
             if model._classifies and wanted and len(set(y.tolist())) < 2:  # nothing can be fitted to one class
                 picks = torch.arange(wanted)
                 continue
-            x = candidates.iloc[bought] if is_table(candidates) else rows[bought]
+            x = pd.DataFrame(rows[bought].numpy()) if is_table(candidates) else rows[bought]
             posterior = fit(model, x, y, method, derive(seed, "fit", len(bought)))
             curve.append({"labels": len(bought)} | (_scores(posterior, *test) if test else {}))
             if not wanted:
-                return ActiveRun(posterior, torch.tensor(bought), pd.DataFrame(curve))
+                layout = replace(posterior._layout, input_names=names, columns=columns)
+                return ActiveRun(replace(posterior, _layout=layout), torch.tensor(bought), pd.DataFrame(curve))
             picks = select(posterior, rows[unlabelled], wanted, rule, seed=derive(seed, "select", len(bought)))
 
 

@@ -187,3 +187,12 @@ def test_the_test_sets_targets_are_matched_by_name():
     x = np.linspace(0, 1, 20)
     y = pd.DataFrame({"up": x, "down": -x})
     assert agents.learn_actively(models.LinearRegression(), x, y, 10, test=(x, y[["down", "up"]])).curve.rmse[0] < 0.01
+
+
+def test_the_loop_takes_a_table_with_text_and_goes_for_the_category_that_it_has_not_seen():
+    table = pd.DataFrame({"dose": np.linspace(0, 1, 60), "lot": ["u", "v"] * 29 + ["rare", "v"]})
+    y = table.dose + table.lot.map({"u": 0, "v": 1, "rare": 3})
+    run = agents.learn_actively(models.LinearRegression(), table, y, 9, initial=8, test=(table[["lot", "dose"]], y))
+    assert run.labelled[-1] == 58
+    assert run.curve.rmse[1] < run.curve.rmse[0] / 10
+    check_close(run.posterior.predict(table[["lot", "dose"]]).mean, y, atol=0.01)
