@@ -1,127 +1,202 @@
 """Model predictive control on a posterior over the dynamics and the reward."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+from gymnasium import Space
 from torch import Tensor
 
-from dubio.agents.control.protocols import Agent, Learner, Policy, Setup, Transition
+from dubio.agents.control.protocols import Learner, Policy, Setup, Transition
 from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
-from dubio.agents.model_based.dynamics import Dynamics
-from dubio.agents.model_based.planners import CrossEntropy, Planner
-from dubio.core.posterior import Draws
-from dubio.core.protocols import Method, Model
+from dubio.agents.model_based.experience import Journal
+from dubio.agents.model_based.known import called
+from dubio.agents.model_based.planners import CrossEntropy, GradientAscent, Planner
+from dubio.agents.model_based.regression import Regression
+from dubio.agents.model_based.simulator import Outlook, Simulator
+from dubio.agents.model_based.values import learned_value
+from dubio.agents.model_based.world import ModelBased, World
+from dubio.core.errors import InputError
 from dubio.core.randomness import derive, torch_stream
-from dubio.core.settings import Count, Discount
-from dubio.inference.fitting import regression_method_for
-from dubio.models import NeuralNetwork
+from dubio.core.settings import Count, Positive
+
+_SWEEPS, _FINAL_SWEEPS = 4, 25  # of value iteration: after each refit, and for a policy
 
 
-def _choice(actions: Actions, scores: Tensor) -> Any:
-    return int(scores.argmax()) if isinstance(actions, DiscreteActions) else scores.numpy()
+def first_choice(actions: Actions, plan: Tensor) -> Any:
+    return int(plan[0].argmax()) if isinstance(actions, DiscreteActions) else plan[0].numpy()
 
 
 @dataclass(frozen=True, kw_only=True)
-class MPC(Agent, kind="mpc"):
-    """Learns how the state changes and what it pays, plans ahead, takes the first action and plans again.
+class MPC(ModelBased, kind="mpc"):
+    """Learns how the state changes, what it pays and when it ends; plans ahead, takes the first action, plans again.
 
-    A plan's score is its mean return over `particles` functions drawn from the posterior. The first `random_steps`
-    steps are random; after them the model is fitted again every `refit_every` steps.
+    A plan's score is its mean return over `particles` functions drawn from the posterior of `model` under `method`.
+    The first `random_steps` steps are random. The model is then fitted again every `refit_every` steps, or after a
+    twentieth more data if that is later. With `warm_start`, each search in training begins from the last plan.
+
+    What you know need not be learned: `dynamics(states, actions)` gives the next states, and `reward` and `termination`
+    take `(states, actions, next_states)`. `terminal_value` is `"none"`, `"learned"`, or a function of the states;
+    `"auto"` learns one under optimism, or once an episode has terminated. Each function takes float64 tensors with a
+    row for each case: flat observations `[N, D]`, and actions `[N, A]` in their own units or `[N]` if discrete.
+
+    In training, `exploration` is by the posterior `"mean"` return; by `"thompson"` sampling of one model an episode; or
+    by `"optimism"`, which pays `optimism` standard deviations of the reward for each nat that a step would teach.
     """
 
-    model: Model = field(default_factory=lambda: NeuralNetwork(hidden=(48, 48)))
-    method: Method | None = None
     planner: Planner = field(default_factory=CrossEntropy)
-    discount: Discount = 0.99
-    particles: Count = 5
-    random_steps: Count = 30
-    refit_every: Count = 30
+    random_steps: Count = 150
+    terminal_value: Literal["auto", "learned", "none"] | Callable[..., Any] = "auto"
+    exploration: Literal["mean", "thompson", "optimism"] = "mean"
+    optimism: Positive = 10.0
+    warm_start: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "method", regression_method_for(self.model, self.method))
+        if self.exploration == "optimism" and self.particles < 2:
+            raise InputError("MPC: optimism measures how particles disagree, so it needs at least 2 of them")
+
+    def _spaces(self, observations: Space, actions: Space) -> tuple[Any, Actions]:
+        found = super()._spaces(observations, actions)
+        climbs = isinstance(self.planner, GradientAscent) and isinstance(found[1], DiscreteActions)
+        if climbs and (self.dynamics or self.reward):
+            raise InputError("MPC: a given function has no gradient in a discrete action; use CrossEntropy()")
+        return found
 
     def _learner(self, setup: Setup) -> Learner:
-        return _Learner(self, setup.observations, setup.actions, setup.seed)
+        return _Learner(self, setup)
 
-    def _plan(
-        self, dynamics: Dynamics, draws: Draws, state: Tensor, guess: Tensor, generator: torch.Generator
-    ) -> Tensor:
+    def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy:
+        learner = _Learner(self, setup)
+        for transition in transitions:
+            learner.update(transition)
+        return learner.policy()
+
+    def _learns_value(self, world: World) -> bool:
+        if self.terminal_value == "auto":
+            ended = len(world.last_rewards)
+            return ended < world.rows and (ended > 0 or self.exploration == "optimism")
+        return self.terminal_value == "learned"
+
+    def _planned(
+        self, simulator: Simulator, value: Regression | None, state: np.ndarray, guess: Tensor, rng: torch.Generator
+    ) -> tuple[Tensor, Callable[[Tensor], tuple[Outlook, Tensor | None]]]:
+        """The best plan found, and what comes of any plans: their steps, and the value of their last states."""
+        rollout = simulator.rollouts(simulator.familiar(torch.from_numpy(state)[None]), len(guess), rng)
+        learned = None if value is None else simulator.drawn(value, "value")
+
+        def prospects(plans: Tensor) -> tuple[Outlook, Tensor | None]:
+            outlook = rollout(plans)
+            if callable(self.terminal_value):
+                given = called(self.terminal_value, "terminal_value(states)", None, outlook.ends.flatten(0, 1))
+                return outlook, given.reshape(outlook.ends.shape[:2])
+            return outlook, learned(outlook.ends)[0][..., 0] if learned else None
+
         with torch.no_grad():
-            objective = dynamics.objective(draws, state, self.discount, len(guess), generator)
-            return self.planner._plan(objective, guess, generator)
+            return self.planner._plan(lambda plans: Outlook.returns(*prospects(plans)).mean(0), guess, rng), prospects
+
+    def _first_guess(self, actions: Actions) -> Tensor:
+        return torch.zeros(self.planner.horizon, actions.size, dtype=torch.float64)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PlanningPolicy(Policy, kind="planning_policy"):
+class PredictivePolicy(Policy, kind="predictive_policy"):
     """Plans afresh at every call, with the same random numbers, so the same observation gives the same action."""
 
     _agent: MPC
     _observations: Observations
-    _dynamics: Dynamics
+    _world: World
+    _value: Regression | None
     _seed: int
 
     @cached_property
-    def _draws(self) -> Draws:
-        return self._dynamics.posterior.draw(self._agent.particles, self._seed)
+    def _simulator(self) -> Simulator:
+        return Simulator(self._agent, self._world, self._agent.particles, self._seed, wary=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._state()
+
+    def _planned(self, observation: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Outlook, Tensor | None]]]:
+        state, guess = self._observations.encode(observation), self._agent._first_guess(self._world.actions)
+        return self._agent._planned(self._simulator, self._value, state, guess, torch_stream(self._seed, "plan"))
 
     def __call__(self, observation: Any) -> Any:
-        state, actions = torch.from_numpy(self._observations.encode(observation)), self._dynamics.actions
-        guess = state.new_zeros(self._agent.planner.horizon, actions.size)
-        plan = self._agent._plan(self._dynamics, self._draws, state, guess, torch_stream(self._seed, "plan"))
-        return actions.action(_choice(actions, plan[0]))
+        return self._world.actions.action(first_choice(self._world.actions, self._planned(observation)[0]))
+
+    @torch.no_grad()
+    def value(self, observation: Any) -> float:
+        """The discounted return that the model expects of the best plan.
+
+        With no terminal value, the plan's last step is taken to repeat for ever, unless the discount is 1.
+        """
+        plan, prospects = self._planned(observation)
+        outlook, terminal = prospects(plan[None])
+        if terminal is None and self._agent.discount < 1:
+            terminal = (outlook.rewards / (1 - outlook.carries))[:, -1]
+        return float(outlook.returns(terminal).mean())
 
     def __repr__(self) -> str:
         return f"Policy({self._agent})"
 
 
+class _Lane(NamedTuple):
+    episode: int
+    guess: Tensor
+
+
 class _Learner(Learner):
-    def __init__(self, agent: MPC, observations: Observations, actions: Actions, seed: int) -> None:
-        self._agent, self._observations, self._actions, self._seed = agent, observations, actions, seed
-        self._generator = torch_stream(seed, "acting")
-        self._transitions: list[Transition] = []
-        self._dynamics: Dynamics | None = None
-        self._fitted_on = 0
-        self.reset(0)
+    def __init__(self, agent: MPC, setup: Setup) -> None:
+        self._agent, self._setup = agent, setup
+        self._journal = Journal(setup.observations.size, setup.actions)
+        self._world: World | None = None
+        self._value: Regression | None = None
+        self._lanes: dict[int, _Lane] = {}
+        self._episodes = 0
+        self._optimism = agent.optimism if agent.exploration == "optimism" else 0.0
 
     def reset(self, lane: int) -> None:
-        self._guess = torch.zeros(self._agent.planner.horizon, self._actions.size, dtype=torch.float64)
+        self._lanes[lane] = _Lane(self._episodes, self._agent._first_guess(self._setup.actions))
+        self._episodes += 1
 
     def act(self, state: Any, lane: int) -> Any:
-        self._scores = self._planned(torch.from_numpy(state))
-        return _choice(self._actions, self._scores)
-
-    def snapshot(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        raise NotImplementedError
-
-    def _planned(self, state: Tensor) -> Tensor:
-        agent, seen = self._agent, len(self._transitions)
+        agent, seen, seed, (episode, guess) = self._agent, len(self._journal), self._setup.seed, self._lanes[lane]
+        generator = torch_stream(seed, "acting", seen, lane)
         if seen < agent.random_steps:
-            return 2 * torch.rand(self._actions.size, generator=self._generator, dtype=torch.float64) - 1
-        dynamics = self._fitted(agent.refit_every)
-        draws = dynamics.posterior.draw(agent.particles, derive(self._seed, "draws", seen))
-        plan = agent._plan(dynamics, draws, state, self._guess, self._generator)
-        self._guess = torch.cat([plan[1:], torch.zeros_like(plan[:1])])
-        return plan[0]
+            plan = 2 * torch.rand(guess[:1].shape, generator=generator, dtype=torch.float64) - 1
+            return first_choice(self._setup.actions, plan)
+        if agent._stale(self._world, seen):
+            self._world, self._value = self._refitted(_SWEEPS, optimism=self._optimism)
+        assert self._world is not None
+        thompson = agent.exploration == "thompson"
+        draw = derive(seed, "episode", episode) if thompson else derive(seed, "draws", seen)
+        simulator = Simulator(agent, self._world, agent.particles, draw, shared=thompson, optimism=self._optimism)
+        plan, _ = agent._planned(simulator, self._value, state, guess, generator)
+        if agent.warm_start:
+            self._lanes[lane] = _Lane(episode, torch.cat([plan[1:], torch.zeros_like(plan[:1])]))
+        return first_choice(self._setup.actions, plan)
 
     def update(self, transition: Transition) -> None:
-        before, after = torch.from_numpy(transition.state), torch.from_numpy(transition.next_state)
-        self._transitions.append(transition._replace(state=before, choice=self._scores, next_state=after))
+        self._journal.add(transition)
 
     def policy(self) -> Policy:
-        return PlanningPolicy(self._agent, self._observations, self._fitted(1), derive(self._seed, "policy"))
+        world, value = self._refitted(_FINAL_SWEEPS, wary=True)
+        return PredictivePolicy(self._agent, self._setup.observations, world, value, derive(self._setup.seed, "policy"))
 
-    def _fitted(self, stale_after: int) -> Dynamics:
-        agent, seen = self._agent, len(self._transitions)
-        if self._dynamics is None or seen - self._fitted_on >= stale_after:
-            assert agent.method is not None
-            self._dynamics = Dynamics.learned(
-                agent.model, agent.method, self._actions, self._transitions, self._seed, self._dynamics
-            )
-            self._fitted_on = seen
-        return self._dynamics
+    def snapshot(self) -> dict[str, Any]:
+        return {"rows": self._journal.table(), "world": self._world, "value": self._value, "episodes": self._episodes}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._journal.rows = list(snapshot["rows"])
+        self._world, self._value, self._episodes = snapshot["world"], snapshot["value"], snapshot["episodes"]
+
+    def _refitted(self, sweeps: int, *, optimism: float = 0.0, wary: bool = False) -> tuple[World, Regression | None]:
+        agent, data, seed = self._agent, self._journal.experience(), self._setup.seed
+        world = agent._world(data, self._setup.actions, seed, self._world)
+        if not agent._learns_value(world):
+            return world, None
+        # Optimism needs two draws to compare.
+        simulators = partial(Simulator, agent, world, 2 if optimism else 1, optimism=optimism, wary=wary)
+        return world, learned_value(simulators, data.states, sweeps, derive(seed, "value", world.rows), self._value)

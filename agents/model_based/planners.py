@@ -3,16 +3,48 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.randomness import normal
-from dubio.core.settings import Count, Fraction, Settings
+from dubio.core.settings import Count, Fraction, Positive, Settings
 
 Objective = Callable[[Tensor], Tensor]  # plans [C, H, A] to scores [C]
-_FIRST_SD = 0.9
-_PERSISTENCE = 0.8  # the correlation of a perturbation from one step to the next, at first
+_PERSISTENCES = (0.95, 0.8, -0.3)  # correlations of a perturbation from one step to the next
+_FIRST_SIZES = (1.5, 1.0, 0.7, 0.25, 0.08)  # in turn with those, so that every pair occurs
+
+
+@lru_cache(maxsize=8)
+def _smoothers(horizon: int) -> np.ndarray:
+    steps = np.arange(horizon)
+    return np.stack([np.linalg.cholesky(rate ** np.abs(steps[:, None] - steps)) for rate in _PERSISTENCES])
+
+
+def perturbations(count: int, guess: Tensor, generator: torch.Generator) -> np.ndarray:
+    """Standard normal `[count, H, A]`. Some dynamics average out what is not slow, and others need quick changes."""
+    kinds, (horizon, size) = len(_PERSISTENCES), guess.shape
+    # NumPy's stream, unlike torch's, begins the same however long it is: more candidates include the fewer.
+    rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+    white = rng.standard_normal((-(-count // kinds), kinds, horizon, size))
+    return (_smoothers(horizon) @ white).reshape(-1, horizon, size)[:count]
+
+
+def _around(guess: Tensor, noise: np.ndarray) -> np.ndarray:
+    """The guess, and plans at several distances from it: useful actions may be extreme, or a sliver of the range."""
+    sizes = np.resize(_FIRST_SIZES, len(noise))
+    sizes[0] = 0
+    return (guess.numpy() + sizes[:, None, None] * noise).clip(-1, 1)
+
+
+def _ranking(scores: Tensor) -> np.ndarray:
+    """The best first, and NaN last."""
+    values = scores.detach().numpy()
+    order = np.argsort(-values, kind="stable")
+    if np.isnan(values[order[0]]):
+        raise FloatingPointError("every plan's return is NaN; look at the model, and at any function that you gave")
+    return order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +57,21 @@ class Planner(Settings, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RandomShooting(Planner, kind="random_shooting"):
+    """Scores `candidates` random plans of `horizon` steps, the starting guess among them, and keeps the best."""
+
+    candidates: Count = 256
+
+    def _plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
+        plans = torch.from_numpy(_around(guess, perturbations(self.candidates, guess, generator)))
+        return plans[_ranking(objective(plans))[0]]
+
+
+@dataclass(frozen=True, kw_only=True)
 class CrossEntropy(Planner, kind="cross_entropy"):
     """Scores `candidates` plans, refits a Gaussian to the best share `elite` of them, and repeats `iterations` times.
 
-    Perturbations start out correlated in time, because white noise averages out in most dynamics, and then get finer.
+    The first round is random shooting.
     """
 
     candidates: Count = 48
@@ -36,15 +79,42 @@ class CrossEntropy(Planner, kind="cross_entropy"):
     elite: Fraction = 0.15
 
     def _plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
-        steps = torch.arange(len(guess), dtype=torch.float64)
-        mean, sd, best = guess, torch.full_like(guess, _FIRST_SD), guess
-        for iteration in range(self.iterations):
-            smoothing = torch.linalg.cholesky(_PERSISTENCE ** ((1 + iteration / 3) * (steps[:, None] - steps).abs()))
-            noise = smoothing @ normal(generator, self.candidates, *guess.shape)
-            # The best plan so far always competes, so the score never falls.
-            plans = torch.cat([torch.stack([best, mean]), (mean + sd * noise).clamp(-1, 1)])
-            order = objective(plans).nan_to_num(-torch.inf).argsort(descending=True, stable=True)
-            elites = plans[order[: max(2, round(self.elite * self.candidates))]]
+        noise = np.split(perturbations(self.iterations * max(3, self.candidates), guess, generator), self.iterations)
+        mean, plans = guess.numpy(), _around(guess, noise[0])
+        for fresh in noise[1:]:
+            elites = plans[_ranking(objective(torch.from_numpy(plans)))[: max(2, round(self.elite * self.candidates))]]
             # Spread is measured from the old mean, so it does not collapse while the mean is still travelling.
-            mean, sd, best = elites.mean(0), (elites - mean).square().mean(0).sqrt(), elites[0]
+            mean, sd = elites.mean(0), np.sqrt(np.square(elites - mean).mean(0))
+            plans = (mean + sd * fresh).clip(-1, 1)
+            plans[0], plans[1] = elites[0], mean  # the best so far competes, so the score never falls
+        return torch.from_numpy(plans[_ranking(objective(torch.from_numpy(plans)))[0]])
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientAscent(Planner, kind="gradient_ascent"):
+    """Backpropagates the return through the rollout, for `iterations` steps of Adam from each of `candidates` plans.
+
+    Actions span [-1, 1], and the step size falls from `learning_rate` to zero. Several starts guard against local
+    optima, and Adam against gradients that vanish or explode along the horizon.
+    """
+
+    candidates: Count = 16
+    iterations: Count = 12
+    learning_rate: Positive = 0.3
+
+    def _plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
+        plans = torch.from_numpy(_around(guess, perturbations(self.candidates, guess, generator)))
+        momentum, squares, best, record = torch.zeros_like(plans), torch.zeros_like(plans), guess, -torch.inf
+        for step in range(1, self.iterations + 2):
+            with torch.inference_mode(False), torch.enable_grad():
+                plans = plans.clone().requires_grad_()
+                scores = objective(plans)
+                if (top := float(scores.detach()[first := _ranking(scores)[0]])) > record:
+                    best, record = plans.detach()[first], top
+                if step > self.iterations or not scores.requires_grad:  # nothing is yet known to depend on the plan
+                    break
+                slopes = torch.autograd.grad(scores.sum(), plans)[0].nan_to_num(0, 0, 0)
+            momentum, squares = momentum.lerp(slopes, 0.5), squares.lerp(slopes.square(), 0.2)
+            direction = momentum / (1 - 0.5**step) / (squares / (1 - 0.8**step)).sqrt().clamp_min(1e-300)
+            plans = (plans.detach() + self.learning_rate * (1 - (step - 1) / self.iterations) * direction).clamp(-1, 1)
         return best

@@ -1,0 +1,133 @@
+"""Policy optimisation through a model: an actor that ascends imagined rewards and a critic's value after them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.agents.control.protocols import Policy, Setup, Transition
+from dubio.agents.model_based.experience import Journal
+from dubio.agents.model_based.simulator import Simulator
+from dubio.agents.model_based.world import ModelBased, World
+from dubio.agents.model_free.passes import GRADIENT, TARGET, WEIGHTS
+from dubio.agents.model_free.replay import Batch
+from dubio.agents.model_free.scales import LIMIT
+from dubio.agents.model_free.td3 import DDPG, PULL, SATURATION, DeterministicLearner
+from dubio.core.errors import InputError
+from dubio.core.progress import progress
+from dubio.core.randomness import derive, torch_stream
+from dubio.core.settings import Count, Natural, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelBasedActorCritic(ModelBased, DDPG, kind="model_based_actor_critic"):
+    """`DDPG` whose actor ascends `horizon` steps of imagined reward, and then the critic's value, for a Box of actions.
+
+    The gradient runs back through `particles` functions drawn from the posterior. The critic learns from those
+    rollouts as well as from real steps. With `horizon=0` no model is fitted, and this is `DDPG` exactly.
+    `model`, `method`, `refit_every`, `dynamics`, `reward` and `termination` are as in `MPC`.
+    """
+
+    horizon: Natural = 6
+    hidden: tuple[Count, ...] = (64, 64)
+    learning_rate: Positive = 3e-3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.horizon and (self.encoder is not None or (self.memory or 1) > 1):
+            raise InputError("ModelBasedActorCritic: the model predicts one flat state; leave out encoder and memory")
+
+    def _learner(self, setup: Setup) -> DeterministicLearner:
+        return _Learner(self, setup) if self.horizon else DeterministicLearner(self, setup)
+
+    def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy:
+        if not self.horizon:
+            raise InputError("with horizon=0 there is no model to learn from a log; use a horizon of 1 or more")
+        learner = _Learner(self, setup, wary=True)
+        for transition in transitions:
+            learner.inputs(transition.state, 0)
+            learner.count(transition)
+            learner.replay.add(transition)
+            learner.journal.add(transition)
+        learner.rehearse()
+        return learner.policy()
+
+
+class _Learner(DeterministicLearner):
+    agent: ModelBasedActorCritic
+
+    def __init__(self, agent: ModelBasedActorCritic, setup: Setup, *, wary: bool = False) -> None:
+        super().__init__(agent, setup)
+        self.journal, self._wary = Journal(setup.observations.size, setup.actions), wary
+        self._world: World | None = None
+        self._simulator: Simulator | None = None
+
+    def update(self, transition: Transition) -> None:
+        self.journal.add(transition)
+        super().update(transition)
+
+    def rehearse(self) -> None:
+        """The updates of a whole run, on the transitions that are already stored."""
+        with progress("learning from the log", self.setup.steps, "update") as bar:
+            for step in range(self.setup.steps):
+                self.step = step + 1
+                self.learn(self.sample())
+                bar.update()
+
+    def update_actor(self, batch: Batch) -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            weights = self.actor.state[WEIGHTS].clone().requires_grad_()
+            objective, imagined, targets = self._imagined(weights, batch.states)
+            self.actor.state[GRADIENT] = torch.autograd.grad(-objective, weights)[0].nan_to_num(0, 0, 0)
+        self.actor.step(self.rate)
+        steps = self.critic.steps  # `delay` counts the updates on real steps
+        self.regress(self.critic, imagined, targets)
+        self.critic.steps = steps
+
+    def _imagined(self, weights: Tensor, starts: np.ndarray) -> tuple[Tensor, Batch, np.ndarray]:
+        """The actor's objective, and one step of each rollout with the return that followed, in the networks' units."""
+        simulator, horizon = self._current_simulator(), self.agent.horizon
+        generator = torch_stream(self.setup.seed, "imagination", self.actor.steps)
+        shift, gain = torch.tensor(self.normaliser.units)
+        rows = np.resize(starts, (simulator.particles, -(-len(starts) // simulator.particles), starts.shape[1]))
+        states = shift + torch.from_numpy(rows) / gain.where(gain > 0, torch.inf)
+        visits, gains, penalty = [], [], 0.0
+        for step in range(horizon + 1):
+            x = ((states - shift) * gain).clamp(-LIMIT, LIMIT).flatten(0, 1)
+            outputs = self.actor.differentiable(weights, x)[0].to(x)
+            penalty = penalty + PULL / 2 * (outputs - outputs.clamp(-SATURATION, SATURATION)).square().sum(1).mean()
+            visits.append(torch.cat([x, choices := outputs.tanh()], 1).detach())
+            if step < horizon:
+                rewards, carries, states = simulator.step(states, choices.unflatten(0, states.shape[:2]), generator)
+                carries = carries.flatten() if isinstance(carries, Tensor) else carries
+                gains.append((self.scale.rewards(rewards.flatten(), carries), carries))
+        value = self.critic.differentiable(self.critic.state[WEIGHTS], x, choices)[0, :, 0].to(x)
+        with torch.no_grad():
+            targets = [self.critic.differentiable(self.critic.state[TARGET], x, choices)[..., 0].amin(0).to(x)]
+        for reward, carries in reversed(gains):
+            value = reward + carries * value
+            targets.append((reward + carries * targets[-1]).detach())
+        picked = torch.arange(len(x)) % horizon, torch.arange(len(x))
+        inputs, size = torch.stack(visits)[picked].float().numpy(), x.shape[1]
+        batch = Batch(inputs[:, :size], inputs[:, size:], *[starts[:0]] * 3)
+        return value.mean() - penalty, batch, torch.stack(targets[::-1])[picked].float().numpy()
+
+    def _current_simulator(self) -> Simulator:
+        agent, seed = self.agent, self.setup.seed
+        if agent._stale(self._world, len(self.journal)):
+            self._world = agent._world(self.journal.experience(), self.setup.actions, seed, self._world)
+        assert self._world is not None
+        if self._simulator is None or self._simulator.world is not self._world:
+            draw = derive(seed, "draws", self._world.rows)
+            self._simulator = Simulator(agent, self._world, agent.particles, draw, wary=self._wary)
+        return self._simulator
+
+    def snapshot(self) -> dict[str, Any]:
+        return super().snapshot() | {"rows": self.journal.table(), "world": self._world}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        self.journal.rows, self._world = list(snapshot["rows"]), snapshot["world"]

@@ -1,0 +1,136 @@
+"""One thing that an agent learns about its world, and functions drawn from what it has learned."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.agents.model_based import network_loops
+from dubio.agents.model_based.network_loops import Networks
+from dubio.core.posterior import Draws, Posterior
+from dubio.core.protocols import Method, Model
+from dubio.core.randomness import balanced_choice, torch_stream
+from dubio.core.records import Record
+from dubio.inference.beliefs.network import NetworkBelief
+from dubio.inference.fitting import refit
+from dubio.models import PyroProgram
+from dubio.models.architectures import Dense
+from dubio.models.neural_network import LEAST_NOISE
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Record, kind="regression_of_outcomes"):
+    """The posterior covers the targets that have varied. The others keep their one value, in `constants` `[L]`.
+
+    A classifier's one target is the log odds of its second class.
+    """
+
+    posterior: Posterior | None
+    varies: Tensor
+    constants: Tensor
+
+    @classmethod
+    def fitted(cls, model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: "Regression | None") -> Self:
+        # A user's program may count on its columns.
+        varies = (y != y[0]).any(0) | isinstance(model, PyroProgram)
+        earlier = start.posterior if start and torch.equal(start.varies, varies) else None
+        posterior = refit(model, method, x, y[:, varies], seed, earlier) if varies.any() else None
+        return cls(posterior, varies, y[0].where(~varies, 0.0))
+
+    @classmethod
+    def constant(cls, values: Tensor) -> Self:
+        return cls(None, torch.zeros(len(values), dtype=torch.bool), values)
+
+    @cached_property
+    def networks(self) -> Networks | None:
+        """The members in the form that the native loops take, if they are plain networks."""
+        if self.posterior is None:
+            return None
+        belief, scaling = self.posterior._parts[0].belief, self.posterior._parts[0].scaling
+        if type(belief) is not NetworkBelief or belief.centre is not None:
+            return None
+        dense, count, size = Dense(belief.widths), len(belief.members), len(self.varies)
+        pieces = belief.members.split(dense.sizes, 1)
+        blocks = [
+            torch.cat([matrix.reshape(count, -1, bias.shape[1]) * scales[0], bias[:, None] * scales[1]], 1)
+            for matrix, bias, scales in zip(pieces[::2], pieces[1::2], dense.scales, strict=True)
+        ]
+        spread = torch.eye(size, dtype=torch.float64)[self.varies]  # from the posterior's targets to all of them
+        noise = torch.zeros(count, 2, size, dtype=torch.float64)
+        if belief.model._classifies:
+            blocks[-1] = blocks[-1].diff(dim=2)
+        else:
+            halves = 1 + belief.model.heteroscedastic
+            blocks[-1] = blocks[-1] @ torch.block_diag(*[spread] * halves)
+            factor = belief.noise_factor * (halves - 1)
+            noise[:, :1] = (belief.noise + LEAST_NOISE * factor) @ spread
+            noise[:, 1] = factor @ spread
+        return Networks(
+            torch.cat([block.flatten(1) for block in blocks], 1).float().numpy(),
+            np.array([*belief.widths[:-1], blocks[-1].shape[2]]),
+            torch.stack([scaling.x.shift, 1 / scaling.x.scale]).numpy(),
+            torch.stack([self.constants + scaling.y.shift @ spread, scaling.y.scale @ spread]).numpy(),
+            noise.float().numpy(),
+        )
+
+
+class Drawn:
+    """A function for each of S particles: each its own, or with `shared` the same one for all.
+
+    Plain networks run natively unless a gradient is wanted. `native=False` is their twin, which any posterior takes.
+    """
+
+    def __init__(self, source: Regression, particles: int, seed: int, *, shared: bool, native: bool = True) -> None:
+        self._source, self._seed, self._count = source, seed, 1 if shared else particles
+        self._networks = source.networks if native else None
+        if self._networks is not None:
+            chosen = balanced_choice(torch_stream(seed, "draw", 0), len(self._networks.weights), self._count)
+            self._members = np.resize(chosen.numpy(), particles)
+            self._work = network_loops.workspace(self._networks)
+
+    @cached_property
+    def _draws(self) -> Draws | None:
+        return None if self._source.posterior is None else self._source.posterior.draw(self._count, self._seed)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """At each particle's rows `[S, N, D]`, the values and the sd of the noise around them, `[S, N, L]`."""
+        source = self._source
+        shape = (*x.shape[:2], len(source.varies))
+        if self._networks is not None and not x.requires_grad:
+            results = np.empty(shape), np.empty(shape)
+            network_loops.apply(self._networks, self._members, x.contiguous().numpy(), *results, self._work)
+            return torch.from_numpy(results[0]), torch.from_numpy(results[1])
+        if source.posterior is None or self._draws is None:
+            return source.constants.expand(shape), x.new_zeros(shape)
+        values, noise = self._draws._evaluate(x.reshape(self._count, -1, x.shape[2]))
+        if source.posterior.model._classifies:
+            return values.clamp_min(1e-300).log().diff(dim=2).reshape(shape), x.new_zeros(shape)
+        sds = noise.sqrt().expand_as(values)
+        if values.shape[2] < shape[2]:
+            spread = torch.eye(shape[2], dtype=torch.float64)[source.varies]
+            values, sds = source.constants + values @ spread, sds @ spread
+        return values.reshape(shape), sds.reshape(shape)
+
+    def rolled(self, starts: Tensor, actions: Tensor, shocks: Tensor, box: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Trajectory sampling, where the first D targets are the change of state.
+
+        From `starts` `[N, D]`, with `actions` `[H, N, A]` and `shocks` `[S, H, D]`, and staying within `box` `[2, D]`:
+        the inputs `[S, H, N, D + A]`, the values at them `[S, H, N, L]` and the last states `[S, N, D]`.
+        """
+        (particles, horizon, size), count = shocks.shape, actions.shape[1]
+        if self._networks is not None and not actions.requires_grad:
+            x = np.empty((particles, horizon, count, size + actions.shape[2]))
+            x[:, 0, :, :size], x[..., size:] = starts.numpy(), actions.numpy()
+            values, ends = np.empty((*x.shape[:3], len(self._source.varies))), np.empty((particles, count, size))
+            network_loops.roll(self._networks, self._members, shocks.numpy(), box.numpy(), x, values, ends, self._work)
+            return torch.from_numpy(x), torch.from_numpy(values), torch.from_numpy(ends)
+        states, inputs, outputs = starts.expand(particles, count, size), [], []
+        for action, shock in zip(actions, shocks.unbind(1), strict=True):
+            inputs.append(torch.cat([states, action.expand(particles, -1, -1)], 2))
+            output, sds = self(inputs[-1])
+            outputs.append(output)
+            states = (states + output[..., :size]).addcmul(sds[..., :size], shock[:, None]).clamp(*box)
+        return torch.stack(inputs, 1), torch.stack(outputs, 1), states

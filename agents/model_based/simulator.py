@@ -1,0 +1,175 @@
+"""The returns that a world predicts for plans, by trajectory sampling."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.agents.control.spaces import DiscreteActions
+from dubio.agents.model_based.known import as_taken, called
+from dubio.agents.model_based.regression import Drawn, Regression
+from dubio.agents.model_based.world import ModelBased, World
+from dubio.core.randomness import derive, normal
+
+_NEGLIGIBLE = 1e-3  # a chance of ending below which the last reward is taken to be the usual one
+_MOST_DOUBT = 0.25  # the chance of ending, a step, far outside the states that have been seen
+
+
+class Outlook(NamedTuple):
+    """S particles follow N plans for H steps."""
+
+    rewards: Tensor  # [S, H, N], expected of each step if it is reached
+    carries: Tensor | float  # the discount, times the chance `[S, H, N]` of going on if an episode can end
+    ends: Tensor  # [S, N, D]
+
+    def returns(self, terminal: Tensor | None = None) -> Tensor:
+        """`[S, N]`, where the last states are worth `terminal`."""
+        if not isinstance(self.carries, Tensor):
+            horizon = self.rewards.shape[1]
+            total = (self.rewards * torch.from_numpy(self.carries ** np.arange(horizon)[:, None])).sum(1)
+            return total if terminal is None else total.add(terminal, alpha=self.carries**horizon)
+        weights = self.carries.cumprod(1)
+        total = self.rewards[:, 0] + (weights[:, :-1] * self.rewards[:, 1:]).sum(1)
+        return total if terminal is None else total + weights[:, -1] * terminal
+
+
+def _widened(span: Tensor) -> Tensor:
+    """What is imagined stays within a range's width of it, so that a wild extrapolation cannot compound."""
+    return 2 * span - span.flip(0)
+
+
+class Simulator:
+    """Each particle keeps one function drawn from the posterior, and gets fresh noise at every step.
+
+    With `shared` they all keep the same one. `optimism` pays for what a step would teach. A `wary` simulator
+    counts a state beyond all that were seen as a possible end, if ends are bad.
+    """
+
+    def __init__(
+        self,
+        agent: ModelBased,
+        world: World,
+        particles: int,
+        seed: int,
+        *,
+        shared: bool = False,
+        optimism: float = 0.0,
+        wary: bool = False,
+        native: bool = True,
+    ) -> None:
+        def drawn(source: Regression, name: str) -> Drawn:
+            return Drawn(source, particles, derive(seed, name), shared=shared, native=native)
+
+        self.agent, self.world, self.particles, self.drawn, self._optimism = agent, world, particles, drawn, optimism
+        self._steps = drawn(world.steps, "steps")
+        self._ending = world.ending and drawn(world.ending, "ending")
+        self._last_reward = world.last_reward and drawn(world.last_reward, "last reward")
+        self._size, last = world.seen.shape[1], world.last_rewards
+        learned = not (agent.termination or agent.dynamics)
+        self._wary = wary and learned and len(last) > 0 and float(last.min()) * (1 - agent.discount) < world.mean_reward
+
+    def familiar(self, states: Tensor) -> Tensor:
+        """A column that has never varied has no known effect, so it is put back to its one value."""
+        low, high = self.world.seen
+        return states if self.agent.dynamics else states.where(low < high, low)
+
+    def rollouts(self, starts: Tensor, horizon: int, generator: torch.Generator) -> Callable[[Tensor], Outlook]:
+        """What comes of plans `[N, H, A]` of choices in [-1, 1], from `starts` `[N or 1, D]`.
+
+        All plans meet the same noise, so that they are compared on their merits.
+        """
+        shocks, count = normal(generator, self.particles, horizon, self._size), self.particles
+        if count > 1:  # still standard normal, but a few particles then have no drift
+            shocks = (shocks - shocks.mean(0)) * math.sqrt(count / (count - 1))
+        seen = torch.stack(torch.cat([self.world.seen, starts]).aminmax(dim=0))
+        box = _widened(seen)
+
+        def outlook(plans: Tensor) -> Outlook:
+            actions = self._features(plans).transpose(0, 1)
+            if not self.agent.dynamics:
+                return self._judged(*self._steps.rolled(starts, actions, shocks, box), seen)
+            x, ends = self._followed(self.agent.dynamics, starts, actions)
+            return self._judged(x, self._steps(x.flatten(1, 2))[0].unflatten(1, x.shape[1:3]), ends, seen)
+
+        return outlook
+
+    def step(self, states: Tensor, choices: Tensor, generator: torch.Generator) -> Outlook:
+        """One step from each particle's own `states` `[S, N, D]`, with fresh noise for every row."""
+        x = torch.cat([states, self._features(choices)], 2)
+        values, sds = self._steps(x)
+        if self.agent.dynamics:
+            ends = self._next(self.agent.dynamics, x.flatten(0, 1)).reshape(states.shape)
+        else:
+            moves = values[..., : self._size].addcmul(sds[..., : self._size], normal(generator, *states.shape))
+            ends = (states + moves).clamp(*_widened(self.world.seen))
+        return self._judged(x[:, None], values[:, None], ends, self.world.seen)
+
+    def _features(self, choices: Tensor) -> Tensor:
+        features = self.world.actions.features(choices)
+        if choices.requires_grad and isinstance(self.world.actions, DiscreteActions):
+            soft = choices.softmax(-1)
+            return features + (soft - soft.detach())  # the best action is taken, with the slope of a blend
+        return features
+
+    def _next(self, dynamics: Callable[..., Any], x: Tensor) -> Tensor:
+        states, actions = x[:, : self._size], as_taken(self.world.actions, x[:, self._size :])
+        return called(dynamics, "dynamics(states, actions)", self._size, states, actions)
+
+    def _followed(self, dynamics: Callable[..., Any], starts: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        states, inputs = starts.expand(actions.shape[1], -1), []
+        for action in actions:
+            inputs.append(torch.cat([states, action], 1))
+            states = self._next(dynamics, inputs[-1])
+        return torch.stack(inputs).expand(self.particles, -1, -1, -1), states.expand(self.particles, -1, -1)
+
+    def _given(self, function: Callable[..., Any], name: str, x: Tensor, ends: Tensor) -> Tensor:
+        following = torch.cat([x[:, 1:, :, : self._size], ends[:, None]], 1).flatten(0, 2)
+        rows = x.flatten(0, 2)
+        arguments = rows[:, : self._size], as_taken(self.world.actions, rows[:, self._size :]), following
+        return called(function, f"{name}(states, actions, next_states)", None, *arguments).reshape(len(x), -1)
+
+    def _judged(self, x: Tensor, values: Tensor, ends: Tensor, seen: Tensor) -> Outlook:
+        agent, rows, values = self.agent, x.flatten(1, 2), values.flatten(1, 2)
+        rewards = self._given(agent.reward, "reward", x, ends) if agent.reward else values[..., -1]
+        if self._optimism:
+            rewards = rewards + self._optimism * self.world.reward_scale * self._information(rows, values)
+        if agent.termination:
+            ending = self._given(agent.termination, "termination", x, ends).clamp(0, 1)
+        elif self._ending:
+            ending = self._chance_of_ending(self._ending(rows)[0][..., 0])
+        else:
+            return Outlook(rewards.reshape(x.shape[:3]), agent.discount, ends)
+        if self._last_reward:
+            rewards = rewards.lerp(self._paid_at_the_end(self._last_reward, rows, ending), ending)
+        goes_on = 1 - ending
+        if self._wary:
+            doubt = self._doubt(rows[..., : self._size], seen)
+            rewards, goes_on = rewards.lerp(self.world.last_rewards.min(), doubt), goes_on * (1 - doubt)
+        return Outlook(rewards.reshape(x.shape[:3]), (agent.discount * goes_on).reshape(x.shape[:3]), ends)
+
+    def _chance_of_ending(self, values: Tensor) -> Tensor:
+        posterior = self.world.ending and self.world.ending.posterior
+        if posterior and posterior.model._classifies:
+            return (values - math.log(self.world.repeats)).sigmoid()
+        return values.clamp(0, 1)
+
+    def _paid_at_the_end(self, last_reward: Drawn, rows: Tensor, ending: Tensor) -> Tensor:
+        paid = self.world.last_rewards
+        if paid.min() == paid.max() or not len(near := (ending > _NEGLIGIBLE).any(0).nonzero()[:, 0]):
+            return paid.mean()
+        predicted = last_reward(rows.index_select(1, near))[0][..., 0].clamp(*_widened(torch.stack(paid.aminmax())))
+        return paid.mean().expand_as(ending).index_copy(1, near, predicted)
+
+    def _information(self, rows: Tensor, values: Tensor) -> Tensor:
+        """About the nats that a step would give of each target. Two draws differ by twice the epistemic variance."""
+        others, sds = (part.roll(-1, 0) for part in self._steps(rows.roll(1, 0)))
+        ratios = ((values - others) / sds.where(sds > 0, torch.inf)).square() / 2
+        return ratios.log1p().sum(2) / (2 * max(1, int(self.world.steps.varies.sum())))
+
+    def _doubt(self, states: Tensor, seen: Tensor) -> Tensor:
+        low, high = seen
+        beyond = (states - states.clamp(low, high)) / (high - low).where(high > low, torch.inf)
+        return (beyond.abs() @ torch.ones_like(low)).clamp_max(_MOST_DOUBT)

@@ -1,0 +1,101 @@
+"""A posterior over an environment: how its state changes, what it pays and when it ends."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dubio.agents.control.protocols import Agent, Policy, Setup, Transition
+from dubio.agents.control.spaces import Actions
+from dubio.agents.model_based.experience import Experience
+from dubio.agents.model_based.regression import Regression
+from dubio.core.protocols import Method, Model
+from dubio.core.records import Record
+from dubio.core.scaling import Units
+from dubio.core.settings import Count, Discount
+from dubio.inference.fitting import regression_method_for
+from dubio.models import NeuralNetwork
+
+_RARE = 0.05  # a classifier sees endings repeated until they are this share of its rows
+_REFIT_SHARE = 20  # of the data so far
+
+
+@dataclass(frozen=True, eq=False)
+class World(Record, kind="world"):
+    """Each regression takes `[state, action]`. A step that ends the episode often pays quite unlike the others, so its
+    reward is learned apart from theirs.
+    """
+
+    actions: Actions
+    steps: Regression  # the change of state and then the reward, where they are not given, if the episode goes on
+    ending: Regression | None  # None until an episode has ended
+    repeats: int  # how often `ending` was shown each end
+    last_reward: Regression | None
+    seen: Tensor  # [2, D]: the range of the states
+    reward_scale: float
+    mean_reward: float  # of steps that go on
+    last_rewards: Tensor  # all that endings have paid
+    rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelBased(Agent):
+    """What the agents that learn a model share."""
+
+    model: Model = field(default_factory=lambda: NeuralNetwork(hidden=(48, 48), heteroscedastic=True, prior_scale=2.0))
+    method: Method | None = None
+    discount: Discount = 0.99
+    particles: Count = 5
+    refit_every: Count = 30
+    dynamics: Callable[..., Any] | None = None
+    reward: Callable[..., Any] | None = None
+    termination: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "method", regression_method_for(self.model, self.method))
+
+    @abstractmethod
+    def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy: ...
+
+    def _stale(self, world: World | None, rows: int) -> bool:
+        """Refits thin out as data pile up, so that all of them together cost a fixed multiple of the last."""
+        return world is None or rows - world.rows >= max(self.refit_every, world.rows // _REFIT_SHARE)
+
+    def _world(self, data: Experience, actions: Actions, seed: int, start: World | None) -> World:
+        assert self.method is not None
+        model, method, ended = self.model, self.method, data.terminated
+        x, others = torch.cat([data.states, data.actions], 1), data.rewards[~ended]
+        others = others if len(others) else data.rewards
+        targets = [x[:, :0]] if self.dynamics else [data.next_states - data.states]
+        if not self.reward:
+            targets.append(data.rewards.where(~ended, others.median())[:, None])
+        # An episode's last observation can be anything, so it is learned only for a given function that may read it.
+        kept = ~ended | bool(self.reward or self.termination)
+        y = torch.cat(targets, 1)
+        if kept.any():
+            steps = Regression.fitted(model, method, x[kept], y[kept], seed, start and start.steps)
+        else:
+            steps = Regression.constant(y.new_zeros(y.shape[1]))
+        ending, repeats, last_reward = None, 1, start and start.last_reward
+        if ended.any() and not self.termination:
+            ending, repeats = self._ending(x, ended, seed, start and start.ending)
+        if not self.reward and ended.sum() > (len(start.last_rewards) if start else 0):
+            last_reward = Regression.fitted(model, method, x[ended], data.rewards[ended, None], seed, last_reward)
+        seen = torch.stack(torch.cat([data.states, data.next_states[kept]]).aminmax(dim=0))
+        scale, mean = float(Units.of(others[:, None]).scale), float(others.mean())
+        return World(actions, steps, ending, repeats, last_reward, seen, scale, mean, data.rewards[ended], len(x))
+
+    def _ending(self, x: Tensor, ended: Tensor, seed: int, start: Regression | None) -> tuple[Regression, int]:
+        """A network becomes a classifier, which unlike a regression can be sure that most steps are safe."""
+        assert self.method is not None
+        model, repeats, y = self.model, 1, ended.double()[:, None]
+        if isinstance(model, NeuralNetwork) and model.module is None:
+            model = NeuralNetwork(hidden=model.hidden[:1], task="classification")
+            repeats = math.ceil(_RARE / float(y.mean()))
+            x, y = (torch.cat([part, part[ended].repeat(repeats - 1, 1)]) for part in (x, y))
+        return Regression.fitted(model, self.method, x, y, seed, start), repeats
