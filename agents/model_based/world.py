@@ -46,7 +46,7 @@ class World(Record, kind="world"):
 class ModelBased(Agent):
     """What the agents that learn a model share."""
 
-    model: Model = field(default_factory=lambda: NeuralNetwork(hidden=(48, 48), heteroscedastic=True, prior_scale=2.0))
+    model: Model = field(default_factory=lambda: NeuralNetwork(hidden=(48, 48)))
     method: Method | None = None
     discount: Discount = 0.99
     particles: Count = 5
