@@ -89,7 +89,7 @@ FAMILIES: dict[str, Callable[[], Problem]] = {
     "random_0.999": partial(random_sparse, 20_000, 4, 2, 0.999),
     "deterministic": partial(random_sparse, 20_000, 4, 1),
     "dense": partial(dense, 1000, 10),
-    "river": partial(river, 10_000),
+    "river": partial(river, 2000),
     "savings": partial(savings, 400),
     "tiny": partial(dense, 10, 3, 0.9),
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Ledger, arguments, best_time, in_process, show
+from benchmarks.harness import Ledger, arguments, in_process, show
 from benchmarks.mdp_families import FAMILIES, grid
 from dubio import agents, models
 
@@ -28,29 +28,29 @@ def peer_of(transitions: Any, rewards: np.ndarray, discount: float) -> Any:
 def compared(name: str) -> dict[str, Any]:
     problem = FAMILIES[name]()
     mdp, peer = models.MDP(*problem), peer_of(*problem)
-    solution, ours = agents.solve(mdp, TOLERANCE), best_time(partial(agents.solve, mdp, TOLERANCE), 0.3)
+    solution, ours = agents.solve(mdp, TOLERANCE), partial(agents.solve, mdp, TOLERANCE)
     methods = {f"modified, k={k}": {"method": "mpi", "k": k} for k in (20, 5, 80)}
     # Elsewhere one of its sparse factorisations, or its thousands of sweeps, takes longer than all of the above.
     if mdp.states <= 1000 or name in ("river", "deterministic"):
         methods["policy iteration"] = {"method": "pi"}
     if mdp.states <= 100:
         methods["value iteration"] = {"method": "vi"}
-    times, difference = {}, 0.0
-    for label, options in methods.items():
-        run = partial(peer.solve, epsilon=TOLERANCE, max_iter=10**6, **options)
-        began, values = time.perf_counter(), run().v
-        times[label] = time.perf_counter() - began
-        difference = max(difference, float(abs(values - solution.values.numpy()).max()))
-        if times[label] < 0.5 or label == "modified, k=20":  # the first call may have compiled
-            times[label] = best_time(run, 0.2) if times[label] < 0.5 else min(times[label], _once(run))
+    runs = {label: partial(peer.solve, epsilon=TOLERANCE, max_iter=10**6, **given) for label, given in methods.items()}
+    difference = float(abs(runs["modified, k=20"]().v - solution.values.numpy()).max())  # which also compiles it
+    times = {label: _shortest(run) for label, run in runs.items()}
     fastest = min(times, key=times.__getitem__)
-    return {"states": mdp.states, "dubio": ours, "peer": times[fastest], "method": fastest, "difference": difference}
+    # The machine's speed drifts, so the two take turns.
+    own, other = np.min([(_shortest(ours), _shortest(runs[fastest])) for _ in range(2)], 0).tolist()
+    return {"states": mdp.states, "dubio": own, "peer": other, "method": fastest, "difference": difference}
 
 
-def _once(function: Any) -> float:
-    began = time.perf_counter()
-    function()
-    return time.perf_counter() - began
+def _shortest(function: Any) -> float:
+    times: list[float] = []
+    while sum(times) < 0.4:
+        began = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - began)
+    return min(times)
 
 
 def million() -> dict[str, float]:

@@ -1,9 +1,14 @@
 """`solve`: modified policy iteration that takes up heavier methods only when the lighter ones prove slow."""
 
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
 
 from dubio.agents.planning import episodic, graphs, sweeps
 from dubio.agents.planning.chains import EPSILON, Chain, Krylov, solve_deterministic
@@ -13,6 +18,7 @@ from dubio.models import MDP
 from dubio.models.mdp.table import Table
 
 _WORK_IN_A_CALL = 100_000_000  # entries read before Ctrl-C is heard
+_WORK_FOR_A_THREAD = 250_000  # entries
 
 
 def solve(mdp: MDP, tolerance: float | None = None) -> Solution:
@@ -23,8 +29,10 @@ def solve(mdp: MDP, tolerance: float | None = None) -> Solution:
     accuracy = Accuracy(mdp, tolerance)
     if mdp.discount == 1:
         return episodic.solve(mdp, accuracy, sweeps_between=12)
-    search = _Search(mdp._table, mdp.discount, accuracy)
+    threads = max(1, min(torch.get_num_threads(), len(mdp._table.targets) // _WORK_FOR_A_THREAD))
     with ExitStack() as stack:
+        submit = stack.enter_context(ThreadPoolExecutor(threads - 1)).submit if threads > 1 else None
+        search = _Search(mdp._table, mdp.discount, accuracy, threads, submit)
         bar, shown_from = None, time.monotonic() + 0.2  # making a bar takes longer than solving a small MDP
         while not search.certify():
             search.advance()
@@ -39,21 +47,34 @@ def solve(mdp: MDP, tolerance: float | None = None) -> Solution:
 class _Search:
     """Only `certify` decides when to stop, so nothing that `advance` does can make the answer wrong."""
 
-    def __init__(self, table: Table, discount: float, accuracy: Accuracy) -> None:
-        self._table, self._discount, self._accuracy = table, discount, accuracy
+    def __init__(
+        self, table: Table, discount: float, accuracy: Accuracy, threads: int, submit: Callable[..., Any] | None
+    ) -> None:
+        self._table, self._discount, self._accuracy, self._submit = table, discount, accuracy, submit
         states, actions = table.rewards.shape
         self.values, self._before, self._screened_at = np.zeros((3, states))
         self.policy, (self._chain, entries, self._longest) = table.rewards.argmax(1), Chain.within(table)
         self._ceilings, self._rise, self._sweep = table.rewards.copy(), 0.0, entries + states
         block = actions * (1 + 1024 // actions)
-        self._room, self._krylov = (*np.empty((2, block), np.uint32), np.empty(block)), Krylov(states, entries)
+        self._parts = [
+            (
+                states * part // threads,
+                states * (part + 1) // threads,
+                np.empty(block, np.uint32),
+                np.empty(block, np.uint32),
+                np.empty(block),
+            )
+            for part in range(threads)
+        ]
+        self._krylov = Krylov(states, entries)
+        self._arrays = tuple(table), tuple(self._chain)  # a native call takes plain tuples more quickly
         # Sweeps in place converge faster, except where one sweep of either kind all but erases an error.
         self._in_place = accuracy.can_end or (entries < 12 * states and states > 100)
         # Ordering costs several passes over the table, and after it no action is eliminated.
         self._work, self._patience = 0, min(max(actions, 4), 20) * len(table.targets)
         self._ordered: _Ordered | None = None
         self._mixes, self._least, self._stalled, self._effort, self.rounds = True, np.inf, 0, 1, 0
-        sweeps.follow(table, self.policy, self._chain)
+        self._follow()
 
     def certify(self) -> bool:
         """One exact Bellman backup, which improves the policy and bounds the error."""
@@ -62,9 +83,7 @@ class _Search:
         self._rise += 4 * EPSILON * (size + abs(self._rise))
         self._before, self.values = self.values, self._before
         if self.rounds:
-            state = self._before, self.values, self.policy, self._ceilings, self._rise, self._room
-            low, high, work = sweeps.screened_bellman(self._table, self._chain, self._discount, *state)
-            self._changed = sweeps.follow(self._table, self.policy, self._chain)
+            low, high, self._changed, work = self._back_up()
         else:  # from values of 0, the backup is the best reward
             self.values[:], self._changed = self._chain.rewards, len(self.values)
             low, high, work = float(self.values.min()), float(self.values.max()), 0
@@ -77,13 +96,26 @@ class _Search:
             self._effort = min(2 * self._effort, 2**20)
         return self._span <= self._goal or (self._stalled > 12 and self._span < 1000 * EPSILON * size)
 
+    def _back_up(self) -> tuple[float, float, int, int]:
+        """Each state's result is its own, so the number of threads changes nothing."""
+        state = self._before, self.values, self.policy, self._ceilings, self._rise
+        back_up = partial(sweeps.screened_bellman, *self._arrays, self._discount, *state)
+        if self._submit is None:
+            return back_up(self._parts[0])
+        others = [self._submit(back_up, part) for part in self._parts[1:]]
+        lows, highs, changed, work = zip(back_up(self._parts[0]), *(other.result() for other in others), strict=True)
+        return min(lows), max(highs), sum(changed), sum(work)
+
+    def _follow(self) -> None:
+        sweeps.follow(self._arrays[0], self.policy, self._arrays[1], 0, len(self.policy))
+
     def advance(self) -> None:
         """Moves the values towards the optimal ones."""
         if self._ordered is None and not self._mixes and self._work > self._patience:
             self._ordered = _Ordered(self._table, self._discount, self.values)
         if self._ordered is not None and (self._longest > 1 or self.rounds % 2):
             self._ordered.improve(self.values, self.policy, self._goal, self._effort, evaluate=self._longest > 1)
-            sweeps.follow(self._table, self.policy, self._chain)
+            self._follow()
         elif self._longest == 1:
             self.values[:], self._mixes = solve_deterministic(self._chain, self._discount), False
         else:
@@ -92,12 +124,14 @@ class _Search:
     def _evaluate(self) -> None:
         """The fewer actions are still changing, the more closely the policy's values are worth knowing."""
         states, span, most = len(self.values), self._span, 1 + _WORK_IN_A_CALL // self._sweep
-        goal = max(span * min(0.1, 3 * self._changed / states) / self._effort, 0.4 * self._goal)
+        goal = span * min(0.1, 3 * self._changed / states) / self._effort
+        if goal < 100 * self._goal:  # the last few sweeps cost less than another round
+            goal = 0.4 * self._goal
         if self._mixes:
             spare, feedback = (self.values, 0.5) if self._in_place else (self._before, 1.0)
             mean_change = float(np.subtract(self.values, self._before, out=self._before).sum()) / states
             gain = (0.0, 0.0) if self._accuracy.can_end else (self._discount * mean_change, feedback)
-            span, done = sweeps.relative_sweeps(self._chain, self._discount, self.values, spare, *gain, goal, most)
+            span, done = sweeps.relative_sweeps(self._arrays[1], self._discount, self.values, spare, *gain, goal, most)
             self._work, self._mixes = self._work + done * self._sweep, done == most or span <= goal
         if not self._mixes:
             steps = self._effort * max(6, len(self._table.targets) // self._sweep) * (1 if self._changed else 4)
@@ -124,7 +158,7 @@ class _Ordered:
             if largest < 0.5 * goal:
                 break
             if evaluate:
-                sweeps.follow(self._table, policy, self._chain)
+                sweeps.follow(tuple(self._table), policy, tuple(self._chain), 0, len(policy))
                 self._evaluate(values, 0.3 * goal, changed, effort)
         all_values[:], all_policy[:] = values[self._ranks], policy[self._ranks]
 

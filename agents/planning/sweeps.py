@@ -13,6 +13,7 @@ from dubio.compiler.native import inner, native
 # Rows are mostly too short for vector code, which the freedom to reorder sums would invite.
 loop = partial(native, _nrt=False, fastmath={"contract"})
 _ONE = np.uint64(1)
+_signed: Any = np.int64
 LONG_ROW = 16
 _SLOW = 0.85  # the share of an error that a sweep leaves
 _AHEAD = np.uint64(12)  # rows
@@ -81,19 +82,20 @@ def bellman(table: Any, discount: float, values: Any, out: Any, policy: Any, mar
 
 @loop
 def screened_bellman(
-    table: Any, chain: Any, discount: float, values: Any, out: Any, policy: Any, ceilings: Any, rise: float, room: Any
-) -> tuple[float, float, int]:
+    table: Any, chain: Any, discount: float, values: Any, out: Any, policy: Any, ceilings: Any, rise: float, part: Any
+) -> tuple[float, float, int, int]:
     """`bellman` with action elimination: no action is worth more than its ceiling plus `rise`, so most are skipped.
 
-    `chain` holds the policy's rows. It also gives the number of entries that it read.
+    `chain` holds the policy's rows, before and after. `part` is a range of states and some room. It also gives the
+    number of entries that it read.
     """
     starts, targets, chances, rewards = table
     firsts, lasts, own_targets, own_chances, own_rewards, held = chain
-    (states, rivals, means), actions = room, rewards.shape[1]
-    low, high, work, block = np.inf, -np.inf, 0, len(states) // actions
+    (start, stop, states, rivals, means), actions = part, rewards.shape[1]
+    low, high, changed, work, block = np.inf, -np.inf, 0, 0, len(states) // actions
     # A block at a time, in steps, so that no branch waits for a value that is still on its way from memory.
-    for begin in range(0, len(values), block):
-        count, here = np.uint64(0), range(np.uint64(begin), np.uint64(min(begin + block, len(values))))
+    for begin in range(start, stop, block):
+        count, here = np.uint64(0), range(np.uint64(begin), np.uint64(min(begin + block, stop)))
         for state in here:
             mean = row_mean(own_targets, own_chances, firsts[state], lasts[state], values)
             out[state] = own_rewards[state] + discount * mean
@@ -113,15 +115,16 @@ def screened_bellman(
                 _prefetch(chances, coming + np.uint64(7))
             row = states[rival] * np.uint64(actions) + rivals[rival]
             first, last = starts[row], starts[row + _ONE]
-            means[rival], work = row_mean(targets, chances, first, last, values), work + np.int64(last - first)
+            means[rival], work = row_mean(targets, chances, first, last, values), work + _signed(last - first)
         for rival in range(count):
-            state, action = np.uint64(states[rival]), rivals[rival]
+            state, action = states[rival], rivals[rival]
             worth, best = rewards[state, action] + discount * means[rival], out[state]
             ceilings[state, action], out[state] = worth - rise, max(best, worth)
             policy[state] += (np.int64(action) - policy[state]) * (worth > best)
         for state in here:
             low, high = min(low, out[state] - values[state]), max(high, out[state] - values[state])
-    return low, high, work
+        changed += follow(table, policy, chain, begin, min(begin + block, stop))
+    return low, high, changed, work
 
 
 @loop
@@ -146,14 +149,14 @@ def gauss_seidel(table: Any, values: Any, policy: Any, margin: float, backwards:
 
 
 @loop
-def follow(table: Any, policy: Any, chain: Any) -> int:
+def follow(table: Any, policy: Any, chain: Any, start: int, stop: int) -> int:
     """Gives a chain the policy's rows, where it has others, and counts those. It copies them if it has its own room."""
     starts, targets, chances, rewards = table
     firsts, lasts, own_targets, own_chances, own_rewards, held = chain
     changed, shared = 0, own_chances.ctypes.data == chances.ctypes.data
-    for state in range(len(policy)):
+    for state in range(np.uint64(start), np.uint64(stop)):
         if held[state] != policy[state]:
-            row = np.uint64(state * rewards.shape[1] + policy[state])
+            row = np.uint64(np.int64(state) * rewards.shape[1] + policy[state])
             held[state], own_rewards[state], changed = policy[state], rewards[state, policy[state]], changed + 1
             entry, last, place = np.uint64(starts[row]), np.uint64(starts[row + _ONE]), np.uint64(firsts[state])
             if shared:
@@ -173,7 +176,7 @@ def longest_rows(table: Any, edges: Any) -> int:
     for state in range(len(edges) - 1):
         longest = 0
         for row in range(np.uint64(state * actions), np.uint64((state + 1) * actions)):
-            longest = max(longest, np.int64(starts[row + _ONE] - starts[row]))
+            longest = max(longest, _signed(starts[row + _ONE] - starts[row]))
         edges[state + 1], overall = edges[state] + longest, max(overall, longest)
     return overall
 

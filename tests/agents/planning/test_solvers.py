@@ -164,3 +164,12 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(dubio.InputError, match=message):
             call()
+
+
+def test_the_number_of_threads_changes_nothing(monkeypatch):
+    mdp, found = models.MDP(*families.random_sparse(3000, 4, 5)), []
+    monkeypatch.setattr("dubio.agents.planning.fastest._WORK_FOR_A_THREAD", 100)
+    for threads in (1, 3):
+        monkeypatch.setattr("torch.get_num_threads", lambda count=threads: count)
+        found.append(agents.solve(mdp))
+    assert (found[0].values.equal(found[1].values), found[0].policy.equal(found[1].policy)) == (True, True)
