@@ -1,14 +1,9 @@
 """The online actor-critic, which learns from each step as it happens and keeps none."""
 
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from dubio.agents.control.protocols import Policy, Setup, Transition
-from dubio.agents.model_free.base import NetworkLearner
-from dubio.agents.model_free.distributions import distribution_for
-from dubio.agents.model_free.policy_gradient import StochasticAgent
+from dubio.agents.model_free.policy_gradient import StochasticAgent, StochasticLearner
 from dubio.core.settings import Positive
 
 
@@ -25,27 +20,16 @@ class ActorCritic(StochasticAgent, kind="actor_critic"):
         return OnlineLearner(self, setup)
 
 
-class OnlineLearner(NetworkLearner):
+class OnlineLearner(StochasticLearner):
     """The critic gives V(x) and w(x), and Q(x, a) = V(x) + w(x) . f(a), for features of the draw whose mean is 0."""
-
-    agent: ActorCritic
 
     def __init__(self, agent: ActorCritic, setup: Setup) -> None:
         super().__init__(agent, setup)
-        self.distribution = distribution_for(setup.actions)
-        self.actor = self.network("actor", self.distribution.outputs)
         self.critic = self.network("critic", 1 + self.distribution.outputs)
-        self._acted: dict[int, tuple] = {}
-
-    def act(self, state: np.ndarray, lane: int) -> Any:
-        x = self.inputs(state, lane)
-        choice, draw = self.distribution.draw(self.actor.forward_one(x), self.rng)
-        self._acted[lane] = (x, draw)
-        return choice
 
     def update(self, transition: Transition) -> None:
         self.count(transition)
-        (x, draw), rate = self._acted[transition.lane], self.rate
+        (x, draw), rate = self.acted[transition.lane], self.rate
         target = self.one_step_target(self.critic, transition)
 
         outputs = self.actor.forward_one(x)

@@ -128,7 +128,9 @@ class NativeNetwork(Network):
     def backward(self, by_outputs: np.ndarray) -> None:
         self._pull_back(by_outputs, 0)
         gradient = self._rows[GRADIENT]
-        self._run(passes.gather_gradient, gradient, self._widths, self._values, self._slopes, self._shape[1])
+        self._run(
+            passes.gather_gradient, gradient, self._widths, self._values, self._slopes, self._shape[1], self._lists
+        )
 
     def by_choices(self, by_outputs: np.ndarray, size: int) -> np.ndarray:
         self._pull_back(by_outputs, size)
@@ -158,8 +160,9 @@ class NativeNetwork(Network):
         return np.ascontiguousarray(values, np.float32)
 
     def _pull_back(self, by_outputs: np.ndarray, inputs: int) -> None:
+        self._lists = np.empty((self._parts, self._units), np.int64)
         by_outputs, weights = self._checked(by_outputs, self._shape), self._rows[WEIGHTS][: self._shape[0]]
-        self._run(passes.backward, weights, self._widths, by_outputs, self._values, self._slopes, inputs)
+        self._run(passes.backward, weights, self._widths, by_outputs, self._values, self._slopes, inputs, self._lists)
 
     def _make_room(self, rows: int) -> None:
         # Each unit gets an odd number of whole cache lines, or all units would compete for the same few.

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from dubio.agents.model_free.live_products import list_live, live_dots, live_product
 from dubio.compiler.native import inner, native_in_place
-from dubio.inference.networks.products import WIDTH, dots, product
+from dubio.inference.networks.products import WIDTH, product
 
 MOMENTUM, MEMORY, EPSILON = 0.9, 0.999, 1e-8  # Adam's
 WEIGHTS, GRADIENT, FIRST_MOMENT, SECOND_MOMENT, TARGET, AVERAGE = range(6)  # the rows of a network's state
@@ -31,6 +32,12 @@ def _span(length: int, part: int, parts: int) -> tuple[int, int]:
 def _rectify(values: Any) -> None:
     for i in range(len(values)):
         values[i] = _F(0) if values[i] < 0 else values[i]
+
+
+@inner
+def _clear(values: Any) -> None:
+    for i in range(len(values)):
+        values[i] = 0
 
 
 @inner
@@ -68,32 +75,34 @@ def forward(weights: Any, widths: Any, x: Any, values: Any, outputs: Any, part: 
 
 @native_in_place
 def backward(
-    weights: Any, widths: Any, by_outputs: Any, values: Any, slopes: Any, inputs: int, part: int, parts: int
+    weights: Any, widths: Any, by_outputs: Any, values: Any, slopes: Any, inputs: int, room: Any, part: int, parts: int
 ) -> None:
-    """Fill `slopes` with a loss's derivatives in the hidden units and in the last `inputs` inputs."""
+    """Fill `slopes` with a loss's derivatives in the hidden units and in the last `inputs` inputs.
+
+    `room` `[parts, units]` holds lists of units while it works.
+    """
     rows = by_outputs.shape[1]
-    start, stop = _span(rows, part, parts)
+    first, last = _span(rows, part, parts)
     for member in range(len(weights)):
-        own = slopes[member]
-        for first in range(start, stop, _STRIP):
-            last, at, top = min(first + _STRIP, stop), weights.shape[1], len(own) - widths[-1]
-            _transpose(by_outputs[member][first:last, :], own[top:, first:last])
-            for unit in range(top, len(own)):
-                for padding in range(max(rows, first), last):
-                    own[unit, padding] = 0
-            for layer in range(len(widths) - 2, -1, -1):
-                low, width, skipped = top - widths[layer] - 1, widths[layer + 1], 0 if layer else widths[0] - inputs
-                block = weights[member][at - (top - low) * width : at].reshape(width, top - low)
-                above = own[top : top + width, first:last]
-                product(block.T[skipped:-1, :], above, own[low + skipped : top - 1, first:last])
-                if layer:
-                    for unit in range(low, top - 1):
-                        _gate(own[unit][first:last], values[member, unit][first:last])
-                at, top = at - block.size, low
+        own, at, top = slopes[member], weights.shape[1], slopes.shape[1] - widths[-1]
+        _transpose(by_outputs[member][first:last, :], own[top:, first:last])
+        for unit in range(top, len(own)):
+            _clear(own[unit][max(rows, first) : last])  # the padding
+        for layer in range(len(widths) - 2, -1, -1):
+            low, width, skipped = top - widths[layer] - 1, widths[layer + 1], 0 if layer else widths[0] - inputs
+            block = weights[member][at - (top - low) * width : at].reshape(width, top - low)
+            above, below = own[top : top + width, first:last], own[low + skipped : top - 1, first:last]
+            live_product(block[:, skipped:-1], above, below, room[part][: list_live(above, room[part])])
+            if layer:
+                for unit in range(low, top - 1):
+                    _gate(own[unit][first:last], values[member, unit][first:last])
+            at, top = at - block.size, low
 
 
 @native_in_place
-def gather_gradient(gradient: Any, widths: Any, values: Any, slopes: Any, rows: int, part: int, parts: int) -> None:
+def gather_gradient(
+    gradient: Any, widths: Any, values: Any, slopes: Any, rows: int, room: Any, part: int, parts: int
+) -> None:
     """The derivatives in the weights, `[K, P]`, after `backward`."""
     count = -(-rows // WIDTH) * WIDTH
     for member in range(len(gradient)):
@@ -103,9 +112,11 @@ def gather_gradient(gradient: Any, widths: Any, values: Any, slopes: Any, rows: 
             block = gradient[member][at : at + (top - low) * width].reshape(width, top - low)
             first, last = width * part // parts, width * (part + 1) // parts
             above = slopes[member][top + first : top + last, :count]
+            live = room[part][: list_live(above, room[part])]
+            _clear(gradient[member][at + first * (top - low) : at + last * (top - low)])
             for unit in range(low, top, _BAND):
                 end = min(unit + _BAND, top)
-                dots(above, values[member][unit:end, :count], block[first:last, unit - low : end - low])
+                live_dots(above, values[member][unit:end, :count], block[first:last, unit - low : end - low], live)
             at, low = at + block.size, top
 
 

@@ -89,16 +89,30 @@ class Stretch(NamedTuple):
     terminated: bool
 
 
-class GradientLearner(NetworkLearner):
+class StochasticLearner(NetworkLearner):
+    """It acts by a draw from its actor, and keeps each lane's last inputs and draw in `acted`."""
+
     agent: StochasticAgent
 
+    def __init__(self, agent: StochasticAgent, setup: Setup) -> None:
+        super().__init__(agent, setup)
+        self.distribution = distribution_for(setup.actions)
+        self.actor = self.network("actor", self.distribution.outputs)
+        self.acted: dict[int, tuple] = {}
+
+    def act(self, state: np.ndarray, lane: int) -> Any:
+        x = self.inputs(state, lane)
+        choice, draw = self.distribution.draw(self.actor.forward_one(x), self.rng)
+        self.acted[lane] = (x, draw)
+        return choice
+
+
+class GradientLearner(StochasticLearner):
     def __init__(self, agent: StochasticAgent, setup: Setup, plan: Plan) -> None:
         super().__init__(agent, setup)
-        self._plan, self.distribution = plan, distribution_for(setup.actions)
-        self.actor = self.network("actor", self.distribution.outputs)
+        self._plan = plan
         self.critic = self.network("critic", 1) if plan.baseline == "value" else None
         self.parts["spread"] = self.spread = RecentSpread()
-        self._acted: dict[int, tuple] = {}
         self._open: list[list[tuple]] = [[] for _ in range(setup.lanes)]
         self._times, self._mean_return = [0] * setup.lanes, 0.0
         self._closed: list[Stretch] = []
@@ -107,16 +121,10 @@ class GradientLearner(NetworkLearner):
         super().reset(lane)
         self._times[lane] = 0
 
-    def act(self, state: np.ndarray, lane: int) -> Any:
-        x = self.inputs(state, lane)
-        choice, draw = self.distribution.draw(self.actor.forward_one(x), self.rng)
-        self._acted[lane] = (x, draw)
-        return choice
-
     def update(self, transition: Transition) -> None:
         self.count(transition)
         lane, steps = transition.lane, self._open[transition.lane]
-        steps.append((*self._acted[lane], transition.reward, self._times[lane]))
+        steps.append((*self.acted[lane], transition.reward, self._times[lane]))
         self._times[lane] += 1
         if transition.terminated or transition.truncated or len(steps) == self._plan.longest:
             states, draws, rewards, times = map(np.array, zip(*steps, strict=True))

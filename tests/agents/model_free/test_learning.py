@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import TimeLimit, TransformAction
 from torch import nn
 
 import dubio
@@ -72,6 +72,14 @@ def test_only_termination_stops_the_future(agent):
     assert policy.value(0) == pytest.approx(10)
     assert trained(agent, TimeLimit(Cliff(), 20), 500, discount=0.9).policy(0) == 0
     assert trained(agent, TimeLimit(Cliff(), 20), 500, discount=0.2).policy(0) == 1
+
+
+@each([agents.DDPG(), agents.TD3(), agents.SAC(temperature=0.01)])
+def test_only_termination_stops_the_future_of_a_continuous_action(agent):
+    env = TimeLimit(TransformAction(Cliff(), lambda action: int(action[0] > 0), spaces.Box(-1, 1, (1,))), 5)
+    policy = trained(agent, env, 1500, discount=0.9, n_step=1, target_rate=0.1, hidden=(32, 32), batch_size=32).policy
+    assert policy(0) < 0
+    assert policy.value(0) == pytest.approx(10, abs=1)  # a time limit that ended it would give 3.57
 
 
 def test_dqn_finds_the_optimal_values_from_random_actions():
