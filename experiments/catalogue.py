@@ -36,6 +36,7 @@ FAMILIES: dict[str, Any] = {
     "Bandit policies": BanditPolicy,
     "Agents": Agent,
     "Planners": Planner,
+    "Others": Settings,
 }
 
 
@@ -82,6 +83,12 @@ def _entry(kind: str, cls: Any, described: bool) -> Iterator[str]:
         yield f"\n    {cls.__doc__.strip()}\n"
 
 
+def _kinds(family: Any) -> dict[str, Any]:
+    """Under `Settings`, the base of them all, only those that have no section of their own."""
+    named = tuple(other for other in FAMILIES.values() if other is not Settings) if family is Settings else ()
+    return {kind: cls for kind, cls in kinds_of(family).items() if not issubclass(cls, named)}
+
+
 def catalogue(word: str | None = None) -> str:
     """Everything; or the section that is called `word`; or the kinds that contain it, with their descriptions."""
     wanted = (word or "").lower()
@@ -90,7 +97,7 @@ def catalogue(word: str | None = None) -> str:
     if "Configs" in titles:
         sections.append(["Shipped configs", *(f"  {name}: {shipped_title(name)}" for name in shipped_configs())])
     for title, family in FAMILIES.items():
-        kinds = kinds_of(family)
+        kinds = _kinds(family)
         chosen = [
             kind
             for kind in kinds

@@ -1,12 +1,16 @@
 """The `dubio` command. Commands import what they need, so that `--help` is instant."""
 
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import dubio
+from dubio.experiments.printing import print_table
 from dubio.experiments.suggest_command import suggest
 from dubio.experiments.tables.commands import fit, predict
 
@@ -28,6 +32,18 @@ def _(
     """Decisions under uncertainty."""
 
 
+@contextmanager
+def _output_diverted() -> Iterator[None]:
+    """A simulator that the user's code starts writes to standard error, not among the results."""
+    kept = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 @app.command()
 def run(
     config: Annotated[str, typer.Argument(help="A TOML file, or a shipped config's name, such as quickstart.")],
@@ -47,9 +63,10 @@ def run(
     from dubio.experiments.running import run_experiment
 
     changes = dict(map(parse_override, overrides or ()))
-    experiment = read_config(config, changes, None if seeds is None else parse_seeds(seeds))
-    outcome = run_experiment(experiment, out or Path("runs") / experiment.name, jobs, cluster)
-    sys.stdout.write(outcome.results)
+    with _output_diverted():
+        experiment = read_config(config, changes, None if seeds is None else parse_seeds(seeds))
+        outcome = run_experiment(experiment, out or Path("runs") / experiment.name, jobs, cluster)
+    print_table(outcome.results)
     if outcome.failures:
         raise typer.Exit(1)
 

@@ -28,16 +28,20 @@ def ranking(task: Task, results: pd.DataFrame) -> Ranking | None:
     # Seeds differ in how hard they are, so an arm that lacks some is ranked on those that all have.
     shared = scores.dropna() if len(scores.dropna()) else scores
     best, *others = shared.mean().sort_values(ascending=False, kind="stable").index
-    gaps = scores[others].rsub(scores[best], axis=0)
+    gaps = shared[others].rsub(shared[best], axis=0)
     means, margins = gaps.mean(), summaries.margin(gaps.sem(), gaps.count())
     behind = {arm: summaries.with_margin(means[arm], margins[arm]) for arm in others}
     close = int((~(means > margins)).sum())
-    if len(scores) < 2:
+    if len(shared) < 2:
         strength = "One seed cannot tell whether that is luck."
     elif close:
         rivals = "the other" if len(others) == 1 else f"{close} of the other {len(others)}"
         strength = f"The seeds cannot tell it from {rivals}."
+    elif (margins <= 1e-9 * means).any():
+        strength = "A gap that is the same for every seed says nothing about luck."
     else:
         strength = "Every other arm's gap has a 95% interval above zero."
+    if len(shared) < (seeds := results.seed.nunique()):
+        strength += f" Only {len(shared)} of {seeds} seeds gave a figure for every arm, and the others are left out."
     name = "value" if metric == "best" else metric.replace("_", " ")
     return Ranking(name, [best, *others], {best: "best"} | behind, f"{best} has the best {name}. {strength}")

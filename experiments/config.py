@@ -1,16 +1,21 @@
 """Reads a config into the same objects that Python users build."""
 
 import re
+import sys
 import tomllib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 import dubio.experiments.tasks  # noqa: F401  (registers the kinds of task)
 from dubio.core.errors import InputError, listing, nearest
+from dubio.core.isolation import seeded
 from dubio.core.settings import Count, checked, from_keys, from_table
 from dubio.experiments.experiment import Experiment
 from dubio.experiments.grids import expanded, grid_size, override
@@ -21,6 +26,7 @@ from dubio.experiments.tasks.base import MAX_TRIALS, Arm, Seeds, Task
 
 MAX_CONFIG_BYTES = 64 * 2**20
 MAX_ARMS = 20_000
+_Threads = Annotated[Count, Field(le=1024)]
 _SHIPPED = Path(__file__).parent / "configs"
 _TOP_KEYS = ("seeds", "threads", "task", "files", "folders", "recorded")
 
@@ -36,10 +42,14 @@ def shipped_title(name: str) -> str:
     return comment.partition(". ")[0].rstrip(".")
 
 
-def read_config(source: str, overrides: Mapping[str, Any] = {}, seeds: Any = None) -> Experiment:
+def read_config(
+    source: str, overrides: Mapping[str, Any] = {}, seeds: Any = None, also_in: Sequence[str] = ()
+) -> Experiment:
     path = Path(source)
     if source in shipped_configs() and not path.is_file():
         path = _SHIPPED / f"{source}.toml"
+    if "\n" in source:
+        raise InputError("the config should be a file's path, not its text")
     if (path / "run.json").is_file():
         path = path / "config.toml"
     if not path.is_file():
@@ -48,7 +58,8 @@ def read_config(source: str, overrides: Mapping[str, Any] = {}, seeds: Any = Non
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"it is larger than the limit of {MAX_CONFIG_BYTES // 2**20} MiB")
-        experiment = parse_config(path.read_text(encoding="utf-8-sig"), path.stem, path.parent, overrides, seeds)
+        text = path.read_text(encoding="utf-8-sig")
+        experiment = parse_config(text, path.stem, path.parent, overrides, seeds, also_in)
     except UnicodeDecodeError as error:
         raise InputError(f"{source} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
     except (InputError, OSError) as error:
@@ -60,11 +71,17 @@ def read_config(source: str, overrides: Mapping[str, Any] = {}, seeds: Any = Non
 
 
 def parse_config(
-    text: str, name: str, folder: Path, overrides: Mapping[str, Any] = {}, seeds: Any = None
+    text: str,
+    name: str,
+    folder: Path,
+    overrides: Mapping[str, Any] = {},
+    seeds: Any = None,
+    also_in: Sequence[str] = (),
 ) -> Experiment:
+    """Files and modules are looked for in the config's folders, which start from `folder`, and `also_in` these."""
     try:
         table = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"this is not valid TOML: {error}") from None
     for key, value in overrides.items():
         override(table, key, value)
@@ -76,8 +93,8 @@ def parse_config(
         if key not in _TOP_KEYS:
             raise InputError(f"unknown key {key!r}; {nearest(key, _TOP_KEYS)}")
     places = checked(table.get("folders", ["."]), tuple[str, ...], "folders")
-    folders = tuple(dict.fromkeys((folder / place).resolve() for place in places or ["."]))
-    with relative_to(folders):
+    folders = tuple(dict.fromkeys((folder / place).resolve() for place in (*(places or ["."]), *also_in)))
+    with relative_to(folders), seeded(0), redirect_stdout(sys.stderr):
         return _built(table, name, folders)
 
 
@@ -94,7 +111,7 @@ def parse_seeds(text: str) -> list[int]:
 
 def _built(table: dict[str, Any], name: str, folders: tuple[Path, ...]) -> Experiment:
     seeds = checked(table.get("seeds", [0]), Seeds, "seeds")
-    threads = checked(table.get("threads", 1), Count, "threads")
+    threads = checked(table.get("threads", 1), _Threads, "threads")
     files = checked(table.get("files", []), tuple[OwnFile, ...], "files")
     if outside := [file.name for file in files if Path(file.name).is_absolute() or ".." in Path(file.name).parts]:
         raise InputError(f"files must be below the config's folder, but {listing(outside)} is not")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,7 +61,9 @@ class Experiment:
         """For each task, a SHA-256 of its arrays and of any data that the config gives in place."""
         hashes = {}
         for task, _ in self.tasks:
-            digest = hashlib.sha256(json.dumps(getattr(task, "arguments", None), default=str).encode())
+            if isinstance(given := getattr(task, "arguments", None), dict):
+                given = tomllib.loads(tomli_w.dumps(given))  # in the order that the resolved config will have
+            digest = hashlib.sha256(json.dumps(given, default=str).encode())
             for array in task.arrays():
                 digest.update(repr(tuple(array.shape)).encode() + array.numpy().tobytes())
             for file in _files_in(to_table(task)):
@@ -108,11 +111,7 @@ class Experiment:
             if isinstance(own, NamedFile):
                 return own.digest
             code.update(digests := self.code.digests(own.name))
-            return (
-                f"{own.name}@{own.file_digest()}"
-                if code_in_names and digests and own.__name__.isidentifier()
-                else own.name
-            )
+            return f"{own.name}@{own.file_digest()}" if code_in_names and digests and own.is_function() else own.name
 
         tables = {"task": {k: v for k, v in to_table(task).items() if k != "seeds"}, "arm": to_table(arm)}
         settings = _written(tables, mark) | {"threads": self.threads, "data": self.data_hashes[task.name]}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,13 +34,15 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        outputs = ("config.toml", "results.csv", "report.html")
-        if not (self.path / "run.json").exists() and (own := [name for name in outputs if (self.path / name).exists()]):
-            raise InputError(f"{self.path} is not a run's folder, and its {listing(own)} would be overwritten")
+        outputs = ("config.toml", "results.csv", "report.html", "run.json")
         try:
+            record = read_json(self.path / "run.json") or {}
+            ours = "format" in record or all((self.path / name).exists() for name in ("run.json", ".lock"))
+            if not ours and (own := [name for name in outputs if (self.path / name).exists()]):
+                raise InputError(f"{self.path} is not a run's folder, and its {listing(own)} would be overwritten")
             self.path.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self.path / ".lock", blocking=False):
-                if (read_json(self.path / "run.json") or {}).get("format", FOLDER_FORMAT) != FOLDER_FORMAT:
+                if record.get("format", FOLDER_FORMAT) != FOLDER_FORMAT:
                     raise InputError(f"{self.path} was written by a newer dubio; upgrade to go on with it")
                 for left in [*self.path.glob(PARTIAL), *self.path.glob(f"trials/*/*/*/{PARTIAL}")]:
                     left.unlink()  # by a run that was killed while it wrote
@@ -56,26 +58,44 @@ class RunFolder:
         stored = read_json(place / "result.json") or {}
         if not stored.keys() >= _RESULT_KEYS or not (fitted := place / stored["fitted"]).exists():
             return None
-        before, now = stored["settings"], self._fingerprint(trial)
-        if "code" not in before:
-            now = self._experiment.fingerprint(trial.task, trial.arm, code_in_names=True)
-        if before != now and (
-            changed := differences(before, now, keys_at_default(trial.task, "task") | keys_at_default(trial.arm, "arm"))
-        ):
-            settings = not any(key.partition(".")[0] in ("code", "data") for key in changed)
-            back = f"run {self.path / 'config.toml'} to keep its settings" if settings else "undo the change"
-            raise InputError(
-                f"{self.path} holds {trial} from before a change to {listing(changed)}; choose another --out, "
-                f"delete {place.parent} to run that arm again, or {back}"
-            )
+        self._require_same(trial, stored["settings"])
         if fitted.stat().st_size != stored.get("fitted_bytes", fitted.stat().st_size):
             return None
         return Outcome(
             [tuple(row) for row in stored["rows"]], stored["warnings"], stored["seconds"], stored["versions"]
         )
 
+    def others(self, trials: Iterable[Trial]) -> int:
+        """How many trials it holds besides these. Other seeds of their arms must have had the same settings."""
+        places = {self._place(trial): trial for trial in trials}
+        arms = {place.parent: trial for place, trial in places.items()}
+        others = sorted({file.parent for file in self.path.glob("trials/*/*/seed-*/result.json")} - places.keys())
+        for place in others:
+            if (seed := place.name.removeprefix("seed-")).isdecimal() and (trial := arms.pop(place.parent, None)):
+                self.finished(trial._replace(seed=int(seed)))
+        return len(others)
+
+    def _require_same(self, trial: Trial, before: dict[str, Any]) -> None:
+        now = self._fingerprint(trial)
+        if "code" not in before:
+            now = self._experiment.fingerprint(trial.task, trial.arm, code_in_names=True)
+        if before == now:
+            return
+        changed = differences(before, now, keys_at_default(trial.task, "task") | keys_at_default(trial.arm, "arm"))
+        # Data that stand in the config are compared as settings, whatever the order of their keys.
+        if changed := [key for key in changed if key != "data" or trial.task.arrays()]:
+            settings = not any(key.partition(".")[0] in ("code", "data") for key in changed)
+            kept = f"run {self.path / 'config.toml'} with --out {self.path} to keep its settings"
+            back = kept if settings else "undo the change"
+            raise InputError(
+                f"{self.path} holds {trial} from before a change to {listing(changed)}; choose another --out, "
+                f"delete {self._place(trial).parent} to run that arm again, or {back}"
+            )
+
     def keep(self, trial: Trial, outcome: Outcome) -> None:
         place, fitted = self._place(trial), f"{trial.task.saved_as}.dubio"
+        for file in self._experiment.files:
+            file.require_unchanged()
         place.mkdir(parents=True, exist_ok=True)
         write_whole(place / fitted, outcome.fitted)
         record = {

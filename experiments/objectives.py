@@ -4,10 +4,12 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ from dubio.core.arrays import as_rows
 from dubio.core.cells import kind_of
 from dubio.core.errors import InputError, nearest
 from dubio.core.randomness import normal, torch_stream
-from dubio.core.settings import Count, Finite, Settings
+from dubio.core.settings import Count, Finite, Settings, plain
 from dubio.experiments.suggesting.space_files import space_of
 from dubio.experiments.table_files import TableFile
 
@@ -95,8 +97,11 @@ class OwnObjective(Objective, kind="function"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        factors = self.space().factors
         try:
-            inspect.signature(self.function).bind(**self.space().factors)
+            inspect.signature(self.function).bind(**factors)
+        except ValueError:  # compiled code may not say what it takes
+            pass
         except TypeError as error:
             raise InputError(f"{self.function!r} must take the factors by name: {error}") from None
 
@@ -105,8 +110,15 @@ class OwnObjective(Objective, kind="function"):
         return space_of({"factors": factors, "mixture": self.mixture or [], "linear": self.linear or []})
 
     def values(self, settings: pd.DataFrame) -> Tensor:
-        results = [self.function(**setting) for setting in settings[list(self.factors)].to_dict("records")]
-        return torch.tensor([math.nan if value is None else float(value) for value in results], dtype=torch.float64)
+        rows = settings[list(self.factors)].to_dict("records")
+        return torch.tensor([self._value(setting) for setting in rows], dtype=torch.float64)
+
+    def _value(self, setting: dict[Any, Any]) -> float:
+        result = self.function(**setting)
+        with suppress(TypeError, ValueError, RuntimeError):
+            if not math.isinf(value := math.nan if result is None else float(np.reshape(plain(result), ()))):
+                return value
+        raise InputError(f"{self.function!r} gave {result!r:.80} at {setting}; give a number, or None for a failed run")
 
     def optimum(self) -> float:
         return math.nan if self.best is None else self.best

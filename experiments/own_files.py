@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from dubio.core.errors import nearest
+from dubio.core.errors import InputError, nearest
 
 _FOLDERS = ContextVar[Sequence[Path]]("where the config that is being read has its files", default=(Path(),))
 
@@ -22,14 +22,30 @@ class NamedFile:
 
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.path = name, path
+        self._stamp = self._stamp_now()
 
     @cached_property
     def digest(self) -> str:
+        return self._digest_now()
+
+    def require_unchanged(self) -> None:
+        if (stamp := self._stamp_now()) != self._stamp and (stamp is None or self.digest != self._digest_now()):
+            raise InputError(f"{self.path} changed during the run; finished trials are kept, so undo that to go on")
+        self._stamp = stamp
+
+    def contents(self) -> bytes:
+        self.require_unchanged()
+        return self.path.read_bytes()
+
+    def _digest_now(self) -> str:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
+    def _stamp_now(self) -> tuple[int, int] | None:
+        return ((status := self.path.stat()).st_mtime_ns, status.st_size) if self.path.is_file() else None
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self.name, self.path.read_bytes())
+        return _received, (self.name, self.contents())
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -69,7 +85,10 @@ def _found(value: Any) -> NamedFile:
         return value
     if not isinstance(value, str | PathLike):
         raise ValueError("it should be the path of a file")
-    paths = [(folder / Path(value).expanduser()).resolve() for folder in _FOLDERS.get()]
+    try:
+        paths = [(folder / Path(value).expanduser()).resolve() for folder in _FOLDERS.get()]
+    except RuntimeError as error:  # an unknown user's home, or a loop of links
+        raise ValueError(str(error)) from None
     for path in paths:
         if path.is_file():
             return NamedFile(str(value), path)

@@ -1,10 +1,12 @@
 """A task on its way to another process. A cluster's scheduler imports this too, so it loads nothing heavy."""
 
-import contextlib
 import traceback
 import uuid
+from contextlib import chdir, suppress
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
+from pickle import PicklingError
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
@@ -28,12 +30,19 @@ class Parcel:
     """The task with the data that were hashed, its arms, and the user's code. A worker reads no config."""
 
     def __init__(self, experiment: "Experiment", task: int, *, shares_disk: bool) -> None:
+        from dubio.experiments.own_imports import IMPORTS
+
         self.token, self.version, self.threads = uuid.uuid4().hex, dubio.__version__, experiment.threads
         found = {name: source for sources in experiment.code.sources.values() for name, source in sources.items()}
         self.sources = {name: (str(source.path), source.contents, source.digest) for name, source in found.items()}
         self.folders = [str(folder) for folder in experiment.code.folders] if shares_disk else None
-        self.files = {} if shares_disk else {file.name: file.path.read_bytes() for file in experiment.files}
-        self.contents = cloudpickle.dumps(experiment.tasks[task])
+        self.files = {} if shares_disk else {file.name: file.contents() for file in experiment.files}
+        self.code, self.modules = experiment.code.token, list(experiment.code.sources)
+        try:
+            self.contents = cloudpickle.dumps((experiment.tasks[task], IMPORTS.default_type))
+        except (TypeError, RuntimeError, PicklingError) as error:
+            name = experiment.tasks[task][0].name
+            raise dubio.InputError(f"the task {name!r} cannot be sent to another process: {error}") from error
 
     def __sizeof__(self) -> int:
         return len(self.contents) + sum(map(len, self.files.values()))
@@ -46,10 +55,10 @@ class Parcel:
 
 
 @lru_cache(1)
-def _opened(parcel: Parcel) -> tuple[Any, Path | None]:
-    """The task and its arms, and the folder that stands for the user's if the disk is not shared."""
-    from dubio.experiments.own_code import importing, use_sources
+def _opened(parcel: Parcel) -> tuple[Any, Path]:
+    """The task and its arms, and the folder to work in, which stands for the user's if the disk is not shared."""
     from dubio.experiments.own_files import unpacked
+    from dubio.experiments.own_imports import IMPORTS
     from dubio.experiments.sources import Source
 
     if parcel.version != dubio.__version__:
@@ -61,9 +70,19 @@ def _opened(parcel: Parcel) -> tuple[Any, Path | None]:
         name: Source(home / name if home else Path(path), contents, digest)
         for name, (path, contents, digest) in parcel.sources.items()
     }
-    use_sources([home] if home else [Path(folder) for folder in parcel.folders or ()], sources)
-    with importing():
-        return cloudpickle.loads(parcel.contents), home
+    if IMPORTS.owner != parcel.code:
+        IMPORTS.forget()
+        IMPORTS.add([home] if home else [Path(folder) for folder in parcel.folders or ()], sources)
+        IMPORTS.owner = parcel.code
+    with chdir(home or Path.cwd()):
+        for module in parcel.modules:
+            # One that only loads data may not import here. If a trial needs it, that trial will say what is wrong.
+            with suppress(Exception, SystemExit), IMPORTS.importing():
+                import_module(module)
+        with IMPORTS.importing():
+            contents, default_type = cloudpickle.loads(parcel.contents)
+    IMPORTS.default_type = default_type
+    return contents, home or Path.cwd()
 
 
 def run_from(parcel: Parcel, ticket: Ticket) -> Outcome:
@@ -74,5 +93,5 @@ def run_from(parcel: Parcel, ticket: Ticket) -> Outcome:
         (task, arms), home = _opened(parcel)
     except Exception:
         return Outcome.failed(traceback.format_exc())
-    with contextlib.chdir(home) if home else contextlib.nullcontext():
+    with chdir(home):
         return run_trial(Trial(task, arms[ticket.arm], ticket.seed), parcel.threads)

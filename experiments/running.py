@@ -43,6 +43,8 @@ def run_experiment(experiment: Experiment, out: Path, jobs: int = 1, cluster: An
         stack.enter_context(folder.locked())
         outcomes = {ticket: found for ticket, trial in trials.items() if (found := folder.finished(trial))}
         missing = [ticket for ticket in trials if ticket not in outcomes]
+        if others := folder.others(trials.values()):
+            _say(f"The results will leave out {counted(others, 'trial')} in {out} that this config does not ask for.")
         earlier = experiment.earlier_results
         expected = earlier.read_bytes() if earlier and earlier.is_file() and not earlier.parent.samefile(out) else None
         record = folder.describe()

@@ -1,5 +1,6 @@
 """Experiments from Python."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +13,10 @@ import tomli_w
 import torch
 
 from dubio.core.errors import InputError, counted, warn
+from dubio.core.records import KINDS
 from dubio.core.settings import Count, Settings, checked, plain, to_table
 from dubio.experiments.config import parse_config, read_config
-from dubio.experiments.own_code import IMPORTING
+from dubio.experiments.own_imports import IMPORTING, IMPORTS
 from dubio.experiments.running import run_experiment
 
 
@@ -47,17 +49,20 @@ def run(
     jobs, folders = checked(jobs, Count, "jobs"), list[str]()
     changed = _as_toml(dict(overrides or {}), folders, "overrides")
     listed = None if seeds is None else _as_toml(seeds, folders, "seeds")
-    if isinstance(config, Mapping):
-        if out is None:
-            raise InputError("a config that is a dictionary needs out, the run's folder")
-        table = _as_toml(config, folders, "the config")
-        table = {"folders": list(dict.fromkeys([".", *folders]))} | table
-        experiment = parse_config(tomli_w.dumps(table), Path(out).name, Path.cwd(), changed, listed)
-    else:
-        changed |= {"folders": list(dict.fromkeys([".", *folders]))} if folders else {}
-        experiment = read_config(fspath(config), changed, listed)
-    folder = Path("runs") / experiment.name if out is None else Path(out)
-    summary = run_experiment(experiment, folder, jobs, cluster)
+    try:
+        if isinstance(config, Mapping):
+            if out is None:
+                raise InputError("a config that is a dictionary needs out, the run's folder")
+            text = tomli_w.dumps(_as_toml(config, folders, "the config"))
+            experiment = parse_config(text, Path(out).name, Path.cwd(), changed, listed, folders)
+        else:
+            experiment = read_config(fspath(config), changed, listed, folders)
+        for doubt in IMPORTS.unseen_changes():
+            warn(doubt, UserWarning)
+        folder = Path("runs") / experiment.name if out is None else Path(out)
+        summary = run_experiment(experiment, folder, jobs, cluster)
+    finally:
+        IMPORTS.forget()
     for doubt in summary.warnings:
         warn(doubt, UserWarning)
     if summary.failures:
@@ -70,7 +75,9 @@ def _as_toml(value: Any, folders: list[str], place: str) -> Any:
     if isinstance(value, Settings):
         value = to_table(value)
     if isinstance(value, Mapping):
-        return {str(key): _as_toml(item, folders, f"{place}, {key}") for key, item in value.items()}
+        cls = KINDS.get(kind) if isinstance(kind := value.get("kind"), str) else None
+        given = {str(key): item for key, item in value.items() if item is not None or getattr(cls, key, 0) is not None}
+        return {key: _as_toml(item, folders, f"{place}, {key}") for key, item in given.items()}
     if isinstance(value, torch.nn.Module):
         raise InputError(
             f"{place}: a config cannot hold a torch module; in a dictionary, give a function that makes it"
@@ -83,6 +90,8 @@ def _as_toml(value: Any, folders: list[str], place: str) -> Any:
         return fspath(value)
     if value is not None and not isinstance(value, str | int | float):
         raise InputError(f"{place}: a config cannot hold {value!r:.80}")
+    if value is None and re.search(r"(\.|, )(options|arguments)(\.|, )", place):
+        raise InputError(f"{place}: a config cannot pass None to your code; leave it out, and make it the default")
     return "none" if value is None else value
 
 
@@ -96,7 +105,8 @@ def _name_of(function: Any, folders: list[str], place: str) -> str:
             "define it with def at the top of a module or of the script"
         )
     file = Path(str(module.__file__)).resolve()
-    dotted = file.stem if module.__name__ == "__main__" else module.__name__
-    if not dotted.startswith("dubio.") and not {"site-packages", "dist-packages"} & set(file.parts):
+    dotted = module.__spec__.name if module.__spec__ else file.stem  # a script has none
+    installed = dotted.partition(".")[0] in ("dubio", *sys.stdlib_module_names)
+    if not installed and not {"site-packages", "dist-packages"} & set(file.parts):
         folders.append(str(file.parents[dotted.count(".") + (file.stem == "__init__")]))
     return f"{dotted}:{name}"

@@ -57,7 +57,9 @@ def final_values(results: pd.DataFrame, headings: dict[str, str]) -> pd.DataFram
 def curves(axes: Any, results: pd.DataFrame, *, legend: bool = True) -> None:
     """For each arm, the mean over seeds at each step, in its 95% interval cut off at the worst and the best seed."""
     for arm, colour, _, rows in by_arm(results):
-        seeds = rows.pivot_table("value", "step", "seed").ffill()
+        seeds = rows.pivot_table("value", "step", "seed")
+        # A value stands until the next one, but an empty bin of a calibration diagram has none.
+        seeds = seeds if (rows.metric == "calibration").any() else seeds.ffill()
         # Episodes end at other steps for each seed, and a mean of only the first to end would mislead.
         seeds = seeds.loc[seeds.apply(pd.Series.first_valid_index).max() :] if len(seeds) > 12 else seeds
         seeds = seeds.iloc[np.unique(np.linspace(0, len(seeds) - 1, min(len(seeds), _MOST_POINTS)).astype(int))]

@@ -6,7 +6,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,10 +15,10 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from dubio.core.errors import ConvergenceWarning
-from dubio.core.isolation import seeded
 from dubio.core.randomness import derive
 from dubio.experiments.experiment import Trial
 from dubio.experiments.outcomes import Outcome
+from dubio.experiments.own_imports import IMPORTS
 from dubio.experiments.provenance import versions
 from dubio.experiments.tasks.base import Streams
 
@@ -45,8 +45,8 @@ def run_trial(trial: Trial, threads: int) -> Outcome:
     streams = Streams(derive(seed, "task", task.name), derive(seed, "arm", task.name, arm.name))
     began = time.perf_counter()
     try:
-        # The user's code may draw from global generators, and print: standard output is kept for the results.
-        with _limited(threads), seeded(streams.arm), redirect_stdout(sys.stderr):
+        # The user's code may change folder, and print: standard output is kept for the results.
+        with _limited(threads), IMPORTS.in_trial(streams.arm), chdir(Path.cwd()), redirect_stdout(sys.stderr):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", ConvergenceWarning)
                 began = time.perf_counter()

@@ -45,6 +45,14 @@ def _plain(value: Any) -> Any:
     return getattr(value, "__name__", type(value).__name__)
 
 
+def _wrappers(env: gymnasium.Env) -> list[str]:
+    """The names of those that change what the agent sees, does or earns."""
+    if not isinstance(env, gymnasium.Wrapper):
+        return []
+    changes = isinstance(env, gymnasium.ObservationWrapper | gymnasium.ActionWrapper | gymnasium.RewardWrapper)
+    return [type(env).__name__] * changes + _wrappers(env.env)
+
+
 class Keeper:
     """Writes a run's checkpoints to one path, and reads the last one back."""
 
@@ -60,6 +68,7 @@ class Keeper:
             "options": spec.kwargs if spec else {},
             "time_limit": spec.max_episode_steps if spec else None,
             "shapes": [gymnasium.spaces.flatdim(space) for space in (env.observation_space, env.action_space)],
+            "wrappers": _wrappers(env),
         }
         self._settings = _plain({"agent": to_table(agent), "environment": world, **run})
         self._step, self._due = 0, 0.0
@@ -71,7 +80,8 @@ class Keeper:
         stored = storage.load(self.path, self._agent)
         if not isinstance(stored, Checkpoint):
             raise InputError(f"{self.path} is not a checkpoint, and would be overwritten; choose another path")
-        if changed := differences(stored._settings, self._settings, keys_at_default(self._agent, "agent")):
+        optional = keys_at_default(self._agent, "agent") | {"environment.wrappers"}  # which older files lack
+        if changed := differences(stored._settings, self._settings, optional):
             raise InputError(f"{self.path} is from a run with another {listing(changed)}; choose another path")
         if stored.step > steps:
             raise InputError(f"{self.path} is already at step {stored.step}, which is past steps={steps}")

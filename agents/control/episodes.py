@@ -21,8 +21,8 @@ Environment = str | gymnasium.Env | VectorEnv
 def made(name: str, **options: Any) -> gymnasium.Env:
     try:
         return gymnasium.make(name, **options)
-    except (gymnasium.error.Error, ImportError, TypeError) as error:
-        raise InputError(f"cannot make the environment {name!r}: {error}") from error
+    except Exception as error:  # an environment may refuse its options in any way
+        raise InputError(f"cannot make the environment {name!r}: {type(error).__name__}: {error}") from error
 
 
 @contextmanager

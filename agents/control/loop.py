@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.spaces import flatdim
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from dubio.agents.control.checkpoints import Keeper
 from dubio.agents.control.episodes import Environment, EnvironmentFault, in_one, in_several, opened, spaces_of
 from dubio.agents.control.evaluation import evaluate
 from dubio.agents.control.protocols import Agent, Learner, Policy, Setup, Transition
-from dubio.core.errors import InputError, warn
+from dubio.core.errors import InputError, listing, warn
 from dubio.core.progress import progress
 from dubio.core.randomness import derive
 from dubio.core.settings import Count, checked, not_one_of
@@ -78,7 +79,8 @@ def train(
     between its episodes.
 
     `checkpoint` is a file, written between episodes at least `checkpoint_every` steps apart (by default, as often as
-    a twentieth of the time allows). If it exists, the run goes on from it exactly as if it had never stopped.
+    a twentieth of the time allows). If it exists, the run goes on from it exactly as if it had never stopped,
+    provided that `env` keeps nothing from one episode to the next, which rules out wrappers that normalise.
     """
     if not isinstance(agent, Agent):
         raise not_one_of(Agent, agent, "the agent")
@@ -98,6 +100,8 @@ def train(
             raise InputError("evaluate_every with a vector environment needs evaluation_env=, a single one or an id")
         lanes = world.num_envs if several else 1
         setup = Setup(*agent._spaces(*spaces_of(world)), steps, derive(seed, "agent"), lanes)
+        if every and [*map(flatdim, spaces_of(judge))] != [*map(flatdim, spaces_of(world))]:
+            raise InputError(f"evaluation_env has other spaces than env: {listing(spaces_of(judge))}")
         training = _Training(agent._learner(setup), lambda policy: evaluate(policy, judge, episodes, judged_by))
         keeper = None
         if checkpoint is not None:

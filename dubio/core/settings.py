@@ -1,7 +1,7 @@
 """Settings: frozen dataclasses that check their own fields, whether built in Python or from a config table."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import MISSING, fields
 from functools import cache, partial
 from types import NoneType
@@ -174,6 +174,8 @@ def keys_at_default(settings: Settings, prefix: str) -> set[str]:
         value, key = getattr(settings, field.name), f"{prefix}.{field.name}"
         if isinstance(value, Settings):
             found |= keys_at_default(value, key)
+        for number, member in _numbered(value if isinstance(value, tuple) else ()).items():
+            found |= keys_at_default(member, f"{key}.{number}") if isinstance(member, Settings) else set()
         if _as_table(value) == _as_table(_default(field)):
             found.add(key)
     return found
@@ -184,7 +186,17 @@ def differences(old: Any, new: Any, defaults: Collection[str] = (), key: str = "
     if isinstance(old, dict) and isinstance(new, dict):
         pairs = [(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")) for name in old | new]
         return [found for before, now, inner in pairs for found in differences(before, now, defaults, inner)]
+    if _holds_tables(old) and _holds_tables(new) and len(old) == len(new):
+        return differences(_numbered(old), _numbered(new), defaults, key)
     return [] if json.dumps(old) == json.dumps(new) or (old is None and key in defaults) else [key]
+
+
+def _holds_tables(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value)
+
+
+def _numbered(items: Iterable[Any]) -> dict[str, Any]:
+    return {str(number): item for number, item in enumerate(items, 1)}
 
 
 def _as_table(value: Any) -> Any:

@@ -2,10 +2,11 @@
 
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import pandas as pd
 from gymnasium.vector import SyncVectorEnv
+from pydantic import Field
 
 from dubio.agents import evaluate, train
 from dubio.agents.control.protocols import Agent
@@ -34,7 +35,7 @@ class Control(EnvironmentTask, kind="control"):
     steps: Count
     episodes: Count = 5
     evaluate_every: Count | None = None
-    copies: Count = 1
+    copies: Annotated[Count, Field(le=4096)] = 1
 
     arm_type = ControlArm
     saved_as = "policy"

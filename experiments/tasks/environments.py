@@ -3,21 +3,35 @@
 from abc import ABC
 from collections.abc import Callable
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from dubio.agents.control.episodes import made
 from dubio.core.errors import InputError
+from dubio.core.isolation import seeded
 from dubio.experiments.tasks.base import Task
 
 
 def environment_of(source: str | Callable[..., Any], options: dict[str, Any]) -> gymnasium.Env:
-    """A new environment, from a Gymnasium id or from the user's function or class. Use it in a `with` block."""
-    if isinstance(source, str):
-        return made(source, **options)
+    """A new environment, from a Gymnasium id or from the user's function or class. Use it in a `with` block.
+
+    One that is laid out at random is the same each time, so that a policy is judged where it was trained.
+    """
+    with seeded(0):
+        env = made(source, **deepcopy(options)) if isinstance(source, str) else _from_code(source, deepcopy(options))
+    for name in ("observation_space", "action_space"):
+        if not isinstance(space := getattr(env.unwrapped, name, getattr(env, name, None)), gymnasium.Space):
+            raise InputError(f"the environment {source!r} needs an {name} from gymnasium.spaces")
+        space.seed(np.random.randint(2**31))  # from the trial's stream: `reset` does not seed what `sample` draws
+    return env
+
+
+def _from_code(source: Callable[..., Any], options: dict[str, Any]) -> gymnasium.Env:
     try:
         env = source(**options)
     except Exception as error:

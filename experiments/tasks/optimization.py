@@ -9,7 +9,7 @@ import torch
 
 from dubio.agents import ExpectedImprovement, Optimizer
 from dubio.agents.optimization.acquisitions import Acquisition
-from dubio.core.errors import InputError
+from dubio.core.errors import InputError, warn
 from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import normal, torch_stream
@@ -68,6 +68,8 @@ class Optimization(Task, kind="optimization"):
                 optimizer.tell(settings.assign(**{outcome: (found[-1] + errors).numpy()}))
                 bar.update(len(settings))
         values, optimum = pd.Series(torch.cat(found).numpy()), self.objective.optimum()
+        if values.isna().all():
+            warn("every run of the objective failed: it gave None or NaN each time", UserWarning)
         curves = {"value": values, "best": sign * (sign * values).cummin().ffill()}
         if not math.isnan(optimum):
             curves["regret"] = sign * (curves["best"] - optimum) + 0.0
@@ -77,14 +79,19 @@ class Optimization(Task, kind="optimization"):
 
     def caption(self) -> str:
         noise = f" The optimizer sees noise of sd {self.noise_sd:g}; these figures do not." if self.noise_sd else ""
-        regret = " Regret is the gap from the best value so far to the optimum; cumulative regret adds up every gap."
+        regret = (
+            " Regret is the gap from the best value so far to the optimum; cumulative regret adds up each run's gap."
+        )
         goal = "maximise" if self.objective.maximized() else "minimise"
         known = not math.isnan(self.objective.optimum())
         return f"{self.budget} evaluations of a function to {goal}.{regret * known}{noise}"
 
     def table(self, results: pd.DataFrame) -> pd.DataFrame:
         headings = {"best": "best value", "regret": "regret", "cumulative_regret": "cumulative regret"}
-        return summaries.final_values(results, headings)
+        table, tried = summaries.final_values(results, headings), results[results.metric == "value"]
+        if tried.value.isna().any():  # they add nothing to the cumulative regret, which flatters an arm that has many
+            table["failed runs"] = tried.value.isna().groupby(tried.arm, observed=True).mean().map("{:.0%}".format)
+        return table
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
         metrics = [name for name in ("regret", "cumulative_regret") if (results.metric == name).any()] or ["best"]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -29,6 +30,21 @@ _HEADINGS = {
 _MOST_PLOTTED = 24
 
 
+def _described(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """Plain values to hash. An object's repr would hold its address, and leave out most of its numbers."""
+    if isinstance(value := value if isinstance(value, type) else plain(value), dict):
+        return {str(key): _described(item, within) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_described(item, within) for item in value]
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if hasattr(value, "__qualname__") or id(value) in within:
+        return getattr(value, "__qualname__", None)
+    if hasattr(value, "__dict__"):
+        return [type(value).__name__, _described(vars(value), (*within, id(value)))]
+    return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingArm(Arm):
     method: ProgramMethod = field(default_factory=NUTS)
@@ -49,7 +65,7 @@ class Sampling(Task, kind="sampling"):
         arguments = self._arguments
         try:
             with isolated():
-                survey(Program(self.program, (), arguments))
+                survey(Program(self.program, (), deepcopy(arguments)))
         except Exception as error:
             raise InputError(f"the program fails on its arguments: {type(error).__name__}: {error}") from error
 
@@ -62,11 +78,11 @@ class Sampling(Task, kind="sampling"):
     def arrays(self) -> tuple[Any, ...]:
         if not callable(self.arguments):
             return ()
-        text = json.dumps(self._arguments, default=lambda value: str(value) if plain(value) is value else plain(value))
+        text = json.dumps(_described(self._arguments))
         return (torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8),)
 
     def run(self, arm: SamplingArm, streams: Streams) -> Finished:
-        trace = sample(self.program, (), self._arguments, arm.method, streams.arm)
+        trace = sample(self.program, (), deepcopy(self._arguments), arm.method, streams.arm)
         summary = trace.summary().rename(columns={"5%": "lower", "95%": "upper"})
         overall = (trace.compiled, trace.divergences, summary.ess_bulk.min(), summary.r_hat.max())
         rows = [(0, metric, float(value)) for metric, value in zip(_HEADINGS, overall, strict=True)]

@@ -112,6 +112,8 @@ def test_a_nan_stops_the_run_and_the_checkpoint_goes_on_exactly(tmp_path):
     }
     with pytest.raises(dubio.InputError, match=r"another agent\.discount, seed"):
         agents.train(Recorder(discount=0.5), Counting(), checkpoint=path, **options | {"seed": 4})
+    with pytest.raises(dubio.InputError, match=r"another environment\.wrappers"):
+        agents.train(Recorder(), gymnasium.wrappers.ClipReward(Counting(), 0, 1), checkpoint=path, **options)
 
 
 def test_evaluation_has_its_own_seeds_and_leaves_training_as_it_was():
@@ -121,6 +123,8 @@ def test_evaluation_has_its_own_seeds_and_leaves_training_as_it_was():
     assert torch.equal(run.evaluations[50], agents.evaluate(run.policy, judged := Counting(), 3))
     assert torch.equal(run.evaluations[25], agents.evaluate(lambda observation: 6, judged, 3))
     assert not set(judged.seeds) & set(trained.seeds)
+    with pytest.raises(dubio.InputError, match="evaluation_env has other spaces"):
+        agents.train(Recorder(), Counting(), steps=50, evaluate_every=25, evaluation_env="CartPole-v1")
     lengths = run.evaluations[50] / 5
     assert torch.allclose(agents.evaluate(run.policy, judged, 3, discount=0.5), 10 * (1 - 0.5**lengths))
 

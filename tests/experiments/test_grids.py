@@ -1,12 +1,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 
 import dubio
 from dubio.experiments.comparisons import ranking
 from dubio.experiments.config import parse_config
-from dubio.experiments.summaries import final_values
+from dubio.experiments.objectives import SyntheticObjective
+from dubio.experiments.summaries import curves, final_values
+from dubio.experiments.tasks.optimization import Optimization
 from tests.experiments.studies import LINEAR, table
 
 GRID = LINEAR + 'grid = { model.prior_variance = [1, 1e6], "model.intercept" = [true, false] }\n'
@@ -95,3 +98,22 @@ def test_intervals_over_seeds_are_students_and_gaps_are_paired(tmp_path):
     ranked = ranking(task, results)
     assert (ranked.arms, ranked.behind["worse"]) == (["best", "close", "worse"], f"1.00 ± {(high - low) / 2:.2f}")
     assert "cannot tell it from 1 of the other 2" in ranked.verdict
+
+
+def test_the_report_claims_no_more_than_the_seeds_show(tmp_path):
+    def rows(metric, **arms):
+        listed = [(arm, seed, 0, metric, value) for arm in arms for seed, value in enumerate(arms[arm])]
+        return pd.DataFrame(listed, columns=["arm", "seed", "step", "metric", "value"]).astype({"arm": "category"})
+
+    task = parse_config(LINEAR, "", tmp_path).tasks[0][0]
+    assert "says nothing about luck" in ranking(task, rows("log_likelihood", a=[2, 2, 2], b=[1, 1, 1])).verdict
+    ranked = ranking(task, rows("log_likelihood", a=[5, 0, 0], b=[4, 9, 9], diverged=[1, np.nan, np.nan]))
+    assert (ranked.behind["b"], "Only 1 of 3 seeds" in ranked.verdict) == ("1", True)
+
+    axes = Figure().subplots()
+    curves(axes, pd.concat([rows("calibration", a=[0.1, 0.1]), rows("calibration", a=[0.9]).assign(step=1)]))
+    assert axes.lines[0].get_ydata().tolist() == [0.1, 0.9]
+
+    task = Optimization(name="branin", objective=SyntheticObjective(name="branin"))
+    results = pd.concat([rows("value", a=[1, np.nan], b=[1, 1]), rows("best", a=[1, 1], b=[1, 1])])
+    assert task.table(results)["failed runs"].tolist() == ["50%", "0%"]
