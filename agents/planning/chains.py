@@ -30,8 +30,12 @@ class Chain(NamedTuple):
         """Room for any policy's rows, the most entries in all, and the most in one. Long rows stay where they lie."""
         states, edges = len(table.rewards), np.zeros(len(table.rewards) + 1, np.uint32)
         longest, size = longest_rows(table, edges), int(edges[-1])
-        room = table[1:3] if size >= 4 * LONG_ROW * states else (np.zeros(size, np.uint32), np.zeros(size))
-        return cls(edges[:-1], edges[:-1].copy(), *room, np.empty(states), np.full(states, -1)), size, longest
+        targets, chances = table[1:3] if size >= 4 * LONG_ROW * states else (np.zeros(size, np.uint32), np.zeros(size))
+        return (
+            cls(edges[:-1], edges[:-1].copy(), targets, chances, np.empty(states), np.full(states, -1)),
+            size,
+            longest,
+        )
 
     @classmethod
     def of(cls, matrix: Any, rewards: np.ndarray) -> "Chain":

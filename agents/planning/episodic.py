@@ -80,7 +80,7 @@ def solve(mdp: MDP, accuracy: Accuracy, sweeps_between: int) -> Solution:
     a cycle that pays more than it costs.
     """
     resting = graphs.resting_actions(mdp._table)
-    table = _with_stopping(mdp._table, resting.any(1))
+    table = _with_stopping(mdp._table, resting.sum(1) > 0)
     ends = _ending(table.matrix()).reshape(mdp.states, -1) & np.isfinite(table.rewards)
     policy, order = _first_policy(table, ends)
     table, ranks = graphs.for_sweeping(table, order, 1.0)

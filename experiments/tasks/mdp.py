@@ -70,7 +70,12 @@ class MdpTask(TableTask, kind="mdp"):
     def run(self, arm: MdpArm, streams: Streams) -> Finished:
         solution = getattr(agents, arm.solver)(self._mdp, arm.tolerance)
         returns = self._mdp.simulate(solution, self.episodes, streams.task)
-        found = self._at_start(solution.values), solution.error_bound, solution.iterations, returns.mean()
+        found: tuple[float, ...] = (
+            self._at_start(solution.values),
+            solution.error_bound,
+            solution.iterations,
+            float(returns.mean()),
+        )
         return Finished([(0, metric, float(value)) for metric, value in zip(_HEADINGS, found, strict=True)], solution)
 
     def caption(self) -> str:

@@ -58,7 +58,7 @@ def _layout(mdp: "MDP", width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     near = chances * (abs(moves).max(0) <= 2)  # a fall back to the start is no direction
     directions = np.stack([np.bincount(actions, near * move, mdp.actions) for move in moves], 1)
     directions[abs(directions) < 0.4 * abs(directions).max(1, keepdims=True)] = 0  # walls skew the mean a little
-    directions /= np.maximum(np.hypot(*directions.T), 1e-300)[:, None]
+    directions = directions / np.maximum(np.hypot(*directions.T), 1e-300)[:, None]
     leaving = (chances > 0) & (targets != sources)
     entered, left = (np.bincount(ends[leaving], minlength=mdp.states) > 0 for ends in (targets, sources))
     unused = ~entered & (~left if mdp._start is None else mdp._start == 0) & entered.any()

@@ -21,7 +21,7 @@ class Numbering(NamedTuple):
 
 def schedule_of(mdp: "MDP", policy: Any) -> np.ndarray | None:
     """`[H, S]`: the actions at each step, if `policy` is the solution for a finite horizon."""
-    if np.ndim(getattr(policy, "policy", None)) != 2:
+    if np.ndim(getattr(policy, "policy", 0)) != 2:
         return None
     if policy.policy.shape[1] != mdp.states:
         raise InputError(f"the solution is for {policy.policy.shape[1]} states, but there are {mdp.states}")
