@@ -15,7 +15,7 @@ from dubio.agents.model_based.world import ModelBased, World
 from dubio.core.randomness import derive, normal
 
 _NEGLIGIBLE = 1e-3  # a chance of ending below which the last reward is taken to be the usual one
-_MOST_DOUBT = 0.25  # the chance of ending, a step, far outside the states that have been seen
+_DOUBT, _MOST_DOUBT = 0.01, 0.25  # chances of ending, a step: in a corner of the range of states seen, and far outside
 
 
 class Outlook(NamedTuple):
@@ -45,7 +45,7 @@ class Simulator:
     """Each particle keeps one function drawn from the posterior, and gets fresh noise at every step.
 
     With `shared` they all keep the same one. `optimism` pays for what a step would teach. A `wary` simulator
-    counts a state beyond all that were seen as a possible end, if ends are bad.
+    counts states as possible ends, the more so the further out they lie among those seen, if ends are bad.
     """
 
     def __init__(
@@ -84,15 +84,14 @@ class Simulator:
         shocks, count = normal(generator, self.particles, horizon, self._size), self.particles
         if count > 1:  # still standard normal, but a few particles then have no drift
             shocks = (shocks - shocks.mean(0)) * math.sqrt(count / (count - 1))
-        seen = torch.stack(torch.cat([self.world.seen, starts]).aminmax(dim=0))
-        box = _widened(seen)
+        box = _widened(torch.stack(torch.cat([self.world.seen, starts]).aminmax(dim=0)))
 
         def outlook(plans: Tensor) -> Outlook:
             actions = self._features(plans).transpose(0, 1)
             if not self.agent.dynamics:
-                return self._judged(*self._steps.rolled(starts, actions, shocks, box), seen)
+                return self._judged(*self._steps.rolled(starts, actions, shocks, box))
             x, ends = self._followed(self.agent.dynamics, starts, actions)
-            return self._judged(x, self._steps(x.flatten(1, 2))[0].unflatten(1, x.shape[1:3]), ends, seen)
+            return self._judged(x, self._steps(x.flatten(1, 2))[0].unflatten(1, x.shape[1:3]), ends)
 
         return outlook
 
@@ -105,7 +104,7 @@ class Simulator:
         else:
             moves = values[..., : self._size].addcmul(sds[..., : self._size], normal(generator, *states.shape))
             ends = (states + moves).clamp(*_widened(self.world.seen))
-        return self._judged(x[:, None], values[:, None], ends, self.world.seen)
+        return self._judged(x[:, None], values[:, None], ends)
 
     def _features(self, choices: Tensor) -> Tensor:
         features = self.world.actions.features(choices)
@@ -131,7 +130,7 @@ class Simulator:
         arguments = rows[:, : self._size], as_taken(self.world.actions, rows[:, self._size :]), following
         return called(function, f"{name}(states, actions, next_states)", None, *arguments).reshape(len(x), -1)
 
-    def _judged(self, x: Tensor, values: Tensor, ends: Tensor, seen: Tensor) -> Outlook:
+    def _judged(self, x: Tensor, values: Tensor, ends: Tensor) -> Outlook:
         agent, rows, values = self.agent, x.flatten(1, 2), values.flatten(1, 2)
         rewards = self._given(agent.reward, "reward", x, ends) if agent.reward else values[..., -1]
         if self._optimism:
@@ -146,7 +145,7 @@ class Simulator:
             rewards = rewards.lerp(self._paid_at_the_end(self._last_reward, rows, ending), ending)
         goes_on = 1 - ending
         if self._wary:
-            doubt = self._doubt(rows[..., : self._size], seen)
+            doubt = self._doubt(rows[..., : self._size])
             rewards, goes_on = rewards.lerp(self.world.last_rewards.min(), doubt), goes_on * (1 - doubt)
         return Outlook(rewards.reshape(x.shape[:3]), (agent.discount * goes_on).reshape(x.shape[:3]), ends)
 
@@ -169,7 +168,8 @@ class Simulator:
         ratios = ((values - others) / sds.where(sds > 0, torch.inf)).square() / 2
         return ratios.log1p().sum(2) / (2 * max(1, int(self.world.steps.varies.sum())))
 
-    def _doubt(self, states: Tensor, seen: Tensor) -> Tensor:
-        low, high = seen
-        beyond = (states - states.clamp(low, high)) / (high - low).where(high > low, torch.inf)
-        return (beyond.abs() @ torch.ones_like(low)).clamp_max(_MOST_DOUBT)
+    def _doubt(self, states: Tensor) -> Tensor:
+        """It grows smoothly from the middle of the range, so that there is always a way back to lean towards."""
+        low, high = self.world.seen
+        places = (states - (low + high) / 2) * (2 / (high - low).where(high > low, torch.inf))
+        return (places.square() @ torch.full_like(low, _DOUBT / max(1, int((high > low).sum())))).clamp_max(_MOST_DOUBT)
