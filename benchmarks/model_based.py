@@ -12,10 +12,11 @@ import numpy as np
 
 from benchmarks.harness import Ledger, arguments, show
 from benchmarks.pendulum_picture import draw
-from dubio import agents
+from dubio import agents, models
 
 SEEDS, EPISODES, CURVE_EPISODES = range(5), 20, 5
 PICTURE = Path(__file__).parent.parent / "docs/pictures/pendulum.png"
+ARM = models.NeuralNetwork(hidden=(48, 48), heteroscedastic=True, prior_scale=2)
 STANDARD_SAC = agents.SAC(
     hidden=(256, 256), batch_size=256, learning_rate=3e-4, anneal=False, target_rate=0.005, warmup=100
 )
@@ -41,7 +42,7 @@ def their_curve(seed):
 
     # RL Zoo's tuned setting for Pendulum, which learns sooner than the default step size of 3e-4.
     model, curve = SAC("MlpPolicy", gymnasium.make("Pendulum-v1"), learning_rate=1e-3, seed=seed), {}
-    for steps in (200, 600, 1000, 1600, 2200, 2600, 3000, 3400, 4000):
+    for steps in (200, 600, 1000, 1600, 2200, 2600, 3000, 3500):
         model.learn(steps - model.num_timesteps, reset_num_timesteps=False)
         policy = lambda observation: model.predict(observation, deterministic=True)[0]  # noqa: E731
         curve[steps] = agents.evaluate(policy, "Pendulum-v1", CURVE_EPISODES, seed).tolist()
@@ -53,7 +54,7 @@ CASES = {
     "cartpole": partial(ours, agents.MPC(), "CartPole-v1", 1000),
     "mountain-car": partial(ours, agents.MPC(exploration="optimism"), "MountainCarContinuous-v0", 1500),
     "mountain-car-mean": partial(ours, agents.MPC(), "MountainCarContinuous-v0", 1500, episodes=2),
-    "reacher": partial(ours, agents.MPC(), "Reacher-v5", 5000),
+    "reacher": partial(ours, agents.MPC(model=ARM), "Reacher-v5", 5000),
     "reacher-sac": partial(ours, STANDARD_SAC, "Reacher-v5", 50_000),
     "actor-critic": partial(ours, agents.ModelBasedActorCritic(), "Pendulum-v1", 2000),
     "ddpg": partial(ours, agents.ModelBasedActorCritic(horizon=0), "Pendulum-v1", 2000),

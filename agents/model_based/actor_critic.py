@@ -94,7 +94,7 @@ class _Learner(DeterministicLearner):
         shift, gain = torch.tensor(self.normaliser.units)
         rows = np.resize(starts, (simulator.particles, -(-len(starts) // simulator.particles), starts.shape[1]))
         states = shift + torch.from_numpy(rows) / gain.where(gain > 0, torch.inf)
-        visits, gains, penalty = [], [], 0.0
+        visits, gains, penalty = [], [], states.new_zeros(())
         for step in range(horizon + 1):
             x = ((states - shift) * gain).clamp(-LIMIT, LIMIT).flatten(0, 1)
             outputs = self.actor.differentiable(weights, x)[0].to(x)

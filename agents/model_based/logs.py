@@ -36,7 +36,7 @@ def learn_from_log(
     `updates` is how long an actor trains.
     """
     if not isinstance(agent, ModelBased):
-        raise not_one_of(ModelBased, agent, "the agent")  # type: ignore[type-abstract]
+        raise not_one_of(ModelBased, agent, "the agent")
     if observation_space is None:
         names = column_names(observations)
         if names and set(names) == set(column_names(next_observations) or ()):
@@ -45,7 +45,7 @@ def learn_from_log(
         next_observations = as_rows(next_observations, "next_observations").numpy()
         observation_space = spaces.Box(-np.inf, np.inf, observations.shape[1:], np.float64)
     observed, taken = agent._spaces(observation_space, action_space)
-    columns = {
+    columns: dict[str, Any] = {
         "observations": _states(observed, observations, "observations"),
         "actions": _choices(taken, actions),
         "rewards": _flat(rewards, "rewards"),

@@ -78,12 +78,12 @@ class ModelBased(Agent):
         kept = ~ended | bool(self.reward or self.termination)
         y = torch.cat(targets, 1)
         if kept.any():
-            steps = Regression.fitted(model, method, x[kept], y[kept], seed, start and start.steps)
+            steps = Regression.fitted(model, method, x[kept], y[kept], seed, start.steps if start else None)
         else:
             steps = Regression.constant(y.new_zeros(y.shape[1]))
-        ending, repeats, last_reward = None, 1, start and start.last_reward
+        ending, repeats, last_reward = None, 1, start.last_reward if start else None
         if ended.any() and not self.termination:
-            ending, repeats = self._ending(x, ended, seed, start and start.ending)
+            ending, repeats = self._ending(x, ended, seed, start.ending if start else None)
         if not self.reward and ended.sum() > (len(start.last_rewards) if start else 0):
             last_reward = Regression.fitted(model, method, x[ended], data.rewards[ended, None], seed, last_reward)
         seen = torch.stack(torch.cat([data.states, data.next_states[kept]]).aminmax(dim=0))

@@ -44,8 +44,8 @@ def test_a_reward_at_the_end_alone_is_enough():
 def test_optimism_finds_a_prize_that_planning_on_the_mean_never_sees():
     env = Ledge(goal=1.5, prize=100, effort=0.1, pit=-np.inf)
     agent = agents.MPC(**SMALL, planner=agents.CrossEntropy(horizon=8, iterations=2), random_steps=40)
-    assert agents.train(agent, env, 400).returns.max() <= 0
-    assert agents.evaluate(agents.train(replace(agent, exploration="optimism"), env, 400).policy, env, 3).min() > 95
+    assert agents.train(agent, env, 240).returns.max() <= 0
+    assert agents.evaluate(agents.train(replace(agent, exploration="optimism"), env, 240).policy, env, 3).min() > 95
 
 
 def test_thompson_sampling_on_one_state_and_one_step_is_the_bandits():

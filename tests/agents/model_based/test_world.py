@@ -41,20 +41,32 @@ def test_it_recovers_a_linear_system_and_doubts_what_is_far_from_the_data():
     assert (far > 100 * near).all()
 
 
-def test_a_particle_keeps_its_model_and_gets_fresh_noise():
-    # For x' = x + c + N(0, q) with c ~ N(0, v), the variance after H steps is H^2 v + H q.
-    still, q, count, horizon = torch.zeros(4, 1, dtype=torch.float64), 0.5, 20_000, 5
+def drifting(q=0.5, **settings):
+    """The world x' = x + c + N(0, q), where c ~ N(0, v) after four steps."""
+    still = torch.zeros(4, 1, dtype=torch.float64)
     data = Experience(still, still, still[:, 0], double([[1], [-1], [1], [-1]]), still[:, 0] > 0)
-    agent, world = learned(data, model=models.LinearRegression(prior_variance=1e-12, noise_variance=q))
+    agent, world = learned(data, model=models.LinearRegression(prior_variance=1e-12, noise_variance=q), **settings)
     v = float(world.steps.posterior.predict([[0, 0]]).epistemic_variance)
     assert v == pytest.approx(q / 4, rel=0.05)
-    wide = replace(world, seen=double([[-1e9], [1e9]]))
+    return agent, replace(world, seen=double([[-1e9], [1e9]])), (v, q)
+
+
+def test_a_particle_keeps_its_model_and_gets_fresh_noise():
+    (agent, wide, (v, q)), count, horizon, start = drifting(), 20_000, 5, double([[0]])
     plans, tolerance = torch.zeros(1, horizon, 1, dtype=torch.float64), 4 * math.sqrt(2 / count)
-    ends = Simulator(agent, wide, count, 0).rollouts(still[:1], horizon, torch_stream(1))(plans).ends
+    ends = Simulator(agent, wide, count, 0).rollouts(start, horizon, torch_stream(1))(plans).ends
     check_close(ends.var(), horizon**2 * v + horizon * q, rtol=tolerance)
     # Thompson sampling has one model, so only the noise is left.
-    ends = Simulator(agent, wide, count, 0, shared=True).rollouts(still[:1], horizon, torch_stream(1))(plans).ends
+    ends = Simulator(agent, wide, count, 0, shared=True).rollouts(start, horizon, torch_stream(1))(plans).ends
     check_close(ends.var(), horizon * q, rtol=tolerance)
+
+
+def test_trajectory_sampling_is_unbiased_and_all_plans_meet_the_same_noise():
+    agent, world, (v, q) = drifting(reward=lambda x, a, after: -(after**2), discount=1)
+    rollout = Simulator(agent, world, 20_000, 0).rollouts(double([[0]]), 5, torch_stream(1))
+    first, second = rollout(torch.zeros(2, 5, 1, dtype=torch.float64)).returns().T
+    check_close(first, second)
+    check_close(first.mean(), -sum(h * h * v + h * q for h in range(1, 6)), atol=4 * float(first.std()) / 20_000**0.5)
 
 
 def test_a_sharp_posterior_plans_as_the_known_model_does_and_additive_noise_changes_nothing():
