@@ -93,7 +93,7 @@ class MPC(ModelBased, kind="mpc"):
             if callable(self.terminal_value):
                 given = called(self.terminal_value, "terminal_value(states)", None, outlook.ends.flatten(0, 1))
                 return outlook, given.reshape(outlook.ends.shape[:2])
-            return outlook, learned(outlook.ends)[0][..., 0] if learned else None
+            return outlook, learned.capped(outlook.ends) if learned else None
 
         with torch.no_grad():
             return self.planner._plan(lambda plans: Outlook.returns(*prospects(plans)).mean(0), guess, rng), prospects

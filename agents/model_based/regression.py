@@ -31,6 +31,7 @@ class Regression(Record, kind="regression_of_outcomes"):
     posterior: Posterior | None
     varies: Tensor
     constants: Tensor
+    span: Tensor  # [2, L]: the range of the targets
 
     @classmethod
     def fitted(cls, model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: "Regression | None") -> Self:
@@ -38,11 +39,11 @@ class Regression(Record, kind="regression_of_outcomes"):
         varies = (y != y[0]).any(0) | isinstance(model, PyroProgram)
         earlier = start.posterior if start and torch.equal(start.varies, varies) else None
         posterior = refit(model, method, x, y[:, varies], seed, earlier) if varies.any() else None
-        return cls(posterior, varies, y[0].where(~varies, 0.0))
+        return cls(posterior, varies, y[0].where(~varies, 0.0), torch.stack(y.aminmax(dim=0)))
 
     @classmethod
     def constant(cls, values: Tensor) -> Self:
-        return cls(None, torch.zeros(len(values), dtype=torch.bool), values)
+        return cls(None, torch.zeros(len(values), dtype=torch.bool), values, values.expand(2, -1))
 
     @cached_property
     def networks(self) -> Networks | None:
@@ -113,6 +114,10 @@ class Drawn:
             spread = torch.eye(shape[2], dtype=torch.float64)[source.varies]
             values, sds = source.constants + values @ spread, sds @ spread
         return values.reshape(shape), sds.reshape(shape)
+
+    def capped(self, x: Tensor) -> Tensor:
+        """The one target `[S, N]`, no higher than it has been: a planner would wait for ever for a better prize."""
+        return self(x)[0][..., 0].clamp_max(self._source.span[1, 0])
 
     def rolled(self, starts: Tensor, actions: Tensor, shocks: Tensor, box: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Trajectory sampling, where the first D targets are the change of state.

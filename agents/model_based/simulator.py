@@ -45,7 +45,7 @@ class Simulator:
     """Each particle keeps one function drawn from the posterior, and gets fresh noise at every step.
 
     With `shared` they all keep the same one. `optimism` pays for what a step would teach. A `wary` simulator
-    counts states as possible ends, the more so the further out they lie among those seen, if ends are bad.
+    counts states as possible ends, the more so the further out they lie among those seen, if all ends are bad.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Simulator:
         self._last_reward = world.last_reward and drawn(world.last_reward, "last reward")
         self._size, last = world.seen.shape[1], world.last_rewards
         learned = not (agent.termination or agent.dynamics)
-        self._wary = wary and learned and len(last) > 0 and float(last.min()) * (1 - agent.discount) < world.mean_reward
+        self._wary = wary and learned and len(last) > 0 and float(last.max()) * (1 - agent.discount) < world.mean_reward
 
     def familiar(self, states: Tensor) -> Tensor:
         """A column that has never varied has no known effect, so it is put back to its one value."""
@@ -159,7 +159,8 @@ class Simulator:
         paid = self.world.last_rewards
         if paid.min() == paid.max() or not len(near := (ending > _NEGLIGIBLE).any(0).nonzero()[:, 0]):
             return paid.mean()
-        predicted = last_reward(rows.index_select(1, near))[0][..., 0].clamp(*_widened(torch.stack(paid.aminmax())))
+        x, can_wait = rows.index_select(1, near), len(paid) < self.world.rows
+        predicted = last_reward.capped(x) if can_wait else last_reward(x)[0][..., 0]
         return paid.mean().expand_as(ending).index_copy(1, near, predicted)
 
     def _information(self, rows: Tensor, values: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def learned_value(
         held = 3 * plans[1::_PLANS, :1]  # a firm action and its opposite, which random plans seldom keep up
         plans[1::_PLANS], plans[2::_PLANS] = held, -held
         outlook = simulator.rollouts(x.repeat_interleave(_PLANS, 0), _STEPS, generator)(plans.clamp(-1, 1))
-        terminal = None if value is None else simulator.drawn(value, "value")(outlook.ends)[0][..., 0]
+        terminal = None if value is None else simulator.drawn(value, "value").capped(outlook.ends)
         returns = outlook.returns(terminal).mean(0).reshape(_STATES, _PLANS)
         targets, best = returns.where(returns.isfinite(), -torch.inf).max(1)
         if not (usable := targets.isfinite()).any():
