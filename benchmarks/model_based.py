@@ -16,7 +16,12 @@ from dubio import agents, models
 
 SEEDS, EPISODES, CURVE_EPISODES = range(5), 20, 5
 PICTURE = Path(__file__).parent.parent / "docs/pictures/pendulum.png"
-ARM = models.NeuralNetwork(hidden=(48, 48), heteroscedastic=True, prior_scale=2)
+ARM = agents.MPC(
+    model=models.NeuralNetwork(hidden=(48, 48), heteroscedastic=True, prior_scale=2),
+    exploration="optimism",
+    optimism=2,
+    terminal_value="none",
+)
 STANDARD_SAC = agents.SAC(
     hidden=(256, 256), batch_size=256, learning_rate=3e-4, anneal=False, target_rate=0.005, warmup=100
 )
@@ -54,8 +59,10 @@ CASES = {
     "cartpole": partial(ours, agents.MPC(), "CartPole-v1", 1000),
     "mountain-car": partial(ours, agents.MPC(exploration="optimism"), "MountainCarContinuous-v0", 1500),
     "mountain-car-mean": partial(ours, agents.MPC(), "MountainCarContinuous-v0", 1500, episodes=2),
-    "reacher": partial(ours, agents.MPC(model=ARM), "Reacher-v5", 5000),
-    "reacher-sac": partial(ours, STANDARD_SAC, "Reacher-v5", 50_000),
+    "reacher": partial(ours, ARM, "Reacher-v5", 3000),
+    "reacher-defaults": partial(ours, agents.MPC(), "Reacher-v5", 5000),
+    "reacher-sac": partial(ours, agents.SAC(), "Reacher-v5", 50_000),
+    "reacher-standard-sac": partial(ours, STANDARD_SAC, "Reacher-v5", 50_000),
     "actor-critic": partial(ours, agents.ModelBasedActorCritic(), "Pendulum-v1", 2000),
     "ddpg": partial(ours, agents.ModelBasedActorCritic(horizon=0), "Pendulum-v1", 2000),
 }
