@@ -79,4 +79,5 @@ nav:
       - reference/agents.md
       - reference/experiments.md
       - reference/estimators.md
+      - reference/results.md
       - architecture.md

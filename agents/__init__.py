@@ -1,50 +1,83 @@
 """From a posterior to a decision: which label to buy, which experiment to run, which action to take."""
-# ruff: noqa: F405
 
 from dubio.agents.active.loop import learn_actively
 from dubio.agents.active.selection import select
 from dubio.agents.bandits.arms import BernoulliArms, ContextualArms, GaussianArms, ProcessArms
 from dubio.agents.bandits.bandit import Bandit, EpsilonGreedy
 from dubio.agents.bandits.regret import play
-from dubio.agents.beliefs import *  # noqa: F403
+from dubio.agents.beliefs import BeliefMDP, incremental_pruning, point_based
 from dubio.agents.control.evaluation import evaluate
 from dubio.agents.control.loop import Run, train
-from dubio.agents.model_based import *  # noqa: F403
-from dubio.agents.model_free import *  # noqa: F403
+from dubio.agents.model_based import (
+    MPC,
+    CrossEntropy,
+    GradientAscent,
+    ModelBasedActorCritic,
+    RandomShooting,
+    learn_from_log,
+)
+from dubio.agents.model_free import A2C, DDPG, DQN, REINFORCE, SAC, TD3, ActorCritic, DoubleDQN, SemiGradientTD
 from dubio.agents.optimization.acquisitions import UCB, ExpectedImprovement, Thompson
 from dubio.agents.optimization.constraints import LinearConstraint, Mixture
 from dubio.agents.optimization.factors import Category, Integer, Real
 from dubio.agents.optimization.minimizing import minimize
 from dubio.agents.optimization.optimizer import Optimizer
 from dubio.agents.optimization.spaces import Pool, Space
-from dubio.agents.planning import *  # noqa: F403
-from dubio.agents.tabular import *  # noqa: F403
+from dubio.agents.planning import backward_induction, policy_evaluation, policy_iteration, solve, value_iteration
+from dubio.agents.tabular import TD0, EpsilonGreedyModel, OptimisticQLearning, PosteriorSampling, QLearning, RMax
 
 __all__ = [
+    "A2C",
+    "DDPG",
+    "DQN",
     "MPC",
+    "REINFORCE",
+    "SAC",
+    "TD0",
+    "TD3",
     "UCB",
+    "ActorCritic",
     "Bandit",
+    "BeliefMDP",
     "BernoulliArms",
     "Category",
     "ContextualArms",
     "CrossEntropy",
+    "DoubleDQN",
     "EpsilonGreedy",
+    "EpsilonGreedyModel",
     "ExpectedImprovement",
     "GaussianArms",
+    "GradientAscent",
     "Integer",
     "LinearConstraint",
     "Mixture",
+    "ModelBasedActorCritic",
+    "OptimisticQLearning",
     "Optimizer",
     "Pool",
+    "PosteriorSampling",
     "ProcessArms",
+    "QLearning",
+    "RMax",
+    "RandomShooting",
     "Real",
     "Run",
+    "SemiGradientTD",
     "Space",
     "Thompson",
+    "backward_induction",
     "evaluate",
+    "incremental_pruning",
     "learn_actively",
+    "learn_from_log",
     "minimize",
     "play",
+    "point_based",
+    "policy_evaluation",
+    "policy_iteration",
     "select",
+    "solve",
     "train",
+    "value_iteration",
 ]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dubio.core.probability_table import ProbabilityTable
     from dubio.inference import Trace, fit, sample
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ConvergenceWarning",
     "Gaussian",

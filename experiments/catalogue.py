@@ -15,6 +15,7 @@ from dubio.core.settings import Settings, kinds_of
 from dubio.experiments.config import shipped_configs, shipped_title
 from dubio.experiments.datasets import Dataset
 from dubio.experiments.objectives import Objective
+from dubio.experiments.pomdp_problems import Problem
 from dubio.experiments.tasks.base import Task
 from dubio.inference.calibration.protocols import Recalibration
 from dubio.inference.fitting import methods_for
@@ -36,6 +37,7 @@ FAMILIES: dict[str, Any] = {
     "Bandit policies": BanditPolicy,
     "Agents": Agent,
     "Planners": Planner,
+    "POMDPs": Problem,
     "Others": Settings,
 }
 

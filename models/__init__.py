@@ -7,13 +7,15 @@ from dubio.models.gp.process import GaussianProcess
 from dubio.models.gp.scalable import LocalGP, RandomFeatureGP, SparseGP
 from dubio.models.linear import LinearRegression, LogisticRegression
 from dubio.models.markov_chain import MarkovChain
-from dubio.models.mdp import *  # noqa: F403
+from dubio.models.mdp import MDP
 from dubio.models.neural_network import NeuralNetwork
-from dubio.models.pomdp import *  # noqa: F403
+from dubio.models.pomdp import POMDP
 from dubio.models.pyro_program import PyroProgram
 from dubio.models.state_space import HiddenMarkov, LinearGaussian
 
 __all__ = [
+    "MDP",
+    "POMDP",
     "Auto",
     "GaussianProcess",
     "HiddenMarkov",

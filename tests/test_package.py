@@ -56,6 +56,7 @@ def test_whatever_a_config_can_name_is_listed():
 
 
 def test_the_configs_in_the_manual_are_valid(tmp_path):
+    dubio.models.POMDP.tiger().write(tmp_path / "maze.pomdp")
     texts = [page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md")]
     configs = [
         block for text in texts for block in re.findall(r"```toml\n(.*?)```", text, re.DOTALL) if "[[task]]" in block
