@@ -81,11 +81,12 @@ class MPC(ModelBased, kind="mpc"):
             return ended < world.rows and (ended > 0 or self.exploration == "optimism")
         return self.terminal_value == "learned"
 
+    @torch.inference_mode(False)
     def _planned(
         self, simulator: Simulator, value: Regression | None, state: np.ndarray, guess: Tensor, rng: torch.Generator
     ) -> tuple[Tensor, Callable[[Tensor], tuple[Outlook, Tensor | None]]]:
         """The best plan found, and what comes of any plans: their steps, and the value of their last states."""
-        rollout = simulator.rollouts(simulator.familiar(torch.from_numpy(state)[None]), len(guess), rng)
+        rollout = simulator.rollouts(torch.from_numpy(state)[None], len(guess), rng)
         learned = None if value is None else simulator.drawn(value, "value")
 
         def prospects(plans: Tensor) -> tuple[Outlook, Tensor | None]:

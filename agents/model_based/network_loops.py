@@ -80,13 +80,10 @@ def _forward(networks: Any, member: int, x: Any, values: Any, sds: Any, work: An
                 values[b, output], sds[b, output] = shift + scale * units[b], scale * math.sqrt(constant)
 
 
-def workspace(networks: Networks) -> np.ndarray:
-    return np.empty((2, (int(networks.widths.max()) + 1) * _BLOCK), _F)
-
-
 @native
-def apply(networks: Any, members: Any, x: Any, values: Any, sds: Any, work: Any) -> None:
+def apply(networks: Any, members: Any, x: Any, values: Any, sds: Any) -> None:
     """Each of S `members` at its own rows `x` `[S, N, D]`, into `values` and `sds` `[S, N, L]`."""
+    work = np.empty((2, (networks.widths.max() + 1) * _BLOCK), _F)
     for s in range(len(members)):
         for first in range(0, x.shape[1], _BLOCK):
             rows = slice(first, first + _BLOCK)
@@ -94,11 +91,12 @@ def apply(networks: Any, members: Any, x: Any, values: Any, sds: Any, work: Any)
 
 
 @native
-def roll(networks: Any, members: Any, shocks: Any, box: Any, x: Any, values: Any, ends: Any, work: Any) -> None:
+def roll(networks: Any, members: Any, shocks: Any, box: Any, x: Any, values: Any, ends: Any) -> None:
     """Fill in the states of `x` `[S, H, N, D + A]` after its first, and the last ones in `ends` `[S, N, D]`.
 
     The first D `values` `[S, H, N, L]` are changes of state. `shocks` are `[S, H, D]`, and `box` `[2, D]` holds states.
     """
+    work = np.empty((2, (networks.widths.max() + 1) * _BLOCK), _F)
     sds, horizon = np.empty((_BLOCK, values.shape[3])), x.shape[1]
     for s in range(len(members)):
         for first in range(0, x.shape[2], _BLOCK):

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Annotated
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from dubio.core.settings import Count, Fraction, Positive, Settings
@@ -49,7 +51,7 @@ def _ranking(scores: Tensor) -> np.ndarray:
 
 @dataclass(frozen=True, kw_only=True)
 class Planner(Settings, ABC):
-    horizon: Count = 20
+    horizon: Annotated[Count, Field(le=2000)] = 20
 
     @abstractmethod
     def _plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:

@@ -82,15 +82,21 @@ class Drawn:
     """A function for each of S particles: each its own, or with `shared` the same one for all.
 
     Plain networks run natively unless a gradient is wanted. `native=False` is their twin, which any posterior takes.
+    The first inputs are taken to be `held`, wherever that is not NaN.
     """
 
-    def __init__(self, source: Regression, particles: int, seed: int, *, shared: bool, native: bool = True) -> None:
+    def __init__(
+        self, source: Regression, particles: int, seed: int, *, shared: bool, held: Tensor | None, native: bool
+    ) -> None:
         self._source, self._seed, self._count = source, seed, 1 if shared else particles
-        self._networks = source.networks if native else None
+        self._networks, self._held = source.networks if native else None, held
         if self._networks is not None:
             chosen = balanced_choice(torch_stream(seed, "draw", 0), len(self._networks.weights), self._count)
             self._members = np.resize(chosen.numpy(), particles)
-            self._work = network_loops.workspace(self._networks)
+            if held is not None:
+                inputs = self._networks.inputs.copy()
+                inputs[1, : len(held)] *= held.isnan().numpy()  # the held value is the shift
+                self._networks = self._networks._replace(inputs=inputs)
 
     @cached_property
     def _draws(self) -> Draws | None:
@@ -102,10 +108,13 @@ class Drawn:
         shape = (*x.shape[:2], len(source.varies))
         if self._networks is not None and not x.requires_grad:
             results = np.empty(shape), np.empty(shape)
-            network_loops.apply(self._networks, self._members, x.contiguous().numpy(), *results, self._work)
+            network_loops.apply(self._networks, self._members, x.contiguous().numpy(), *results)
             return torch.from_numpy(results[0]), torch.from_numpy(results[1])
         if source.posterior is None or self._draws is None:
             return source.constants.expand(shape), x.new_zeros(shape)
+        if self._held is not None:
+            held = torch.nn.functional.pad(self._held, (0, x.shape[2] - len(self._held)), value=torch.nan)
+            x = x.where(held.isnan(), held)
         values, noise = self._draws._evaluate(x.reshape(self._count, -1, x.shape[2]))
         if source.posterior.model._classifies:
             return values.clamp_min(1e-300).log().diff(dim=2).reshape(shape), x.new_zeros(shape)
@@ -130,7 +139,7 @@ class Drawn:
             x = np.empty((particles, horizon, count, size + actions.shape[2]))
             x[:, 0, :, :size], x[..., size:] = starts.numpy(), actions.numpy()
             values, ends = np.empty((*x.shape[:3], len(self._source.varies))), np.empty((particles, count, size))
-            network_loops.roll(self._networks, self._members, shocks.numpy(), box.numpy(), x, values, ends, self._work)
+            network_loops.roll(self._networks, self._members, shocks.numpy(), box.numpy(), x, values, ends)
             return torch.from_numpy(x), torch.from_numpy(values), torch.from_numpy(ends)
         states, inputs, outputs = starts.expand(particles, count, size), [], []
         for action, shock in zip(actions, shocks.unbind(1), strict=True):

@@ -60,8 +60,12 @@ class Simulator:
         wary: bool = False,
         native: bool = True,
     ) -> None:
+        low, high = world.seen
+        # A column that has never varied has no known effect, so what is learned always sees its one value.
+        held = None if agent.dynamics or (low < high).all() else low.where(low == high, torch.nan)
+
         def drawn(source: Regression, name: str) -> Drawn:
-            return Drawn(source, particles, derive(seed, name), shared=shared, native=native)
+            return Drawn(source, particles, derive(seed, name), shared=shared, held=held, native=native)
 
         self.agent, self.world, self.particles, self.drawn, self._optimism = agent, world, particles, drawn, optimism
         self._steps = drawn(world.steps, "steps")
@@ -70,11 +74,6 @@ class Simulator:
         self._size, last = world.seen.shape[1], world.last_rewards
         learned = not (agent.termination or agent.dynamics)
         self._wary = wary and learned and len(last) > 0 and float(last.max()) * (1 - agent.discount) < world.mean_reward
-
-    def familiar(self, states: Tensor) -> Tensor:
-        """A column that has never varied has no known effect, so it is put back to its one value."""
-        low, high = self.world.seen
-        return states if self.agent.dynamics else states.where(low < high, low)
 
     def rollouts(self, starts: Tensor, horizon: int, generator: torch.Generator) -> Callable[[Tensor], Outlook]:
         """What comes of plans `[N, H, A]` of choices in [-1, 1], from `starts` `[N or 1, D]`.

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from gymnasium import Space
 from torch import Tensor
 
 from dubio.agents.control.protocols import Agent, Policy, Setup, Transition
 from dubio.agents.control.spaces import Actions
 from dubio.agents.model_based.experience import Experience
 from dubio.agents.model_based.regression import Regression
+from dubio.core.errors import InputError
 from dubio.core.protocols import Method, Model
 from dubio.core.records import Record
 from dubio.core.scaling import Units
@@ -21,6 +23,7 @@ from dubio.inference.fitting import regression_method_for
 from dubio.models import NeuralNetwork
 
 _RARE = 0.05  # a classifier sees endings repeated until they are this share of its rows
+_MOST_INPUTS = 2000
 _REFIT_SHARE = 20  # of the data so far
 
 
@@ -58,6 +61,15 @@ class ModelBased(Agent):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "method", regression_method_for(self.model, self.method))
+
+    def _spaces(self, observations: Space, actions: Space) -> tuple[Any, Actions]:
+        found = super()._spaces(observations, actions)
+        if (size := found[0].size + found[1].size) > _MOST_INPUTS:
+            raise InputError(
+                f"{type(self).__name__} would model {size:,} numbers of state and action, but its limit is "
+                f"{_MOST_INPUTS:,}; pass it a shorter observation, or use a model-free agent"
+            )
+        return found
 
     @abstractmethod
     def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy: ...

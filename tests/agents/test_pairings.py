@@ -7,7 +7,7 @@ import pytest
 
 import dubio
 from dubio import agents, inference, models
-from tests.agents.worlds import Corridor
+from tests.agents.worlds import Corridor, Ledge
 from tests.examples import line
 
 each_model = pytest.mark.parametrize(
@@ -67,3 +67,20 @@ def test_mpc_learns_to_run_along_a_corridor(model, method):
     env = gymnasium.wrappers.TimeLimit(Corridor(), 5)
     # Full speed earns 0 + 1 + 2 + 3 + 4, and only later steps are paid for it. Random actions earn 0.
     assert agents.evaluate(agents.train(agent, env, steps=55).policy, env, 2).mean() > 8.5
+
+
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        (models.SparseGP(inducing=16), None),
+        (models.RandomFeatureGP(features=64), None),
+        (models.NeuralNetwork(hidden=(16,)), inference.Dropout(steps=600)),
+        (models.NeuralNetwork(hidden=(16,)), inference.Laplace()),
+    ],
+    ids=["sparse", "random features", "dropout", "laplace"],
+)
+def test_mpc_learns_from_other_posteriors_where_an_episode_ends_and_what_that_pays(model, method):
+    planner = agents.CrossEntropy(horizon=6, iterations=2)
+    agent = agents.MPC(model=model, method=method, planner=planner, terminal_value="none", random_steps=300)
+    policy = agents.train(agent, Ledge(goal=0.2, pit=-0.2), steps=300).policy
+    assert agents.evaluate(policy, Ledge(goal=0.2, pit=-0.2), 2).tolist() == [1, 1]

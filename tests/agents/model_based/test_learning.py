@@ -158,5 +158,7 @@ def test_settings_that_cannot_work_are_refused():
         agents.MPC(exploration="optimism", particles=1)
     with pytest.raises(dubio.InputError, match="leave out encoder and memory"):
         agents.ModelBasedActorCritic(memory=4)
+    with pytest.raises(dubio.InputError, match="its limit is 2,000"):
+        agents.train(agents.MPC(), OneShot(spaces.Discrete(5000), float), 10)
     with pytest.raises(dubio.InputError, match="needs a Box of actions"):
         agents.train(agents.ModelBasedActorCritic(), "CartPole-v1", 10)

@@ -147,3 +147,7 @@ def test_a_column_that_never_varied_has_no_effect():
     agent = agents.MPC(planner=agents.CrossEntropy(horizon=4), method=inference.Ensemble(steps=300))
     policy = agents.train(agent, env, 60).policy
     assert policy([1.0, 3.0]) == policy([1.0, 3.1]) == policy([1.0, -1e9])
+    # A given function still sees it.
+    for model, method in ((agent.model, agent.method), (models.LinearRegression(), None)):
+        aimed = replace(agent, model=model, method=method, reward=lambda x, a, to: -((to[:, 0] + 3 - to[:, 1]) ** 2))
+        assert agents.train(aimed, env, 60).policy([0.0, 3.5]) == pytest.approx(0.5, abs=0.15)
