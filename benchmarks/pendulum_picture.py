@@ -20,18 +20,13 @@ def draw(ours, theirs, path):
         show([name, *steps], [["median", *median.round().astype(int)]])
         axes.fill_between(steps, means.min(0), means.max(0), color=colour, alpha=0.14, linewidth=0)
         axes.plot(steps, median, "o-", color=colour, linewidth=2.5, markersize=6, markeredgecolor="white")
-        solved = np.flatnonzero(median >= SOLVED)
-        at = solved[0] if len(solved) else -1
-        label = f"{name}\n{steps[at]:,} steps" if len(solved) else name
-        side, shift = ("left", -6) if colour == OURS else ("right", 6)
-        place = {"xytext": (steps[at] + shift * 8, 10), "ha": side, "va": "bottom", "linespacing": 1.2}
-        axes.annotate(label, (steps[at], median[at]), color=colour, fontsize=11, fontweight="bold", **place)
+        axes.text(steps[median.argmax()], -50, name, color=colour, fontsize=12, fontweight="bold", ha="center")
     axes.axhline(SOLVED, color=FAINT, linewidth=0.8, linestyle=(0, (4, 4)), zorder=0)
     axes.text(1700, SOLVED - 25, "swings up and balances", color=FAINT, fontsize=9, ha="center", va="top")
     axes.set_title("Learning to swing up a pendulum", loc="left", color=INK, fontsize=14, fontweight="bold", pad=20)
-    caption = "Pendulum-v1, with dynamics and reward unknown. Median and range of 5 seeds, on the same fresh episodes."
+    caption = f"Pendulum-v1, dynamics and reward unknown. Median and range of {len(ours)} seeds, on fresh episodes."
     axes.text(0, 1.02, caption, transform=axes.transAxes, color=FAINT, fontsize=9)
-    axes.set(xlim=(0, None), ylim=(-1750, 240), yticks=range(-1600, 1, 400))
+    axes.set(xlim=(0, None), ylim=(-1850, 90), yticks=range(-1600, 0, 400))
     axes.set_xlabel("steps in the environment", color=INK)
     axes.set_ylabel("return", color=INK)
     axes.xaxis.set_major_formatter("{x:,.0f}")
