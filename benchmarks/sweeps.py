@@ -66,7 +66,7 @@ def prepare(case: str, size: int, folder: Path) -> None:
 
 
 def grown(case: str, size: int, folder: Path) -> dict[str, float]:
-    """Seconds, and the megabytes by which the peak of memory rises, after the imports."""
+    """Processor seconds, and the megabytes by which the peak of memory rises, after the imports."""
     import dubio
     from dubio import agents, experiments, models  # noqa: F401
 
@@ -80,10 +80,10 @@ def grown(case: str, size: int, folder: Path) -> dict[str, float]:
             dubio.fit(model, x, x[:, 0]).save(path)
             return {"megabytes on disk": path.stat().st_size / 1e6}
         job = lambda: dubio.load(path).save(folder / "copy.dubio")  # noqa: E731
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     job()
     return {
-        "seconds": time.perf_counter() - began,
+        "seconds": time.process_time() - began,
         "megabytes": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024,
     }
 
@@ -117,7 +117,7 @@ def main() -> None:
                     f"{found['megabytes']:.0f}",
                 ]
             )
-    show(["job", "seconds", "more memory, MB"], rows)
+    show(["job", "processor seconds", "more memory, MB"], rows)
 
 
 if __name__ == "__main__":
