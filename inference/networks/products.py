@@ -52,16 +52,26 @@ def _shuffled(builder: Any, vector: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(ir.IntType(32), len(lanes))(lanes))
 
 
+def _listed(context: Any, builder: Any, signature: Any, args: Any, whole: Any) -> tuple[Any, Any]:
+    """Code for the count of the units that the fourth argument lists, and for the one at a position. None lists all."""
+    if signature.args[3] == types.none:
+        return whole, lambda position: position
+    live = context.make_array(signature.args[3])(context, builder, args[3])
+    return builder.extract_value(live.shape, 0), lambda position: builder.load(builder.gep(live.data, [position]))
+
+
 @intrinsic
-def _product_tile(_: Any, a: Any, b: Any, result: Any, row: Any, column: Any) -> Any:
+def _product_tile(_: Any, a: Any, b: Any, result: Any, live: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         tile = _Tile(context, builder, signature, args, (_TALL, WIDTH // _LANES))
-        rows = tile.clamped(args[3], _TALL, tile.length(2, 0))
-        columns = [builder.add(args[4], _INDEX(offset)) for offset in range(0, WIDTH, _LANES)]
-        with cgutils.for_range(builder, tile.length(1, 0)) as loop:
-            rights = [builder.load(tile.at(1, loop.index, at), align=4) for at in columns]
+        count, unit_at = _listed(context, builder, signature, args, tile.length(1, 0))
+        rows = tile.clamped(args[4], _TALL, tile.length(2, 0))
+        columns = [builder.add(args[5], _INDEX(offset)) for offset in range(0, WIDTH, _LANES)]
+        with cgutils.for_range(builder, count) as loop:
+            unit = unit_at(loop.index)
+            rights = [builder.load(tile.at(1, unit, at), align=4) for at in columns]
             for position, at in enumerate(rows):
-                number = builder.load(tile.at(0, at, loop.index, ir.FloatType()))
+                number = builder.load(tile.at(0, at, unit, ir.FloatType()))
                 first = builder.insert_element(_VECTOR(ir.Undefined), number, _INDEX(0))
                 tile.accumulate(position, _shuffled(builder, first, [0] * _LANES), rights)
         for at, sums in zip(rows, tile.sums, strict=True):
@@ -69,14 +79,16 @@ def _product_tile(_: Any, a: Any, b: Any, result: Any, row: Any, column: Any) ->
                 builder.store(builder.load(total), tile.at(2, at, start), align=4)
         return context.get_dummy_value()
 
-    return types.void(a, b, result, types.int64, types.int64), generate
+    return types.void(a, b, result, live, types.int64, types.int64), generate
 
 
 @intrinsic
-def _dots_tile(_: Any, a: Any, b: Any, result: Any, row: Any, column: Any) -> Any:
+def _dots_tile(_: Any, a: Any, b: Any, result: Any, live: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         tile = _Tile(context, builder, signature, args, _DOTS)
-        rows, columns = (tile.clamped(args[3 + axis], _DOTS[axis], tile.length(2, axis)) for axis in (0, 1))
+        count, unit_at = _listed(context, builder, signature, args, tile.length(2, 0))
+        rows = [unit_at(at) for at in tile.clamped(args[4], _DOTS[0], count)]
+        columns = tile.clamped(args[5], _DOTS[1], tile.length(2, 1))
         with cgutils.for_range_slice(builder, _INDEX(0), tile.length(0, 1), _INDEX(_LANES)) as (index, _):
             rights = [builder.load(tile.at(1, at, index), align=4) for at in columns]
             for position, at in enumerate(rows):
@@ -90,7 +102,7 @@ def _dots_tile(_: Any, a: Any, b: Any, result: Any, row: Any, column: Any) -> An
                 builder.store(builder.extract_element(value, _INDEX(0)), tile.at(2, at, other, ir.FloatType()))
         return context.get_dummy_value()
 
-    return types.void(a, b, result, types.int64, types.int64), generate
+    return types.void(a, b, result, live, types.int64, types.int64), generate
 
 
 @inner
@@ -98,7 +110,7 @@ def product(a: Any, b: Any, result: Any) -> None:
     """`result = a @ b`, for `a` `[I, K]` with any strides and `b` `[K, B]`."""
     for column in range(0, b.shape[1], WIDTH):
         for row in range(0, len(result), _TALL):
-            _product_tile(a, b, result, row, column)
+            _product_tile(a, b, result, None, row, column)
 
 
 @inner
@@ -106,4 +118,36 @@ def dots(a: Any, b: Any, result: Any) -> None:
     """`result = a @ b.T`, for `a` `[I, B]` and `b` `[J, B]`."""
     for row in range(0, len(a), _DOTS[0]):
         for column in range(0, len(b), _DOTS[1]):
-            _dots_tile(a, b, result, row, column)
+            _dots_tile(a, b, result, None, row, column)
+
+
+@inner
+def list_live(slopes: Any, room: Any) -> int:
+    """Write the numbers of the rows that are not all zero to the start of `room`, and count them.
+
+    A fifth to a half of the deeper ReLU units are off for a whole batch, and backpropagation can pass over those.
+    """
+    count = 0
+    for row in range(len(slopes)):
+        room[count] = row
+        for column in range(slopes.shape[1]):
+            if slopes[row, column] != 0:
+                count += 1
+                break
+    return count
+
+
+@inner
+def live_product(a: Any, b: Any, result: Any, live: Any) -> None:
+    """`result = a[live].T @ b[live]`, for `a` `[K, I]` and `b` `[K, B]`."""
+    for column in range(0, b.shape[1], WIDTH):
+        for row in range(0, len(result), _TALL):
+            _product_tile(a.T, b, result, live, row, column)
+
+
+@inner
+def live_dots(a: Any, b: Any, result: Any, live: Any) -> None:
+    """`result[live] = a[live] @ b.T`, for `a` `[I, B]` and `b` `[J, B]`."""
+    for position in range(0, len(live), _DOTS[0]):
+        for column in range(0, len(b), _DOTS[1]):
+            _dots_tile(a, b, result, live, position, column)

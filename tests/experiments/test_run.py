@@ -8,19 +8,8 @@ from sklearn.datasets import load_diabetes
 import dubio
 from dubio.experiments import cli
 from dubio.experiments.config import parse_config, read_config
+from tests.experiments.studies import LINEAR
 
-CONFIG = """
-seeds = [0, 1]
-
-[[task]]
-name = "diabetes"
-kind = "regression"
-data = { kind = "sklearn", name = "diabetes" }
-
-[[task.arm]]
-name = "linear"
-model = { kind = "linear_regression" }
-"""
 OTHER_TASKS = """
 [[task.arm]]
 name = "a <b>net</b> at $5_$"
@@ -56,7 +45,7 @@ agent = { kind = "mpc", model = { kind = "linear_regression" }, planner = { kind
 
 
 def test_a_run_writes_everything_and_is_the_same_in_parallel_and_from_its_resolved_config(dubio_run, tmp_path):
-    status, output, _ = dubio_run(CONFIG + OTHER_TASKS)
+    status, output, _ = dubio_run(LINEAR + OTHER_TASKS)
     folder = tmp_path / "runs" / "study"
     assert (status, output) == (0, (folder / "results.csv").read_text())
     results = pd.read_csv(folder / "results.csv")
@@ -78,31 +67,31 @@ def test_a_run_writes_everything_and_is_the_same_in_parallel_and_from_its_resolv
 
 
 def test_a_rerun_does_only_what_is_missing_and_a_trial_ignores_its_neighbours(dubio_run, tmp_path):
-    output = dubio_run(CONFIG)[1]
+    output = dubio_run(LINEAR)[1]
     (tmp_path / "runs/study/trials/diabetes/linear/seed-1/result.json").write_text('{"cut of')
-    assert "1 trial to run, 1 already done" in (again := dubio_run(CONFIG))[2]
+    assert "1 trial to run, 1 already done" in (again := dubio_run(LINEAR))[2]
     assert again[1] == output
-    status, more, messages = dubio_run(CONFIG.replace("[0, 1]", "[0, 1, 2]"))
+    status, more, messages = dubio_run(LINEAR.replace("[0, 1]", "[0, 1, 2]"))
     assert "1 trial to run, 2 already done" in messages
     assert (status, more[: len(output)]) == (0, output)
-    assert dubio_run(CONFIG.replace("[0, 1]", "[2]"), "--out", "alone")[1].split("\n", 1)[1] == more[len(output) :]
+    assert dubio_run(LINEAR.replace("[0, 1]", "[2]"), "--out", "alone")[1].split("\n", 1)[1] == more[len(output) :]
 
 
 def test_a_changed_config_a_busy_folder_and_a_users_files_are_protected(dubio_run, tmp_path):
-    output = dubio_run(CONFIG)[1]
-    status, _, message = dubio_run(CONFIG.replace('"linear_regression"', '"linear_regression", noise_variance = 1'))
+    output = dubio_run(LINEAR)[1]
+    status, _, message = dubio_run(LINEAR.replace('"linear_regression"', '"linear_regression", noise_variance = 1'))
     assert (status, (tmp_path / "runs/study/results.csv").read_text()) == (2, output)
     assert "before a change to arm.model.noise_variance" in message
     with filelock.FileLock(tmp_path / "runs/study/.lock"):
-        assert "another run is using" in dubio_run(CONFIG)[2]
+        assert "another run is using" in dubio_run(LINEAR)[2]
     (tmp_path / "results.csv").write_text("mine")
-    assert "would be overwritten" in dubio_run(CONFIG, "--out", ".")[2]
+    assert "would be overwritten" in dubio_run(LINEAR, "--out", ".")[2]
 
 
 def test_a_failing_trial_is_reported_and_does_not_stop_the_others(dubio_run, tmp_path):
     (tmp_path / "faulty_code.py").write_text("def program(x, y=None):\n    raise ZeroDivisionError('my fault')\n")
     arm = '[[task.arm]]\nname = "own"\nmodel = { kind = "pyro_program", program = "faulty_code:program" }\n'
-    status, output, _ = dubio_run(CONFIG.replace("[[task.arm]]", arm + "[[task.arm]]"))
+    status, output, _ = dubio_run(LINEAR.replace("[[task.arm]]", arm + "[[task.arm]]"))
     assert status == 1
     assert "diabetes,linear,1" in output
     assert "ZeroDivisionError: my fault" in (tmp_path / "runs/study/report.html").read_text()
@@ -134,14 +123,14 @@ def test_a_failing_trial_is_reported_and_does_not_stop_the_others(dubio_run, tmp
     ],
 )
 def test_a_faulty_config_fails_before_any_work(dubio_run, tmp_path, old, new, message):
-    status, output, error = dubio_run(CONFIG.replace(old, new))
+    status, output, error = dubio_run(LINEAR.replace(old, new))
     assert (status, output, (tmp_path / "runs").exists()) == (2, "", False)
     assert message in error
 
 
 def test_a_config_saved_on_windows_reads_the_same_or_names_its_encoding(dubio_run):
-    assert dubio_run(CONFIG.replace("\n", "\r\n").encode("utf-8-sig"), "--out", "windows")[:2] == dubio_run(CONFIG)[:2]
-    assert "save it as UTF-8" in dubio_run(CONFIG.encode("utf-16"))[2]
+    assert dubio_run(LINEAR.replace("\n", "\r\n").encode("utf-8-sig"), "--out", "windows")[:2] == dubio_run(LINEAR)[:2]
+    assert "save it as UTF-8" in dubio_run(LINEAR.encode("utf-16"))[2]
 
 
 def test_the_shipped_config_resolves_to_itself_and_is_listed(tmp_path, capsys):
