@@ -68,16 +68,14 @@ def prepare(case: str, size: int, folder: Path) -> None:
 def grown(case: str, size: int, folder: Path) -> dict[str, float]:
     """Processor seconds, and the megabytes by which the peak of memory rises, after the imports."""
     import dubio
-    from dubio import agents, experiments, models  # noqa: F401
+    from dubio import experiments, inference, models
 
     job: Any = lambda: experiments.run(folder / "sweep.toml", folder / "out")  # noqa: E731
     experiments.run(sweep(Path(tempfile.mkdtemp(dir=folder)), 10), folder / "warm")
     if case == "saved megabytes":
-        features = round((size * 1e6 / 8) ** 0.5)
-        x = np.random.default_rng(0).normal(size=(features, 1))
-        model = models.GaussianProcess(kernel=models.kernels.RBF(lengthscale=1, variance=1), noise_variance=1, mean=0)
+        x, width = np.linspace(0, 1, 8), round((size * 1e6 / 8 / 5) ** 0.5)  # five members, in float64
         if not (path := folder / "model.dubio").exists():
-            dubio.fit(model, x, x[:, 0]).save(path)
+            dubio.fit(models.NeuralNetwork(hidden=(width, width)), x, x, inference.Ensemble(steps=1)).save(path)
             return {"megabytes on disk": path.stat().st_size / 1e6}
         job = lambda: dubio.load(path).save(folder / "copy.dubio")  # noqa: E731
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
