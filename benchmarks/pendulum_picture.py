@@ -20,7 +20,7 @@ def draw(ours, theirs, path):
         show([name, *steps], [["median", *median.round().astype(int)]])
         axes.fill_between(steps, means.min(0), means.max(0), color=colour, alpha=0.14, linewidth=0)
         axes.plot(steps, median, "o-", color=colour, linewidth=2.5, markersize=6, markeredgecolor="white")
-        axes.text(steps[median.argmax()], -50, name, color=colour, fontsize=12, fontweight="bold", ha="center")
+        axes.text(steps[-1] + 80, -60, name, color=colour, fontsize=12, fontweight="bold", ha="right")
     axes.axhline(SOLVED, color=FAINT, linewidth=0.8, linestyle=(0, (4, 4)), zorder=0)
     axes.text(1700, SOLVED - 25, "swings up and balances", color=FAINT, fontsize=9, ha="center", va="top")
     axes.set_title("Learning to swing up a pendulum", loc="left", color=INK, fontsize=14, fontweight="bold", pad=20)
