@@ -16,6 +16,7 @@ from dubio.models import MDP
 from dubio.models.mdp.table import Table
 
 _ADVICE = "use a discount below 1, mark states as terminal, or plan for a finite horizon with backward_induction"
+_WIDEST_MARGIN = 10_000  # times the rounding in an evaluation
 
 
 def _ending(matrix: Any) -> np.ndarray:
@@ -77,7 +78,8 @@ def solve(mdp: MDP, accuracy: Accuracy, sweeps_between: int) -> Solution:
     """Policy iteration among the policies that end, with sweeps of value iteration between its evaluations.
 
     Values only rise, and an action is only replaced by a strictly better one. So a policy that stops ending has found
-    a cycle that pays more than it costs.
+    a cycle that pays more than it costs, unless rounding broke a tie. So it is first taken back a few times, each with
+    a wider margin for "better".
     """
     resting = graphs.resting_actions(mdp._table)
     table = _with_stopping(mdp._table, resting.sum(1) > 0)
@@ -86,23 +88,29 @@ def solve(mdp: MDP, accuracy: Accuracy, sweeps_between: int) -> Solution:
     table, ranks = graphs.for_sweeping(table, order, 1.0)
     policy, whole, firsts = policy[order], table.matrix(), np.arange(mdp.states) * (mdp.actions + 1)
     values, backed_up, rounds = np.zeros(mdp.states), np.empty(mdp.states), 0
+    ending, margin = policy.copy(), 8.0
     with progress("solving", None, "round") as bar:
         while True:
             matrix, rewards = whole[firsts + policy], table.rewards.ravel()[firsts + policy]
             if len(endless := _endless(matrix, ends[order, policy])):
-                raise InputError(
-                    f"at discount 1 the values are unbounded: from state {listing(np.sort(order[endless]).tolist())} "
-                    f"a policy can collect rewards for ever, and its episodes never end; {_ADVICE}"
-                )
+                if margin > _WIDEST_MARGIN:
+                    states = listing(np.sort(order[endless]).tolist())
+                    raise InputError(
+                        f"at discount 1 the values are unbounded: from state {states} "
+                        f"a policy can collect rewards for ever, and its episodes never end; {_ADVICE}"
+                    )
+                policy[endless], margin = ending[endless], 8 * margin
+                continue
+            ending[:] = policy
             values, rounds = solve_exactly(matrix, rewards, 1.0, values), rounds + 1
             if not np.isfinite(values).all():
                 longest_episode(matrix)
             noise = abs(rewards + matrix @ values - values).max() + 4 * EPSILON * abs(values).max()
-            low, high, changed = sweeps.bellman(table, 1.0, values, backed_up, policy, 8 * noise)
+            low, high, changed = sweeps.bellman(table, 1.0, values, backed_up, policy, margin * noise)
             if not changed:
                 break
             for sweep in range(sweeps_between):
-                if not sweeps.gauss_seidel(table, values, policy, 8 * noise, sweep % 4 == 2)[1]:
+                if not sweeps.gauss_seidel(table, values, policy, margin * noise, sweep % 4 == 2)[1]:
                     break
             bar.update()
     bound = (max(high, -low) + 2 * noise) * longest_episode(matrix)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from dubio.agents.planning import episodic, graphs, sweeps
-from dubio.agents.planning.chains import EPSILON, Chain, Krylov, solve_deterministic
+from dubio.agents.planning.chains import EPSILON, Chain, Krylov, solve_deterministic, solve_exactly
 from dubio.agents.planning.solution import Accuracy, Solution
 from dubio.core.progress import progress
 from dubio.models import MDP
@@ -19,6 +19,7 @@ from dubio.models.mdp.table import Table
 
 _WORK_IN_A_CALL = 100_000_000  # entries read before Ctrl-C is heard
 _WORK_FOR_A_THREAD = 250_000  # entries
+_MOST_EFFORT = 32  # after which policies are evaluated exactly
 
 
 def solve(mdp: MDP, tolerance: float | None = None) -> Solution:
@@ -74,6 +75,7 @@ class _Search:
         self._work, self._patience = 0, min(max(actions, 4), 20) * len(table.targets)
         self._ordered: _Ordered | None = None
         self._mixes, self._least, self._stalled, self._effort, self.rounds = True, np.inf, 0, 1, 0
+        self._highest, self._setbacks = -np.inf, 0  # of the exact evaluations
         self._follow()
 
     def certify(self) -> bool:
@@ -93,8 +95,9 @@ class _Search:
         if not self._stalled:
             self._least = self._span
         elif self._stalled % 4 == 0:  # rough evaluations can go round in circles, which exact ones cannot
-            self._effort = min(2 * self._effort, 2**20)
-        return self._span <= self._goal or (self._stalled > 12 and self._span < 1000 * EPSILON * size)
+            self._effort = min(2 * self._effort, 2 * _MOST_EFFORT)
+        only_rounding = self._setbacks > 3 or (self._stalled > 12 and self._span < 1000 * EPSILON * size)
+        return self._span <= self._goal or only_rounding
 
     def _back_up(self) -> tuple[float, float, int, int]:
         """Each state's result is its own, so the number of threads changes nothing."""
@@ -113,13 +116,23 @@ class _Search:
         """Moves the values towards the optimal ones."""
         if self._ordered is None and not self._mixes and self._work > self._patience:
             self._ordered = _Ordered(self._table, self._discount, self.values)
-        if self._ordered is not None and (self._longest > 1 or self.rounds % 2):
-            self._ordered.improve(self.values, self.policy, self._goal, self._effort, evaluate=self._longest > 1)
+        rough = self._longest > 1 and self._effort <= _MOST_EFFORT
+        if self._ordered is not None and (rough or self.rounds % 2):
+            self._ordered.improve(self.values, self.policy, self._goal, self._effort, evaluate=rough)
             self._follow()
         elif self._longest == 1:
             self.values[:], self._mixes = solve_deterministic(self._chain, self._discount), False
-        else:
+        elif rough:
             self._evaluate()
+        else:
+            self._evaluate_exactly()
+
+    def _evaluate_exactly(self) -> None:
+        """Policy iteration. Its values fail to rise only when rounding hides what is left to gain."""
+        rows = np.arange(len(self.policy)) * self._table.rewards.shape[1] + self.policy
+        self.values[:] = solve_exactly(self._table.matrix()[rows], self._chain.rewards, self._discount, self.values)
+        total = self.values.sum()
+        self._highest, self._setbacks = max(self._highest, total), self._setbacks + (not total > self._highest)
 
     def _evaluate(self) -> None:
         """The fewer actions are still changing, the more closely the policy's values are worth knowing."""

@@ -52,7 +52,7 @@ class Accuracy:
 
     def __init__(self, mdp: MDP, tolerance: float | None) -> None:
         require_mdp(mdp)
-        self._asked, self.can_end = tolerance is not None, mdp._can_end
+        self._asked, self.can_end, self._rewards = tolerance is not None, mdp._can_end, mdp._table.rewards
         self.reach = mdp.discount / (1 - mdp.discount) if mdp.discount < 1 else np.inf
         if tolerance is None:
             self.tolerance = 1e-6 * min(1.0, mdp._reward_scale)
@@ -78,8 +78,14 @@ class Accuracy:
         return Solution(torch.from_numpy(values), torch.from_numpy(policy), float(bound), iterations)
 
     def check(self, values: np.ndarray, bound: float) -> None:
-        if not bound <= self.tolerance and (self._asked or not bound <= 1e-6 * abs(values).max()):
+        if not bound <= self.tolerance and (self._asked or not bound <= self._negligible(values)):
             warn(
                 f"the error is only known to be below {bound:.2g}, not {self.tolerance:.2g}: "
                 f"rounding allows no better with values as large as {abs(values).max():.2g} at this discount"
             )
+
+    def _negligible(self, values: np.ndarray) -> float:
+        """Small beside the values, and beside the lesser rewards too, which a few huge ones could otherwise drown."""
+        sizes = abs(self._rewards.max(1))
+        lesser = np.quantile(sizes[sizes > 0], 0.1, method="lower") if sizes.any() else np.inf
+        return float(min(1e-6 * abs(values).max(), 1e-3 * lesser))

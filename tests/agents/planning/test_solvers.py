@@ -173,3 +173,21 @@ def test_the_number_of_threads_changes_nothing(monkeypatch):
         monkeypatch.setattr("torch.get_num_threads", lambda count=threads: count)
         found.append(agents.solve(mdp))
     assert (found[0].values.equal(found[1].values), found[0].policy.equal(found[1].policy)) == (True, True)
+
+
+@every_solver
+def test_a_penalty_that_drowns_the_other_rewards_warns(solver):
+    transitions = np.eye(3)[[[0, 1], [0, 2], [2, 2]]]
+    with pytest.warns(dubio.ConvergenceWarning, match="rounding"):
+        solver(models.MDP(transitions, [[1, 0], [5, 0], [-1e15, -1e15]], 0.9))
+    solver(models.MDP(transitions, [[1e15, 0], [5e15, 0], [-1e15, -1e15]], 0.9))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_solve_finishes_where_states_hardly_mix_and_the_discount_is_nearly_one(seed):
+    rng, steps = np.random.default_rng(seed), np.clip(np.arange(200)[:, None] + [-1, 1], 0, 199)
+    transitions = np.eye(200)[steps] + 1e-6 * np.eye(200)[rng.integers(200, size=(200, 2))]
+    mdp = models.MDP(transitions / (1 + 1e-6), rng.normal(size=(200, 2)), 1 - 1e-7)
+    solution, exact = agents.solve(mdp, 1), agents.policy_iteration(mdp, 1)
+    assert solution.iterations < 200
+    assert abs(solution.values - exact.values).max() <= solution.error_bound + exact.error_bound

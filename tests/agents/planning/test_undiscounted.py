@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 
@@ -76,3 +77,11 @@ def test_random_mdps_with_many_free_cycles_are_the_limit_of_long_horizons_or_hav
             check_close(solution.values, long[0], atol=1e-9)
             check_close(agents.policy_evaluation(mdp, solution), long[0], atol=1e-9)
     assert 5 < solved < 30
+
+
+def test_rounding_among_many_ties_is_not_taken_for_an_endless_gain():
+    layout = ["S" + "." * 99, *["." * 100] * 98, "." * 99 + "G"]
+    mdp = models.MDP.from_env(gymnasium.make("dubio/GridWorld-v0", layout=layout, step_reward=0), 1)
+    solution = agents.solve(mdp)
+    for values in (solution.values, agents.policy_evaluation(mdp, solution)):
+        assert abs(values[:-1] - 1).max() <= solution.error_bound < 1e-6
