@@ -11,6 +11,8 @@ from dubio.models.mdp.table import place, whole_numbers
 if TYPE_CHECKING:
     from dubio.models.mdp.process import MDP
 
+_SECOND_CALLS = 64  # that test whether a function is fixed
+
 
 class Numbering(NamedTuple):
     """An environment's own numbers for state 0 and action 0."""
@@ -36,7 +38,7 @@ def chances_of(mdp: "MDP", policy: Any) -> np.ndarray:
         raise InputError("this policy changes with the step; for that of the first step, pass solution.policy[0]")
     policy, first = getattr(policy, "policy", policy), mdp._numbering
     if callable(policy):
-        given = as_tensor([policy(first.state + state) for state in range(mdp.states)], "the policy's actions").numpy()
+        given = _answers(policy, range(first.state, first.state + mdp.states))
         given = given - first.action * (given.ndim == 1)
     else:
         given = as_tensor(policy, "the policy").numpy()
@@ -55,6 +57,21 @@ def chances_of(mdp: "MDP", policy: Any) -> np.ndarray:
         )
     _require_allowed(mdp, np.flatnonzero(chances))
     return chances
+
+
+def _answers(policy: Any, states: range) -> np.ndarray:
+    """What a function gives in each state. A random one would pass for whichever fixed policy it happened to draw."""
+    again = np.linspace(0, len(states), _SECOND_CALLS, endpoint=False).astype(np.int64)
+    asked = [*states, *(states[at] for at in again)]
+    given, repeats = np.split(
+        as_tensor([policy(state) for state in asked], "the policy's actions").numpy(), [len(states)]
+    )
+    if len(differing := np.argwhere(~np.isclose(given[again], repeats, rtol=0, atol=1e-6, equal_nan=True))):
+        raise InputError(
+            f"the policy gave two different answers in state {states[again[differing[0, 0]]]}; "
+            "for a random policy, pass its probabilities [states, actions]"
+        )
+    return given
 
 
 def _require_allowed(mdp: "MDP", rows: np.ndarray) -> None:

@@ -125,7 +125,8 @@ class MDP:
         """`[episodes]`: the discounted return of each simulated episode of at most `steps` steps.
 
         `policy` is a solution, actions `[S]`, probabilities `[S, A]`, or a fixed function from state to action.
-        By default an episode runs until it ends, or the discount has fallen below 1e-9.
+        By default an episode runs until it ends, or the discount has fallen below 1e-9. A plan for a finite horizon
+        that runs its course also earns its final value.
         """
         return simulation.returns(self, policy, episodes, steps, start, seed)
 

@@ -47,6 +47,7 @@ def _play(
     outcomes: Any,
     ladder: Any,
     schedule: Any,
+    finals: Any,
     discount: float,
     steps: int,
     firsts: Any,
@@ -80,23 +81,44 @@ def _play(
             totals[episode] += weight * reward
             step, weight = step + 1, weight * discount
             over = terminal[state] or (len(last) > 0 and last[entry])
+        if len(schedule) and step == len(schedule) and not over:
+            totals[episode] += weight * finals[state]
         episode, cut, work = episode + 1, cut + (not over), work + step + 1
     return episode, cut, step
 
 
+def _unpaid(outcomes: Outcomes, chances: np.ndarray) -> np.ndarray:
+    """`[S]`: the states from which the policy `chances` `[S, A]` is never paid anything again."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import dijkstra
+
+    (starts, targets, odds, rewards), payoffs, last, _ = outcomes
+    rows, (states, actions) = np.repeat(np.arange(rewards.size), np.diff(starts)), rewards.shape
+    taken = (chances.ravel()[rows] > 0) & (odds > 0)
+    paying = np.unique(rows[taken & ((payoffs if len(payoffs) else rewards.ravel()[rows]) != 0)] // actions)
+    onward = taken & ~last if len(last) else taken
+    backwards = csr_array((odds[onward], (targets[onward], rows[onward] // actions)), (states, states))
+    return np.isinf(dijkstra(backwards, indices=paying, unweighted=True, min_only=True))
+
+
 class _Player:
-    def __init__(self, mdp: "MDP", policy: Any, steps: int, start: Any, seed: int) -> None:
+    """With `resting`, an episode is also over once nothing more can be paid."""
+
+    def __init__(self, mdp: "MDP", policy: Any, steps: int, start: Any, seed: int, resting: bool = False) -> None:
         self._law = mdp._start if start is None else start_law(start, mdp.states)
         if self._law is None:
             raise InputError("the first state is not known: pass start=, a state or a probability for each")
         schedule, self._rng = schedule_of(mdp, policy), numpy_stream(seed, "simulation")
-        self.planned = schedule is not None
+        self.planned, outcomes = schedule is not None, mdp._outcomes
         if schedule is None:
-            ladder, schedule = chances_of(mdp, policy).cumsum(1), np.empty((0, 0), np.int64)
+            chances, schedule, finals = chances_of(mdp, policy), np.empty((0, 0), np.int64), np.empty(0)
+            ladder = chances.cumsum(1)
             ladder /= ladder[:, -1:].copy()
+            if resting:
+                outcomes = outcomes._replace(terminal=_unpaid(outcomes, chances))
         else:
-            ladder, steps = np.empty((0, 0)), min(steps, len(schedule))
-        self._fixed = mdp._outcomes, ladder, schedule, mdp.discount, steps
+            ladder, steps, finals = np.empty((0, 0)), min(steps, len(schedule)), policy.values[-1].numpy()
+        self._fixed = outcomes, ladder, schedule, finals, mdp.discount, steps
 
     def firsts(self, episodes: int) -> np.ndarray:
         assert self._law is not None
@@ -106,7 +128,7 @@ class _Player:
         return _play(*self._fixed, firsts, self._rng, totals, path)
 
 
-def _count(value: Any, name: str) -> int:
+def checked_count(value: Any, name: str) -> int:
     if (count := checked(value, Count, name)) > MAX_COUNT:
         raise InputError(f"{name} cannot be {count:,}: the limit is {MAX_COUNT:,}")
     return count
@@ -114,8 +136,9 @@ def _count(value: Any, name: str) -> int:
 
 def returns(mdp: "MDP", policy: Any, episodes: int, steps: int | None, start: Any, seed: int) -> Tensor:
     faded = math.inf if mdp.discount == 1 else 1 + math.log(1e-9) / math.log(max(mdp.discount, 1e-300))
-    limit = int(min(faded, _LONGEST)) if steps is None else _count(steps, "steps")
-    player, totals = _Player(mdp, policy, limit, start, seed), np.zeros(_count(episodes, "episodes"))
+    limit = int(min(faded, _LONGEST)) if steps is None else checked_count(steps, "steps")
+    totals = np.zeros(checked_count(episodes, "episodes"))
+    player = _Player(mdp, policy, limit, start, seed, resting=steps is None and faded > _LONGEST)
     firsts, done, cut = player.firsts(len(totals)), 0, 0
     with progress("simulating", len(totals), "episode") as bar:
         while done < len(totals):
@@ -128,7 +151,7 @@ def returns(mdp: "MDP", policy: Any, episodes: int, steps: int | None, start: An
 
 
 def rollout(mdp: "MDP", policy: Any, steps: int, start: Any, seed: int) -> Rollout:
-    steps = _count(steps, "steps")
+    steps = checked_count(steps, "steps")
     player, path = _Player(mdp, policy, steps, start, seed), np.empty((steps, 3))
     first = player.firsts(1)
     states, actions, rewards = torch.tensor(path[: player.play(first, np.zeros(1), path)[2]]).T

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from dubio.core.arrays import as_tensor
-from dubio.core.errors import InputError, counted
+from dubio.core.errors import InputError, counted, warn
 
 MAX_ENTRIES = 2**31 - 1
 _FULL_FROM = 0.3  # the share of nonzero entries past which rows are quicker to read whole than through an index
@@ -120,9 +120,25 @@ def normalised(matrix: Any, used: np.ndarray) -> Any:
     return matrix
 
 
+def reward_numbers(rewards: Any) -> Any:
+    """As `numbers`. Repeated entries are right for probabilities, so rewards are easily built with the same ones."""
+    if is_sparse(rewards) and rewards.format in ("coo", "csr", "csc"):
+        paid = rewards.copy()
+        paid.eliminate_zeros()
+        entries = paid.nnz
+        paid.sum_duplicates()
+        if paid.nnz < entries:
+            warn(
+                "the sparse rewards have several entries in the same place, which were added up, not averaged; "
+                "give each place once, or pass the mean rewards [states, actions]",
+                UserWarning,
+            )
+    return numbers(rewards, "rewards")
+
+
 def reward_rows(rewards: Any, states: int, actions: int) -> tuple[np.ndarray, Any]:
     """Rewards `[S, A]`, and None; or, if they depend on the next state, zeros and those rewards `[S * A, S]`."""
-    given, pairs = numbers(rewards, "rewards"), states * actions
+    given, pairs = reward_numbers(rewards), states * actions
     if given.shape in ((states, actions), (pairs,), (pairs, 1)):
         return (given.toarray() if is_sparse(given) else given).reshape(states, actions), None
     if given.shape in ((states, actions, states), (pairs, states)):

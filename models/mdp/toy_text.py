@@ -73,6 +73,8 @@ def _tables(source: Any, states: int, actions: int, first: Numbering) -> tuple[T
             raise InputError(
                 f"P[{state}][{action}] should list (probability, next state, reward, terminated): {error!r}"
             ) from None
+        if len(entries) == starts[row]:
+            raise InputError(f"P[{state}][{action}] is empty; if the episode is over, list (1.0, {state}, 0.0, True)")
         starts[row + 1] = len(entries)
     chances, targets, payoffs, last = np.array(entries, np.float64).reshape(-1, 4).T.copy()
     rows, targets = np.repeat(np.arange(states * actions), np.diff(starts)), targets - first.state

@@ -8,7 +8,7 @@ import numpy as np
 
 from dubio.core.arrays import as_tensor
 from dubio.core.errors import InputError
-from dubio.models.mdp.table import numbers
+from dubio.models.mdp.table import reward_numbers
 from dubio.models.pomdp.entries import outcomes
 
 Names = Sequence[Any]
@@ -48,7 +48,7 @@ def distributions(rows: Any, name: str, states: Names, actions: Names) -> Any:
 
 def expected_rewards(rewards: Any, transitions: Any, emissions: Any, states: Names, actions: Names) -> np.ndarray:
     """`[S, A]`, from rewards that may also depend on the next state, and on the observation."""
-    rewards, full = numbers(rewards, "rewards"), (len(states), len(actions), len(states), emissions.shape[1])
+    rewards, full = reward_numbers(rewards), (len(states), len(actions), len(states), emissions.shape[1])
     if not isinstance(rewards, np.ndarray) and rewards.shape == full[:2]:
         rewards = rewards.toarray()
     if not isinstance(rewards, np.ndarray) and rewards.shape == transitions.shape:

@@ -122,3 +122,41 @@ def test_the_picture_has_the_values_and_arrows_that_point_along_the_cliff():
     places = zip(arrows.X, arrows.Y, np.sign(arrows.U), np.sign(arrows.V), strict=True)
     directions = {(round(row), round(column)): (down, right) for column, row, right, down in places}
     assert [directions[cell] for cell in [(3, 0), (2, 5), (2, 11)]] == [(-1, 0), (0, 1), (1, 0)]
+
+
+def test_repeated_sparse_rewards_warn():
+    places = [0, 0, 0, 1], [0, 1, 1, 1]
+    transitions, rewards = (scipy.sparse.coo_array((data, places)) for data in ([0.5, 0.25, 0.25, 1], [-1, -1, -1, 0]))
+    with pytest.warns(UserWarning, match="added up"):
+        models.MDP(transitions, rewards, 0.9)
+    with pytest.warns(UserWarning, match="added up"):
+        models.POMDP(transitions, np.eye(2), rewards, 0.9)
+
+
+def test_a_random_function_is_not_taken_for_a_fixed_policy():
+    rng = np.random.default_rng(0)
+    with pytest.raises(dubio.InputError, match="two different answers"):
+        agents.policy_evaluation(models.MDP(*forest()), lambda state: rng.integers(2))
+
+
+def test_a_simulated_plan_earns_its_final_values():
+    mdp = models.MDP(*forest(), start=0)
+    plan = agents.backward_induction(mdp, 3, final_values=[0, 50, 100])
+    returns = mdp.simulate(plan, 4000)
+    assert abs(returns.mean() - plan.values[0, 0]) < 4 * returns.std() / 4000**0.5
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_simulation_stops_where_nothing_more_is_paid():
+    # State 1 is a fair bet, whose mean reward is 0. States 2 and 3 are a free cycle.
+    transitions = [[[0, 1, 0, 0]], [[0, 0, 0.5, 0.5]], [[0, 0, 0, 1]], [[0, 0, 1, 0]]]
+    rewards = changed(np.zeros((4, 1, 4)), (1, 0), [0, 0, 1, -1])
+    assert set(models.MDP(transitions, rewards, 1, start=0).simulate([0] * 4, 50).tolist()) == {-1, 1}
+    assert not models.MDP(transitions, np.zeros((4, 1)), 1, start=0).simulate([0] * 4, 50).any()
+
+
+def test_an_empty_list_of_outcomes_is_explained():
+    env = gymnasium.make("FrozenLake-v1")
+    env.unwrapped.P[5][1] = []
+    with pytest.raises(dubio.InputError, match=r"P\[5\]\[1\] is empty"):
+        models.MDP.from_env(env, 0.9)
