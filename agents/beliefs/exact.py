@@ -4,7 +4,7 @@ import numpy as np
 
 from dubio.agents.beliefs.plans import BeliefPolicy, FinitePlan
 from dubio.agents.beliefs.pruning import useful
-from dubio.agents.beliefs.simulation import as_pomdp
+from dubio.agents.beliefs.simulation import as_pomdp, reward_scale
 from dubio.core.errors import InputError
 from dubio.core.progress import progress
 from dubio.core.settings import Count, NonNegative, checked
@@ -17,13 +17,12 @@ def incremental_pruning(pomdp: POMDP, horizon: int, *, tolerance: float | None =
     """The optimal policy for each of `horizon` steps, at every belief and for any discount, 1 included.
 
     A vector is pruned if it nowhere adds more than `tolerance`, in the units of the rewards; by default that is 1e-9
-    of the largest reward. A step prunes 2 O times, and so loses at most that many tolerances. The number of vectors
-    can grow doubly exponentially with the horizon: this is for small problems.
+    of the largest reward, or 1e-6 of the usual gap between rewards if that is less. A step prunes 2 O times, and so
+    loses at most that many tolerances. The number of vectors can grow doubly exponentially with the horizon: this is
+    for small problems.
     """
     horizon, size = checked(horizon, Count, "horizon"), len(as_pomdp(pomdp).states)
-    tolerance = (
-        1e-9 * np.abs(pomdp._rewards).max() if tolerance is None else checked(tolerance, NonNegative, "tolerance")
-    )
+    tolerance = 1e-9 * reward_scale(pomdp) if tolerance is None else checked(tolerance, NonNegative, "tolerance")
     vectors, policies = np.zeros((1, size)), list[BeliefPolicy]()
     with progress("backing up", horizon * len(pomdp.actions), "action") as bar:
         for done in range(horizon):

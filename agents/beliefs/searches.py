@@ -7,7 +7,7 @@ import numpy as np
 from dubio.agents.beliefs.backups import Lookahead, Point
 from dubio.agents.beliefs.controllers import Controller
 from dubio.agents.beliefs.regions import Atlas
-from dubio.agents.beliefs.simulation import steps_until
+from dubio.agents.beliefs.simulation import reward_scale, steps_until
 
 Work = Iterator[None]
 _MAX_LINKS = 10_000_000  # in a controller, counted for each state
@@ -19,7 +19,7 @@ class Search:
         self._atlas, self._rng, self._given = atlas, rng, tolerance
         self._discount, self._spread = atlas.pomdp.discount, np.ptp(atlas.pomdp._rewards)
         self._reach = steps_until(0.05, atlas.pomdp, "")
-        self._rounding = 1e-14 * np.abs(atlas.pomdp._rewards).max() / (1 - self._discount)
+        self._usual_value = reward_scale(atlas.pomdp) / (1 - self._discount)
         self.backups = self._in_beliefs = self._in_vectors = 0
         self.lower, self.upper = -np.inf, np.inf
         self._visited(self.root)
@@ -37,8 +37,9 @@ class Search:
 
     @property
     def tolerance(self) -> float:
-        default = 1e-5 * min(self._spread, max(abs(self.lower), abs(self.upper)))
-        return max(default if self._given is None else self._given, self._rounding)
+        size = max(abs(self.lower), abs(self.upper))
+        default, rounding = 1e-5 * min(self._spread, size), 1e-14 * max(self._usual_value, size)
+        return max(default if self._given is None else self._given, rounding)
 
     @property
     def converged(self) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor
 from dubio.core.errors import InputError
 from dubio.core.progress import progress
 from dubio.core.randomness import numpy_stream
-from dubio.core.settings import Count, checked
 from dubio.models import POMDP
+from dubio.models.mdp.simulation import checked_count
 
 _BATCH = 2**20  # numbers in the beliefs of the episodes that run together
 
@@ -28,6 +28,15 @@ def steps_until(weight: float, pomdp: POMDP, argument: str) -> int:
     if pomdp.discount == 1:
         raise InputError(f"with a discount of 1 an episode has no natural length; give {argument}=")
     return math.ceil(math.log(weight) / math.log(max(pomdp.discount, weight)))
+
+
+def reward_scale(pomdp: POMDP) -> float:
+    """The size of the rewards, unless a huge penalty or an offset puts that far above their usual differences."""
+    levels = np.unique(pomdp._rewards)
+    gaps = np.diff(levels)
+    gaps = gaps[gaps > 1e-13 * abs(levels[1:])]  # the others come of rounding
+    usual = np.quantile(gaps, 0.5, method="lower") if len(gaps) else np.inf
+    return float(min(abs(levels).max(), 1000 * usual))
 
 
 class _Rows:
@@ -48,7 +57,7 @@ def simulate(
     """Discounted returns `[episodes]`. `act` takes beliefs `[N, S]` and the step, and gives N actions."""
     rng, (size, choices) = numpy_stream(seed, "simulation"), pomdp._rewards.shape
     moves, sights = _Rows(pomdp._transitions, rng), _Rows(pomdp._emissions, rng)
-    returns, batch = np.zeros(checked(episodes, Count, "episodes")), max(1, _BATCH // size)
+    returns, batch = np.zeros(checked_count(episodes, "episodes")), max(1, _BATCH // size)
     with progress("simulating", len(returns) * steps) as bar:
         for first in range(0, len(returns), batch):
             totals = returns[first : first + batch]

@@ -210,3 +210,17 @@ def test_plans_and_policies_save(tmp_path):
     assert torch.equal(dubio.load(tmp_path / "plan").simulate(20, steps=20), plan.simulate(20, steps=20))
     assert dubio.load(tmp_path / "policy").value(plan.pomdp.start) == plan.policy.value(plan.pomdp.start)
     assert torch.equal(dubio.load(tmp_path / "finite").simulate(20), finite.simulate(20))
+
+
+@pytest.mark.parametrize(("penalty", "offset"), [(1e9, 0), (1e30, 0), (100, 1e9)])
+def test_a_huge_penalty_or_offset_does_not_coarsen_the_solvers(penalty, offset):
+    moves, sights = (torch.cat([table, table[:, :1]], 1) for table in (TIGER.transitions, TIGER.emissions))
+    pomdp = models.POMDP(moves, sights, np.column_stack([TIGER.rewards, [-penalty] * 2]) + offset, 0.95)
+    assert abs(agents.incremental_pruning(pomdp, 10).value - offset * (1 - 0.95**10) / 0.05 - 6.693368) < 1e-4
+    plan = agents.point_based(pomdp, tolerance=0.1, backups=300)
+    assert plan.backups == 300 or plan.upper - plan.lower <= 0.1
+
+
+def test_too_many_episodes_are_refused():
+    with pytest.raises(dubio.InputError, match="limit"):
+        agents.point_based(TIGER, backups=1).simulate(10**13)
