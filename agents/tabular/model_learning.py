@@ -14,6 +14,7 @@ from dubio.agents.tabular.tables import (
     Schedule,
     TablePolicy,
     TabularAgent,
+    exceeds,
     exploration_rate,
     highest_value,
     warn_of_reward,
@@ -110,7 +111,7 @@ class _RMaxLearner(CountingLearner):
         notes["steps"], notes["tried"] = notes["steps"] + 1, notes["tried"] + (count == 1)
         if count == notes["visits"] or (growing and count > notes["visits"] and has_grown(count, 8)):
             self.counts.trust(pair)
-        if transition.reward > notes["reward_max"]:
+        if exceeds(transition.reward, notes["reward_max"]):
             if notes["reward_max"] == self._agent.reward_max:
                 warn_of_reward(transition.reward, notes["reward_max"])
             notes["reward_max"] = transition.reward

@@ -3,6 +3,7 @@
 import math
 from abc import ABC
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any
@@ -137,9 +138,11 @@ def scheduled(setting: float | Schedule, count: int, name: str) -> float:
     """A constant, or what the user's function gives for `count`."""
     if not callable(setting):
         return setting
-    if not 0 <= (value := float(setting(count))) <= 1:
-        raise InputError(f"{name} gave {value} for the count {count}, but it must be from 0 to 1")
-    return value
+    value = setting(count)
+    with suppress(TypeError, ValueError):
+        if 0 <= (number := float(value)) <= 1:
+            return number
+    raise InputError(f"{name} gave {value!s:.80} for the count {count}, but it must be from 0 to 1")
 
 
 def exploration_rate(epsilon: float | Schedule | None, visits: int) -> float:
@@ -149,6 +152,11 @@ def exploration_rate(epsilon: float | Schedule | None, visits: int) -> float:
 def highest_value(reward_max: float, discount: float) -> float:
     """If rewards are negative, the best that can happen is that the episode ends at once."""
     return max(reward_max, reward_max / (1 - discount))
+
+
+def exceeds(reward: float, reward_max: float) -> bool:
+    """By more than an environment's float32 would explain."""
+    return reward > reward_max + 1e-6 * abs(reward_max)
 
 
 def warn_of_reward(reward: float, reward_max: float) -> None:

@@ -21,6 +21,7 @@ from dubio.agents.tabular.tables import (
     TablePolicy,
     TabularAgent,
     epsilon_greedy,
+    exceeds,
     exploration_rate,
     highest_value,
     scheduled,
@@ -165,7 +166,7 @@ class _OptimisticLearner(_QLearner):
         return epsilon_greedy(self.values[state], 0.0, self._rng.random())
 
     def update(self, transition: Transition) -> None:
-        if transition.reward > self._reward_max:
+        if exceeds(transition.reward, self._reward_max):
             if self._reward_max == self._agent.reward_max:
                 warn_of_reward(transition.reward, self._reward_max)
             self._reward_max = transition.reward

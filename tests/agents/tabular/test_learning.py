@@ -198,3 +198,15 @@ def test_a_resumed_run_and_a_saved_policy_equal_an_unbroken_run(kind, tmp_path):
     assert resumed.returns.equal(whole.returns)
     for policy in (resumed.policy, dubio.load(tmp_path / "policy")):
         check_close([policy.value(s) for s in range(40)], [whole.policy.value(s) for s in range(40)], rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [agents.RMax, agents.OptimisticQLearning])
+def test_a_float32_reward_at_the_bound_does_not_warn(kind):
+    env = TableEnvironment([[[(1.0, 0, np.float32(0.1), True)]]], ["S"], None)
+    check_close(agents.train(kind(reward_max=0.1, discount=0), env, 200).policy.value(0), 0.1, rtol=1e-3)
+
+
+def test_a_schedule_that_gives_no_number_is_refused():
+    with pytest.raises(dubio.InputError, match="epsilon gave None"):
+        agents.train(agents.QLearning(epsilon=lambda visits: None), "dubio/Chain-v0", 1)
