@@ -35,7 +35,7 @@ def ranking(task: Task, results: pd.DataFrame) -> Ranking | None:
     if len(shared) < 2:
         strength = "One seed cannot tell whether that is luck."
     elif close:
-        rivals = "the other" if len(others) == 1 else f"{close} of the other {len(others)}"
+        rivals = "the other" + "s" * (close > 1) if close == len(others) else f"{close} of the other {len(others)}"
         strength = f"The seeds cannot tell it from {rivals}."
     elif (margins <= 1e-9 * means).any():
         strength = "A gap that is the same for every seed says nothing about luck."

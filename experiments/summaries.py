@@ -39,7 +39,7 @@ def with_margin(mean: float, margin: float) -> str:
         return f"{mean:.4g}"
     decimals = max(0, 1 - math.floor(math.log10(margin)))
     if decimals > 6 or abs(mean) >= 1e9:
-        return f"{mean:.4g} ± {margin:.1g}"
+        return f"{mean:.7g} ± {margin:.1g}"
     return f"{mean:.{decimals}f} ± {margin:.{decimals}f}"
 
 
@@ -82,6 +82,8 @@ def dots(axes: Any, results: pd.DataFrame) -> None:
         axes.set_xticks([])
         axes.legend()
     else:
-        slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if sum(map(len, arms)) > 36 else {}
+        slant = (
+            {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if len(arms) * max(map(len, arms)) > 36 else {}
+        )
         axes.set_xticks(range(len(arms)), [*map(as_text, arms)], **slant)
     axes.set_xlim(-0.4, len(arms) - 0.6)

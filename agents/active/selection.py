@@ -12,7 +12,7 @@ from dubio.core.predictive import ClassPredictive
 from dubio.core.protocols import Model
 from dubio.core.randomness import torch_stream
 from dubio.core.settings import Count, checked
-from dubio.inference.calibration.reliability import as_predictive
+from dubio.inference.calibration.diagrams import as_predictive
 from dubio.models import LocalGP, PyroProgram
 
 Rule = Literal["information_gain", "uncertainty", "heteroscedastic", "entropy", "bald", "random"]

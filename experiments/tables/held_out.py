@@ -13,7 +13,7 @@ from dubio.core.predictive import ClassPredictive
 from dubio.core.progress import progress
 from dubio.core.randomness import torch_stream
 from dubio.inference.calibration import reliability, score
-from dubio.inference.calibration.reliability import Reliability
+from dubio.inference.calibration.diagrams import Reliability
 
 FOLDS = 5
 _ENOUGH_ROWS = 200  # coverage is then known to about 2 points

@@ -16,7 +16,7 @@ from dubio.experiments import summaries
 from dubio.experiments.datasets import Dataset
 from dubio.experiments.tasks.base import Arm, Finished, Streams, Task
 from dubio.inference.calibration import reliability, score
-from dubio.inference.calibration.reliability import bin_of, inside
+from dubio.inference.calibration.diagrams import bin_of, inside
 from dubio.inference.fitting import fit, method_for, regression_method_for
 
 _LEVELS = (10, 20, 30, 40, 50, 60, 70, 80, 90, 95)

@@ -2,8 +2,8 @@
 
 from dubio.inference.calibration.calibrating import calibrate
 from dubio.inference.calibration.classes import Binning, Temperature
+from dubio.inference.calibration.diagrams import reliability
 from dubio.inference.calibration.isotonic import Isotonic
-from dubio.inference.calibration.reliability import reliability
 from dubio.inference.calibration.residuals import Conformal, VarianceScaling
 from dubio.inference.calibration.scores import score
 

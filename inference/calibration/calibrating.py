@@ -11,8 +11,8 @@ from dubio.core.posterior import Part, Posterior
 from dubio.core.predictive import ClassPredictive
 from dubio.core.settings import kinds_of, not_one_of
 from dubio.inference.calibration.classes import ClassesCalibrated, Temperature
+from dubio.inference.calibration.diagrams import as_predictive
 from dubio.inference.calibration.protocols import ForClasses, ForRegression, Recalibration
-from dubio.inference.calibration.reliability import as_predictive
 from dubio.inference.calibration.residuals import RegressionCalibrated, VarianceScaling
 from dubio.inference.fitting import digest
 

@@ -9,8 +9,8 @@ from dubio.core.errors import warn
 from dubio.core.predictive import ClassPredictive
 from dubio.core.protocols import Belief, Functions
 from dubio.core.scaling import Scaling
+from dubio.inference.calibration.diagrams import Bins, as_predictive, bin_of
 from dubio.inference.calibration.protocols import ClassCorrection, ForClasses, at_points, best_factor
-from dubio.inference.calibration.reliability import Bins, as_predictive, bin_of
 
 _TINY = 1e-300
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubio.core.predictive import ClassPredictive, GaussianMixture, RegressionPredictive
-from dubio.inference.calibration.reliability import as_predictive, inside, positions, reliability, targets
+from dubio.inference.calibration.diagrams import as_predictive, inside, positions, reliability, targets
 
 _PAIRWISE_COMPONENTS = 100
 _NODES = 96
