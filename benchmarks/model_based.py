@@ -58,13 +58,12 @@ CASES = {
     "pendulum": partial(ours, agents.MPC(), "Pendulum-v1", 600),
     "cartpole": partial(ours, agents.MPC(), "CartPole-v1", 1000),
     "mountain-car": partial(ours, agents.MPC(exploration="optimism"), "MountainCarContinuous-v0", 1500),
-    "mountain-car-mean": partial(ours, agents.MPC(), "MountainCarContinuous-v0", 1500, episodes=2),
-    "reacher": partial(ours, ARM, "Reacher-v5", 3000),
+    "mountain-car-mean": partial(ours, agents.MPC(), "MountainCarContinuous-v0", 1500, episodes=1),
+    "reacher": partial(ours, ARM, "Reacher-v5", 5000),
     "reacher-defaults": partial(ours, agents.MPC(), "Reacher-v5", 5000),
     "reacher-sac": partial(ours, agents.SAC(), "Reacher-v5", 50_000),
     "reacher-standard-sac": partial(ours, STANDARD_SAC, "Reacher-v5", 50_000),
     "actor-critic": partial(ours, agents.ModelBasedActorCritic(), "Pendulum-v1", 2000),
-    "ddpg": partial(ours, agents.ModelBasedActorCritic(horizon=0), "Pendulum-v1", 2000),
 }
 
 
