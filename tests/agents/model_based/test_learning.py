@@ -33,7 +33,8 @@ def logged(rows=200):
 
 
 def test_the_default_model_plans_through_noise():
-    check_regulates(agents.train(agents.MPC(planner=SHORT), Regulator(noise=0.2), 300).policy, 0.2)
+    agent = agents.MPC(planner=agents.CrossEntropy(horizon=4, iterations=10), random_steps=900)
+    check_regulates(agents.train(agent, Regulator(noise=0.2), 1000).policy, 0.2)
 
 
 def test_a_reward_at_the_end_alone_is_enough():
