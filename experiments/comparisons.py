@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from dubio.core.errors import listing
 from dubio.experiments import summaries
 from dubio.experiments.tasks.base import Task
 
@@ -44,4 +45,7 @@ def ranking(task: Task, results: pd.DataFrame) -> Ranking | None:
     if len(shared) < (seeds := results.seed.nunique()):
         strength += f" Only {len(shared)} of {seeds} seeds gave a figure for every arm, and the others are left out."
     name = "value" if metric == "best" else metric.replace("_", " ")
-    return Ranking(name, [best, *others], {best: "best"} | behind, f"{best} has the best {name}. {strength}")
+    tied = [arm for arm in others if means[arm] == 0]
+    winners = f"{listing([best, *tied])} share" if tied else f"{best} has"
+    behind |= dict.fromkeys([best, *tied], "best")
+    return Ranking(name, [best, *others], behind, f"{winners} the best {name}. {strength}")

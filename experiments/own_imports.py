@@ -66,7 +66,7 @@ class _Imports:
         importlib.invalidate_caches()
 
     def forget(self) -> None:
-        """Put the session's own modules and path back."""
+        """Put the caller's own modules and path back."""
         _unloaded(_packages(self._sources))
         sys.modules.update(self._set_aside)
         for place in self._places:
@@ -91,7 +91,7 @@ class _Imports:
 
     @contextmanager
     def in_trial(self, seed: int) -> Iterator[None]:
-        """Generators, Pyro's parameters and torch's default type that owe nothing to earlier trials or the session."""
+        """Generators, Pyro's parameters and torch's default type that owe nothing to earlier trials or the caller."""
         for module in self._loaded().values():
             for name, value in list(vars(module).items()):
                 _seed(value, seed, name)
@@ -104,7 +104,7 @@ class _Imports:
             torch.set_default_dtype(before)
 
     def unseen_changes(self) -> Iterator[str]:
-        """A sentence for each plain value that the session, or the script, has changed in its own copy of a module."""
+        """A sentence for each plain value that the caller has changed in its own copy of a module."""
         script = getattr(main := sys.modules.get("__main__"), "__file__", None)
         for name, module in self._loaded().items():
             is_script = script and Path(script).resolve() == self._sources[name].path.resolve()

@@ -46,6 +46,8 @@ def run(
     """
     if IMPORTING.get():
         raise InputError('the script is imported to find its functions; put run() under `if __name__ == "__main__":`')
+    if not isinstance(config, str | PathLike | Mapping):
+        raise InputError(f"the config cannot be {config!r:.80}: it should be a path, a name or a dictionary")
     jobs, folders = checked(jobs, Count, "jobs"), list[str]()
     changed = _as_toml(dict(overrides or {}), folders, "overrides")
     listed = None if seeds is None else _as_toml(seeds, folders, "seeds")

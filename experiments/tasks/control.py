@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 import pandas as pd
 from gymnasium.vector import SyncVectorEnv
+from matplotlib.ticker import EngFormatter
 from pydantic import Field
 
 from dubio.agents import evaluate, train
@@ -87,6 +88,8 @@ class Control(EnvironmentTask, kind="control"):
         else:
             summaries.dots(right, evaluation)
             right.set(title="Evaluation of each seed's final policy")
+        for axes in (left, right) if self.evaluate_every else (left,):
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def _smoothed(rows: pd.DataFrame) -> pd.DataFrame:

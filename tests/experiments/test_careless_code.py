@@ -98,7 +98,7 @@ def test_the_code_that_runs_is_the_code_that_was_hashed(here):
     assert values([task("edit"), task("late")], "third") == [0, 2]
 
 
-def test_a_module_that_the_session_holds_is_read_again_and_left_alone(here):
+def test_a_module_that_the_caller_holds_is_read_again_and_left_alone(here):
     (here / "habits.py").write_text("SCALE = 1\ndef f(a): return SCALE")
     habits, path = importlib.import_module("habits"), list(sys.path)
     (here / "habits.py").write_text("SCALE = 1\ndef f(a): return 20 * SCALE")

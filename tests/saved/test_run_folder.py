@@ -25,3 +25,12 @@ def test_an_added_setting_away_from_its_default_is_a_change(tmp_path):
     (tmp_path / "other.toml").write_text(text)
     with pytest.raises(dubio.InputError, match=r"change to arm\.model\.hyperpriors"):
         run_experiment(read_config(str(tmp_path / "other.toml")), out, 1)
+
+
+def test_a_folder_with_a_users_code_table_and_grids_is_all_done_and_its_policies_plan_as_they_did(tmp_path, capsys):
+    shutil.copytree(kept := FOLDER.with_name("run-folder-1-own"), out := tmp_path / "run")
+    assert run_experiment(read_config(str(out / "config.toml")), out).results == (kept / "results.csv").read_text()
+    assert "0 trials to run, 5 already done" in capsys.readouterr().err
+    policies = [dubio.load(path) for path in sorted(out.glob("trials/cartpole/*/*/policy.dubio"))]
+    values = [policy.value([0, 0, angle, 0]) for policy in policies for angle in (-0.15, 0.15)]
+    assert values == pytest.approx([41.53491522, 7.08315763, 5.81717132, 21.48793621], rel=1e-6)
