@@ -10,10 +10,10 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import serialize, types
 from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
@@ -52,9 +52,31 @@ class CheckedCache(NullCache):
         cache.keep(self._key(signature, result.codegen), serialize.dumps(result._reduce()))
 
 
+class _SelfContained(Compiler):
+    """Compiles a function that calls its own copies of its callees.
+
+    Otherwise fresh code calls the callees as they were first compiled, and cached code calls its copies, which were
+    optimised again and add up in another order. A seed's result would then depend on what the cache held.
+    """
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = library = self.state.targetctx.codegen().create_library(function.__qualname__)
+        library.enable_object_caching()
+        optimise = library._optimize_final_module
+
+        def optimise_and_close() -> None:
+            optimise()
+            for copied in library._final_module.functions:
+                if copied.linkage == binding.Linkage.linkonce_odr:
+                    copied.linkage = binding.Linkage.internal
+
+        library._optimize_final_module = optimise_and_close
+        return super().compile_extra(function)
+
+
 def native(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, release the GIL, and cache on disk. Sums may be reordered; NaN keeps its meaning."""
-    compiled = numba.njit(**_OPTIONS | options, no_cfunc_wrapper=True)(function)
+    compiled = numba.njit(**_OPTIONS | options, no_cfunc_wrapper=True, pipeline_class=_SelfContained)(function)
     compiled._cache = CheckedCache(function)
     return compiled
 

@@ -126,7 +126,7 @@ def _decode(value: Any, tensors: dict[str, torch.Tensor], model: Settings | None
             for given in (model, *(model._state().values() if isinstance(model, Settings) else ())):
                 if isinstance(given, Settings) and given.kind == kind:
                     return given
-            raise InputError(f"its {kind} holds your own code; pass that in: dubio.load(path, model=...)")
+            raise InputError(f"its {kind} holds your own code; pass it in: dubio.load(path, model=...)")
         case {"kind": kind, "state": state}:
             if kind not in KINDS:
                 raise InputError(f"it holds a {kind!r}, which this version of dubio does not know; upgrade to open it")

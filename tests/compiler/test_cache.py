@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+from tests.checks import python
+
 SCRIPT = """
 import numpy as np, torch
 from dubio.compiler import executable, tracing
@@ -34,3 +36,15 @@ def test_the_cache_is_shared_by_processes_serves_other_data_and_heals(tmp_path):
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
     assert start(tmp_path / "file" / "cache").communicate()[0] == "9.0 1\n"
+
+
+def test_freshly_compiled_loops_give_what_cached_ones_give(tmp_path):
+    code = """
+import numpy as np, dubio
+x = np.random.default_rng(0).normal(size=(500, 4))
+method = dubio.inference.Ensemble(members=2, steps=900)
+print(dubio.fit(dubio.models.NeuralNetwork(hidden=(32, 32)), x, x[:, 0] * x[:, 1], method).predict(x[:3]).mean.tolist())
+"""
+    fresh, cached = (python("-c", code, env=os.environ | {"DUBIO_CACHE": str(tmp_path)}) for _ in range(2))
+    assert (fresh.returncode, "compiling" in fresh.stderr, "compiling" in cached.stderr) == (0, True, False)
+    assert fresh.stdout == cached.stdout
