@@ -127,9 +127,9 @@ def test_the_program_runs_in_plain_pyro_and_is_differentiable_in_its_sites(kerne
     x, y = torch.linspace(-1, 1, 6), torch.linspace(-1, 1, 6) ** 2
     program = GaussianProcess(kernel=kernel).program
     prior = pyro.poutine.trace(program).get_trace(x)
-    sites = {
-        name: prior.nodes[name]["value"].detach().requires_grad_() for name in prior.stochastic_nodes if name != "y"
-    }
+    # At the priors' medians, because a draw from a wide prior can be so extreme that a slope underflows.
+    latent = [name for name in prior.stochastic_nodes if name != "y"]
+    sites = {name: prior.nodes[name]["fn"].sample((1001,)).median(0).values.requires_grad_() for name in latent}
     site = pyro.poutine.trace(pyro.condition(program, sites)).get_trace(x, y).nodes["y"]
     assert len(sites) == 4
     assert all(
