@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from dubio.agents.planning.sweeps import LONG_ROW, largest_residual, longest_rows, loop
-from dubio.compiler.native import inner
+from dubio.compiler.native import dot, inner
 from dubio.models.mdp.table import Table
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -136,14 +136,6 @@ def _apply(halves: Any, excess: Any, vector: Any, spare: Any, out: Any, yes: boo
         out[i] += spare[i]
 
 
-@inner
-def _dot(left: Any, right: Any) -> float:
-    total = 0.0
-    for i in range(len(left)):
-        total += left[i] * right[i]
-    return total
-
-
 @loop
 def _bicgstab(
     chain: Any, discount: float, values: Any, halves: Any, vectors: Any, shrink: float, steps: int, lump: float
@@ -155,20 +147,20 @@ def _bicgstab(
     _substitute(halves[0], halves[1], halves[2], r, no)
     for i in range(size):
         p[i], x[i], best[i] = r[i], 0.0, 0.0
-    first = least = _dot(r, r)
-    rho, step = _dot(shadow, r), 0
+    first = least = dot(r, r)
+    rho, step = dot(shadow, r), 0
     while step < steps and least > shrink**2 * first:
         step += 1
         _apply(halves, excess, p, spare, v, yes, no)
-        alpha = rho / _dot(shadow, v)
+        alpha = rho / dot(shadow, v)
         for i in range(size):
             r[i] -= alpha * v[i]
         _apply(halves, excess, r, spare, t, yes, no)
-        omega = _dot(t, r) / max(_dot(t, t), 1e-300)
+        omega = dot(t, r) / max(dot(t, t), 1e-300)
         for i in range(size):
             x[i] += alpha * p[i] + omega * r[i]
             r[i] -= omega * t[i]
-        now, previous, rho = _dot(r, r), rho, _dot(shadow, r)
+        now, previous, rho = dot(r, r), rho, dot(shadow, r)
         if now < least:  # the residual does not fall steadily
             least = now
             for i in range(size):

@@ -157,3 +157,11 @@ def exp_of_negative(x: float) -> float:
 def copy(source: Any, target: Any) -> None:
     for i in range(len(source)):
         target[i] = source[i]
+
+
+@inner
+def dot(a: Any, b: Any) -> float:
+    total = 0.0
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total

@@ -10,18 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dubio.compiler.native import call, inner, is_set, native
+from dubio.compiler.native import call, dot, inner, is_set, native
 from dubio.inference.minibatches import next_batch
 
 _LARGEST_CHANGE = 0.5  # of a scale, relative to itself, in one step
-
-
-@inner
-def _dot(a: Any, b: Any) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
 
 
 @inner
@@ -35,7 +27,7 @@ def _times_covariance(sd: Any, columns: Any, vector: Any, result: Any) -> None:
     for i in range(len(result)):
         result[i] = sd[i] * sd[i] * vector[i]
     for k in range(len(columns)):
-        _add(result, _dot(columns[k], vector), columns[k])
+        _add(result, dot(columns[k], vector), columns[k])
 
 
 @inner
@@ -48,8 +40,8 @@ def _times_precision(sd: Any, columns: Any, vector: Any, result: Any, system: An
         for i in range(len(result)):
             scaled[k, i] = columns[k, i] / (sd[i] * sd[i])
         for j in range(k + 1):
-            system[k, j] = system[j, k] = _dot(scaled[k], columns[j]) + (j == k)
-        system[k, rank] = _dot(scaled[k], vector)
+            system[k, j] = system[j, k] = dot(scaled[k], columns[j]) + (j == k)
+        system[k, rank] = dot(scaled[k], vector)
     for k in range(rank):
         for j in range(rank):
             if j != k:
@@ -96,7 +88,7 @@ def ascend(
             odd[i] = (results[0, i + 1] - results[1, i + 1]) / 2
         value = (results[0, 0] + results[1, 0]) / 2 + correction[0]
         _times_covariance(sd, columns, even, direction)
-        length = math.sqrt(abs(_dot(direction, even)))
+        length = math.sqrt(abs(dot(direction, even)))
         if not abs(value) + length < np.inf:
             # The guide reaches where the program is undefined, so it draws in.
             failures += 1
@@ -109,7 +101,7 @@ def ascend(
             _times_precision(sd, columns, offset, score, system, scaled)
         if rank:
             _times_covariance(sd, columns, odd, direction)
-            length = math.sqrt(abs(_dot(direction, odd)) * _dot(shared, shared) / (size / rank))
+            length = math.sqrt(abs(dot(direction, odd)) * dot(shared, shared) / (size / rank))
             _add(direction, 1.0, offset)
             for k in range(rank):
                 _add(columns[k], min(rate, _LARGEST_CHANGE / length) * shared[k], direction)
