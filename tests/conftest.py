@@ -4,6 +4,7 @@ import pytest
 import torch
 from threadpoolctl import threadpool_limits
 
+from dubio.core.isolation import seeded
 from dubio.core.progress import note
 
 
@@ -19,3 +20,12 @@ def _one_thread_for_each_worker():
 @pytest.fixture(autouse=True)
 def _notes_are_shown_again():
     note.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _global_generators_are_seeded(request, monkeypatch):
+    """So that a test which fails does so again. Saved files hold the results of particular seeds, which cannot shift."""
+    if request.path.parent.name == "saved":
+        monkeypatch.delenv("SEED_SHIFT", raising=False)
+    with seeded(0):
+        yield
