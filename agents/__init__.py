@@ -5,9 +5,9 @@ from dubio.agents.active.selection import select
 from dubio.agents.bandits.arms import BernoulliArms, ContextualArms, GaussianArms, ProcessArms
 from dubio.agents.bandits.bandit import Bandit, EpsilonGreedy
 from dubio.agents.bandits.regret import play
-from dubio.agents.beliefs import BeliefMDP, incremental_pruning, point_based
 from dubio.agents.control.evaluation import evaluate
 from dubio.agents.control.loop import Run, train
+from dubio.agents.mdp import backward_induction, policy_evaluation, policy_iteration, solve, value_iteration
 from dubio.agents.model_based import (
     MPC,
     CrossEntropy,
@@ -20,10 +20,10 @@ from dubio.agents.model_free import A2C, DDPG, DQN, REINFORCE, SAC, TD3, ActorCr
 from dubio.agents.optimization.acquisitions import UCB, ExpectedImprovement, Thompson
 from dubio.agents.optimization.constraints import LinearConstraint, Mixture
 from dubio.agents.optimization.factors import Category, Integer, Real
-from dubio.agents.optimization.minimizing import minimize
+from dubio.agents.optimization.loop import minimize
 from dubio.agents.optimization.optimizer import Optimizer
 from dubio.agents.optimization.spaces import Pool, Space
-from dubio.agents.planning import backward_induction, policy_evaluation, policy_iteration, solve, value_iteration
+from dubio.agents.pomdp import BeliefMDP, incremental_pruning, point_based
 from dubio.agents.tabular import TD0, EpsilonGreedyModel, OptimisticQLearning, PosteriorSampling, QLearning, RMax
 
 __all__ = [

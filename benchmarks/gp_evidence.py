@@ -12,8 +12,8 @@ from threadpoolctl import threadpool_limits
 from benchmarks.harness import Ledger, arguments, best_time, show
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.evidence import FusedEvidence, Rows
-from dubio.inference.gp.search import KernelSearch
+from dubio.inference.gp.hyperparameters.evidence import FusedEvidence, Rows
+from dubio.inference.gp.hyperparameters.parameters import KernelSearch
 from dubio.models import GaussianProcess
 
 INPUTS, LENGTHSCALE, NOISE = 8, 2.0, 0.1

@@ -6,17 +6,18 @@ Names load on first use, so that `import dubio` does not pay for torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dubio._version import __version__ as __version__
 from dubio.core.errors import ConvergenceWarning, InputError, SpaceExhausted
 
 if TYPE_CHECKING:
     from dubio import agents, experiments, inference, models
     from dubio._loading import load
-    from dubio.core.gaussian import Gaussian
+    from dubio.core.distributions.gaussian import Gaussian
+    from dubio.core.distributions.probability_table import ProbabilityTable
     from dubio.core.posterior import Posterior
-    from dubio.core.probability_table import ProbabilityTable
     from dubio.inference import Trace, fit, sample
 
-__version__ = "0.3.0"
+
 __all__ = [
     "ConvergenceWarning",
     "Gaussian",
@@ -35,9 +36,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Gaussian": "dubio.core.gaussian",
+    "Gaussian": "dubio.core.distributions.gaussian",
     "Posterior": "dubio.core.posterior",
-    "ProbabilityTable": "dubio.core.probability_table",
+    "ProbabilityTable": "dubio.core.distributions.probability_table",
     "Trace": "dubio.inference",
     "fit": "dubio.inference",
     "load": "dubio._loading",

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dubio.agents import Pool, Real, Space
 from dubio.core.arrays import as_rows
-from dubio.core.cells import kind_of
+from dubio.core.columns.cells import kind_of
 from dubio.core.errors import InputError, nearest
 from dubio.core.randomness import normal, torch_stream
 from dubio.core.settings import Count, Finite, Settings, plain

@@ -8,9 +8,9 @@ import pandas as pd
 from torch import Tensor
 
 from dubio.core.arrays import find_column
-from dubio.core.cells import kind_of
+from dubio.core.columns.cells import kind_of
+from dubio.core.columns.extent import Extent
 from dubio.core.errors import InputError, listing, nearest
-from dubio.core.extent import Extent
 from dubio.core.posterior import Layout, Posterior
 from dubio.core.progress import note
 from dubio.core.protocols import Model

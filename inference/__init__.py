@@ -15,13 +15,14 @@ from dubio.inference.calibration import (
     reliability,
     score,
 )
-from dubio.inference.ensemble import Ensemble
 from dubio.inference.exact import Exact
 from dubio.inference.fitting import fit
 from dubio.inference.gp import sampled  # noqa: F401  (registers NUTS for Gaussian processes)
 from dubio.inference.gp.drawing import ExactDraws, joint, prior
 from dubio.inference.gp.selection import compare_kernels, cross_validate
 from dubio.inference.networks import SWAG, Dropout
+from dubio.inference.networks.ensemble import Ensemble
+from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.gibbs import Gibbs
 from dubio.inference.samplers.metropolis import MALA, MetropolisHastings
 from dubio.inference.samplers.nuts import NUTS
@@ -37,7 +38,6 @@ from dubio.inference.state_space import (
     maximum_likelihood,
     steady_state,
 )
-from dubio.inference.trace import Trace
 
 __all__ = [
     "MALA",

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dubio.core.protocols import Belief, Data, Method, Model
-from dubio.inference.beliefs.conjugate import fit_linear
 from dubio.inference.gp.fitting import fit_exact, fit_features, fit_local
-from dubio.inference.gp.sparse import fit_sparse
+from dubio.inference.gp.sparse.fitting import fit_sparse
+from dubio.inference.linear.conjugate import fit_linear
 from dubio.models import GaussianProcess, LinearRegression, LocalGP, RandomFeatureGP, SparseGP
 
 _FITTERS: dict[type, Callable[[Any, Data, int, Belief | None], Belief]] = {

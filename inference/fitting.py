@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from dubio.core.arrays import as_rows, as_targets, column_names, is_series, is_table, require_paired, warn_if_shuffled
+from dubio.core.columns.encoding import Column, columns_of, encode
+from dubio.core.columns.extent import Extent
 from dubio.core.devices import CPU, checked_device
-from dubio.core.encoding import Column, columns_of, encode
 from dubio.core.errors import InputError, counted, listing, warn
-from dubio.core.extent import Extent
 from dubio.core.posterior import Layout, Part, Posterior
 from dubio.core.protocols import Data, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.settings import checked, kinds_of, not_one_of
-from dubio.inference.beliefs.program import predicts_all_targets
+from dubio.inference.programs.belief import predicts_all_targets
 from dubio.models import Auto, PyroProgram
 
 

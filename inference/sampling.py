@@ -7,12 +7,12 @@ from torch import Tensor
 
 from dubio.core.isolation import isolated
 from dubio.core.settings import Count, checked, not_one_of
-from dubio.inference.program_method import ProgramMethod
 from dubio.inference.programs import replay
+from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import survey
+from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.nuts import NUTS
-from dubio.inference.trace import Trace
 
 
 def sample(

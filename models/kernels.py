@@ -19,7 +19,7 @@ from dubio.core.arrays import as_rows
 from dubio.core.errors import InputError
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Count, Natural, NonNegative, Positive, PositiveOrInfinite, Settings, plain
-from dubio.models.gp import form
+from dubio.models.gp import expression as form
 from dubio.models.gp.builder import Builder, Size
 
 __all__ = [

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from dubio.agents.active.information import greedy, outputs_of
+from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.errors import InputError, warn
 from dubio.core.posterior import Posterior
-from dubio.core.predictive import ClassPredictive
 from dubio.core.protocols import Model
 from dubio.core.randomness import torch_stream
 from dubio.core.settings import Count, checked

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from dubio.agents.bandits.beliefs import (
+from dubio.agents.bandits.posteriors import (
     ArmBeliefs,
     BetaBeliefs,
     Context,

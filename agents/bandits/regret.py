@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubio.agents.bandits.arms import Arms, ContextualArms, ProcessArms
 from dubio.agents.bandits.bandit import Bandit
-from dubio.agents.bandits.beliefs import CorrelatedBeliefs
+from dubio.agents.bandits.posteriors import CorrelatedBeliefs
 from dubio.agents.optimization.acquisitions import UCB, BanditPolicy
 from dubio.core.errors import InputError, counted
 from dubio.core.progress import progress

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dubio.compiler.native import inner, native
 from dubio.inference.networks.backprop import _exp
 from dubio.inference.networks.products import WIDTH, product
+from dubio.native.jit import inner, native
 
 _F = np.float32
 _BLOCK = 4 * WIDTH  # rows at a time, whose activations stay in the nearest cache

@@ -14,8 +14,8 @@ from dubio.core.posterior import Draws, Posterior
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import balanced_choice, torch_stream
 from dubio.core.records import Record
-from dubio.inference.beliefs.network import NetworkBelief
 from dubio.inference.fitting import refit
+from dubio.inference.networks.belief import NetworkBelief
 from dubio.models import PyroProgram
 from dubio.models.architectures import Dense
 from dubio.models.neural_network import LEAST_NOISE

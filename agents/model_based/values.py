@@ -9,7 +9,7 @@ from dubio.agents.model_based.planners import perturbations
 from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.simulator import Simulator
 from dubio.core.randomness import derive, torch_stream
-from dubio.inference.ensemble import Ensemble
+from dubio.inference.networks.ensemble import Ensemble
 from dubio.models import NeuralNetwork
 
 _NETWORK, _METHOD = NeuralNetwork(hidden=(32, 32)), Ensemble(members=2, steps=900, learning_rate=0.03)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dubio.compiler.native import inner, native_in_place
 from dubio.inference.networks.products import WIDTH, list_live, live_dots, live_product, product
+from dubio.native.jit import inner, native_in_place
 
 MOMENTUM, MEMORY, EPSILON = 0.9, 0.999, 1e-8  # Adam's
 WEIGHTS, GRADIENT, FIRST_MOMENT, SECOND_MOMENT, TARGET, AVERAGE = range(6)  # the rows of a network's state

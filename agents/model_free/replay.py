@@ -6,7 +6,7 @@ import numpy as np
 
 from dubio.agents.control.protocols import Transition
 from dubio.agents.model_free.scales import ValueScale, normalise_frame
-from dubio.compiler.native import native_in_place
+from dubio.native.jit import native_in_place
 
 _BEFORE, _AFTER, _TERMINATED = range(3)  # the columns of `links`
 _WIDE = 64  # narrower frames stay in float64, where they cost little

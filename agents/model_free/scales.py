@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from dubio.compiler.native import inner, native_in_place
+from dubio.native.jit import inner, native_in_place
 
 LIMIT = 10.0  # a normalised input is cut off this many standard deviations from its mean
 _PIXELS = ((0, 255), (0, 1))  # the bounds of an image

@@ -12,7 +12,7 @@ from torch import Tensor
 from dubio.core.settings import Fraction, NonNegative, Settings
 
 if TYPE_CHECKING:
-    from dubio.agents.bandits.beliefs import ArmBeliefs
+    from dubio.agents.bandits.posteriors import ArmBeliefs
 
 Formula = Callable[[np.ndarray, np.ndarray], np.ndarray]
 

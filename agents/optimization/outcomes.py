@@ -11,8 +11,8 @@ from torch import Tensor
 from dubio.agents.optimization.spaces import Space
 from dubio.agents.optimization.threads import threads_for
 from dubio.agents.optimization.warping import Warp
+from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.posterior import Posterior
-from dubio.core.predictive import GaussianMixture
 from dubio.core.protocols import Conjugate, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.scaling import Units

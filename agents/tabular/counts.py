@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dubio.agents.planning import solve
+from dubio.agents.mdp import solve
 from dubio.agents.tabular.tables import epsilon_greedy
-from dubio.compiler.native import inner, native_in_place
 from dubio.models import MDP
 from dubio.models.mdp.table import Table
+from dubio.native.jit import inner, native_in_place
 
 
 def _fields(whole: str, real: str = "") -> np.dtype:

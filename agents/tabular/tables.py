@@ -15,10 +15,10 @@ from torch import Tensor
 
 from dubio.agents.control.protocols import Agent, Policy
 from dubio.agents.control.spaces import DiscreteActions
-from dubio.compiler.native import native_in_place
 from dubio.core.errors import InputError, warn
 from dubio.core.records import Record
 from dubio.core.settings import Discount
+from dubio.native.jit import native_in_place
 
 MAX_PAIRS = 10_000_000
 Probability = Discount

@@ -9,11 +9,12 @@ import llvmlite.binding as llvm
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
-from dubio.compiler import cache, graph, routines
+from dubio.compiler import graph, routines
 from dubio.compiler.graph import Node
 from dubio.compiler.lowering import aligned_zeros, lower
-from dubio.compiler.native import call_on_rows
 from dubio.compiler.strides import row_major
+from dubio.native import cache
+from dubio.native.jit import call_on_rows
 
 Handle = tuple[int, int, int]
 _LONG_ASSEMBLY = 400_000  # characters; past this, careful instruction selection costs more than it saves

@@ -13,7 +13,7 @@ from numba.core.ccallback import CFunc
 from numba.core.cgutils import alloca_once_value
 from numba.extending import get_cython_function_address, intrinsic
 
-from dubio.compiler.native import CheckedCache
+from dubio.native.jit import CheckedCache
 
 _LETTER, _SIZE, _ARRAY = (types.CPointer(element) for element in (types.uint8, types.int32, types.float64))
 _ARGUMENTS = (*[_ARRAY] * 3, *[types.int64] * 4)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from dubio.core import storage
 from dubio.core.arrays import as_rows, as_targets, as_tensor, by_name, require_paired, warn_if_shuffled
-from dubio.core.derived import joined, rescaled
-from dubio.core.encoding import Column, encode, is_encoded
+from dubio.core.columns.encoding import Column, encode, is_encoded
+from dubio.core.columns.extent import Extent
+from dubio.core.columns.labels import storable
+from dubio.core.distributions.derived import joined, rescaled
+from dubio.core.distributions.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.errors import InputError, Unavailable, counted
-from dubio.core.extent import Extent
-from dubio.core.labels import storable
-from dubio.core.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.protocols import Belief, Conjugate, Functions, Linear, Method, Model
 from dubio.core.randomness import torch_stream
 from dubio.core.records import Record

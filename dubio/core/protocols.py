@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from dubio.core.devices import CPU
+from dubio.core.distributions.predictive import Predictive
 from dubio.core.errors import InputError
-from dubio.core.predictive import Predictive
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
 from dubio.core.settings import Settings

@@ -10,7 +10,7 @@ import pandas as pd
 from dubio.agents import Category, Integer, Mixture, Real, Space
 from dubio.agents.optimization.factors import Factor
 from dubio.core.arrays import loosely
-from dubio.core.cells import kind_of
+from dubio.core.columns.cells import kind_of
 
 _LABEL = re.compile(r"(run|trial|exp|experiment|sample|entry|row)?(id|no\.?|nr\.?|number|#)?|index|name|unnamed:\d+")
 _REMARK = re.compile(r"(note|comment|remark)s?")

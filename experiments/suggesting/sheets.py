@@ -11,7 +11,7 @@ import pandas as pd
 from dubio.agents import Category, Integer, Pool, Real, Space
 from dubio.agents.optimization.knowledge import prediction_columns
 from dubio.core.arrays import find_column, find_columns, loosely
-from dubio.core.cells import Kind, as_label, kind_of
+from dubio.core.columns.cells import Kind, as_label, kind_of
 from dubio.core.errors import InputError, counted, nearest
 from dubio.experiments.suggesting.drafting import draft, not_a_factor
 from dubio.experiments.suggesting.request import Request

@@ -10,8 +10,8 @@ import pandas as pd
 import torch
 
 import dubio
-from dubio.core.cells import kind_of
-from dubio.core.encoding import Column
+from dubio.core.columns.cells import kind_of
+from dubio.core.columns.encoding import Column
 from dubio.core.errors import listing
 from dubio.core.posterior import Posterior
 from dubio.core.progress import progress

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.stats import binom
 from torch import Tensor
 
-from dubio.core.cells import kind_of
+from dubio.core.columns.cells import kind_of
 from dubio.core.errors import ConvergenceWarning, InputError, counted, listing
 from dubio.core.files import write_whole
 from dubio.core.posterior import Posterior

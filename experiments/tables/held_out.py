@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.posterior import Posterior
-from dubio.core.predictive import ClassPredictive
 from dubio.core.progress import progress
 from dubio.core.randomness import torch_stream
 from dubio.inference.calibration import reliability, score

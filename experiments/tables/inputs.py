@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dubio.core.arrays import find_column, find_columns, loosely
-from dubio.core.cells import as_label, kind_of
+from dubio.core.columns.cells import as_label, kind_of
 from dubio.core.errors import InputError, counted, listing, nearest
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.reading import place, read_cells, typed_table

@@ -9,10 +9,10 @@ import pandas as pd
 from torch import Tensor
 
 import dubio
-from dubio.core.encoding import Column, encode
+from dubio.core.columns.encoding import Column, encode
+from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.errors import InputError, counted, listing
 from dubio.core.posterior import Layout, Posterior
-from dubio.core.predictive import ClassPredictive
 from dubio.core.progress import note, progress
 from dubio.core.settings import Fraction, checked
 from dubio.experiments.tables.inputs import complete_rows, rows_text

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from dubio.core.arrays import find_column, find_columns, loosely
-from dubio.core.cells import Kind, Spelling, as_label, kind_of, tidy, typed
+from dubio.core.columns.cells import Kind, Spelling, as_label, kind_of, tidy, typed
 from dubio.core.errors import InputError, listing, nearest
 from dubio.core.progress import note
 from dubio.experiments.tables.formats import HEADER_WITHIN, MAX_BYTES, Grid, sheet_grids, text_grid

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dubio.agents import point_based
-from dubio.agents.beliefs.solver import SearchName, require_discounted
+from dubio.agents.pomdp.solver import SearchName, require_discounted
 from dubio.core.errors import InputError
 from dubio.core.settings import Count, NonNegative
 from dubio.experiments import summaries

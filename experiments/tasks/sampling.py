@@ -17,7 +17,7 @@ from dubio.experiments import summaries
 from dubio.experiments.own_code import called
 from dubio.experiments.tasks.base import Arm, Finished, Streams, Task
 from dubio.inference import NUTS, sample
-from dubio.inference.program_method import ProgramMethod
+from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import survey
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dubio.core.errors import listing
-from dubio.inference.approximations.gaussian import Approximation
+from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.target import Target
 
 _FEWEST_DRAWS, _DRAWS, _WORK = 100, 1000, 1e8

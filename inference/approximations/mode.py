@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dubio.core.errors import listing
-from dubio.inference.minimising import minimise
+from dubio.inference.lbfgs import minimise
 from dubio.inference.programs.target import Target
 
 DENSE_UP_TO = 3000

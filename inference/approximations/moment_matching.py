@@ -8,14 +8,14 @@ import numpy as np
 from dubio.core.errors import InputError
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count
-from dubio.inference.approximations.gaussian import Approximation
-from dubio.inference.program_method import ProgramMethod, Result
+from dubio.inference.diagnostics.trust import chain_problems
+from dubio.inference.programs.approximation import Approximation
+from dubio.inference.programs.method import ProgramMethod, Result
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
+from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.chains import Sampler
 from dubio.inference.samplers.nuts import NUTS
-from dubio.inference.trace import Trace
-from dubio.inference.trust import chain_problems
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dubio.core.errors import InputError, listing
 from dubio.core.progress import note, progress
-from dubio.inference.program_method import Result
+from dubio.inference.programs.method import Result
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import Values, for_each_draw, replay
 from dubio.inference.programs.sites import Sites

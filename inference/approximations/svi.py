@@ -9,12 +9,12 @@ import numpy as np
 
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, Positive
-from dubio.inference.approximations.gaussian import Approximation
 from dubio.inference.approximations.judging import judge
 from dubio.inference.approximations.pyro_svi import fit_guide
 from dubio.inference.approximations.svi_loop import ascend
-from dubio.inference.minibatches import Setup, set_up
-from dubio.inference.program_method import ProgramMethod, Result
+from dubio.inference.programs.approximation import Approximation
+from dubio.inference.programs.method import ProgramMethod, Result
+from dubio.inference.programs.minibatches import Setup, set_up
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.threads import check_running, in_threads

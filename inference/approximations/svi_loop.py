@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from dubio.compiler.native import call, dot, inner, is_set, native
-from dubio.inference.minibatches import next_batch
+from dubio.inference.programs.minibatches import next_batch
+from dubio.native.jit import call, dot, inner, is_set, native
 
 _LARGEST_CHANGE = 0.5  # of a scale, relative to itself, in one step
 

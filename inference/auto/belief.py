@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubio.core.derived import joined
-from dubio.core.predictive import ClassPredictive, RegressionPredictive
+from dubio.core.distributions.derived import joined
+from dubio.core.distributions.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.protocols import Belief, Functions
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling

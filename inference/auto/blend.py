@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.predictive import GaussianMixture
+from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.records import Record
 from dubio.inference.auto.members import Moments
-from dubio.inference.minimising import minimise
+from dubio.inference.lbfgs import minimise
 
 _SCALES, _SHARES = (0.7, 1.0, 2.0), (0.4, 0.55, 0.05)  # of the noise's components, before the data
 _LEAST_NOISE = 1e-10

@@ -16,8 +16,8 @@ from dubio.core.randomness import derive, torch_stream
 from dubio.core.scaling import Scaling
 from dubio.inference.auto.members import GaussianMember, Moments, NetworkMember, Steps
 from dubio.inference.auto.warping import Warp
-from dubio.inference.beliefs.network import network_belief
 from dubio.inference.fitting import method_for, refit
+from dubio.inference.networks.belief import network_belief
 from dubio.inference.networks.early_stopping import default_steps, fold_counts, train
 from dubio.inference.networks.trainer import Trainer
 from dubio.models import GaussianProcess, LinearRegression, NeuralNetwork, SparseGP

@@ -11,7 +11,7 @@ from torch import Tensor
 from dubio.core.posterior import Posterior
 from dubio.core.randomness import normal
 from dubio.core.records import Record
-from dubio.inference.beliefs.network import NetworkBelief
+from dubio.inference.networks.belief import NetworkBelief
 
 _SHARPNESS = 2.5  # a step makes 85% of its rise between its two quantiles
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import warn
-from dubio.core.predictive import GaussianMixture
 from dubio.core.protocols import Belief, Data, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.scaling import Units

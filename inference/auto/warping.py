@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.predictive import GaussianMixture, RegressionPredictive
+from dubio.core.distributions.predictive import GaussianMixture, RegressionPredictive
 from dubio.core.records import Record
 from dubio.core.scaling import Units
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from dubio.core.arrays import as_targets, by_name, require_paired, warn_if_shuffled
+from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.errors import InputError, counted, warn
 from dubio.core.posterior import Part, Posterior
-from dubio.core.predictive import ClassPredictive
 from dubio.core.settings import kinds_of, not_one_of
 from dubio.inference.calibration.classes import ClassesCalibrated, Temperature
 from dubio.inference.calibration.diagrams import as_predictive

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.errors import warn
-from dubio.core.predictive import ClassPredictive
 from dubio.core.protocols import Belief, Functions
 from dubio.core.scaling import Scaling
 from dubio.inference.calibration.diagrams import Bins, as_predictive, bin_of

@@ -9,11 +9,11 @@ from pydantic import Field
 from torch import Tensor
 
 from dubio.core.arrays import as_rows, require_finite
+from dubio.core.distributions.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.core.errors import InputError
 from dubio.core.posterior import Posterior
-from dubio.core.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.core.settings import Count, checked
-from dubio.inference.beliefs.likelihoods import BinaryPredictive
+from dubio.inference.programs.likelihoods import BinaryPredictive
 
 Bins = Annotated[Count, Field(le=1000)]
 

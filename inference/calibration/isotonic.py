@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubio.core.predictive import RegressionPredictive
+from dubio.core.distributions.predictive import RegressionPredictive
 from dubio.inference.calibration.protocols import (
     ClassCorrection,
     ForClasses,

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from dubio.core.distributions.predictive import RegressionPredictive
 from dubio.core.errors import Unavailable
 from dubio.core.posterior import KEEP_GRADIENTS
-from dubio.core.predictive import RegressionPredictive
 from dubio.core.records import Record
 from dubio.core.settings import Settings
 

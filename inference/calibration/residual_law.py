@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
+from dubio.core.distributions.predictive import RegressionPredictive
 from dubio.core.errors import InputError, warn
-from dubio.core.predictive import RegressionPredictive
 from dubio.core.records import Record
 from dubio.inference.calibration.protocols import interpolate
 

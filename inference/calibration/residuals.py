@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubio.core.derived import Affine, joined
+from dubio.core.distributions.derived import Affine, joined
+from dubio.core.distributions.predictive import GaussianMixture, RegressionPredictive
 from dubio.core.errors import InputError, warn
-from dubio.core.predictive import GaussianMixture, RegressionPredictive
 from dubio.core.protocols import Belief, Functions
 from dubio.core.scaling import Scaling
 from dubio.inference.calibration.protocols import (

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.predictive import ClassPredictive, GaussianMixture, RegressionPredictive
+from dubio.core.distributions.predictive import ClassPredictive, GaussianMixture, RegressionPredictive
 from dubio.inference.calibration.diagrams import as_predictive, inside, positions, reliability, targets
 
 _PAIRWISE_COMPONENTS = 100

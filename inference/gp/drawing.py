@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dubio.core.distributions.gaussian import Gaussian
 from dubio.core.errors import InputError, Unavailable
-from dubio.core.gaussian import Gaussian
 from dubio.core.posterior import Part, Posterior
 from dubio.core.protocols import Data, JointlyGaussian
 from dubio.core.randomness import normal, torch_stream
@@ -15,10 +15,10 @@ from dubio.core.settings import Count, checked
 from dubio.inference.exact import Exact
 from dubio.inference.fitting import laid_out
 from dubio.inference.gp.cholesky import jittered_cholesky, whitened
-from dubio.inference.gp.evidence import Rows
-from dubio.inference.gp.exact import ExactBelief, require_affordable
-from dubio.inference.gp.latent import ProcessBelief
-from dubio.inference.gp.tuning import searching
+from dubio.inference.gp.hyperparameters.evidence import Rows
+from dubio.inference.gp.hyperparameters.optimise import searching
+from dubio.inference.gp.posteriors.exact import ExactBelief, require_affordable
+from dubio.inference.gp.posteriors.latent import ProcessBelief
 from dubio.models.gp.process import Process
 
 _JITTER = 1e-10  # of the variance at each point

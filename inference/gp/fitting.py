@@ -11,15 +11,15 @@ from dubio.core.errors import InputError, warn
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import torch_stream
 from dubio.core.scaling import Units
-from dubio.inference.gp.evidence import Rows
-from dubio.inference.gp.exact import ExactBelief, require_affordable
-from dubio.inference.gp.local import LocalBelief
-from dubio.inference.gp.placing import one_per_cluster
-from dubio.inference.gp.search import Search
-from dubio.inference.gp.spectra import expanded, random_features
-from dubio.inference.gp.tuning import rows_of, sample_of, searching, tuned
-from dubio.inference.gp.weighted import FeatureBelief, SparseBelief, Sums, WeightedBelief
-from dubio.inference.minimising import minimise
+from dubio.inference.gp.hyperparameters.evidence import Rows
+from dubio.inference.gp.hyperparameters.optimise import rows_of, sample_of, searching, tuned
+from dubio.inference.gp.hyperparameters.parameters import Search
+from dubio.inference.gp.inducing import one_per_cluster
+from dubio.inference.gp.kernels.fourier import expanded, random_features
+from dubio.inference.gp.posteriors.basis import FeatureBelief, SparseBelief, Sums, WeightedBelief
+from dubio.inference.gp.posteriors.exact import ExactBelief, require_affordable
+from dubio.inference.gp.posteriors.local import LocalBelief
+from dubio.inference.lbfgs import minimise
 from dubio.models import GaussianProcess, LocalGP, RandomFeatureGP
 
 _TUNING_ROWS = 1000

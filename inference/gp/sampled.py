@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import InputError
-from dubio.core.predictive import GaussianMixture
 from dubio.core.protocols import Belief, Data, Functions
 from dubio.core.randomness import balanced_choice, numpy_stream
 from dubio.core.scaling import Scaling
-from dubio.inference.beliefs.linear import thinned
-from dubio.inference.gp.exact import ExactBelief
+from dubio.inference.diagnostics.trust import chain_problems, warn_of
+from dubio.inference.dispatch import fits
 from dubio.inference.gp.fitting import kept_rows
-from dubio.inference.gp.priors import Prior
-from dubio.inference.gp.search import Objective
-from dubio.inference.gp.tuning import searching, tuned
-from dubio.inference.pairs import fits
+from dubio.inference.gp.hyperparameters.optimise import searching, tuned
+from dubio.inference.gp.hyperparameters.parameters import Objective
+from dubio.inference.gp.kernels.priors import Prior
+from dubio.inference.gp.posteriors.exact import ExactBelief
+from dubio.inference.linear.belief import thinned
 from dubio.inference.programs.target import CalledBack
 from dubio.inference.programs.threads import in_threads
+from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.nuts import NUTS
-from dubio.inference.trace import Trace
-from dubio.inference.trust import chain_problems, warn_of
 from dubio.models import GaussianProcess
 
 _COMPONENTS = 100

@@ -8,14 +8,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import InputError
 from dubio.core.posterior import Posterior
-from dubio.core.predictive import GaussianMixture
 from dubio.core.progress import progress
 from dubio.core.randomness import torch_stream
 from dubio.core.settings import Count, checked
 from dubio.inference.fitting import fit
-from dubio.inference.gp.exact import ExactBelief
+from dubio.inference.gp.posteriors.exact import ExactBelief
 from dubio.models import GaussianProcess
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
-from dubio.compiler.native import inner, native
 from dubio.inference.networks.products import WIDTH, dots, product
+from dubio.native.jit import inner, native
 
 CONSTANT_NOISE, PREDICTED_NOISE, CLASSES = range(3)
 MOMENTUM, MEMORY, EPSILON = 0.9, 0.995, 1e-8  # Adam's

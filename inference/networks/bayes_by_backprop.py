@@ -11,10 +11,10 @@ from dubio.core.progress import progress
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import derive
 from dubio.inference.approximations.svi import SVI
+from dubio.inference.dispatch import fits
 from dubio.inference.networks.early_stopping import default_steps, may_overfit
-from dubio.inference.networks.rehearsal import Rehearsal, most_doubtful, shocks
 from dubio.inference.networks.trainer import Trainer, adam_step, cosine_rates
-from dubio.inference.pairs import fits
+from dubio.inference.networks.validation import Rehearsal, most_doubtful, shocks
 from dubio.models.neural_network import NeuralNetwork
 
 _FIRST_RHO, _RATE = -4.0, 0.03

@@ -9,16 +9,16 @@ import torch
 from dubio.core.devices import CPU
 from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
-from dubio.inference.beliefs.linear import thinned
-from dubio.inference.beliefs.network import NetworkBelief, network_belief
-from dubio.inference.diagnostics import diagnose
-from dubio.inference.networks.rehearsal import draw_count
+from dubio.inference.diagnostics.convergence import diagnose
+from dubio.inference.dispatch import fits
+from dubio.inference.linear.belief import thinned
+from dubio.inference.networks.belief import NetworkBelief, network_belief
 from dubio.inference.networks.trainer import on_grid
-from dubio.inference.pairs import fits
+from dubio.inference.networks.validation import draw_count
 from dubio.inference.programs.program import Program
+from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.metropolis import MALA
 from dubio.inference.samplers.nuts import NUTS
-from dubio.inference.trace import Trace
 from dubio.models.neural_network import SAMPLING_PRIOR_SCALE, NeuralNetwork
 
 _MOST_WEIGHTS = 2000

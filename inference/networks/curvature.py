@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dubio.inference.beliefs.linear import thinned
+from dubio.inference.linear.belief import thinned
 from dubio.inference.networks.early_stopping import Noise
 from dubio.inference.networks.trainer import Trainer, repeatable
 from dubio.models.neural_network import NeuralNetwork, mean_and_noise

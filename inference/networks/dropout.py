@@ -9,7 +9,7 @@ from torch import Tensor
 from dubio.core.protocols import Belief, Data, Method, Model
 from dubio.core.settings import Count, NonNegative
 from dubio.inference.networks.early_stopping import BATCH_SIZE
-from dubio.inference.networks.rehearsal import Rehearsal, Verdict, most_doubtful
+from dubio.inference.networks.validation import Rehearsal, Verdict, most_doubtful
 from dubio.models.neural_network import NeuralNetwork
 
 _RATES = (0.2, 0.04, 0.005)

@@ -10,7 +10,7 @@ from torch import Tensor
 from dubio.core.errors import warn
 from dubio.core.progress import progress
 from dubio.core.randomness import balanced_choice, torch_stream
-from dubio.inference.beliefs.network import in_blocks
+from dubio.inference.networks.belief import in_blocks
 from dubio.inference.networks.trainer import Trainer, cosine_rates, row_losses
 from dubio.models.neural_network import mean_and_noise
 

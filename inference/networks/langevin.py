@@ -8,12 +8,12 @@ from dubio.core.errors import warn
 from dubio.core.progress import progress
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import derive
-from dubio.inference.approximations.gaussian import Approximation, RunningMoments
+from dubio.inference.dispatch import fits
 from dubio.inference.networks.curvature import diagonal_curvature
 from dubio.inference.networks.early_stopping import Noise, default_steps
-from dubio.inference.networks.rehearsal import Rehearsal, draw_count, shocks
 from dubio.inference.networks.trainer import Trainer
-from dubio.inference.pairs import fits
+from dubio.inference.networks.validation import Rehearsal, draw_count, shocks
+from dubio.inference.programs.approximation import Approximation, RunningMoments
 from dubio.inference.samplers.sgld import SGLD
 from dubio.models.neural_network import SAMPLING_PRIOR_SCALE, NeuralNetwork
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
 from dubio.inference.approximations.point import MAP, Laplace
-from dubio.inference.beliefs.network import network_belief
+from dubio.inference.dispatch import fits
+from dubio.inference.networks.belief import network_belief
 from dubio.inference.networks.curvature import diagonal_curvature, last_layer_curvature
-from dubio.inference.networks.rehearsal import Rehearsal, most_doubtful, shocks
-from dubio.inference.pairs import fits
+from dubio.inference.networks.validation import Rehearsal, most_doubtful, shocks
 from dubio.models.neural_network import NeuralNetwork
 
 _WIDEST_LAST_LAYER = 4096

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from dubio.compiler.native import inner
+from dubio.native.jit import inner
 
 WIDTH = 16  # the long axis of every operand must be a multiple of this
 _LANES, _TALL, _DOTS = 8, 6, (4, 3)

@@ -13,7 +13,7 @@ from torch import Tensor
 from dubio.core.progress import progress
 from dubio.core.protocols import Belief, Data, Method, Model
 from dubio.core.settings import Count, Positive
-from dubio.inference.networks.rehearsal import Rehearsal, Verdict, most_doubtful, shocks
+from dubio.inference.networks.validation import Rehearsal, Verdict, most_doubtful, shocks
 from dubio.models.neural_network import NeuralNetwork
 
 _RATES = (0.05, 0.015, 0.004)

@@ -8,8 +8,8 @@ import numpy as np
 
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, Natural
-from dubio.inference.program_method import ProgramMethod, Result
 from dubio.inference.programs.density import Density
+from dubio.inference.programs.method import ProgramMethod, Result
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target

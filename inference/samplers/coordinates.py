@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dubio.compiler.native import call, copy, inner, is_set, native
 from dubio.inference.programs.density import Density
 from dubio.inference.samplers.step_size import AVERAGE, STEP, tune, tuner
+from dubio.native.jit import call, copy, inner, is_set, native
 
 _CONTINUOUS, _COUNT = -1, 0
 _MOST_CATEGORIES = 200

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubio.core.errors import InputError, nearest
 from dubio.core.protocols import Belief, Data
-from dubio.inference.beliefs.conjugate import linear_conditionals
+from dubio.inference.linear.conjugate import linear_conditionals
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites

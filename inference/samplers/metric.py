@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dubio.compiler.native import inner
+from dubio.native.jit import inner
 
 Mass = Literal["diagonal", "dense", "low_rank"]
 _WORTH_KEEPING = 1.25  # a direction stays in a low-rank metric if its sd is off by more than this factor

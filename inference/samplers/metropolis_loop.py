@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dubio.compiler.native import call, copy, is_set, native
 from dubio.inference.samplers.metric import move, whiten
 from dubio.inference.samplers.step_size import AVERAGE, STEP, tune
+from dubio.native.jit import call, copy, is_set, native
 
 
 @native

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from dubio.core.settings import Count, Fraction
-from dubio.inference.program_method import Result
+from dubio.inference.programs.method import Result
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dubio.compiler.native import call, copy, inner, is_set, native
 from dubio.inference.samplers.metric import move, whiten
 from dubio.inference.samplers.step_size import AVERAGE, STEP, tune
+from dubio.native.jit import call, copy, inner, is_set, native
 
 STATISTICS = ("lp", "energy", "acceptance_rate", "diverging", "n_steps", "tree_depth", "step_size")
 _DIVERGENT = 1000.0  # an energy error past this means that the integrator has left the posterior

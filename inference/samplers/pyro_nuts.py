@@ -10,8 +10,8 @@ from pyro.infer import NUTS as PyroNUTS
 from dubio.core.errors import InputError
 from dubio.core.progress import progress
 from dubio.core.randomness import numpy_stream
-from dubio.inference.program_method import Result
 from dubio.inference.programs.density import Density
+from dubio.inference.programs.method import Result
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target

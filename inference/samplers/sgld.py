@@ -7,17 +7,17 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from dubio.compiler.native import call, copy, is_set, native
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, NonNegative, Positive
-from dubio.inference.approximations.gaussian import Approximation, RunningMoments
-from dubio.inference.minibatches import Setup, next_batch, set_up
-from dubio.inference.program_method import Result
+from dubio.inference.programs.approximation import Approximation, RunningMoments
+from dubio.inference.programs.method import Result
+from dubio.inference.programs.minibatches import Setup, next_batch, set_up
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.threads import check_running, in_threads
 from dubio.inference.samplers.chains import ChainMethod, windows
 from dubio.inference.samplers.metric import Metric, estimate, move, whiten
+from dubio.native.jit import call, copy, is_set, native
 
 _DENSE_UP_TO = 300
 _CHUNK = 100  # draws held at a time for the running Gaussian

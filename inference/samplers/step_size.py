@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dubio.compiler.native import inner
+from dubio.native.jit import inner
 
 STEP, AVERAGE, COUNT, TARGET = range(4)
 

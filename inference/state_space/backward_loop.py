@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dubio.compiler.native import inner, native_in_place
-from dubio.compiler.quads import load, quad, store
 from dubio.inference.state_space.forward_loop import Tape
 from dubio.inference.state_space.roots import copy_rows, cross, unchanged, write_symmetric
+from dubio.native.jit import inner, native_in_place
+from dubio.native.quads import load, quad, store
 
 
 @inner

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dubio.compiler.native import inner, native_in_place
-from dubio.compiler.quads import dot, load, quad, store
 from dubio.inference.state_space.roots import (
     absorb,
     careful_dot,
@@ -18,6 +16,8 @@ from dubio.inference.state_space.roots import (
     update,
     write_symmetric,
 )
+from dubio.native.jit import inner, native_in_place
+from dubio.native.quads import dot, load, quad, store
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 

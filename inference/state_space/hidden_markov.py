@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.compiler.native import inner, native
 from dubio.core.errors import InputError, counted
 from dubio.core.progress import progress
 from dubio.models.state_space import HiddenMarkov
+from dubio.native.jit import inner, native
 
 _STRETCH_WORK = 2**24
 

@@ -15,7 +15,7 @@ from dubio.core.errors import InputError, counted, warn
 from dubio.core.randomness import numpy_stream
 from dubio.core.records import Record
 from dubio.core.settings import Count, checked
-from dubio.inference.minimising import minimise
+from dubio.inference.lbfgs import minimise
 from dubio.inference.state_space.recursion import Position, advance, wanted
 from dubio.inference.state_space.unknowns import Unknowns, named_unknowns, unknown_arrays
 from dubio.models.state_space import LinearGaussian

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dubio.core import storage
 from dubio.core.arrays import as_tensor
+from dubio.core.distributions.gaussian import Gaussian
 from dubio.core.errors import InputError, counted, nearest
-from dubio.core.gaussian import Gaussian
 from dubio.core.records import Record
 from dubio.inference.state_space.recursion import Position, advance, wanted
 from dubio.inference.state_space.series import Forecast, forecast

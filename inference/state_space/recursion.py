@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from dubio.compiler.quads import pad, padded
-from dubio.core.covariances import triangular_root
+from dubio.core.distributions.covariances import triangular_root
 from dubio.core.errors import InputError, listing
 from dubio.core.progress import progress
 from dubio.core.records import Record
 from dubio.inference.state_space import backward_loop
 from dubio.inference.state_space.forward_loop import Outputs, Stretch, Tape, forward
 from dubio.models.state_space import LinearGaussian
+from dubio.native.quads import pad, padded
 
 MOST_ENTRIES = 2**28  # in one result, which is then 2 GiB
 _STRETCH_ENTRIES = 2**20

@@ -11,8 +11,8 @@ undergo the same rotations, and so record all that a smoother needs.
 import math
 from typing import Any
 
-from dubio.compiler.native import inner
-from dubio.compiler.quads import dot, load, quad, store, total
+from dubio.native.jit import inner
+from dubio.native.quads import dot, load, quad, store, total
 
 NEGLIGIBLE = 1e-290  # squares below this are about to underflow
 _CANCELLED = 1e-11  # a sum this far below its terms is taken to be exactly zero

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.distributions.gaussian import Gaussian
 from dubio.core.errors import InputError, counted
-from dubio.core.gaussian import Gaussian
 from dubio.core.settings import Count, Fraction, Whole, checked
 from dubio.inference.state_space.recursion import Position, advance, allocate, wanted
 from dubio.models.state_space import LinearGaussian

@@ -8,8 +8,8 @@ import numpy as np
 
 from dubio.core.errors import InputError, counted
 from dubio.core.scaling import Scaling, Units
-from dubio.models.gp import form
-from dubio.models.gp.form import Node
+from dubio.models.gp import expression as form
+from dubio.models.gp.expression import Node
 
 Prior = tuple[float, float] | None  # a median, and the sd of the logarithm
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dubio.core.scaling import Scaling
 from dubio.models.gp.builder import Builder, Hyper
-from dubio.models.gp.form import Form
+from dubio.models.gp.expression import Form
 from dubio.models.gp.process import LEAST_NOISE, Process
 
 

@@ -17,7 +17,7 @@ from dubio.core.protocols import BuiltInModel
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Count, Finite, NonNegative, checked, not_one_of, plain
 from dubio.models.gp.builder import Builder, Hyper
-from dubio.models.gp.form import Form
+from dubio.models.gp.expression import Form
 from dubio.models.kernels import Kernel, Matern, Prior
 
 LEAST_NOISE = 1e-6  # of a learned noise variance, relative to the variance of the targets

@@ -8,8 +8,8 @@ import torch
 from gpytorch import kernels
 from torch import Tensor
 
-from dubio.models.gp import form
-from dubio.models.gp.form import Form, Node
+from dubio.models.gp import expression as form
+from dubio.models.gp.expression import Form, Node
 from dubio.models.gp.module import FormKernel
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.compiler.native import native
 from dubio.core.errors import InputError, counted, warn
 from dubio.core.progress import progress
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, checked
 from dubio.models.mdp.policies import chances_of, schedule_of
 from dubio.models.mdp.table import Table, start_law
+from dubio.native.jit import native
 
 if TYPE_CHECKING:
     from dubio.models.mdp.process import MDP

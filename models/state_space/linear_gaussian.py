@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dubio.core import storage
 from dubio.core.arrays import as_rows, as_tensor, require_finite
-from dubio.core.covariances import checked_covariance, triangular_root
+from dubio.core.distributions.covariances import checked_covariance, triangular_root
 from dubio.core.errors import InputError, counted
 from dubio.core.records import Record
 from dubio.core.settings import Count, checked

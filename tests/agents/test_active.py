@@ -11,7 +11,7 @@ import torch
 import dubio
 from dubio import agents, inference, models
 from dubio.agents.active.information import Output, greedy, outputs_of
-from dubio.core.predictive import ClassPredictive
+from dubio.core.distributions.predictive import ClassPredictive
 from tests.checks import check_close, double
 from tests.examples import line
 

@@ -4,7 +4,7 @@ import torch
 from scipy import integrate, stats
 
 import dubio
-from dubio.core.predictive import ClassPredictive, GaussianMixture
+from dubio.core.distributions.predictive import ClassPredictive, GaussianMixture
 from tests.checks import check_close, double
 
 MEANS, LATENT, NOISE = double([[0, 5], [3, 5], [-1, 5]]), double([[0.5], [0.1], [0.0]]), double([[1.0], [0.2], [4.0]])

@@ -64,7 +64,7 @@ def test_a_wrong_sd_is_corrected(method, sd):
 
 
 def test_the_factor_of_a_mixture_has_the_highest_likelihood():
-    from dubio.core.derived import Affine
+    from dubio.core.distributions.derived import Affine
 
     posterior, x, y = example("network")
     predictive = calibrated("network", VarianceScaling()).predict(x)

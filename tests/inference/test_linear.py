@@ -11,7 +11,7 @@ from sklearn import linear_model
 
 import dubio
 from dubio import inference
-from dubio.inference.gp.classifying import _nodes
+from dubio.inference.gp.sparse.classification import _nodes
 from dubio.models import LinearRegression, LogisticRegression, PyroProgram
 from tests.checks import check_close, check_moments, double
 

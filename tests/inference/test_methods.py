@@ -21,9 +21,9 @@ from dubio import inference
 from dubio.core.isolation import isolated
 from dubio.experiments.examples import eight_schools
 from dubio.inference import MALA, MAP, NUTS, SGLD, SVI, Gibbs, Laplace, MetropolisHastings, MomentMatching
-from dubio.inference.approximations.gaussian import RunningMoments
 from dubio.inference.approximations.svi_loop import ascend
-from dubio.inference.minibatches import set_up
+from dubio.inference.programs.approximation import RunningMoments
+from dubio.inference.programs.minibatches import set_up
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import survey
 from tests.checks import check_close, check_moments, double

@@ -10,7 +10,7 @@ from torch import nn
 
 import dubio
 from dubio import inference
-from dubio.inference.networks import rehearsal
+from dubio.inference.networks import validation as rehearsal
 from dubio.models import NeuralNetwork
 from tests.checks import check_close, double
 

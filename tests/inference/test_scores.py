@@ -10,10 +10,10 @@ from sklearn import metrics
 
 import dubio
 from dubio import inference
-from dubio.core.derived import Affine
-from dubio.core.predictive import GaussianMixture
-from dubio.inference.beliefs.likelihoods import SitePredictive
+from dubio.core.distributions.derived import Affine
+from dubio.core.distributions.predictive import GaussianMixture
 from dubio.inference.calibration.scores import crps
+from dubio.inference.programs.likelihoods import SitePredictive
 from tests.checks import check_close, double
 
 

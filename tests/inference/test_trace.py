@@ -9,7 +9,7 @@ import dubio
 from dubio.experiments.examples import eight_schools
 from dubio.inference import prior_predictive
 from dubio.inference.approximations.judging import pareto_shape
-from dubio.inference.diagnostics import diagnose, energy_fraction
+from dubio.inference.diagnostics.convergence import diagnose, energy_fraction
 from tests.checks import arviz, check_close, check_moments
 
 SIGMA, EFFECTS = np.array([15, 10, 16, 11, 9, 11, 10, 18.0]), np.array([28, 8, -3, 7, -1, 1, 18, 12.0])

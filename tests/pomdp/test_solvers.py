@@ -7,9 +7,9 @@ from scipy.optimize import linprog
 
 import dubio
 from dubio import agents, models
-from dubio.agents.beliefs import first_bounds, regions, solver
-from dubio.agents.beliefs.bounds import UpperBound
-from dubio.agents.beliefs.pruning import useful
+from dubio.agents.pomdp import first_bounds, regions, solver
+from dubio.agents.pomdp.bounds import UpperBound
+from dubio.agents.pomdp.pruning import useful
 from dubio.experiments.pomdp_problems import RockSample
 from tests.checks import check_close
 from tests.pomdp.problems import check_mean, expectimax, laws, random_pomdp, tables
@@ -68,7 +68,7 @@ def test_pruning_keeps_just_what_a_linear_program_does(whole):
 
 
 def test_too_many_exact_vectors_are_refused(monkeypatch):
-    monkeypatch.setattr("dubio.agents.beliefs.exact.MAX_NUMBERS", 100)
+    monkeypatch.setattr("dubio.agents.pomdp.exact.MAX_NUMBERS", 100)
     with pytest.raises(dubio.InputError, match=r"a horizon of \d+ needs.*point_based"):
         agents.incremental_pruning(TIGER, 20)
 

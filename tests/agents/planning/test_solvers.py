@@ -6,7 +6,7 @@ import pytest
 import dubio
 from benchmarks import mdp_families as families
 from dubio import agents, models
-from dubio.agents.planning import chains, sweeps
+from dubio.agents.mdp import chains, sweeps
 from tests.agents.planning.problems import (
     all_policies,
     arrays_of,
@@ -95,7 +95,7 @@ def test_policy_iteration_never_lowers_a_value(monkeypatch):
         seen.append(chains.solve_exactly(*arguments))
         return seen[-1]
 
-    monkeypatch.setattr("dubio.agents.planning.classic.solve_exactly", recorded)
+    monkeypatch.setattr("dubio.agents.mdp.classic.solve_exactly", recorded)
     agents.policy_iteration(models.MDP(*families.grid(8, rewards="random")))
     assert len(seen) > 3
     assert np.diff(seen, axis=0).min() > -1e-10
@@ -168,7 +168,7 @@ def test_bad_arguments_are_named():
 
 def test_the_number_of_threads_changes_nothing(monkeypatch):
     mdp, found = models.MDP(*families.random_sparse(3000, 4, 5)), []
-    monkeypatch.setattr("dubio.agents.planning.fastest._WORK_FOR_A_THREAD", 100)
+    monkeypatch.setattr("dubio.agents.mdp.fastest._WORK_FOR_A_THREAD", 100)
     for threads in (1, 3):
         monkeypatch.setattr("torch.get_num_threads", lambda count=threads: count)
         found.append(agents.solve(mdp))

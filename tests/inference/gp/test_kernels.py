@@ -11,10 +11,10 @@ from dubio.core.devices import CPU
 from dubio.core.protocols import Model
 from dubio.core.scaling import Scaling
 from dubio.core.settings import from_table, to_table
-from dubio.inference.gp.evidence import Rows, evidence_through_torch
-from dubio.inference.gp.module_search import ModuleSearch
-from dubio.inference.gp.moments import Moments
-from dubio.inference.gp.search import KernelSearch, Search
+from dubio.inference.gp.hyperparameters.evidence import Rows, evidence_through_torch
+from dubio.inference.gp.hyperparameters.modules import ModuleSearch
+from dubio.inference.gp.hyperparameters.parameters import KernelSearch, Search
+from dubio.inference.gp.kernels.moments import Moments
 from dubio.models import GaussianProcess, LinearRegression
 from dubio.models import kernels as k
 from tests.checks import check_close, double

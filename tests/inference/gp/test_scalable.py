@@ -9,10 +9,10 @@ import dubio
 from dubio import inference
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.ascent import Problem
-from dubio.inference.gp.evidence import Rows
-from dubio.inference.gp.search import KernelSearch
-from dubio.inference.gp.sparse import unseen
+from dubio.inference.gp.hyperparameters.evidence import Rows
+from dubio.inference.gp.hyperparameters.parameters import KernelSearch
+from dubio.inference.gp.sparse.fitting import unseen
+from dubio.inference.gp.sparse.optimise import Problem
 from dubio.models import GaussianProcess, LocalGP, RandomFeatureGP, SparseGP
 from dubio.models import kernels as k
 from tests.checks import check_close, double

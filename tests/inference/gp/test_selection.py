@@ -9,7 +9,7 @@ from sklearn.gaussian_process import kernels as sk
 
 import dubio
 from dubio import inference
-from dubio.inference.diagnostics import diagnose
+from dubio.inference.diagnostics.convergence import diagnose
 from dubio.models import GaussianProcess, SparseGP
 from dubio.models import kernels as k
 from tests.checks import check_close, double

@@ -1,0 +1,1 @@
+"""A table's columns as the numbers that a model sees."""

@@ -1,0 +1,1 @@
+"""The distributions that users are handed: predictives, Gaussians and probability tables."""

@@ -1,0 +1,167 @@
+"""Hand-written inner loops, compiled by Numba, and their way of calling compiled functions."""
+
+import inspect
+import math
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import serialize, types
+from numba.core.caching import NullCache
+from numba.core.compiler import Compiler, CompileResult
+from numba.core.runtime import rtsys
+from numba.extending import intrinsic
+
+from dubio.core.progress import note
+from dubio.native import cache
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
+
+
+class CheckedCache(NullCache):
+    """Numba's own cache raises on a damaged file, and misses changes to callees in other files."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def _key(self, signature: Any, codegen: Any) -> str:
+        files = {__file__}
+        pending: list[Any] = [self._function]
+        while pending:
+            function = pending.pop()
+            if inspect.isfunction(function) and inspect.getfile(function) not in files:
+                files.add(inspect.getfile(function))
+                pending += [getattr(value, "py_func", None) for value in function.__globals__.values()]
+        sources = [Path(file).read_text(encoding="utf-8") for file in sorted(files)]
+        versions = (sys.version, numba.__version__, codegen.magic_tuple())
+        return repr((self._function.__qualname__, str(signature), versions, sources))
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if (entry := cache.fetch(self._key(signature, context.codegen()))) is None:
+            note("compiling dubio's native loops; this happens once on each machine")
+            return None
+        rtsys.initialize(context)
+        return CompileResult._rebuild(context, *pickle.loads(entry))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        cache.keep(self._key(signature, result.codegen), serialize.dumps(result._reduce()))
+
+
+class _SelfContained(Compiler):
+    """Compiles a function that calls its own copies of its callees.
+
+    Otherwise fresh code calls the callees as they were first compiled, and cached code calls its copies, which were
+    optimised again and add up in another order. A seed's result would then depend on what the cache held.
+    """
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = library = self.state.targetctx.codegen().create_library(function.__qualname__)
+        library.enable_object_caching()
+        optimise = library._optimize_final_module
+
+        def optimise_and_close() -> None:
+            optimise()
+            for copied in library._final_module.functions:
+                if copied.linkage == binding.Linkage.linkonce_odr:
+                    copied.linkage = binding.Linkage.internal
+
+        library._optimize_final_module = optimise_and_close
+        return super().compile_extra(function)
+
+
+def native(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile on first use, release the GIL, and cache on disk. Sums may be reordered; NaN keeps its meaning."""
+    compiled = numba.njit(**_OPTIONS | options, no_cfunc_wrapper=True, pipeline_class=_SelfContained)(function)
+    compiled._cache = CheckedCache(function)
+    return compiled
+
+
+def native_as_written(function: Callable[..., Any]) -> Any:
+    """`native` with every operation rounded in the order written, for code that tracks its own rounding errors."""
+    return native(function, fastmath=False)
+
+
+def native_in_place(function: Callable[..., Any]) -> Any:
+    """`native` for a function that is handed all its arrays. It cannot allocate, which makes its slices free."""
+    return native(function, _nrt=False)
+
+
+def inner(function: Callable[..., Any]) -> Any:
+    """For a function that only native functions call. It cannot allocate, which makes its slices free."""
+    compiled = numba.njit(**_OPTIONS, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    # Numba would compile it again for each constant that it is called with.
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda args, keywords: template(tuple(map(types.unliteral, args)), keywords)
+    return compiled
+
+
+@intrinsic
+def call(_: Any, handle: Any, inputs: Any, outputs: Any) -> Any:
+    """Call a compiled function on two contiguous float64 arrays. `handle` comes from `Executable.handle`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = ir.DoubleType().as_pointer()
+        address, work, data = (builder.extract_value(args[0], position) for position in range(3))
+        arrays = [context.make_array(signature.args[i])(context, builder, args[i]).data for i in (1, 2)]
+        entry = builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [pointer] * 4).as_pointer())
+        builder.call(entry, [*arrays, builder.inttoptr(work, pointer), builder.inttoptr(data, pointer)])
+        return context.get_dummy_value()
+
+    return types.void(handle, inputs, outputs), generate
+
+
+@intrinsic
+def is_set(_: Any, flag: Any) -> Any:
+    """Whether another thread has set the first element of an integer array. An ordinary read could be hoisted."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load_atomic(context.make_array(flag)(context, builder, args[0]).data, "monotonic", 8)
+        return builder.icmp_signed("!=", value, value.type(0))
+
+    return types.boolean(flag), generate
+
+
+@native
+def call_on_rows(handle: Any, inputs: Any, outputs: Any) -> None:
+    for row in range(len(inputs)):
+        call(handle, inputs[row], outputs[row])
+
+
+@intrinsic
+def _from_bits(_: Any, bits: Any) -> Any:
+    return types.float64(types.int64), lambda context, builder, signature, args: builder.bitcast(
+        args[0], ir.DoubleType()
+    )
+
+
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+
+
+@numba.njit(inline="always")
+def exp_of_negative(x: float) -> float:
+    """exp(-x) for x >= 0, as a polynomial that vectorises where libm's call does not. It stops falling at 1e-100."""
+    x = min(x, 230.0)  # products of anything smaller would be denormal, which some processors handle slowly
+    halvings = np.int32(x * (1 / math.log(2)) + 0.5)
+    rest, series = halvings * math.log(2) - x, 0.0
+    for coefficient in _EXP_SERIES:
+        series = series * rest + coefficient
+    return series * _from_bits((1023 - np.int64(halvings)) << 52)
+
+
+@inner
+def copy(source: Any, target: Any) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
+
+
+@inner
+def dot(a: Any, b: Any) -> float:
+    total = 0.0
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total

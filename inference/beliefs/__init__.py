@@ -1,1 +1,0 @@
-"""Fitted posteriors over functions, in scaled units."""

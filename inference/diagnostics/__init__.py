@@ -1,0 +1,1 @@
+"""Whether a set of Markov chains has converged."""

@@ -1,0 +1,1 @@
+"""Evaluating a kernel: natively, in torch, and through random Fourier features."""

@@ -1,0 +1,1 @@
+"""The posteriors of Gaussian processes at fixed hyperparameters."""

@@ -1,0 +1,1 @@
+"""Posteriors over the weights of linear and logistic regression."""

@@ -1,0 +1,69 @@
+"""For each model that generic methods can fit: how to run its program, and how to read a belief from the result."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.core.errors import InputError
+from dubio.core.protocols import Belief, Data
+from dubio.inference.linear.basis import expanded, standardised
+from dubio.inference.linear.belief import GaussianWeights, LogisticBelief, RegressionBelief, SampledWeights
+from dubio.inference.programs.belief import read_program
+from dubio.inference.programs.program import Program
+from dubio.models import LinearRegression, LogisticRegression, PyroProgram
+from dubio.models.linear import LinearModel, contrasts
+
+if TYPE_CHECKING:
+    from dubio.inference.programs.method import Result
+
+Infer = Callable[[Program], "Result"]
+
+
+def _run(model: LinearModel, data: Data, infer: Infer) -> "Result":
+    return infer(Program(partial(model._program, data.scaling), (data.x, data.y), None))
+
+
+def _weights(result: "Result", inputs: int) -> GaussianWeights | SampledWeights:
+    """Both sites are unconstrained, so a Gaussian approximation carries over as it is, with no sampling error."""
+    sites = {name: width for name, width in (("intercept", 1), ("weights", inputs)) if name in result.sites}
+    if result.gaussian is None or result.target is None:
+        draws = [result.sites[name].flatten(0, 1) for name in sites]
+        return SampledWeights(
+            torch.cat([d.reshape(len(d), -1, w) for d, w in zip(draws, sites.values(), strict=True)], -1)
+        )
+    (mean, sd, factor), slices = result.gaussian, result.target.density.slices
+    index = np.concatenate([np.arange(len(mean))[slices[name]].reshape(-1, w) for name, w in sites.items()], -1)
+    root = np.concatenate([np.diag(sd)[:, sd > 0], factor], 1)
+    return GaussianWeights(torch.from_numpy(mean[index]), torch.from_numpy(np.ascontiguousarray(root[index])))
+
+
+def _read_linear(model: LinearRegression, data: Data, infer: Infer) -> Belief:
+    basis, data = expanded(model, data)
+    change, data = standardised(model, data)
+    result = _run(model, data, infer)
+    law = _weights(result, data.x.shape[1])
+    given = data.scaling.target_variance(model.noise_variance)
+    noise: Tensor = result.sites["noise_variance"].flatten() if given is None else data.x.new_tensor([given])
+    noise = noise.mean(0, keepdim=True) if isinstance(law, GaussianWeights) else noise.expand(len(law.draws)).clone()
+    return RegressionBelief(
+        law.before(change, model.intercept), model.intercept, noise * change.y.scale**2, basis=basis
+    )
+
+
+def _read_logistic(model: LogisticRegression, data: Data, infer: Infer) -> Belief:
+    if model.classes not in (None, found := int(data.y.max()) + 1):
+        raise InputError(f"the model has classes={model.classes}, but y has {found} distinct labels")
+    basis, data = expanded(model, data)
+    law = _weights(_run(model, data, infer), data.x.shape[1])
+    return LogisticBelief(law.combined(contrasts(found)) if found > 2 else law, model.intercept, basis=basis)
+
+
+READERS: dict[type, Callable[[Any, Data, Infer], Belief]] = {
+    LinearRegression: _read_linear,
+    LogisticRegression: _read_logistic,
+    PyroProgram: read_program,
+}

@@ -1,0 +1,66 @@
+"""Deep ensembles whose members train together."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.core.randomness import torch_stream
+from dubio.core.settings import Count, Positive
+from dubio.inference.networks.belief import NetworkBelief, network_belief
+from dubio.inference.networks.early_stopping import BATCH_SIZE, LEARNING_RATE, default_steps, fold_counts, train
+from dubio.inference.networks.trainer import Trainer
+from dubio.models.neural_network import NeuralNetwork
+
+_WARM_SHARE = 6  # a warm start takes this many times fewer steps
+_SAMPLED_ROWS = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ensemble(Method, kind="ensemble"):
+    """`members` networks, each started elsewhere and trained towards its MAP by at most `steps` steps of Adam.
+
+    Each member holds out other rows: a fold, or with `bootstrap` those that its resample misses. Their errors
+    decide when training stops and how large the noise is, so that intervals do not rest on training errors.
+    `steps=None` is 2,400 up to 2,000 rows, and grows as their square root beyond.
+    """
+
+    members: Count = 5
+    steps: Count | None = None
+    batch_size: Count = BATCH_SIZE
+    learning_rate: Positive = LEARNING_RATE
+    bootstrap: bool = False
+
+    def _supports(self, model: Model) -> bool:
+        return isinstance(model, NeuralNetwork)
+
+    def _fit(self, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
+        widths, steps = model._widths(data.x, data.y), self.steps or default_steps(len(data.x))
+        weights = model._architecture(widths).initial(self.members, seed)
+        if isinstance(start, NetworkBelief) and start.members.shape == weights.shape:
+            weights, steps = start.members, max(1, steps // _WARM_SHARE)
+        counts = self._row_counts(len(data.x), seed)
+        trainer = Trainer(model, data, counts, weights, self.batch_size, seed)
+        best = train(trainer, steps, self.learning_rate, "Ensemble")
+        belief = network_belief(model, widths, best.parameters[:, : weights.shape[1]], *best.noise)
+        return belief if model._classifies or model.noise_variance else _less_disagreement(belief, data.x, counts)
+
+    def _row_counts(self, rows: int, seed: int) -> Tensor:
+        """How often each member trains on each row, `[K, N]`."""
+        if not self.bootstrap:
+            return fold_counts(self.members, rows, seed, max(self.members, 5))
+        picks = torch.randint(rows, (self.members, rows), generator=torch_stream(seed, "rows"))
+        return torch.zeros(picks.shape, dtype=torch.float64).scatter_add(1, picks, torch.ones(picks.shape).double())
+
+
+def _less_disagreement(belief: NetworkBelief, x: Tensor, counts: Tensor) -> NetworkBelief:
+    """One member's held-out errors include its own quirks. The mixture averages those out, and then adds them again as
+    epistemic variance, so they leave the noise twice. They are measured where members trained, which understates them.
+    """
+    rows = slice(None, None, len(x) // _SAMPLED_ROWS + 1)
+    (values, noise), seen = belief.each(x[rows]), (counts[:, rows, None] > 0).double()
+    centre = (seen * values).sum(0) / seen.sum(0).clamp_min(1)
+    share = (seen * (values - centre).square() / noise).sum((0, 1)) / seen.sum().clamp_min(1)
+    kept = (1 - 2 * share).clamp_min(0.5)
+    return replace(belief, noise=kept * belief.noise, noise_factor=kept * belief.noise_factor)

@@ -1,0 +1,132 @@
+"""The posterior over functions that a user's own Pyro program implies, given draws of its latent sites."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, Normal
+
+from dubio.core.distributions.predictive import ClassPredictive, GaussianMixture, Predictive
+from dubio.core.errors import InputError, listing, warn
+from dubio.core.isolation import isolated
+from dubio.core.protocols import Belief, Data, Fingerprinted, Functions
+from dubio.core.randomness import balanced_choice
+from dubio.inference.linear.belief import thinned
+from dubio.inference.programs.likelihoods import BinaryPredictive, SitePredictive, elementwise, moments
+from dubio.inference.programs.program import Program
+from dubio.inference.programs.replay import Values, for_each_draw, replay
+from dubio.inference.programs.sites import Sites, survey
+from dubio.models import PyroProgram
+
+_FAMILIES = {"normal": Normal, "bernoulli": Bernoulli, "categorical": Categorical}
+
+
+@dataclass(frozen=True, eq=False)
+class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
+    model: PyroProgram
+    draws: Values  # each [K, ...]
+    flat_x: bool
+    family: str  # "normal", "bernoulli", "categorical" or "other"
+    example: Tensor  # a few rows of x
+
+    def _each(self, draws: Values, x: Tensor, read: Callable[[Any], Values]) -> Values:
+        """`read` of the distribution of "y" under each draw, at `x` `[S or 1, N, D]`, as `[S, N, L]`."""
+        if x.shape[1] == 0:  # Pyro's plates cannot be empty
+            return {name: value[:, :0] for name, value in self._each(draws, self.example[None], read).items()}
+        count = len(next(iter(draws.values())))
+
+        def once(arguments: dict[str, Any]) -> Values:
+            rows = arguments.get("x", x[0])
+            program = Program(self.model.program, (), None)
+            program.arguments = (rows[:, 0] if self.flat_x else rows,), {}
+            fn = elementwise(replay(program, arguments["sites"], stop_at=("y",))["y"]["fn"], len(rows))
+            return {name: value.reshape(len(rows), -1) for name, value in read(fn).items()}
+
+        with isolated():
+            return for_each_draw(once, {"sites": draws} | ({"x": x} if len(x) > 1 else {}), count, "predicting")
+
+    def predict(self, x: Tensor) -> Predictive:
+        found = self._each(self.draws, x[None], moments)
+        if self.family == "categorical":
+            return ClassPredictive._mixing(found["mean"])
+        if self.family == "normal":
+            return GaussianMixture(found["mean"], 0.0, found["variance"])
+        predictive = BinaryPredictive if self.family == "bernoulli" else SitePredictive
+        return predictive(found["mean"], found["variance"], lambda read: self._each(self.draws, x[None], read))
+
+    def draw(self, count: int, generator: torch.Generator) -> Functions:
+        chosen = balanced_choice(generator, len(next(iter(self.draws.values()))), count)
+        draws = {name: values[chosen] for name, values in self.draws.items()}
+
+        def evaluate(x: Tensor) -> tuple[Tensor, Tensor]:
+            found = self._each(draws, x, moments)
+            return found["mean"], found["variance"]
+
+        return evaluate
+
+    def _fingerprint(self) -> Tensor:
+        found = self._each({name: values[:1] for name, values in self.draws.items()}, self.example[None], moments)
+        return torch.cat(list(found.values()), -1).detach()
+
+
+def _bind(model: PyroProgram, x: Tensor, y: Tensor) -> tuple[Program, Sites, bool]:
+    """The program on this data, and whether it wants its one input flat. Single columns go in the form that works."""
+    forms = [(False, y.shape[1] == 1), (x.shape[1] == 1, y.shape[1] == 1), (False, False)]
+    errors: list[Exception] = []
+    for flat_x, flat_y in dict.fromkeys(forms):
+        program = Program(model.program, (x[:, 0] if flat_x else x, y[:, 0] if flat_y else y), None)
+        try:
+            with isolated():
+                sites = survey(program)
+        except (ValueError, RuntimeError, IndexError) as error:
+            errors.append(error)
+            continue
+        if "y" not in sites.observed:
+            raise InputError('the program must observe its targets at a site named "y": pyro.sample("y", ..., obs=y)')
+        return program, sites, flat_x
+    raise errors[min(1, len(errors) - 1)] if "observes shape" in str(errors[0]) else errors[0]
+
+
+def predicts_all_targets(model: PyroProgram, x: Tensor, y: Tensor) -> bool:
+    """Whether the site "y" takes all of several targets. If it takes one, each gets a fit of its own."""
+    try:
+        _bind(model, x, y)
+    except (ValueError, RuntimeError):
+        return False
+    return True
+
+
+def read_program(model: PyroProgram, data: Data, infer: Callable[[Program], Any]) -> ProgramBelief:
+    program, sites, flat_x = _bind(model, data.x, data.y)
+    longer = _bind(model, torch.cat([data.x, data.x[:1]]), torch.cat([data.y, data.y[:1]]))[1].latent
+    if local := [repr(name) for name in longer if name not in sites.latent or longer[name] != sites.latent[name]]:
+        raise InputError(
+            f"the site {listing(local)} has a value for each row, so the program cannot predict new rows; "
+            "integrate it out, or use dubio.sample"
+        )
+    if not torch.equal(sites.observed["y"].flatten(), data.y.flatten()):
+        raise InputError(
+            'the site "y" must observe y itself, or predictions would be of something else; transform y first'
+        )
+    if sites.parameters:
+        raise InputError(
+            f"give the parameter {listing(sites.parameters)} a prior with pyro.sample, or use dubio.sample"
+        )
+    found = {name: values.flatten(0, 1) for name, values in infer(program).sites.items() if name in sites.latent}
+    draws = {name: values[thinned(len(values))] for name, values in found.items()}
+    with isolated():
+        site = replay(program, {name: values[0] for name, values in draws.items()}, stop_at=("y",))["y"]
+        fn = elementwise(site["fn"], len(data.x))
+    family = next((name for name, cls in _FAMILIES.items() if isinstance(fn, cls)), "other")
+    belief = ProgramBelief(model, draws, flat_x, family, data.x[:4].clone())
+    # The first and the last rows alone, without y, must get what they got among all the rows.
+    fitted, first = moments(fn)["mean"].reshape(len(data.x), -1), {name: v[:1] for name, v in draws.items()}
+    for rows in (slice(2), slice(-2, None)):
+        if not torch.allclose(
+            belief._each(first, data.x[None, rows], moments)["mean"][0], fitted[rows], equal_nan=True
+        ):
+            warn("the program's prediction for a row depends on the other rows, or on y, so new rows will be wrong")
+            break
+    return belief

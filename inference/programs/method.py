@@ -1,0 +1,94 @@
+"""The base of every method that works on any Pyro program, and so on every model that it can read draws from."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from dubio.core.errors import listing
+from dubio.core.isolation import isolated
+from dubio.core.progress import note
+from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.inference.diagnostics.trust import chain_problems, warn_of
+from dubio.inference.dispatch import fitter_for
+from dubio.inference.linear.from_draws import READERS
+from dubio.inference.programs.approximation import Approximation
+from dubio.inference.programs.program import Program
+from dubio.inference.programs.sites import Sites, survey
+from dubio.inference.programs.target import Target, faithfully
+from dubio.inference.programs.threads import single_threaded_blas
+from dubio.inference.programs.trace import Trace
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a method found. If its draws merely come from a `gaussian`, that is kept; if not, they may be `chains`."""
+
+    sites: dict[str, Tensor]
+    statistics: dict[str, np.ndarray]
+    problems: tuple[str, ...] = ()
+    gaussian: Approximation | None = None
+    chains: np.ndarray | None = None  # unconstrained, [chains, draws, D]
+    target: Target | None = None
+
+    @classmethod
+    def of(
+        cls,
+        target: Target,
+        points: np.ndarray,
+        statistics: dict[str, np.ndarray],
+        problems: Sequence[str] = (),
+        gaussian: Approximation | None = None,
+    ) -> "Result":
+        sites = target.values(points)
+        target.confirm(points[0, -1])
+        return cls(sites, statistics, tuple(problems), gaussian, None if gaussian else points, target)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramMethod(Method):
+    """`compile=False` runs the program in plain Pyro."""
+
+    compile: bool = True
+
+    _learns_parameters: ClassVar[bool] = False
+
+    @abstractmethod
+    def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result: ...
+
+    def _infer(
+        self, program: Program, seed: int, judge: Callable[[Trace], list[str]] = chain_problems
+    ) -> tuple[Trace, Result]:
+        began = time.perf_counter()
+        with isolated(seed), single_threaded_blas():
+            sites = survey(program)
+            surveyed = time.perf_counter() - began
+            if sites.parameters and not self._learns_parameters:
+                held = listing(list(dict.fromkeys(sites.parameters)))
+                note(f"{type(self).__name__} holds pyro.param values fixed ({held}); SVI and MAP learn them")
+            result = faithfully(partial(self._run, program, sites, seed), self.compile)
+        trace, target = Trace._of(result.sites, sites, result.statistics), result.target
+        problems = [*result.problems, *(judge(trace) if result.chains is not None else [])]
+        warn_of(problems, self)
+        compiling = surveyed + (target.compile_seconds if target else 0.0)
+        seconds = {"compile": compiling, "run": time.perf_counter() - began - compiling}
+        compiled = target is not None and target.compiled
+        return replace(trace, compiled=compiled, problems=tuple(problems), seconds=seconds, _program=program), result
+
+    def _supports(self, model: Model) -> bool:
+        return type(model) in READERS or fitter_for(self, model) is not None
+
+    def _fit(self, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
+        if fitter := fitter_for(self, model):
+            return fitter(self, model, data, seed, start)
+        return READERS[type(model)](model, data, lambda program: self._infer(program, seed)[1])
+
+    def _state(self) -> dict[str, Any]:
+        """A fitted posterior no longer needs the user's guide, proposal or conditionals, and no file can hold them."""
+        state = super()._state().items()
+        return {name: value for name, value in state if not (callable(value) or isinstance(value, dict))}
