@@ -26,7 +26,7 @@ class _Estimator(BaseEstimator):
     def _fit(self, X: Any, y: np.ndarray, classifies: bool) -> Self:
         model = default_model(classifies=classifies) if self.model is None else self.model
         method = method_for(model, self.method)
-        if model._classifies != classifies:
+        if model.classifies != classifies:
             other = f"dubio.estimators.{'Regressor' if classifies else 'Classifier'}"
             raise InputError(f"{model} needs {other}" + ", or another task=" * hasattr(model, "task"))
         self.posterior_ = fit(model, X, y, method, self.seed)

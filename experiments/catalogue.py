@@ -63,13 +63,8 @@ def _settings(cls: Any) -> str:
 def _variants(cls: Any) -> Iterator[tuple[str, Model]]:
     """The model, and its classifier if other methods fit that."""
     yield "", (model := cls(print) if cls is PyroProgram else cls())
-    if hasattr(model, "task") and _methods(classifier := cls(task="classification")) != _methods(model):
+    if hasattr(model, "task") and methods_for(classifier := cls(task="classification")) != methods_for(model):
         yield "classification", classifier
-
-
-def _methods(model: Model) -> list[Method]:
-    """The default first."""
-    return sorted(methods_for(model), key=lambda method: (method.kind != model._default_method, method.kind))
 
 
 def _entry(kind: str, cls: Any, described: bool) -> Iterator[str]:
@@ -77,7 +72,7 @@ def _entry(kind: str, cls: Any, described: bool) -> Iterator[str]:
     if issubclass(cls, Task):
         lines.append(f"  arms: {_settings(cls.arm_type)}")
     for task, model in _variants(cls) if issubclass(cls, Model) else ():
-        first, *others = (method.kind for method in _methods(model))
+        first, *others = (method.kind for method in methods_for(model))
         lines.append(f"  methods{f' for {task}' * bool(task)}: {', '.join([f'{first} (default)', *others])}")
     for line in lines:
         yield textwrap.fill(line, 120, initial_indent="  ", subsequent_indent=" " * 8, break_on_hyphens=False)
@@ -116,8 +111,8 @@ def catalogue(word: str | None = None) -> str:
 def pairs_table() -> str:
     """Which methods fit each model, in Markdown."""
     lines = ["| Model | Default | Also |", "| --- | --- | --- |"]
-    for cls in sorted(kinds_of(Model).values(), key=lambda cls: cls.__name__):  # type: ignore[type-abstract]
+    for cls in sorted(kinds_of(Model).values(), key=lambda cls: cls.__name__):
         for task, model in _variants(cls):
-            first, *others = (f"`{type(method).__name__}`" for method in _methods(model))
+            first, *others = (f"`{method.__name__}`" for method in methods_for(model))
             lines.append(f"| `{cls.__name__}`{f' for {task}' * bool(task)} | {first} | {', '.join(others)} |")
     return "\n".join(lines)

@@ -75,7 +75,7 @@ class TableData(TableFile, Dataset, kind="table"):
         return self._laid_out[0], self._laid_out[1][:, 0]
 
     def require_suits(self, model: Model) -> None:
-        if (classes := self._laid_out[2].classes) and not model._classifies:
+        if (classes := self._laid_out[2].classes) and not model.classifies:
             raise InputError(f"the column {self.target!r} holds labels ({listing(classes)}), but this predicts numbers")
 
     def require_time_first(self) -> None:

@@ -1,5 +1,9 @@
 """From a model and data to a posterior: exactly, by approximation or by sampling."""
 
+from dubio.core.dispatch import fits
+from dubio.core.distributions.predictive import ClassPredictive, GaussianMixture
+from dubio.core.protocols import Belief, Data, Method
+from dubio.inference import _algorithms  # noqa: F401
 from dubio.inference.approximations.moment_matching import MomentMatching
 from dubio.inference.approximations.point import MAP, Laplace
 from dubio.inference.approximations.svi import SVI
@@ -17,12 +21,14 @@ from dubio.inference.calibration import (
 )
 from dubio.inference.exact import Exact
 from dubio.inference.fitting import fit
-from dubio.inference.gp import sampled  # noqa: F401  (registers NUTS for Gaussian processes)
 from dubio.inference.gp.drawing import ExactDraws, joint, prior
 from dubio.inference.gp.selection import compare_kernels, cross_validate
-from dubio.inference.networks import SWAG, Dropout
+from dubio.inference.networks.dropout import Dropout
 from dubio.inference.networks.ensemble import Ensemble
+from dubio.inference.networks.swag import SWAG
+from dubio.inference.programs.log_density import log_density
 from dubio.inference.programs.trace import Trace
+from dubio.inference.samplers.custom import Sampler
 from dubio.inference.samplers.gibbs import Gibbs
 from dubio.inference.samplers.metropolis import MALA, MetropolisHastings
 from dubio.inference.samplers.nuts import NUTS
@@ -46,19 +52,25 @@ __all__ = [
     "SGLD",
     "SVI",
     "SWAG",
+    "Belief",
     "Binning",
+    "ClassPredictive",
     "Conformal",
+    "Data",
     "Dropout",
     "Ensemble",
     "Exact",
     "ExactDraws",
+    "GaussianMixture",
     "Gibbs",
     "Isotonic",
     "KalmanFilter",
     "Laplace",
+    "Method",
     "MetropolisHastings",
     "MomentMatching",
     "RobbinsMonro",
+    "Sampler",
     "Stacking",
     "Temperature",
     "Trace",
@@ -67,6 +79,7 @@ __all__ = [
     "compare_kernels",
     "cross_validate",
     "fit",
+    "fits",
     "hmm_filter",
     "hmm_smoother",
     "hoeffding_sample_size",
@@ -74,6 +87,7 @@ __all__ = [
     "kalman_filter",
     "kalman_gains",
     "kalman_smoother",
+    "log_density",
     "maximum_likelihood",
     "prior",
     "prior_predictive",

@@ -13,13 +13,16 @@ from dubio.core.arrays import as_rows, as_targets, column_names, is_series, is_t
 from dubio.core.columns.encoding import Column, columns_of, encode
 from dubio.core.columns.extent import Extent
 from dubio.core.devices import CPU, checked_device
+from dubio.core.dispatch import fitter_for
 from dubio.core.errors import InputError, counted, listing, warn
 from dubio.core.posterior import Layout, Part, Posterior
 from dubio.core.protocols import Data, Method, Model
 from dubio.core.randomness import derive
-from dubio.core.settings import checked, kinds_of, not_one_of
+from dubio.core.settings import checked, from_table, kinds_of, not_one_of
+from dubio.core.storage import uses_own_class
 from dubio.inference.programs.belief import predicts_all_targets
-from dubio.models import Auto, PyroProgram
+from dubio.inference.samplers.nuts import NUTS
+from dubio.models import Auto
 
 
 @torch.inference_mode(False)  # in which gradients would silently be missing
@@ -58,7 +61,7 @@ def encoded(model: Model, x: Any, name: str) -> tuple[Tensor, tuple[Column, ...]
 def laid_out(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, Tensor, Layout]:
     """The user's data as checked numbers `[N, D]` and `[N, L]`, and the way back to their names and shapes."""
     (rows, columns), names = encoded(model, x, "x"), column_names(x)
-    targets, classes = _labels(y, drop) if model._classifies else (as_targets(y, blanks_allowed=drop), None)
+    targets, classes = _labels(y, drop) if model.classifies else (as_targets(y, blanks_allowed=drop), None)
     require_paired(rows, targets)
     warn_if_shuffled(x, y)
     if rows.shape[1] == 0:
@@ -102,9 +105,10 @@ def default_model(*, classifies: bool) -> Model:
     return Auto(task="classification" if classifies else "regression")
 
 
-def methods_for(model: Model) -> list[Method]:
-    """Every method that can fit `model`, with its default settings."""
-    return [method for cls in kinds_of(Method).values() if (method := cls())._supports(model)]  # type: ignore[type-abstract]
+def methods_for(model: Model) -> list[type[Method]]:
+    """Every built-in method that can fit `model`, the default first."""
+    found = sorted(kinds_of(Method).items(), key=lambda item: (item[0] != model.default_method, item[0]))
+    return [cls for _, cls in found if fitter_for(cls, model)]
 
 
 def method_for(model: Model, method: Method | None) -> Method:
@@ -113,18 +117,27 @@ def method_for(model: Model, method: Method | None) -> Method:
         hint = "; wrap a Pyro program in models.PyroProgram" if callable(model) and not isinstance(model, type) else ""
         raise InputError(f"{not_one_of(Model, model, 'the model')}{hint}")
     if method is None:
-        return next(method for method in methods_for(model) if method.kind == model._default_method)
+        method = _default_method(model)
     if not isinstance(method, Method):
         raise not_one_of(Method, method, "the method")
-    if not method._supports(model):
-        fitting = ", ".join(f"{type(other).__name__} (kind {other.kind!r})" for other in methods_for(model))
-        raise InputError(f"{type(method).__name__} cannot fit {type(model).__name__}; use {fitting}")
+    if not fitter_for(type(method), model):
+        fitting = ", ".join(f"{other.__name__} (kind {other.kind!r})" for other in methods_for(model))
+        advice = f"use {fitting}" if fitting else "pass method=, or give the model a default_method"
+        raise InputError(f"{type(method).__name__} cannot fit {type(model).__name__}; {advice}")
     return method
+
+
+def _default_method(model: Model) -> Method:
+    if not isinstance(model.default_method, str):
+        return model.default_method
+    method = from_table(model.default_method, Method, f"{type(model).__name__}: default_method")
+    # A subclass that replaces its parent's program loses the parent's algorithms, and perhaps its default.
+    return NUTS() if model._has_own_program and not fitter_for(type(method), model) else method
 
 
 def regression_method_for(model: Model, method: Method | None) -> Method:
     method = method_for(model, method)
-    if model._classifies:
+    if model.classifies:
         raise InputError(f"this needs a regression model, but {model} is a classifier")
     return method
 
@@ -143,18 +156,19 @@ def _fit_parts(
     if empty := (~present.any(0)).nonzero()[:, 0].tolist():
         raise InputError("y has no values" if y.shape[1] == 1 else f"y has no values in column {listing(empty)}")
     together = model._shares_outputs and bool((present == present[:, :1]).all())
-    if isinstance(model, PyroProgram) and y.shape[1] > 1:
+    if model._has_own_program and y.shape[1] > 1:
         together = predicts_all_targets(model, x, y.nan_to_num())
         if together and not present.all():
             raise InputError("this program predicts all targets at once, so it needs rows in which none is blank")
-    parts = []
-    for position, columns in enumerate([y] if together else y.split(1, 1)):
+    parts, earlier = [], iter([belief for belief, _ in start._beliefs()] if start else [])
+    for columns in [y] if together else y.split(1, 1):
         kept = ~columns[:, 0].isnan()
         inputs, targets = x[kept], columns[kept]
-        scaling = model._scaling(inputs if extent is None else extent, targets)
+        units = Model._scaling if model._has_own_program else type(model)._scaling
+        scaling = units(model, inputs if extent is None else extent, targets)
         data = Data(scaling.x.to_model(inputs), scaling.y.to_model(targets), scaling, device, kept)
-        earlier = start._parts[position].belief if start and position < len(start._parts) else None
-        parts.append(Part(method._fit(model, data, derive(seed, "fit"), earlier), scaling))
+        belief = method._fit(model, data, derive(seed, "fit"), next(earlier, None))
+        parts.append(Part(belief, scaling, data.x[:4].clone() if uses_own_class([model, belief]) else None))
     return tuple(parts)
 
 

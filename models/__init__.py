@@ -1,5 +1,6 @@
 """What is believed before the data. Each model is also a Pyro program, `model.program`, for use on its own."""
 
+from dubio.core.protocols import Model
 from dubio.models import kernels
 from dubio.models.auto import Auto
 from dubio.models.features import PeriodicFeatures, PolynomialFeatures, RadialFeatures
@@ -24,6 +25,7 @@ __all__ = [
     "LocalGP",
     "LogisticRegression",
     "MarkovChain",
+    "Model",
     "NeuralNetwork",
     "PeriodicFeatures",
     "PolynomialFeatures",

@@ -26,7 +26,8 @@ class Auto(Model, kind="auto"):
     seconds: Positive | None = None
     task: Literal["regression", "classification"] = "regression"
 
-    _default_method = "stacking"
+    default_method = "stacking"
+    _predicts_by_program = False
     _shares_outputs = True  # so that the targets share the budget; each has a stack of its own
 
     def __post_init__(self) -> None:
@@ -35,8 +36,8 @@ class Auto(Model, kind="auto"):
             raise InputError("Auto: give effort or seconds, not both")
 
     @property
-    def _classifies(self) -> bool:  # type: ignore[override]
+    def classifies(self) -> bool:  # type: ignore[override]
         return self.task == "classification"
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        return Scaling(Units.of(x), Units.identity(1 if self._classifies else y.shape[1]))
+        return Scaling(Units.of(x), Units.identity(1 if self.classifies else y.shape[1]))

@@ -103,7 +103,7 @@ class LinearRegression(LinearModel, kind="linear_regression"):
 
     noise_variance: Positive | None = None
 
-    _default_method = "exact"
+    default_method = "exact"
     _variance_prior = (0.5, 0.05)
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
@@ -138,8 +138,7 @@ class LogisticRegression(LinearModel, kind="logistic_regression"):
 
     classes: Count | None = None
 
-    _default_method = "nuts"
-    _classifies = True
+    classifies = True
     _variance_prior = (5.0, 6.0)  # separable classes leave its tail to decide, and a heavier one mixes poorly
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:

@@ -41,15 +41,16 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
     prior_scale: Positive | None = None
     noise_variance: Positive | None = None
 
-    _default_method = "ensemble"
+    default_method = "ensemble"
     _shares_outputs = True
     _runs_on_cuda = True
+    _predicts_by_program = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.heteroscedastic and self._classifies:
+        if self.heteroscedastic and self.classifies:
             raise InputError("NeuralNetwork: heteroscedastic is for regression; a classifier has no noise variance")
-        if self.noise_variance and (self.heteroscedastic or self._classifies):
+        if self.noise_variance and (self.heteroscedastic or self.classifies):
             raise InputError("NeuralNetwork: noise_variance is for regression with constant noise")
         if self.module is None:
             if self.input_shape:
@@ -62,14 +63,14 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
             object.__setattr__(self, "module", copy.deepcopy(self.module).cpu())
 
     @property
-    def _classifies(self) -> bool:  # type: ignore[override]
+    def classifies(self) -> bool:  # type: ignore[override]
         return self.task == "classification"
 
     def _holds_own_code(self) -> bool:
         return self.module is not None
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        return Scaling(self._input_units(x), Units.identity(1) if self._classifies else Units.of(y))
+        return Scaling(self._input_units(x), Units.identity(1) if self.classifies else Units.of(y))
 
     def _input_units(self, x: Tensor) -> Units:
         """The pixels of a channel share their units, or a convolution would meet a different image in each place."""
@@ -84,7 +85,7 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
         hidden = self.hidden if self.module is None else ()
         if y is None and self.module is not None:
             return x.shape[1], self._own.probed(x.shape[1]).shape[1]
-        if self._classifies:
+        if self.classifies:
             return x.shape[1], *hidden, 2 if y is None else max(int(y.max()) + 1, 2)
         targets = 1 if y is None or y.ndim == 1 else y.shape[1]
         return x.shape[1], *hidden, targets * (2 if self.heteroscedastic else 1)
@@ -93,9 +94,9 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
         if self.module is None:
             return Dense(widths)
         if (found := (outputs := self._own.probed(widths[0])).shape[1]) != widths[-1]:
-            each = "class" if self._classifies else "mean and noise scale" if self.heteroscedastic else "target"
+            each = "class" if self.classifies else "mean and noise scale" if self.heteroscedastic else "target"
             raise InputError(f"the module gives {found} outputs for a row, but needs {widths[-1]}: one for each {each}")
-        if self._classifies and torch.allclose(outputs.sum(1), outputs.new_ones(())):
+        if self.classifies and torch.allclose(outputs.sum(1), outputs.new_ones(())):
             raise InputError("the module gives probabilities, but a classifier needs logits; remove its last softmax")
         return self._own
 
@@ -111,7 +112,7 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
         network, scale = self._architecture(widths), self.prior_scale or WEAK_PRIOR_SCALE
         weights = pyro.sample("weights", dist.Normal(x.new_zeros(network.size), scale).to_event(1))
         outputs = network.bound(weights[None])(x[None])[0]
-        if self._classifies:
+        if self.classifies:
             likelihood, y = dist.Categorical(logits=outputs), None if y is None else y.reshape(len(x))
         else:
             if self.heteroscedastic:

@@ -4,10 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from dubio.core.protocols import Model
-from dubio.core.scaling import Scaling
 
 
 @dataclass(frozen=True)
@@ -19,11 +16,7 @@ class PyroProgram(Model, kind="pyro_program"):
 
     program: Callable[..., Any]
 
-    _default_method = "nuts"
-    _shares_outputs = True
-
-    def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        return Scaling.identity(x.shape[1], y.shape[1])
+    _has_own_program = True
 
     def _holds_own_code(self) -> bool:
         return True

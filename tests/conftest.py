@@ -24,7 +24,7 @@ def _notes_are_shown_again():
 
 @pytest.fixture(autouse=True)
 def _global_generators_are_seeded(request, monkeypatch):
-    """So that a test which fails does so again. Saved files hold the results of particular seeds, which cannot shift."""
+    """A test that fails then does so again. Saved files hold the results of particular seeds, which cannot shift."""
     if request.path.parent.name == "saved":
         monkeypatch.delenv("SEED_SHIFT", raising=False)
     with seeded(0):

@@ -26,7 +26,7 @@ def data_for(name):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(120, 2))
     y = 0.5 + x[:, 0] - 0.5 * np.sin(2 * x[:, 1]) + 0.4 * rng.normal(size=len(x))
-    if MODELS[name]._classifies:
+    if MODELS[name].classifies:
         y = np.digitize(y + rng.normal(size=len(x)), [-0.2, 1.2] if name == "multinomial" else [0.5])
     return x, y
 

@@ -15,4 +15,7 @@ MODELS = {
     "random_feature_gp": models.RandomFeatureGP(kernel=own.Periodic(columns=[1]) + own.Linear(), features=128),
     "local_gp": models.LocalGP(neighbours=20),
 }
-QUICKER = {("gp", "nuts"): inference.NUTS(chains=2, warmup=100, draws=250)}
+QUICKER = {
+    ("gp", "nuts"): inference.NUTS(chains=2, warmup=100, draws=250),
+    ("gp", "mala"): inference.MALA(chains=2, warmup=300, draws=300, thin=6),
+}

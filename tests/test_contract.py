@@ -19,7 +19,7 @@ from tests.checks import check_close, double, python
 from tests.examples import MODELS, QUERY, QUICKER, data_for
 
 METHODS = {
-    (name, m.kind): QUICKER.get((name, m.kind), QUICKER.get(m.kind, m))
+    (name, m.kind): QUICKER.get((name, m.kind), QUICKER.get(m.kind, m()))
     for name, model in MODELS.items()
     for m in methods_for(model)
 }
@@ -59,7 +59,7 @@ each_drawing_pair = pytest.mark.parametrize(
 def numbers(posterior, x):
     """Everything that a predictive says, a row for each point."""
     p = posterior.predict(x)
-    if posterior.model._classifies:
+    if posterior.model.classifies:
         return torch.cat([p.probs, p.mutual_information[:, None]], 1)
     return torch.stack([p.mean, p.epistemic_variance, p.aleatoric_variance, *p.interval(0.9)], 1)
 
@@ -118,7 +118,7 @@ def test_draws_agree_with_predict(pair):
     def check_average(samples, expected):
         assert ((samples.mean(0) - expected).abs() <= 4 * samples.std(0) / count**0.5 + 1e-9).all()
 
-    if posterior.model._classifies:
+    if posterior.model.classifies:
         check_average(values, predictive.probs)
         check_average(torch.special.entr(values).sum(-1), predictive.entropy - predictive.mutual_information)
     else:
@@ -138,7 +138,7 @@ def test_draws_have_the_right_gradient_in_x(pair):
 def test_a_change_of_units_changes_only_the_units(pair):
     if pair[0] == "program":
         pytest.skip("a user's own priors are in the user's units")
-    (x, y), classifies = data_for(pair[0]), MODELS[pair[0]]._classifies
+    (x, y), classifies = data_for(pair[0]), MODELS[pair[0]].classifies
     moved = numbers(fit(pair, 1000 * x + 2000, y if classifies else 1e-9 * y + 5e-8), 1000 * QUERY + 2000)
     expected, predictive = numbers(fitted(pair), QUERY), fitted(pair).predict(QUERY)
     if not classifies:

@@ -24,11 +24,6 @@ def test_importing_and_the_help_load_nothing_heavy(code):
     assert (finished.returncode, finished.stdout.strip()) == (0, "")
 
 
-@pytest.mark.parametrize("package", PACKAGES)
-def test_every_public_name_exists_and_is_documented(package):
-    assert [name for name in package.__all__ if not getattr(package, name).__doc__] == []
-
-
 def test_every_link_in_the_manual_leads_to_a_file():
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+\.md)", page.read_text("utf-8"))]

@@ -9,10 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dubio.core.posterior import Part
 from dubio.core.progress import progress
-from dubio.core.protocols import JointlyGaussian
+from dubio.core.protocols import Belief, JointlyGaussian
 from dubio.core.randomness import torch_stream
+from dubio.core.scaling import Scaling
 
 Covariance = Callable[[Tensor, Tensor], Tensor]  # of two sets of candidates, given by position
 
@@ -71,9 +71,9 @@ def greedy(outputs: list[Output], count: int, n: int) -> tuple[Tensor, Tensor]:
     return torch.cat(picks), torch.cat(gained)
 
 
-def outputs_of(part: Part, candidates: Tensor, seed: int) -> list[Output]:
+def outputs_of(belief: Belief, scaling: Scaling, candidates: Tensor, seed: int) -> list[Output]:
     """Exact for a Gaussian belief. Any other is matched by the Gaussian with the covariance of its draws."""
-    belief, x = part.belief, part.scaling.x.to_model(candidates)
+    x = scaling.x.to_model(candidates)
     predictives = [belief.predict(block) for block in x.split(_LARGEST_BLOCK)]
     variance, noise = (
         torch.cat([getattr(p, f"{kind}_variance") for p in predictives]) for kind in ("epistemic", "aleatoric")

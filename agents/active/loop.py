@@ -74,7 +74,7 @@ def learn_actively(
             raise InputError("test must be a pair (x, y)")
         truth = by_name(test[1], column_names(labels), "the test set's y")
         inputs = Layout(rows.shape[1], names, None, True, None, columns).rows(test[0]) if columns else test[0]
-        test = _checked_test(inputs, truth, names, rows.shape[1], model._classifies)
+        test = _checked_test(inputs, truth, names, rows.shape[1], model.classifies)
     warn_if_shuffled(candidates, labels)
     oracle = labels if callable(labels) else np.asarray(labels).__getitem__
     unlabelled = torch.randperm(len(rows), generator=torch_stream(seed, "start"))
@@ -82,12 +82,12 @@ def learn_actively(
     targets, curve, picks = [], [], torch.arange(min(checked(initial, Count, "initial"), budget))
     with progress("labelling", budget, "label") as bar:
         while True:
-            targets.append(_answers(oracle, unlabelled[picks].tolist(), model._classifies))
+            targets.append(_answers(oracle, unlabelled[picks].tolist(), model.classifies))
             bought += unlabelled[picks].tolist()
             unlabelled = unlabelled[torch.ones(len(unlabelled), dtype=torch.bool).index_fill(0, picks, False)]
             bar.update(len(picks))
             y, wanted = np.concatenate(targets), min(batch, budget - len(bought))
-            if model._classifies and wanted and len(set(y.tolist())) < 2:  # nothing can be fitted to one class
+            if model.classifies and wanted and len(set(y.tolist())) < 2:  # nothing can be fitted to one class
                 picks = torch.arange(wanted)
                 continue
             x = pd.DataFrame(rows[bought].numpy()) if is_table(candidates) else rows[bought]

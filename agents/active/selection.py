@@ -13,7 +13,7 @@ from dubio.core.protocols import Model
 from dubio.core.randomness import torch_stream
 from dubio.core.settings import Count, checked
 from dubio.inference.calibration.diagrams import as_predictive
-from dubio.models import LocalGP, PyroProgram
+from dubio.models import LocalGP
 
 Rule = Literal["information_gain", "uncertainty", "heteroscedastic", "entropy", "bald", "random"]
 _LARGEST_GREEDY_BATCH = 5000
@@ -22,8 +22,8 @@ _SHARPNESS = 3
 
 def rule_for(model: Model, rule: Rule | None, classifies: bool | None = None) -> Rule:
     """`rule`, or the default for this kind of model. Whether a program `classifies` shows only once it is fitted."""
-    if classifies is None and not isinstance(model, PyroProgram):
-        classifies = model._classifies
+    if classifies is None and not model._has_own_program:
+        classifies = model.classifies
     if checked(rule, Rule | None, "rule") is None:
         return "entropy" if classifies else "uncertainty" if isinstance(model, LocalGP) else "information_gain"
     if rule == "heteroscedastic" and classifies:
@@ -73,7 +73,7 @@ def _for_regression(posterior: Posterior, rows: Tensor, n: int, rule: Rule, seed
         if n > _LARGEST_GREEDY_BATCH:
             raise InputError(f'information gain picks at most {_LARGEST_GREEDY_BATCH:,} rows; use rule="uncertainty"')
         try:
-            outputs = [output for part in posterior._parts for output in outputs_of(part, rows, seed)]
+            outputs = [output for pair in posterior._beliefs() for output in outputs_of(*pair, rows, seed)]
         except InputError as error:  # the model has no joint law
             raise InputError(f'information gain needs function draws; use rule="uncertainty" ({error})') from None
         return greedy(outputs, len(rows), n)[0]

@@ -89,7 +89,7 @@ class Bandit(Record, kind="bandit_agent"):
             raise InputError("noise_sd and covariance are for Gaussian rewards with no model")
         if model is not None:
             method = method_for(model, method)
-            self._binary |= model._classifies
+            self._binary |= model.classifies
             return ModelBeliefs(count, model, method, seed)
         if method is not None:
             raise InputError("a method needs a model to fit; pass model= too")

@@ -127,14 +127,14 @@ class ModelBeliefs(ArmBeliefs):
     def update(self, arm: int, reward: float, context: Any) -> None:
         rows = [*self._rows[arm], [*context, reward]]
         posterior, fitted = self._posteriors.get(arm, (None, 0))
-        if self._model._classifies:
+        if self._model.classifies:
             self._beta.update(arm, reward, None)
         if len(rows) >= max(self._least(len(context)), 0 if self._flat(arm) else _GROWTH * fitted):
             x, y = torch.tensor(rows, dtype=torch.float64).split(len(context), 1)
-            if not self._model._classifies or y.min() < y.max():
+            if not self._model.classifies or y.min() < y.max():
                 seed = derive(self._seed, arm, len(rows))
                 self._posteriors[arm] = refit(self._model, self._method, x, y, seed, posterior), len(rows)
-        elif posterior is not None and isinstance(posterior._parts[0].belief, Conjugate):
+        elif posterior is not None and posterior._offers(Conjugate):
             self._posteriors[arm] = posterior.condition(context[None], [reward]), fitted
         self._rows[arm] = rows
         super().update(arm, reward, context)
@@ -144,7 +144,7 @@ class ModelBeliefs(ArmBeliefs):
         return min(width, 10) + 4
 
     def unexplored(self) -> np.ndarray:
-        if self._model._classifies:
+        if self._model.classifies:
             return super().unexplored()
         few = self.counts < math.sqrt(self.counts.sum())
         return np.flatnonzero([a not in self._posteriors or (few[a] and self._flat(a)) for a in range(len(few))])
@@ -156,7 +156,7 @@ class ModelBeliefs(ArmBeliefs):
     def moments(self, context: Any) -> tuple[np.ndarray, np.ndarray]:
         mean, sd = self._beta.moments(None)
         for arm, (posterior, _) in self._posteriors.items():
-            if self._model._classifies:
+            if self._model.classifies:
                 chances = posterior.draw(64, self._seed)(context[None])[..., -1]
                 mean[arm], sd[arm] = chances.mean(), chances.std()
             else:

@@ -16,7 +16,6 @@ from dubio.core.randomness import balanced_choice, torch_stream
 from dubio.core.records import Record
 from dubio.inference.fitting import refit
 from dubio.inference.networks.belief import NetworkBelief
-from dubio.models import PyroProgram
 from dubio.models.architectures import Dense
 from dubio.models.neural_network import LEAST_NOISE
 
@@ -36,7 +35,7 @@ class Regression(Record, kind="regression_of_outcomes"):
     @classmethod
     def fitted(cls, model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: "Regression | None") -> Self:
         # A user's program may count on its columns.
-        varies = (y != y[0]).any(0) | isinstance(model, PyroProgram)
+        varies = (y != y[0]).any(0) | model._has_own_program
         earlier = start.posterior if start and torch.equal(start.varies, varies) else None
         posterior = refit(model, method, x, y[:, varies], seed, earlier) if varies.any() else None
         return cls(posterior, varies, y[0].where(~varies, 0.0), torch.stack(y.aminmax(dim=0)))
@@ -50,7 +49,7 @@ class Regression(Record, kind="regression_of_outcomes"):
         """The members in the form that the native loops take, if they are plain networks."""
         if self.posterior is None:
             return None
-        belief, scaling = self.posterior._parts[0].belief, self.posterior._parts[0].scaling
+        belief, scaling = self.posterior._beliefs()[0]
         if type(belief) is not NetworkBelief or belief.centre is not None:
             return None
         dense, count, size = Dense(belief.widths), len(belief.members), len(self.varies)
@@ -61,7 +60,7 @@ class Regression(Record, kind="regression_of_outcomes"):
         ]
         spread = torch.eye(size, dtype=torch.float64)[self.varies]  # from the posterior's targets to all of them
         noise = torch.zeros(count, 2, size, dtype=torch.float64)
-        if belief.model._classifies:
+        if belief.model.classifies:
             blocks[-1] = blocks[-1].diff(dim=2)
         else:
             halves = 1 + belief.model.heteroscedastic
@@ -116,7 +115,7 @@ class Drawn:
             held = torch.nn.functional.pad(self._held, (0, x.shape[2] - len(self._held)), value=torch.nan)
             x = x.where(held.isnan(), held)
         values, noise = self._draws._evaluate(x.reshape(self._count, -1, x.shape[2]))
-        if source.posterior.model._classifies:
+        if source.posterior.model.classifies:
             return values.clamp_min(1e-300).log().diff(dim=2).reshape(shape), x.new_zeros(shape)
         sds = noise.sqrt().expand_as(values)
         if values.shape[2] < shape[2]:

@@ -150,7 +150,7 @@ class Simulator:
 
     def _chance_of_ending(self, values: Tensor) -> Tensor:
         posterior = self.world.ending and self.world.ending.posterior
-        if posterior and posterior.model._classifies:
+        if posterior and posterior.model.classifies:
             return (values - math.log(self.world.repeats)).sigmoid()
         return values.clamp(0, 1)
 

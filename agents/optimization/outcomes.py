@@ -17,7 +17,7 @@ from dubio.core.protocols import Conjugate, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.scaling import Units
 from dubio.inference.fitting import refit
-from dubio.models import GaussianProcess, PyroProgram, kernels
+from dubio.models import GaussianProcess, kernels
 
 if TYPE_CHECKING:
     from dubio.agents.optimization.surrogate import Surrogate
@@ -92,7 +92,7 @@ class Fit:
 
     def believing(self, features: Tensor) -> "Fit | None":
         """As if runs at these settings had come out as predicted, if there is an exact update."""
-        if not isinstance(self.posterior._parts[0].belief, Conjugate):
+        if not self.posterior._offers(Conjugate):
             return None
         return replace(self, posterior=self.posterior.condition(features, self.posterior.predict(features).mean))
 
@@ -123,7 +123,7 @@ class Fitter:
         self._model, self._method, self._sign, self._seed = model, method, sign, seed
         # Built-in models fit the negated outcome when minimising, so that both directions give the same picks.
         # A program or a given mean speaks of the outcome as it is.
-        self._turn = 1.0 if isinstance(model, PyroProgram) or getattr(model, "mean", None) is not None else sign
+        self._turn = 1.0 if model._has_own_program or getattr(model, "mean", None) is not None else sign
         # Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster.
         self._extent = space._cube.to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
         self._warp, self._tuned = warp, len(space.factors) + 3 if widen else 0
@@ -135,7 +135,7 @@ class Fitter:
         if len(y) < 2:
             return None
         rows = _FIRST_MILESTONE
-        if len(y) < rows or isinstance(self._model, PyroProgram):  # a program's methods start afresh
+        if len(y) < rows or self._model._has_own_program:  # a program's methods start afresh
             return self._fit(x, y, None)
         while rows + rows // 2 <= len(y):
             rows += rows // 2

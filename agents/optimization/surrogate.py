@@ -42,8 +42,7 @@ class Surrogate(Model):
     def __init__(self, posterior: Posterior, inputs: Units, outcome: Units, seed: int) -> None:
         super().__init__()
         self._source, self._inputs, self._outcome, self._seed = posterior, inputs, outcome, seed
-        self._belief: Any = posterior._parts[0].belief
-        scaling = posterior._parts[0].scaling
+        self._belief, scaling = posterior._beliefs()[0]
         self._scaled = Units(scaling.x.to_model(inputs.shift), inputs.scale / scaling.x.scale)
         self._ratio, self._offset = scaling.y.scale / outcome.scale, outcome.to_model(scaling.y.shift)
         self._joint, self._draws = isinstance(self._belief, JointlyGaussian), None

@@ -18,6 +18,10 @@ class Unavailable(InputError, AttributeError):
     """A posterior lacks an optional capability. Being an AttributeError lets `hasattr` ask for one."""
 
 
+class MissingHook(InputError, TypeError):
+    """A user's subclass lacks something that its base class asks for."""
+
+
 class ConvergenceWarning(UserWarning):
     """A fit finished, but its result should not be trusted as it is."""
 

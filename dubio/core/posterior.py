@@ -1,5 +1,6 @@
 """The posterior as users see it: their units, their shapes and their column names around the fitted beliefs."""
 
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -16,7 +17,7 @@ from dubio.core.columns.labels import storable
 from dubio.core.distributions.derived import joined, rescaled
 from dubio.core.distributions.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.errors import InputError, Unavailable, counted
-from dubio.core.protocols import Belief, Conjugate, Functions, Linear, Method, Model
+from dubio.core.protocols import Belief, Conjugate, Fingerprinted, Functions, Linear, Method, Model
 from dubio.core.randomness import torch_stream
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
@@ -27,11 +28,20 @@ KEEP_GRADIENTS = ContextVar("keep_gradients", default=False)
 
 
 @dataclass(frozen=True, eq=False)
-class Part(Record, kind="part"):
+class Part(Fingerprinted, kind="part"):
     """The belief about one or more neighbouring target columns, with the units that it works in."""
 
     belief: Belief
     scaling: Scaling
+    example: Tensor | None = None  # a few scaled rows, kept where predictions rest on a user's class
+
+    def _fingerprint(self) -> Tensor:
+        with torch.no_grad():
+            found = self.belief.predict(self.example)  # type: ignore[arg-type]
+        return found.probs if isinstance(found, ClassPredictive) else torch.stack([found.mean, found.variance])
+
+    def _state(self) -> dict[str, Any]:
+        return {"belief": self.belief, "scaling": self.scaling} if self.example is None else super()._state()
 
 
 @dataclass(frozen=True)
@@ -165,18 +175,18 @@ class Posterior(Record, kind="posterior"):
 
         A Gaussian process also takes their known `noise_variance`: one value, or one for each row.
         """
-        beliefs = self._offering(Conjugate, "exact update; fit again on all rows")
+        beliefs = self._beliefs(Conjugate, "exact update; fit again on all rows")
         rows, targets = self._layout.rows(x), as_targets(by_name(y, self._layout.target_names, "y"))
         require_paired(rows, targets)
         warn_if_shuffled(x, y)
         targets = targets.reshape(len(rows), -1)
         if targets.shape[1] != len(beliefs):
             raise InputError(f"y has {counted(targets.shape[1], 'column')}, but the model has {len(beliefs)}")
-        noise, parts = self.model._noise_of_new_rows(noise_variance, len(rows)), []
+        noise, updated = self.model._noise_of_new_rows(noise_variance, len(rows)), []
         for (belief, scaling), column in zip(beliefs, targets.split(1, 1), strict=True):
             known = () if noise is None else (noise / scaling.y.scale**2,)
-            parts.append(Part(belief.condition(scaling.x.to_model(rows), scaling.y.to_model(column), *known), scaling))
-        return replace(self, _parts=tuple(parts))
+            updated.append(belief.condition(scaling.x.to_model(rows), scaling.y.to_model(column), *known))
+        return self._with_beliefs(updated)
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -194,7 +204,7 @@ class Posterior(Record, kind="posterior"):
     def log_evidence(self) -> float:
         """The log marginal likelihood of the targets in their own units, at the fitted hyperparameters."""
         total = 0.0
-        for belief, scaling in self._offering(Conjugate, "exact evidence"):
+        for belief, scaling in self._beliefs(Conjugate, "exact evidence"):
             evidence, rows = belief.log_evidence()
             total += evidence - rows * float(scaling.y.scale.log())
         return total
@@ -202,7 +212,7 @@ class Posterior(Record, kind="posterior"):
     @property
     def weights(self) -> Weights:
         """A linear model's weights. The intercept, if there is one, comes first."""
-        moments = [belief.weights(scaling) for belief, scaling in self._offering(Linear, "weights on its columns")]
+        moments = [belief.weights(scaling) for belief, scaling in self._beliefs(Linear, "weights on its columns")]
         return Weights(*(self._per_target(field) for field in zip(*moments, strict=True)))
 
     @property
@@ -216,15 +226,24 @@ class Posterior(Record, kind="posterior"):
         storage.save(self, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return storage.for_pickling(self, self.model)
+        return storage.for_pickling(self)
 
     def _per_target(self, values: Any) -> Tensor:
         if len({value.shape for value in values}) > 1:  # targets with different rows can have fewer inducing points
             return torch.nn.utils.rnn.pad_sequence(list(values), batch_first=True, padding_value=torch.nan)
         return values[0].clone() if len(values) == 1 else torch.stack(values)
 
-    def _offering(self, capability: Any, what: str) -> list[tuple[Any, Scaling]]:
-        if not all(isinstance(part.belief, capability) for part in self._parts):
+    def _with_beliefs(self, beliefs: Iterable[Belief]) -> "Posterior":
+        """The same targets in the same units, under other beliefs."""
+        parts = (replace(part, belief=belief) for part, belief in zip(self._parts, beliefs, strict=True))
+        return replace(self, _parts=tuple(parts))
+
+    def _offers(self, capability: Any) -> bool:
+        return all(isinstance(part.belief, capability) for part in self._parts)
+
+    def _beliefs(self, capability: Any = Belief, what: str = "") -> list[tuple[Any, Scaling]]:
+        """Each group of targets' belief and units, if all have the capability that is called `what`."""
+        if not self._offers(capability):
             source = f"{type(self.model).__name__} fitted by {type(self.method).__name__}"
             raise Unavailable(f"{'a recalibrated posterior' if self._recalibrated else source} has no {what}")
         return [(part.belief, part.scaling) for part in self._parts]

@@ -1,8 +1,7 @@
 """What models, inference methods and their results promise to one another.
 
 S draws, K mixture components, N points, D inputs, L outputs. Everything here is in the model's scaled units and has
-its output axis; `Posterior` translates for the user. Hooks on public classes start with an underscore, because they
-are not part of the public interface.
+its output axis; `Posterior` translates for the user.
 """
 
 from abc import ABC, abstractmethod
@@ -14,24 +13,50 @@ import torch
 from torch import Tensor
 
 from dubio.core.devices import CPU
+from dubio.core.dispatch import fitter_for, has_entry
 from dubio.core.distributions.predictive import Predictive
 from dubio.core.errors import InputError
-from dubio.core.records import Record
+from dubio.core.records import Record, is_users
 from dubio.core.scaling import Scaling
 from dubio.core.settings import Settings
 
 
 class Model(Settings, ABC):
-    """What is believed before the data. A model holds no fitted state."""
+    """What is believed before the data. A model holds no fitted state.
 
-    _default_method: ClassVar[str]
+    To write one, subclass this as a frozen dataclass of its settings, and define `program(self, x, y=None)`: a Pyro
+    program on data in your units, which observes the targets at a site named "y". Every method for programs fits it.
+
+    Attributes:
+        default_method: What `dubio.fit` uses when it is given none: a `Method`, or a built-in one's kind.
+        classifies: Whether `y` holds class labels. The program then sees their positions 0, 1, ... in sorted order.
+    """
+
+    default_method: ClassVar["Method | str"] = "nuts"
+    classifies: ClassVar[bool] = False
     _shares_outputs: ClassVar[bool] = False  # otherwise each target column gets a fit of its own
-    _classifies: ClassVar[bool] = False
     _runs_on_cuda: ClassVar[bool] = False
+    _predicts_by_program: ClassVar[bool] = True  # not where the program has integrated the function out
 
-    @abstractmethod
+    @classmethod
+    def _missing_hooks(cls) -> list[str]:
+        described = hasattr(cls, "program") or has_entry(set(cls.__mro__) - {Model})
+        return super()._missing_hooks() + ["program(self, x, y=None)"] * (is_users(cls) and not described)
+
+    def _lineage(self) -> tuple[type, ...]:
+        """The classes whose algorithms fit this model. Those of a parent do not, once its program is replaced."""
+        classes = type(self).__mro__
+        replaced = next((n for n, cls in enumerate(classes, 1) if is_users(cls) and "program" in vars(cls)), None)
+        return classes if replaced is None else (*classes[:replaced], Model)
+
+    @property
+    def _has_own_program(self) -> bool:
+        """Whether the user wrote the program, so that its priors are in the user's units."""
+        return self._lineage()[-1] is Model
+
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
         """The units in which this model wants `x` `[N, D]` and `y` `[N, L]`."""
+        return Scaling.identity(x.shape[1], y.shape[1])
 
     def _noise_of_new_rows(self, variance: Any, rows: int) -> Tensor | None:
         """The known noise variances `[rows]` that were passed to `condition`."""
@@ -55,10 +80,14 @@ class BuiltInModel(Model):
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """Complete rows in scaled units: `x` `[N, D]` and `y` `[N, L]`. Class labels are positions 0, 1, ...
+    """The complete rows that a method is given, as float64 tensors on the CPU, in the units that the model works in.
 
-    They are on the CPU. `device` is where the user asked for the work to be done. `kept` marks which of the user's
-    rows these are, where some were left out.
+    Args:
+        x: The inputs `[N, D]`.
+        y: The targets `[N, L]`. Class labels are positions 0, 1, ...
+        scaling: `scaling.x` and `scaling.y` each have `to_user(values)` and `to_model(values)`.
+        device: Where the user asked for the work to be done.
+        kept: Marks which of the user's rows these are, where some were left out.
     """
 
     x: Tensor
@@ -76,14 +105,22 @@ class Functions(Protocol):
 
 
 class Belief(Record, ABC):
-    """An immutable posterior over functions."""
+    """An immutable posterior over functions, in the units of its `Data`. `Posterior` checks input and converts units.
+
+    Its attributes are what is saved, so they should be tensors, arrays, plain values or other beliefs.
+    """
 
     @abstractmethod
     def predict(self, x: Tensor) -> Predictive:
-        """The predictive at `x` `[N, D]`, with entries `[N, L]`."""
+        """The predictive at `x` `[N, D]`: a `GaussianMixture` with entries `[N, L]`, or a `ClassPredictive`."""
 
     @abstractmethod
-    def draw(self, count: int, generator: torch.Generator) -> Functions: ...
+    def draw(self, count: int, generator: torch.Generator) -> Functions:
+        """`count` fixed functions, drawn with `generator`, as one differentiable callable.
+
+        It maps `[count or 1, N, D]` to a pair: the values `[count, N, L]` (for a classifier, probabilities
+        `[count, N, C]`), and a tensor of noise variances that broadcasts to them.
+        """
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
         """The point estimates that the belief rests on, in the user's units."""
@@ -113,8 +150,9 @@ class Fingerprinted(Record):
 
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> Any:
-        saved, record = state.pop("fingerprint"), cls(**state)
-        require_same_code(saved, record._fingerprint)
+        saved, record = state.pop("fingerprint", None), cls(**state)
+        if saved is not None:
+            require_same_code(saved, record._fingerprint)
         return record
 
 
@@ -140,11 +178,19 @@ class Linear(Protocol):
 
 
 class Method(Settings, ABC):
-    """A way from model and data to a belief."""
+    """A way from model and data to a belief.
 
-    @abstractmethod
-    def _supports(self, model: Model) -> bool: ...
+    To write one, subclass this as a frozen dataclass of its settings, and say with `fits` how it fits each model. A
+    Markov chain method is shorter as a `Sampler`.
+    """
 
-    @abstractmethod
-    def _fit(self, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
-        """`start` is an earlier fit of the same model to similar data, to begin the search from."""
+    @classmethod
+    def _missing_hooks(cls) -> list[str]:
+        entry = f"a function (method, model, data, seed, start) under @inference.fits({cls.__name__}, SomeModel)"
+        return super()._missing_hooks() + [entry] * (is_users(cls) and not has_entry(cls.__mro__))
+
+    def _fit(self, model: Model, data: Data, seed: int, start: Belief | None) -> Belief:
+        fitter = fitter_for(type(self), model)
+        if not isinstance(belief := fitter and fitter(self, model, data, seed, start), Belief):
+            raise InputError(f"{type(self).__name__} should fit {type(model).__name__} to a Belief, not {belief!r:.80}")
+        return belief

@@ -9,6 +9,8 @@ import torch
 
 from dubio.core.errors import InputError
 
+MIXTURE_SIZE = 1000  # predictions mix at most this many draws, evenly thinned
+
 
 def derive(seed: int, *names: str | int) -> int:
     """The seed of the stream called `names`. It does not depend on which other streams exist."""
@@ -35,3 +37,8 @@ def balanced_choice(generator: torch.Generator, options: int, count: int) -> tor
     """`count` random picks from `range(options)` that use every option once before any is repeated."""
     rounds = torch.rand(-(-count // options), options, generator=generator, dtype=torch.float64)
     return rounds.argsort(1).reshape(-1)[:count]
+
+
+def thinned(count: int, most: int = MIXTURE_SIZE) -> torch.Tensor:
+    """The positions of at most `most` of `count` draws, evenly spaced."""
+    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()

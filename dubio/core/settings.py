@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import cache, partial
+from inspect import get_annotations
 from types import NoneType
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
+from dubio.core.docstrings import with_inherited_arguments
 from dubio.core.errors import InputError, nearest
-from dubio.core.records import KINDS, Record
+from dubio.core.records import KINDS, Record, is_users
 
 _NONE = "none"  # TOML has no such value
 
@@ -66,8 +68,31 @@ def _family(annotation: Any) -> type["Settings"] | None:
     return next((option for option in options if isinstance(option, type) and issubclass(option, Settings)), None)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Settings(Record):
     """The base of every model, method, agent and task."""
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        super().__init_subclass__(kind)
+        cls.__doc__ = with_inherited_arguments(cls)
+
+    @classmethod
+    def _missing_hooks(cls) -> list[str]:
+        """Settings that are not fields would be missing from configs and saved files, without a word."""
+        undeclared = ":" in getattr(cls, "kind", "") and any(
+            "__init__" in vars(own) or any("ClassVar" not in str(hint) for hint in get_annotations(own).values())
+            for own in cls.__mro__
+            if is_users(own) and issubclass(own, Settings) and "__dataclass_fields__" not in vars(own)
+        )
+        return super()._missing_hooks() + ["its settings as fields, under @dataclass(frozen=True)"] * undeclared
+
+    @classmethod
+    def _adopt(cls, foreign: type, options: dict[str, Any]) -> Any:
+        """The member of this family that stands for another library's class, which a config names with `options`."""
+        raise InputError(f"{foreign.__name__} is not a subclass of dubio's {cls.__name__}")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -91,7 +116,8 @@ S = TypeVar("S", bound=Settings)
 
 
 def kinds_of(family: type[S]) -> dict[str, type[S]]:
-    return {kind: cls for kind, cls in KINDS.items() if issubclass(cls, family)}
+    """The built-in members of a family."""
+    return {kind: cls for kind, cls in KINDS.items() if issubclass(cls, family) and not is_users(cls)}
 
 
 def not_one_of(family: type[Settings], value: Any, name: str) -> InputError:
@@ -110,10 +136,16 @@ def from_table(table: Any, family: type[S], place: str, resolve: Resolver | None
     table = {"kind": table} if isinstance(table, str) else table
     if not isinstance(table, dict) or "kind" not in table:
         raise InputError(f"{place} needs a table with a key 'kind', one of {', '.join(sorted(kinds))}")
-    kind = str(table["kind"])
-    if kind not in kinds:
-        raise InputError(f"{place}: unknown kind {kind!r}; {nearest(kind, kinds)}")
-    return from_keys({key: value for key, value in table.items() if key != "kind"}, kinds[kind], place, resolve)
+    kind, keys = str(table["kind"]), {key: value for key, value in table.items() if key != "kind"}
+    try:
+        cls = resolve(kind, type) if resolve and ":" in kind else KINDS.get(kind)
+        if ":" in kind and isinstance(cls, type) and not issubclass(cls, family):
+            return family._adopt(cls, keys)
+        if not isinstance(cls, type) or not issubclass(cls, family):
+            raise InputError(f"unknown kind {kind!r}; {nearest(kind, kinds)}")
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    return from_keys(keys, cls, place, resolve)
 
 
 def from_keys(table: dict[str, Any], cls: type[S], place: str, resolve: Resolver | None = None) -> S:

@@ -5,16 +5,19 @@ import io
 import json
 import math
 import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 
-import dubio
+from dubio._version import __version__
 from dubio.core.errors import InputError
 from dubio.core.files import write_whole
 from dubio.core.records import KINDS, Record
@@ -26,13 +29,20 @@ MAX_MANIFEST_BYTES = 512 * 2**20
 _MANIFEST, _TENSORS = "manifest.json", "tensors.safetensors"
 
 
+@dataclass
+class _Attachments:
+    """What goes with the JSON contents: the arrays, and the user's code, which no file holds."""
+
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    code: list[Any] = field(default_factory=list)
+
+
 def save(record: Record, path: str | PathLike[str]) -> None:
-    tensors: dict[str, torch.Tensor] = {}
-    contents = _encode(record, tensors)
-    blob = safetensors.torch.save(tensors)
+    contents = _encode(record, attached := _Attachments())
+    blob = safetensors.torch.save(attached.tensors)
     manifest = {
         "format": FORMAT_VERSION,
-        "dubio": dubio.__version__,
+        "dubio": __version__,
         "kind": record.kind,
         "checksum": _checksum(contents, blob),
         "contents": contents,
@@ -51,7 +61,7 @@ def save(record: Record, path: str | PathLike[str]) -> None:
         raise InputError(f"cannot save to {path}: {error.strerror}") from error
 
 
-def load(path: str | PathLike[str], model: Settings | None) -> Any:
+def load(path: str | PathLike[str], code: Any) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
@@ -64,9 +74,9 @@ def load(path: str | PathLike[str], model: Settings | None) -> Any:
             blob = archive.read(_TENSORS)
         if manifest["checksum"] != _checksum(manifest["contents"], blob):
             raise InputError("it was altered or damaged: its checksum does not match")
-        if manifest["kind"] != manifest["contents"]["kind"] or manifest["format"] < 1:
+        if manifest["kind"] != manifest["contents"].get("kind", manifest["kind"]) or manifest["format"] < 1:
             raise InputError("it was altered or damaged: its manifest contradicts itself")
-        return _decode(manifest["contents"], safetensors.torch.load(blob), model)
+        return _decode(manifest["contents"], _Attachments(safetensors.torch.load(blob), list(_within(code))))
     except InputError as error:
         raise InputError(f"cannot open {path}: {error}") from None
     except OSError as error:
@@ -77,15 +87,29 @@ def load(path: str | PathLike[str], model: Settings | None) -> Any:
         raise InputError(f"cannot open {path}: it is damaged or is not a dubio file ({error})") from error
 
 
-def for_pickling(record: Record, model: Settings) -> tuple[Any, ...]:
+def for_pickling(record: Record) -> tuple[Any, ...]:
     """A `__reduce__` value that carries what a file would, and so none of the closures that a fit may hold."""
-    tensors: dict[str, torch.Tensor] = {}
-    return _unpickled, (_encode(record, tensors), tensors, model if model._holds_own_code() else None)
+    contents = _encode(record, attached := _Attachments())
+    return _unpickled, (contents, attached.tensors, attached.code)
 
 
-def _unpickled(contents: Any, tensors: dict[str, torch.Tensor], model: Settings | None) -> Any:
+def _unpickled(contents: Any, tensors: dict[str, torch.Tensor], code: Any) -> Any:
     import_module("dubio.inference")  # which registers its kinds
-    return _decode(contents, tensors, model)
+    return _decode(contents, _Attachments(tensors, list(_within(code))))
+
+
+def uses_own_class(value: Any) -> bool:
+    """Whether a user's class is among these settings or those that they hold."""
+    return any(":" in getattr(part, "kind", "") for part in _within(value))
+
+
+def _within(code: Any) -> Iterator[Any]:
+    """An agent that is passed in stands for its model too, and a model for its kernel."""
+    if isinstance(code, list | tuple):
+        yield from (part for item in code for part in _within(item))
+    elif isinstance(code, Record | ModuleType | type):
+        yield code
+        yield from _within(list(vars(code).values())) if isinstance(code, Settings) else ()
 
 
 def _checksum(contents: Any, blob: bytes) -> str:
@@ -94,11 +118,10 @@ def _checksum(contents: Any, blob: bytes) -> str:
     return digest.hexdigest()
 
 
-def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    if isinstance(value, Settings) and value._holds_own_code():
-        return {"own_model": value.kind}
+def _encode(value: Any, attached: _Attachments) -> Any:
+    tensors = attached.tensors
     if isinstance(value, Record):
-        return {"kind": value.kind, "state": {key: _encode(item, tensors) for key, item in value._state().items()}}
+        return _encode_record(value, attached)
     if isinstance(value, torch.Tensor | np.ndarray):
         key = str(len(tensors))
         tensor = value.detach().cpu() if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
@@ -107,9 +130,9 @@ def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         tensors[key] = (tensor.T if transposed else tensor).clone(memory_format=torch.contiguous_format)
         return {"tensor" if isinstance(value, torch.Tensor) else "array": key, "transposed": transposed}
     if isinstance(value, dict):
-        return {"items": [[_encode(key, tensors), _encode(item, tensors)] for key, item in value.items()]}
+        return {"items": [[_encode(key, attached), _encode(item, attached)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
-        return [_encode(item, tensors) for item in value]
+        return [_encode(item, attached) for item in value]
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -119,26 +142,58 @@ def _encode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     raise InputError(f"cannot save {value!r}: a {type(value).__name__} is neither a number, text nor an array")
 
 
-def _decode(value: Any, tensors: dict[str, torch.Tensor], model: Settings | None) -> Any:
+def _encode_record(record: Record, attached: _Attachments) -> Any:
+    own = ":" in record.kind
+    if not (isinstance(record, Settings) and record._holds_own_code()):
+        attached.code += [type(record)] * own
+        try:
+            return {"kind": record.kind, "state": {k: _encode(item, attached) for k, item in record._state().items()}}
+        except InputError as error:
+            if not (own and isinstance(record, Settings)):  # which the user can pass back in whole
+                raise InputError(f"{error}, and {type(record).__name__} holds it") if own else error from None
+    attached.code.append(record)
+    return {"own_model": record.kind}
+
+
+def _same_name(kind: str, other: str) -> bool:
+    """A class keeps its name when its script is imported as a module, or moved."""
+    return kind.rpartition(":")[2] == other.rpartition(":")[2] and (":" in kind) == (":" in other)
+
+
+def _own_class(kind: str, code: list[Any]) -> type[Record]:
+    """A user's class, from the packages of what was passed in. Nothing is imported."""
+    given = [item if isinstance(item, ModuleType | type) else type(item) for item in code]
+    modules = [item.__name__ if isinstance(item, ModuleType) else item.__module__ for item in given]
+    packages = {module.partition(".")[0] for module in modules}
+    named = [value for item in given if isinstance(item, ModuleType) for value in vars(item).values()]
+    beside = [cls for cls in KINDS.values() if cls.__module__.partition(".")[0] in packages]
+    found = [cls for cls in (*given, *named, *beside) if isinstance(cls, type) and issubclass(cls, Record)]
+    if found := [cls for cls in found if _same_name(getattr(cls, "kind", ""), kind)]:
+        return max(found, key=lambda cls: cls.kind == kind)
+    raise InputError(f"it holds your own class {kind}; pass in that class or its module: dubio.load(path, code=...)")
+
+
+def _decode(value: Any, attached: _Attachments) -> Any:
+    tensors = attached.tensors
     match value:
         case {"own_model": kind}:
-            # An agent that is passed in stands for its model too.
-            for given in (model, *(model._state().values() if isinstance(model, Settings) else ())):
-                if isinstance(given, Settings) and given.kind == kind:
+            for given in attached.code:
+                if isinstance(given, Settings) and _same_name(getattr(given, "kind", ""), kind):
                     return given
             raise InputError(f"its {kind} holds your own code; pass it in: dubio.load(path, model=...)")
         case {"kind": kind, "state": state}:
-            if kind not in KINDS:
+            if ":" not in kind and kind not in KINDS:
                 raise InputError(f"it holds a {kind!r}, which this version of dubio does not know; upgrade to open it")
-            return KINDS[kind]._restore({key: _decode(item, tensors, model) for key, item in state.items()})
+            cls = _own_class(kind, attached.code) if ":" in kind else KINDS[kind]
+            return cls._restore({key: _decode(item, attached) for key, item in state.items()})
         case {"tensor": key, "transposed": transposed}:
             return tensors[key].clone().T if transposed else tensors[key].clone()
         case {"array": key, "transposed": transposed}:
             return (tensors[key].T if transposed else tensors[key]).numpy().copy(order="K")
         case {"items": items}:
-            return dict(_decode(items, tensors, model))
+            return dict(_decode(items, attached))
         case {"float": text}:
             return float(text)
         case list():
-            return tuple(_decode(item, tensors, model) for item in value)
+            return tuple(_decode(item, attached) for item in value)
     return value

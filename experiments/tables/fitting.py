@@ -64,7 +64,7 @@ def fit_table(request: FitRequest) -> str:
         method = method_for(model, method)
     except InputError as error:
         raise InputError(f"{error}{'' if request.model else ', or choose a --model'}") from None
-    recalibration = recalibration and recalibration_for(recalibration, model._classifies)
+    recalibration = recalibration and recalibration_for(recalibration, model.classifies)
     if recalibration and len(target) < 10 * MIN_ROWS + 10:
         raise InputError(f"--calibrate takes at least {10 * MIN_ROWS + 10} rows, but there are {len(target)}")
     x, y, layout = laid_out(model, inputs, target)
@@ -77,7 +77,7 @@ def fit_table(request: FitRequest) -> str:
     def fit(x: Tensor, y: Tensor) -> Posterior:
         if not recalibration:
             return fit_rows(model, method, x, y, layout, request.seed)
-        apart = folds_of(y, model._classifies, request.seed, "calibration") == 0
+        apart = folds_of(y, model.classifies, request.seed, "calibration") == 0
         truth = y[apart] if layout.classes is None else [layout.classes[int(label)] for label in y[apart]]
         posterior = fit_rows(model, method, x[~apart], y[~apart], layout, request.seed)
         return calibrate(posterior, x[apart], truth, recalibration)
@@ -142,8 +142,8 @@ def _model_for(model: Model | None, target: pd.Series, notes: list[str]) -> tupl
     name, distinct, labelled = repr(target.name), target.nunique(), kind_of(target) == "text"
     model = model or default_model(classifies=labelled)
     if labelled and hasattr(model, "task"):
-        model = replace(model, task="classification")
-    if not model._classifies:
+        model = replace(model, task="classification")  # type: ignore[call-arg]
+    if not model.classifies:
         if labelled:
             raise InputError(f"the column {name} holds labels, but {model.kind} predicts numbers; leave out --model")
         if distinct == 2:

@@ -40,7 +40,7 @@ class ClassificationArm(Arm):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "method", method_for(self.model, self.method))
-        if not self.model._classifies:
+        if not self.model.classifies:
             raise InputError(f"this needs a classifier, but {self.model} is a regression model")
 
 

@@ -14,7 +14,7 @@ from dubio.inference.programs.method import ProgramMethod, Result
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.trace import Trace
-from dubio.inference.samplers.chains import Sampler
+from dubio.inference.samplers.chains import FullBatchSampler
 from dubio.inference.samplers.nuts import NUTS
 
 
@@ -22,7 +22,7 @@ from dubio.inference.samplers.nuts import NUTS
 class MomentMatching(ProgramMethod, kind="moment_matching"):
     """A Gaussian with the unconstrained mean and covariance of `sampler`'s draws. Unlike SVI, it covers the mass."""
 
-    sampler: Sampler = field(default_factory=NUTS)
+    sampler: FullBatchSampler = field(default_factory=NUTS)
     covariance: Literal["full", "diagonal"] = "full"
     draws: Count = 4000
 

@@ -9,11 +9,11 @@ from dubio.core.errors import InputError, listing
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count
 from dubio.inference.approximations.judging import judge
-from dubio.inference.approximations.mode import DENSE_UP_TO, find_mode
 from dubio.inference.approximations.pyro_svi import fit_guide
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.method import ProgramMethod, Result
+from dubio.inference.programs.mode import DENSE_UP_TO, find_mode
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target

@@ -176,8 +176,8 @@ class Plan:
                 rows, other = seen[fold], self._exact_member(seen[~fold], z, tuned)
                 found.mean[rows], found.epistemic[rows], found.noise[rows] = other.moments(self.x[rows])
         else:
-            part = member.posterior._parts[0]
-            mean, variance = part.belief.held_out()  # type: ignore[attr-defined]
-            found.mean[seen] = part.scaling.y.to_user(mean)
-            found.epistemic[seen] = (variance * part.scaling.y.scale**2 - found.noise[0]).clamp_min(0)
+            belief, scaling = member.posterior._beliefs()[0]
+            mean, variance = belief.held_out()
+            found.mean[seen] = scaling.y.to_user(mean)
+            found.epistemic[seen] = (variance * scaling.y.scale**2 - found.noise[0]).clamp_min(0)
         return Candidate(member, Moments(*(field[self.judged] for field in found)))

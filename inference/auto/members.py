@@ -46,7 +46,8 @@ class GaussianMember(Record, kind="gaussian_member"):
         first, second = (self.posterior.draw(count, seed)._evaluate for seed in seeds)
         # a f + b g has the mean (a + b) m and the variance (a^2 + b^2) v, so no mean need be computed.
         gap = math.sqrt(max(2 * spread - weight**2, 0))
-        noise = self.moments(self.posterior._parts[0].scaling.x.shift[None]).noise
+        _, scaling = self.posterior._beliefs()[0]
+        noise = self.moments(scaling.x.shift[None]).noise
         return lambda x: ((weight + gap) / 2 * first(x)[0] + (weight - gap) / 2 * second(x)[0])[..., 0], lambda x: noise
 
 

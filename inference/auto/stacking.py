@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.dispatch import fits
 from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import warn
-from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.core.protocols import Belief, Data, Method
 from dubio.core.randomness import derive
 from dubio.core.scaling import Units
 from dubio.inference.auto.belief import Stack, StackedBelief, StackedClassifier, sharpened
@@ -29,37 +30,34 @@ _JUDGED_FROM = 20  # rows; with fewer, not beating the mean says little
 class Stacking(Method, kind="stacking"):
     """Fits the members of `models.Auto`, and weighs them by the log score of their held-out predictions."""
 
-    def _supports(self, model: Model) -> bool:
-        return isinstance(model, Auto)
 
-    def _fit(self, model: Auto, data: Data, seed: int, start: Belief | None) -> Belief:
-        def at(effort: int) -> tuple[Belief, list[bool]]:
-            if model._classifies:
-                return _classifier(Plan(data.x, effort, seed), data.y, without_copies(data.x, data.y))
-            found = []
-            for position, y in enumerate(data.y.split(1, 1)):
-                rows = without_copies(data.x, y)
-                found.append(_stack(Plan(data.x[rows], effort, derive(seed, position)), y[rows]))
-            return StackedBelief(tuple(stack for stack, _ in found)), [useless for _, useless in found]
+@fits(Stacking, Auto)
+def fit_stacking(method: Stacking, model: Auto, data: Data, seed: int, start: Belief | None) -> Belief:
+    def at(effort: int) -> tuple[Belief, list[bool]]:
+        if model.classifies:
+            return _classifier(Plan(data.x, effort, seed), data.y, without_copies(data.x, data.y))
+        found = []
+        for position, y in enumerate(data.y.split(1, 1)):
+            rows = without_copies(data.x, y)
+            found.append(_stack(Plan(data.x[rows], effort, derive(seed, position)), y[rows]))
+        return StackedBelief(tuple(stack for stack, _ in found)), [useless for _, useless in found]
 
-        effort = 1 if model.seconds else model.effort or DEFAULT_EFFORT
-        deadline = perf_counter() + (model.seconds or 0)
-        while True:
-            began = perf_counter()
-            belief, useless = at(effort)
-            # Some of the time does not grow with the effort, so this errs on the safe side.
-            now = perf_counter()
-            affordable = min(int(0.9 * effort * (deadline - now) / (now - began)), _MOST_EFFORT)
-            if affordable < 1.5 * effort:
-                break
-            effort = affordable
-        for position in (position for position, flag in enumerate(useless) if flag):
-            target = "y" if len(useless) == 1 else f"column {position} of y"
-            guess = "the frequency of each class" if model._classifies else "its mean"
-            warn(
-                f"on held-out rows, Auto predicts {target} no better than {guess} does; x says little or nothing of it"
-            )
-        return belief
+    effort = 1 if model.seconds else model.effort or DEFAULT_EFFORT
+    deadline = perf_counter() + (model.seconds or 0)
+    while True:
+        began = perf_counter()
+        belief, useless = at(effort)
+        # Some of the time does not grow with the effort, so this errs on the safe side.
+        now = perf_counter()
+        affordable = min(int(0.9 * effort * (deadline - now) / (now - began)), _MOST_EFFORT)
+        if affordable < 1.5 * effort:
+            break
+        effort = affordable
+    for position in (position for position, flag in enumerate(useless) if flag):
+        target = "y" if len(useless) == 1 else f"column {position} of y"
+        guess = "the frequency of each class" if model.classifies else "its mean"
+        warn(f"on held-out rows, Auto predicts {target} no better than {guess} does; x says little or nothing of it")
+    return belief
 
 
 def without_copies(x: Tensor, y: Tensor) -> Tensor:

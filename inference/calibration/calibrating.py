@@ -8,7 +8,8 @@ import torch
 from dubio.core.arrays import as_targets, by_name, require_paired, warn_if_shuffled
 from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.errors import InputError, counted, warn
-from dubio.core.posterior import Part, Posterior
+from dubio.core.posterior import Posterior
+from dubio.core.protocols import Belief
 from dubio.core.settings import kinds_of, not_one_of
 from dubio.inference.calibration.classes import ClassesCalibrated, Temperature
 from dubio.inference.calibration.diagrams import as_predictive
@@ -30,15 +31,16 @@ def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None
     if len(rows) < MIN_ROWS:
         raise InputError(f"x has {counted(len(rows), 'row')}, but calibrating takes {MIN_ROWS}, and is better with 100")
     warn_if_shuffled(x, y)
+    fitted = posterior._beliefs()
     with torch.no_grad():
-        found: list[Any] = [part.belief.predict(part.scaling.x.to_model(rows)) for part in posterior._parts]
+        found = [belief.predict(scaling.x.to_model(rows)) for belief, scaling in fitted]
     found = [as_predictive(found[0])] if len(found) == 1 else found
     classifies = isinstance(found[0], ClassPredictive)
     chosen = recalibration_for(method, classifies)
     if classifies:
         classes = posterior._layout.classes or tuple(range(found[0].probs.shape[1]))
-        labels, (part,) = replace(found[0], classes=classes)._positions(y), posterior._parts
-        parts = [Part(ClassesCalibrated(part.belief, chosen._for_classes(found[0].probs, labels)), part.scaling)]
+        labels = replace(found[0], classes=classes)._positions(y)
+        corrected: list[Belief] = [ClassesCalibrated(fitted[0][0], chosen._for_classes(found[0].probs, labels))]
         targets = labels.double()[:, None]
     else:
         if found[0]._discrete:
@@ -50,13 +52,13 @@ def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None
             raise InputError(f"y has {counted(targets.shape[1], 'column')}, but the model has {sum(widths)}")
         if not all(predictive.variance.isfinite().all() for predictive in found):
             raise InputError("these predictions have no finite variance by which to measure their residuals")
-        parts = []
-        for part, predictive, own in zip(posterior._parts, found, targets.split(widths, 1), strict=True):
-            correction = chosen._for_regression(predictive, part.scaling.y.to_model(own))
-            parts.append(Part(RegressionCalibrated(part.belief, correction), part.scaling))
+        corrected = [
+            RegressionCalibrated(belief, chosen._for_regression(predictive, scaling.y.to_model(own)))
+            for (belief, scaling), predictive, own in zip(fitted, found, targets.split(widths, 1), strict=True)
+        ]
     if digest(rows, targets) == posterior._layout.digest:
         warn("these are the rows that the model was fitted to, so the result will be overconfident; hold some out")
-    return replace(posterior, _parts=tuple(parts), _recalibrated=(*posterior._recalibrated, chosen))
+    return replace(posterior._with_beliefs(corrected), _recalibrated=(*posterior._recalibrated, chosen))
 
 
 def recalibration_for(method: Recalibration | None, classifies: bool) -> Any:

@@ -1,10 +1,14 @@
 """Says in plain words why a set of chains should not be trusted."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from dubio.core.errors import listing, warn
 from dubio.inference.diagnostics.convergence import energy_fraction
-from dubio.inference.programs.trace import Trace
+
+if TYPE_CHECKING:
+    from dubio.inference.programs.trace import Trace
 
 _DIVERGENT_SHARE = 0.002
 _R_HAT = 1.01
@@ -18,7 +22,7 @@ def warn_of(problems: list[str], method: object) -> None:
         warn(f"do not trust this {type(method).__name__} fit: " + ". Also, ".join(problems) + ".")
 
 
-def chain_problems(trace: Trace) -> list[str]:
+def chain_problems(trace: "Trace") -> list[str]:
     chains, draws = trace._shape
     labels, found = trace._diagnose_latent()
     problems = []

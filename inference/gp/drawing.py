@@ -1,6 +1,5 @@
 """A Gaussian process's prior, and its exact draws on chosen points: all at once, or one point after another."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,12 +30,10 @@ def prior(source: Any, x: Any = None) -> Posterior:
     their units. What a model would learn is then at the median of its hyperprior, for targets of mean 0 and sd 1.
     """
     if isinstance(source, Posterior):
-        beliefs: list[Any] = [part.belief for part in source._parts]
-        if not all(isinstance(belief, ProcessBelief) for belief in beliefs):
+        if not source._offers(ProcessBelief):
             raise Unavailable("this takes a regression Gaussian process with one setting of its hyperparameters")
-        empty = [_unseen(belief.prior, belief.noise, belief._landmarks()) for belief in beliefs]
-        return replace(source, _parts=tuple(map(Part, empty, (part.scaling for part in source._parts))))
-    if not isinstance(source, Process) or source._classifies or x is None:
+        return source._with_beliefs(_unseen(b.prior, b.noise, b._landmarks()) for b, _ in source._beliefs())
+    if not isinstance(source, Process) or source.classifies or x is None:
         raise InputError("prior takes a fitted Gaussian process, or a regression one with some points: prior(model, x)")
     points, _, layout = laid_out(source, x, torch.zeros(len(x)))
     targets = points.new_tensor([[-1.0], [1.0]])
@@ -55,7 +52,7 @@ def _unseen(fitted: Any, noise: float, region: Tensor) -> ExactBelief:
 def _only_part(posterior: Posterior) -> tuple[Any, Any]:
     if not isinstance(posterior, Posterior):
         raise InputError(f"this takes a Posterior, from dubio.fit or inference.prior, not a {type(posterior).__name__}")
-    parts = posterior._offering(JointlyGaussian, "joint Gaussian law; use posterior.draw")
+    parts = posterior._beliefs(JointlyGaussian, "joint Gaussian law; use posterior.draw")
     if len(parts) > 1:
         raise InputError("this takes a posterior with one target; targets are independent, so fit them one by one")
     return parts[0]

@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from dubio.core.dispatch import fits
 from dubio.core.errors import InputError, warn
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import torch_stream
 from dubio.core.scaling import Units
+from dubio.inference.exact import Exact
 from dubio.inference.gp.hyperparameters.evidence import Rows
 from dubio.inference.gp.hyperparameters.optimise import rows_of, sample_of, searching, tuned
 from dubio.inference.gp.hyperparameters.parameters import Search
@@ -35,7 +37,8 @@ def kept_rows(model: GaussianProcess, data: Data, seed: int) -> Rows:
     return sample_of(rows, count, seed)
 
 
-def fit_exact(model: GaussianProcess, data: Data, seed: int, start: Belief | None) -> ExactBelief:
+@fits(Exact, GaussianProcess)
+def fit_exact(method: Exact, model: GaussianProcess, data: Data, seed: int, start: Belief | None) -> ExactBelief:
     rows = kept_rows(model, data, seed)
     with searching(model, data, rows, seed) as search:
         return ExactBelief(
@@ -72,7 +75,8 @@ def coarse_or_fine(
     return max(points, key=lambda point: finished(unseen(point), judged, search, check=False).log_evidence()[0])
 
 
-def fit_local(model: LocalGP, data: Data, seed: int, start: Belief | None) -> LocalBelief:
+@fits(Exact, LocalGP)
+def fit_local(method: Exact, model: LocalGP, data: Data, seed: int, start: Belief | None) -> LocalBelief:
     rows, threshold = rows_of(model, data), data.scaling.target_variance(model.threshold) or 0.0
     if model.neighbours is None:
         require_affordable(len(rows.x), data.device)
@@ -84,7 +88,8 @@ def fit_local(model: LocalGP, data: Data, seed: int, start: Belief | None) -> Lo
     return LocalBelief(prior, noise, *rows, model.neighbours, threshold, device=data.device)
 
 
-def fit_features(model: RandomFeatureGP, data: Data, seed: int, start: Belief | None) -> WeightedBelief:
+@fits(Exact, RandomFeatureGP)
+def fit_features(method: Exact, model: RandomFeatureGP, data: Data, seed: int, start: Belief | None) -> WeightedBelief:
     rows = rows_of(model, data)
 
     def unseen(point: np.ndarray) -> FeatureBelief:

@@ -1,4 +1,4 @@
-"""Hyperparameters sampled by NUTS, with the function integrated out: a mixture of exact posteriors."""
+"""Hyperparameters sampled by MCMC, with the function integrated out: a mixture of exact posteriors."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.dispatch import fits
 from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import InputError
+from dubio.core.isolation import isolated
 from dubio.core.protocols import Belief, Data, Functions
-from dubio.core.randomness import balanced_choice, numpy_stream
+from dubio.core.randomness import balanced_choice, numpy_stream, thinned
 from dubio.core.scaling import Scaling
 from dubio.inference.diagnostics.trust import chain_problems, warn_of
-from dubio.inference.dispatch import fits
 from dubio.inference.gp.fitting import kept_rows
 from dubio.inference.gp.hyperparameters.optimise import searching, tuned
 from dubio.inference.gp.hyperparameters.parameters import Objective
 from dubio.inference.gp.kernels.priors import Prior
 from dubio.inference.gp.posteriors.exact import ExactBelief
-from dubio.inference.linear.belief import thinned
 from dubio.inference.programs.target import CalledBack
 from dubio.inference.programs.threads import in_threads
 from dubio.inference.programs.trace import Trace
-from dubio.inference.samplers.nuts import NUTS
+from dubio.inference.samplers.chains import FullBatchSampler
 from dubio.models import GaussianProcess
 
 _COMPONENTS = 100
@@ -90,13 +90,16 @@ class _Evidence(CalledBack):
         return np.concatenate([[value], gradient])
 
 
-@fits(NUTS, GaussianProcess)
-def sample_hyperparameters(method: NUTS, model: GaussianProcess, data: Data, seed: int, start: Belief | None) -> Belief:
-    if method.engine == "pyro" or not model.hyperpriors:
+@fits(FullBatchSampler, GaussianProcess, when=lambda method, _: method._needs_gradients)
+def sample_hyperparameters(
+    method: FullBatchSampler, model: GaussianProcess, data: Data, seed: int, start: Belief | None
+) -> Belief:
+    name = type(method).__name__
+    if getattr(method, "engine", None) == "pyro" or not model.hyperpriors:
         advice = "use dubio.sample on model.program" if model.hyperpriors else "the posterior would be improper"
-        raise InputError(f'NUTS fits a GaussianProcess only with engine="dubio" and hyperpriors=True; {advice}')
+        raise InputError(f'{name} fits a GaussianProcess only with engine="dubio" and hyperpriors=True; {advice}')
     rows = kept_rows(model, data, seed)
-    with searching(model, data, rows, seed) as search:
+    with isolated(seed), searching(model, data, rows, seed) as search:
         mode = tuned(search, [rows], seed)
         belief = ExactBelief(*search.frozen(mode), rows.x, rows.y, rows.noise, device=data.device)
         if not len(mode):
@@ -109,9 +112,9 @@ def sample_hyperparameters(method: NUTS, model: GaussianProcess, data: Data, see
             nearby = mode + 0.3 * rng.standard_normal(len(mode))
             return method._chain(target, nearby if np.isfinite(target(nearby)).all() else mode, rng, counter)
 
-        chains = in_threads(target, method.chains, method.warmup + method.draws, "NUTS", run)
+        chains = in_threads(target, method.chains, method.warmup + method.draws, name, run)
         points, names = np.stack([chain.points for chain in chains]), np.array(search.names())
-        sites = {str(name): torch.from_numpy(points[..., names == name]).squeeze(-1) for name in dict.fromkeys(names)}
+        sites = {str(site): torch.from_numpy(points[..., names == site]).squeeze(-1) for site in dict.fromkeys(names)}
         statistics = {
             key: torch.tensor(np.stack([chain.statistics[key] for chain in chains])) for key in chains[0].statistics
         }

@@ -57,7 +57,7 @@ def cross_validate(posterior: Posterior, folds: int | None = None, seed: int = 0
     """
     if not isinstance(posterior, Posterior):
         raise InputError(f"cross_validate takes a fitted Gaussian process, not a {type(posterior).__name__}")
-    parts = posterior._offering(ExactBelief, "closed-form cross-validation; that needs GaussianProcess and Exact")
+    parts = posterior._beliefs(ExactBelief, "closed-form cross-validation; that needs GaussianProcess and Exact")
     rows = len(parts[0][0].y)
     if any(not torch.equal(belief.x, parts[0][0].x) for belief, _ in parts):
         raise InputError("these targets were fitted to different rows; fit and validate them one by one")

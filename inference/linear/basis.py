@@ -82,7 +82,7 @@ def expanded(model: LinearModel, data: Data) -> tuple[Basis | None, Data]:
 
 def standardised(model: LinearModel, data: Data) -> tuple[Scaling, Data]:
     """A flat prior's data come in exact units. This is the further change to standard ones, and its result."""
-    if model.prior_variance != math.inf or model._classifies:
+    if model.prior_variance != math.inf or model.classifies:
         return Scaling.identity(data.x.shape[1]), data
     change = Scaling(model._input_units(data.x), Units.of(data.y, centre=model.intercept))
     scaling = Scaling(data.scaling.x.then(change.x), data.scaling.y.then(change.y))

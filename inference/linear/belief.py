@@ -10,17 +10,12 @@ from torch import Tensor
 
 from dubio.core.distributions.predictive import ClassPredictive, GaussianMixture
 from dubio.core.protocols import Belief, Functions
-from dubio.core.randomness import balanced_choice, normal
+from dubio.core.randomness import balanced_choice, normal, thinned
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
 from dubio.inference.linear.basis import Basis, unscaled
 
-MIXTURE_SIZE = 1000  # predictions mix at most this many draws, evenly thinned
 _QUASI_DRAWS = 2048
-
-
-def thinned(count: int, most: int = MIXTURE_SIZE) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,13 @@ import torch
 from pyro.distributions import InverseGamma
 from torch import Tensor
 
+from dubio.core.dispatch import fits
 from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import InputError, Unavailable, listing
-from dubio.core.protocols import Data
+from dubio.core.protocols import Belief, Data
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling, Units
+from dubio.inference.exact import Exact
 from dubio.inference.lbfgs import minimise
 from dubio.inference.linear.basis import expanded, standardised
 from dubio.inference.linear.belief import RegressionBelief, design
@@ -106,7 +108,8 @@ def prior_variances(model: LinearRegression, data: Data, learned: float) -> Tens
     return torch.cat([variances.new_tensor(intercept), variances])
 
 
-def fit_linear(model: LinearRegression, data: Data) -> ConjugateBelief:
+@fits(Exact, LinearRegression)
+def fit_linear(method: Exact, model: LinearRegression, data: Data, seed: int, start: Belief | None) -> ConjugateBelief:
     basis, data = expanded(model, data)
     summary, variance, noise = summarise(model, data), 1.0, data.scaling.target_variance(model.noise_variance)
     if model.prior_variance == math.inf:

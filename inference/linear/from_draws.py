@@ -1,33 +1,30 @@
-"""For each model that generic methods can fit: how to run its program, and how to read a belief from the result."""
+"""Linear and logistic regression by any method for programs: their weights are read from its draws."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.dispatch import fits
 from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
 from dubio.inference.linear.basis import expanded, standardised
 from dubio.inference.linear.belief import GaussianWeights, LogisticBelief, RegressionBelief, SampledWeights
-from dubio.inference.programs.belief import read_program
+from dubio.inference.linear.conjugate import linear_conditionals
+from dubio.inference.programs.method import ProgramMethod, Result
 from dubio.inference.programs.program import Program
-from dubio.models import LinearRegression, LogisticRegression, PyroProgram
+from dubio.inference.samplers.gibbs import Gibbs
+from dubio.models import LinearRegression, LogisticRegression
 from dubio.models.linear import LinearModel, contrasts
 
-if TYPE_CHECKING:
-    from dubio.inference.programs.method import Result
 
-Infer = Callable[[Program], "Result"]
-
-
-def _run(model: LinearModel, data: Data, infer: Infer) -> "Result":
-    return infer(Program(partial(model._program, data.scaling), (data.x, data.y), None))
+def _run(method: ProgramMethod, model: LinearModel, data: Data, seed: int) -> Result:
+    return method._infer(Program(partial(model._program, data.scaling), (data.x, data.y), None), seed)[1]
 
 
-def _weights(result: "Result", inputs: int) -> GaussianWeights | SampledWeights:
+def _weights(result: Result, inputs: int) -> GaussianWeights | SampledWeights:
     """Both sites are unconstrained, so a Gaussian approximation carries over as it is, with no sampling error."""
     sites = {name: width for name, width in (("intercept", 1), ("weights", inputs)) if name in result.sites}
     if result.gaussian is None or result.target is None:
@@ -41,10 +38,15 @@ def _weights(result: "Result", inputs: int) -> GaussianWeights | SampledWeights:
     return GaussianWeights(torch.from_numpy(mean[index]), torch.from_numpy(np.ascontiguousarray(root[index])))
 
 
-def _read_linear(model: LinearRegression, data: Data, infer: Infer) -> Belief:
+@fits(ProgramMethod, LinearRegression)
+def fit_regression(
+    method: ProgramMethod, model: LinearRegression, data: Data, seed: int, start: Belief | None
+) -> Belief:
+    if isinstance(method, Gibbs) and not method.conditionals:
+        method = replace(method, conditionals=linear_conditionals(model, data))
     basis, data = expanded(model, data)
     change, data = standardised(model, data)
-    result = _run(model, data, infer)
+    result = _run(method, model, data, seed)
     law = _weights(result, data.x.shape[1])
     given = data.scaling.target_variance(model.noise_variance)
     noise: Tensor = result.sites["noise_variance"].flatten() if given is None else data.x.new_tensor([given])
@@ -54,16 +56,12 @@ def _read_linear(model: LinearRegression, data: Data, infer: Infer) -> Belief:
     )
 
 
-def _read_logistic(model: LogisticRegression, data: Data, infer: Infer) -> Belief:
+@fits(ProgramMethod, LogisticRegression)
+def fit_logistic(
+    method: ProgramMethod, model: LogisticRegression, data: Data, seed: int, start: Belief | None
+) -> Belief:
     if model.classes not in (None, found := int(data.y.max()) + 1):
         raise InputError(f"the model has classes={model.classes}, but y has {found} distinct labels")
     basis, data = expanded(model, data)
-    law = _weights(_run(model, data, infer), data.x.shape[1])
+    law = _weights(_run(method, model, data, seed), data.x.shape[1])
     return LogisticBelief(law.combined(contrasts(found)) if found > 2 else law, model.intercept, basis=basis)
-
-
-READERS: dict[type, Callable[[Any, Data, Infer], Belief]] = {
-    LinearRegression: _read_linear,
-    LogisticRegression: _read_logistic,
-    PyroProgram: read_program,
-}

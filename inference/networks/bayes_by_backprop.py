@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from dubio.core.dispatch import fits
 from dubio.core.errors import InputError, warn
 from dubio.core.progress import progress
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import derive
 from dubio.inference.approximations.svi import SVI
-from dubio.inference.dispatch import fits
 from dubio.inference.networks.early_stopping import default_steps, may_overfit
 from dubio.inference.networks.trainer import Trainer, adam_step, cosine_rates
 from dubio.inference.networks.validation import Rehearsal, most_doubtful, shocks

@@ -47,7 +47,7 @@ class NetworkBelief(Belief, kind="network_belief"):
 
     def predict(self, x: Tensor) -> Predictive:
         values, noise = self.each(x)
-        return ClassPredictive._mixing(values) if self.model._classifies else GaussianMixture(values, 0.0, noise)
+        return ClassPredictive._mixing(values) if self.model.classifies else GaussianMixture(values, 0.0, noise)
 
     def each(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Every member's values `[K, N, L]` at `x` `[N, D]`, and its noise variance, which broadcasts to them."""
@@ -71,7 +71,7 @@ class NetworkBelief(Belief, kind="network_belief"):
         return forward(self.model._architecture(self.widths), weights, self.centre)
 
     def _observed(self, outputs: Tensor, constant: Tensor) -> tuple[Tensor, Tensor]:
-        if self.model._classifies:
+        if self.model.classifies:
             probs = outputs.softmax(-1)
             return probs, probs * (1 - probs)
         if self.model.heteroscedastic:

@@ -1,4 +1,4 @@
-"""NUTS and MALA on a small network's own program."""
+"""Gradient-based chains, such as NUTS and MALA, on a small network's own program."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,18 +7,17 @@ import numpy as np
 import torch
 
 from dubio.core.devices import CPU
+from dubio.core.dispatch import fits
 from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
+from dubio.core.randomness import thinned
 from dubio.inference.diagnostics.convergence import diagnose
-from dubio.inference.dispatch import fits
-from dubio.inference.linear.belief import thinned
 from dubio.inference.networks.belief import NetworkBelief, network_belief
 from dubio.inference.networks.trainer import on_grid
 from dubio.inference.networks.validation import draw_count
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.trace import Trace
-from dubio.inference.samplers.metropolis import MALA
-from dubio.inference.samplers.nuts import NUTS
+from dubio.inference.samplers.chains import FullBatchSampler
 from dubio.models.neural_network import SAMPLING_PRIOR_SCALE, NeuralNetwork
 
 _MOST_WEIGHTS = 2000
@@ -26,9 +25,8 @@ _WATCHED_ROWS = 16
 _R_HAT, _DIVERGENT_SHARE = 1.1, 0.1
 
 
-@fits(NUTS, NeuralNetwork)
-@fits(MALA, NeuralNetwork)
-def fit_program(method: NUTS | MALA, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
+@fits(FullBatchSampler, NeuralNetwork, when=lambda method, _: method._needs_gradients)
+def fit_program(method: FullBatchSampler, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
     name, widths = type(method).__name__, model._widths(data.x, data.y)
     if (size := model._architecture(widths).size) > _MOST_WEIGHTS:
         raise InputError(

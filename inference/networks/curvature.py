@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dubio.inference.linear.belief import thinned
+from dubio.core.randomness import thinned
 from dubio.inference.networks.early_stopping import Noise
 from dubio.inference.networks.trainer import Trainer, repeatable
 from dubio.models.neural_network import NeuralNetwork, mean_and_noise
@@ -40,7 +40,7 @@ def _roots(trainer: Trainer, member: int, weights: Tensor, noise: Noise) -> Iter
 
 def _whitened(model: NeuralNetwork, outputs: Tensor, noise: Noise) -> Tensor:
     """Functions of the outputs in which each row's Fisher information is the identity."""
-    if model._classifies:
+    if model.classifies:
         return 2 * (0.5 * outputs.log_softmax(-1)).exp()
     if not model.heteroscedastic:
         return outputs / noise.constant.sqrt()

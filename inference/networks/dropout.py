@@ -6,7 +6,8 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor
 
-from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.core.dispatch import fits
+from dubio.core.protocols import Belief, Data, Method
 from dubio.core.settings import Count, NonNegative
 from dubio.inference.networks.early_stopping import BATCH_SIZE
 from dubio.inference.networks.validation import Rehearsal, Verdict, most_doubtful
@@ -26,16 +27,15 @@ class Dropout(Method, kind="dropout"):
     steps: Count | None = None
     batch_size: Count = BATCH_SIZE
 
-    def _supports(self, model: Model) -> bool:
-        return isinstance(model, NeuralNetwork)
 
-    def _fit(self, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
-        def at(rate: float) -> Verdict:
-            run = Rehearsal(model, data, seed, "Dropout", steps=self.steps, batch_size=self.batch_size, dropout=rate)
+@fits(Dropout, NeuralNetwork)
+def fit_dropout(method: Dropout, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
+    def at(rate: float) -> Verdict:
+        run = Rehearsal(model, data, seed, "Dropout", steps=method.steps, batch_size=method.batch_size, dropout=rate)
 
-            def masked(member: int, count: int) -> tuple[Tensor, None]:
-                return run.network.dropped(run.weights[member].expand(count, -1), rate, run.generator), None
+        def masked(member: int, count: int) -> tuple[Tensor, None]:
+            return run.network.dropped(run.weights[member].expand(count, -1), rate, run.generator), None
 
-            return run.judged(masked)
+        return run.judged(masked)
 
-        return most_doubtful(map(at, _RATES if self.rate is None else [self.rate]))
+    return most_doubtful(map(at, _RATES if method.rate is None else [method.rate]))

@@ -63,7 +63,7 @@ class HeldOut:
         plain = Noise(y.new_ones(y.shape[1]) if given is None else given, y.new_zeros(y.shape[1]))
         if len(y) == 0:
             return 0.0, plain
-        if model._classifies or given is not None:
+        if model.classifies or given is not None:
             return float(row_losses(model, outputs, y, plain.constant).mean()), plain
         mean, shape = mean_and_noise(outputs) if model.heteroscedastic else (outputs, torch.ones_like(y))
         # The added term keeps the noise positive, and matters only where there are very few rows.

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.core.dispatch import fits
+from dubio.core.protocols import Belief, Data, Method
 from dubio.core.randomness import torch_stream
 from dubio.core.settings import Count, Positive
 from dubio.inference.networks.belief import NetworkBelief, network_belief
@@ -32,26 +33,25 @@ class Ensemble(Method, kind="ensemble"):
     learning_rate: Positive = LEARNING_RATE
     bootstrap: bool = False
 
-    def _supports(self, model: Model) -> bool:
-        return isinstance(model, NeuralNetwork)
-
-    def _fit(self, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
-        widths, steps = model._widths(data.x, data.y), self.steps or default_steps(len(data.x))
-        weights = model._architecture(widths).initial(self.members, seed)
-        if isinstance(start, NetworkBelief) and start.members.shape == weights.shape:
-            weights, steps = start.members, max(1, steps // _WARM_SHARE)
-        counts = self._row_counts(len(data.x), seed)
-        trainer = Trainer(model, data, counts, weights, self.batch_size, seed)
-        best = train(trainer, steps, self.learning_rate, "Ensemble")
-        belief = network_belief(model, widths, best.parameters[:, : weights.shape[1]], *best.noise)
-        return belief if model._classifies or model.noise_variance else _less_disagreement(belief, data.x, counts)
-
     def _row_counts(self, rows: int, seed: int) -> Tensor:
         """How often each member trains on each row, `[K, N]`."""
         if not self.bootstrap:
             return fold_counts(self.members, rows, seed, max(self.members, 5))
         picks = torch.randint(rows, (self.members, rows), generator=torch_stream(seed, "rows"))
         return torch.zeros(picks.shape, dtype=torch.float64).scatter_add(1, picks, torch.ones(picks.shape).double())
+
+
+@fits(Ensemble, NeuralNetwork)
+def fit_ensemble(method: Ensemble, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
+    widths, steps = model._widths(data.x, data.y), method.steps or default_steps(len(data.x))
+    weights = model._architecture(widths).initial(method.members, seed)
+    if isinstance(start, NetworkBelief) and start.members.shape == weights.shape:
+        weights, steps = start.members, max(1, steps // _WARM_SHARE)
+    counts = method._row_counts(len(data.x), seed)
+    trainer = Trainer(model, data, counts, weights, method.batch_size, seed)
+    best = train(trainer, steps, method.learning_rate, "Ensemble")
+    belief = network_belief(model, widths, best.parameters[:, : weights.shape[1]], *best.noise)
+    return belief if model.classifies or model.noise_variance else _less_disagreement(belief, data.x, counts)
 
 
 def _less_disagreement(belief: NetworkBelief, x: Tensor, counts: Tensor) -> NetworkBelief:

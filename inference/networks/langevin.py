@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.dispatch import fits
 from dubio.core.errors import warn
 from dubio.core.progress import progress
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import derive
-from dubio.inference.dispatch import fits
 from dubio.inference.networks.curvature import diagonal_curvature
 from dubio.inference.networks.early_stopping import Noise, default_steps
 from dubio.inference.networks.trainer import Trainer

@@ -5,10 +5,10 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from dubio.core.dispatch import fits
 from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
 from dubio.inference.approximations.point import MAP, Laplace
-from dubio.inference.dispatch import fits
 from dubio.inference.networks.belief import network_belief
 from dubio.inference.networks.curvature import diagonal_curvature, last_layer_curvature
 from dubio.inference.networks.validation import Rehearsal, most_doubtful, shocks

@@ -10,8 +10,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from dubio.core.dispatch import fits
 from dubio.core.progress import progress
-from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.core.protocols import Belief, Data, Method
 from dubio.core.settings import Count, Positive
 from dubio.inference.networks.validation import Rehearsal, Verdict, most_doubtful, shocks
 from dubio.models.neural_network import NeuralNetwork
@@ -55,23 +56,22 @@ class SWAG(Method, kind="swag"):
     steps: Count | None = None
     batch_size: Count = 32
 
-    def _supports(self, model: Model) -> bool:
-        return isinstance(model, NeuralNetwork)
 
-    def _fit(self, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
-        run = Rehearsal(model, data, seed, "SWAG", steps=self.steps, batch_size=self.batch_size)
-        # Going on for much longer than it took to reach the early stop would overfit.
-        snapshots = self.rank + self.rank // 2
-        spacing = max(1, run.stop.step // (2 * snapshots))
+@fits(SWAG, NeuralNetwork)
+def fit_swag(method: SWAG, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
+    run = Rehearsal(model, data, seed, "SWAG", steps=method.steps, batch_size=method.batch_size)
+    # Going on for much longer than it took to reach the early stop would overfit.
+    snapshots = method.rank + method.rank // 2
+    spacing = max(1, run.stop.step // (2 * snapshots))
 
-        def at(rate: float) -> Verdict:
-            run.trainer.parameters.copy_(run.stop.parameters)
-            summary = Summary(run.weights, self.rank)
-            with progress("collecting for SWAG", snapshots, "snapshot") as bar:
-                for _ in range(snapshots):
-                    run.trainer.advance(np.full(spacing, rate))
-                    summary.add(run.trainer.parameters[:, : run.network.size])
-                    bar.update()
-            return run.judged(lambda member, count: (summary.draw(member, count, run.generator), None))
+    def at(rate: float) -> Verdict:
+        run.trainer.parameters.copy_(run.stop.parameters)
+        summary = Summary(run.weights, method.rank)
+        with progress("collecting for SWAG", snapshots, "snapshot") as bar:
+            for _ in range(snapshots):
+                run.trainer.advance(np.full(spacing, rate))
+                summary.add(run.trainer.parameters[:, : run.network.size])
+                bar.update()
+        return run.judged(lambda member, count: (summary.draw(member, count, run.generator), None))
 
-        return most_doubtful(map(at, [self.learning_rate] if self.learning_rate else _RATES))
+    return most_doubtful(map(at, [method.learning_rate] if method.learning_rate else _RATES))

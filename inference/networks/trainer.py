@@ -29,7 +29,7 @@ def on_grid(values: Tensor) -> Tensor:
 
 def row_losses(model: NeuralNetwork, outputs: Tensor, y: Tensor, noise: Tensor) -> Tensor:
     """Minus the log likelihood of each row under each member, `[K, N]`, without its constant."""
-    if model._classifies:
+    if model.classifies:
         # A mask rather than a gather, whose derivative on a GPU adds in a random order.
         is_label = y == torch.arange(outputs.shape[-1], device=y.device)
         return -outputs.log_softmax(-1).where(is_label, 0.0).sum(-1)
@@ -131,7 +131,7 @@ class Trainer:
             y=self.y.numpy(),
             widths=np.array(self.widths),
             scales=np.array(self.network.scales, np.float32),
-            likelihood=backprop.CLASSES if self.model._classifies else kind,
+            likelihood=backprop.CLASSES if self.model.classifies else kind,
             least_noise=LEAST_NOISE,
             centre=self.centre.numpy(),
             precision=self.precision.numpy(),

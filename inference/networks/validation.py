@@ -108,7 +108,7 @@ class Rehearsal:
 
     def _score(self, outputs: Tensor, y: Tensor) -> tuple[float, Noise]:
         constant, factor = self.stop.noise
-        if self.model._classifies:
+        if self.model.classifies:
             return -float(outputs.softmax(-1).mean(0).gather(1, y.long()).log().mean()), self.stop.noise
         means, shapes = mean_and_noise(outputs) if self.model.heteroscedastic else (outputs, 0 * outputs)
         errors, noise = (y - means.mean(0)).square() + len(self.trainer.x) ** -3.0, constant + factor * shapes.mean(0)

@@ -8,28 +8,30 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Normal
 
+from dubio.core.dispatch import fits
 from dubio.core.distributions.predictive import ClassPredictive, GaussianMixture, Predictive
 from dubio.core.errors import InputError, listing, warn
 from dubio.core.isolation import isolated
-from dubio.core.protocols import Belief, Data, Fingerprinted, Functions
-from dubio.core.randomness import balanced_choice
-from dubio.inference.linear.belief import thinned
+from dubio.core.protocols import Belief, Data, Fingerprinted, Functions, Model
+from dubio.core.randomness import balanced_choice, thinned
+from dubio.core.scaling import Scaling
 from dubio.inference.programs.likelihoods import BinaryPredictive, SitePredictive, elementwise, moments
+from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import Values, for_each_draw, replay
 from dubio.inference.programs.sites import Sites, survey
-from dubio.models import PyroProgram
 
 _FAMILIES = {"normal": Normal, "bernoulli": Bernoulli, "categorical": Categorical}
 
 
 @dataclass(frozen=True, eq=False)
 class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
-    model: PyroProgram
+    model: Model
     draws: Values  # each [K, ...]
     flat_x: bool
-    family: str  # "normal", "bernoulli", "categorical" or "other"
+    family: str  # "normal", "bernoulli", "two classes", "categorical" or "other"
     example: Tensor  # a few rows of x
+    scaling: Scaling | None = None  # None where the program works in the user's units
 
     def _each(self, draws: Values, x: Tensor, read: Callable[[Any], Values]) -> Values:
         """`read` of the distribution of "y" under each draw, at `x` `[S or 1, N, D]`, as `[S, N, L]`."""
@@ -39,7 +41,7 @@ class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
 
         def once(arguments: dict[str, Any]) -> Values:
             rows = arguments.get("x", x[0])
-            program = Program(self.model.program, (), None)
+            program = Program(_function(self.model, self.scaling), (), None)
             program.arguments = (rows[:, 0] if self.flat_x else rows,), {}
             fn = elementwise(replay(program, arguments["sites"], stop_at=("y",))["y"]["fn"], len(rows))
             return {name: value.reshape(len(rows), -1) for name, value in read(fn).items()}
@@ -47,9 +49,14 @@ class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
         with isolated():
             return for_each_draw(once, {"sites": draws} | ({"x": x} if len(x) > 1 else {}), count, "predicting")
 
+    def _moments(self, draws: Values, x: Tensor) -> Values:
+        found = self._each(draws, x, moments)
+        both = self.family == "two classes"
+        return found | {"mean": torch.cat([1 - found["mean"], found["mean"]], -1)} if both else found
+
     def predict(self, x: Tensor) -> Predictive:
-        found = self._each(self.draws, x[None], moments)
-        if self.family == "categorical":
+        found = self._moments(self.draws, x[None])
+        if self.family in ("two classes", "categorical"):
             return ClassPredictive._mixing(found["mean"])
         if self.family == "normal":
             return GaussianMixture(found["mean"], 0.0, found["variance"])
@@ -61,7 +68,7 @@ class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
         draws = {name: values[chosen] for name, values in self.draws.items()}
 
         def evaluate(x: Tensor) -> tuple[Tensor, Tensor]:
-            found = self._each(draws, x, moments)
+            found = self._moments(draws, x)
             return found["mean"], found["variance"]
 
         return evaluate
@@ -71,12 +78,16 @@ class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
         return torch.cat(list(found.values()), -1).detach()
 
 
-def _bind(model: PyroProgram, x: Tensor, y: Tensor) -> tuple[Program, Sites, bool]:
+def _function(model: Any, scaling: Scaling | None) -> Callable[..., Any]:
+    return model.program if scaling is None else lambda x, y=None: model._program(scaling, x, y)
+
+
+def _bind(function: Callable[..., Any], x: Tensor, y: Tensor) -> tuple[Program, Sites, bool]:
     """The program on this data, and whether it wants its one input flat. Single columns go in the form that works."""
     forms = [(False, y.shape[1] == 1), (x.shape[1] == 1, y.shape[1] == 1), (False, False)]
     errors: list[Exception] = []
     for flat_x, flat_y in dict.fromkeys(forms):
-        program = Program(model.program, (x[:, 0] if flat_x else x, y[:, 0] if flat_y else y), None)
+        program = Program(function, (x[:, 0] if flat_x else x, y[:, 0] if flat_y else y), None)
         try:
             with isolated():
                 sites = survey(program)
@@ -89,18 +100,25 @@ def _bind(model: PyroProgram, x: Tensor, y: Tensor) -> tuple[Program, Sites, boo
     raise errors[min(1, len(errors) - 1)] if "observes shape" in str(errors[0]) else errors[0]
 
 
-def predicts_all_targets(model: PyroProgram, x: Tensor, y: Tensor) -> bool:
+def predicts_all_targets(model: Model, x: Tensor, y: Tensor) -> bool:
     """Whether the site "y" takes all of several targets. If it takes one, each gets a fit of its own."""
     try:
-        _bind(model, x, y)
+        _bind(_function(model, None), x, y)
     except (ValueError, RuntimeError):
         return False
     return True
 
 
-def read_program(model: PyroProgram, data: Data, infer: Callable[[Program], Any]) -> ProgramBelief:
-    program, sites, flat_x = _bind(model, data.x, data.y)
-    longer = _bind(model, torch.cat([data.x, data.x[:1]]), torch.cat([data.y, data.y[:1]]))[1].latent
+def _has_program(method: type, model: Model) -> bool:
+    return model._has_own_program or (model._predicts_by_program and hasattr(model, "program"))
+
+
+@fits(ProgramMethod, Model, when=_has_program)
+def fit_program(method: ProgramMethod, model: Model, data: Data, seed: int, start: Belief | None) -> ProgramBelief:
+    """What a model with no algorithm of its own falls back on."""
+    function = _function(model, scaling := None if model._has_own_program else data.scaling)
+    program, sites, flat_x = _bind(function, data.x, data.y)
+    longer = _bind(function, torch.cat([data.x, data.x[:1]]), torch.cat([data.y, data.y[:1]]))[1].latent
     if local := [repr(name) for name in longer if name not in sites.latent or longer[name] != sites.latent[name]]:
         raise InputError(
             f"the site {listing(local)} has a value for each row, so the program cannot predict new rows; "
@@ -114,13 +132,17 @@ def read_program(model: PyroProgram, data: Data, infer: Callable[[Program], Any]
         raise InputError(
             f"give the parameter {listing(sites.parameters)} a prior with pyro.sample, or use dubio.sample"
         )
-    found = {name: values.flatten(0, 1) for name, values in infer(program).sites.items() if name in sites.latent}
+    result = method._infer(program, seed)[1]
+    found = {name: values.flatten(0, 1) for name, values in result.sites.items() if name in sites.latent}
     draws = {name: values[thinned(len(values))] for name, values in found.items()}
     with isolated():
         site = replay(program, {name: values[0] for name, values in draws.items()}, stop_at=("y",))["y"]
         fn = elementwise(site["fn"], len(data.x))
     family = next((name for name, cls in _FAMILIES.items() if isinstance(fn, cls)), "other")
-    belief = ProgramBelief(model, draws, flat_x, family, data.x[:4].clone())
+    if model.classifies and family not in ("bernoulli", "categorical"):
+        raise InputError(f'{type(model).__name__} classifies, so its site "y" must be Bernoulli or Categorical')
+    family = "two classes" if model.classifies and family == "bernoulli" else family
+    belief = ProgramBelief(model, draws, flat_x, family, data.x[:4].clone(), scaling)
     # The first and the last rows alone, without y, must get what they got among all the rows.
     fitted, first = moments(fn)["mean"].reshape(len(data.x), -1), {name: v[:1] for name, v in draws.items()}
     for rows in (slice(2), slice(-2, None)):

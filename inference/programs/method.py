@@ -1,4 +1,4 @@
-"""The base of every method that works on any Pyro program, and so on every model that it can read draws from."""
+"""The base of every method that works on any Pyro program."""
 
 import time
 from abc import abstractmethod
@@ -13,10 +13,8 @@ from torch import Tensor
 from dubio.core.errors import listing
 from dubio.core.isolation import isolated
 from dubio.core.progress import note
-from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.core.protocols import Method
 from dubio.inference.diagnostics.trust import chain_problems, warn_of
-from dubio.inference.dispatch import fitter_for
-from dubio.inference.linear.from_draws import READERS
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites, survey
@@ -79,14 +77,6 @@ class ProgramMethod(Method):
         seconds = {"compile": compiling, "run": time.perf_counter() - began - compiling}
         compiled = target is not None and target.compiled
         return replace(trace, compiled=compiled, problems=tuple(problems), seconds=seconds, _program=program), result
-
-    def _supports(self, model: Model) -> bool:
-        return type(model) in READERS or fitter_for(self, model) is not None
-
-    def _fit(self, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
-        if fitter := fitter_for(self, model):
-            return fitter(self, model, data, seed, start)
-        return READERS[type(model)](model, data, lambda program: self._infer(program, seed)[1])
 
     def _state(self) -> dict[str, Any]:
         """A fitted posterior no longer needs the user's guide, proposal or conditionals, and no file can hold them."""

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dubio.inference.approximations.mode import Mode, find_mode
 from dubio.inference.programs.density import Batching, Density
+from dubio.inference.programs.mode import Mode, find_mode
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target

@@ -126,6 +126,10 @@ class Target(CalledBack):
         if self.compiled and not _agree(self(inputs), expected):
             raise Miscompiled
 
+    def is_faithful(self, inputs: np.ndarray) -> bool:
+        """Whether the compiled code agrees with the program here."""
+        return _agree(self(inputs), self._eager(inputs))
+
     def _compile(self) -> None:
         density = self.density
         if density.summed_out:
@@ -146,7 +150,7 @@ class Target(CalledBack):
             # If the fault is the program's own, the eager path raises it again.
             raise Unsupported(f"tracing it failed ({type(error).__name__}: {error})".splitlines()[0]) from error
         recorded = self._native_values(probes[1][None])[0] if self._native_values else None
-        if not _agree(self(probes[1]), self._eager(probes[1])) or (
+        if not self.is_faithful(probes[1]) or (
             recorded is not None and density.sites.deterministic and not _close(recorded, self._eager_values(probes[1]))
         ):
             raise Unsupported("its compiled form disagrees with it, so it must read parameters outside torch")

@@ -30,7 +30,7 @@ class ChainMethod(ProgramMethod):
     draws: Count = 1000
 
 
-class Sampler(ChainMethod):
+class FullBatchSampler(ChainMethod):
     """A method whose chains start at random and see all the data."""
 
     _needs_gradients: ClassVar[bool] = True

@@ -1,7 +1,7 @@
 """Gibbs sampling: each site in turn, from its distribution given all the others."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -9,20 +9,17 @@ import torch
 from torch import Tensor
 
 from dubio.core.errors import InputError, nearest
-from dubio.core.protocols import Belief, Data
-from dubio.inference.linear.conjugate import linear_conditionals
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import check_running
-from dubio.inference.samplers.chains import Chain, Sampler
+from dubio.inference.samplers.chains import Chain, FullBatchSampler
 from dubio.inference.samplers.coordinates import Moves, sweep
-from dubio.models import LinearRegression
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gibbs(Sampler, kind="gibbs"):
+class Gibbs(FullBatchSampler, kind="gibbs"):
     """One draw is one sweep: over the sites in the program's order, or with `scan="random"` over as many random picks.
 
     `conditionals[site](state)` takes a dictionary of every site's value, and returns that site's full conditional as a
@@ -35,11 +32,6 @@ class Gibbs(Sampler, kind="gibbs"):
     scan: Literal["systematic", "random"] = "systematic"
 
     _needs_gradients = False
-
-    def _fit(self, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
-        conjugate = isinstance(model, LinearRegression) and not self.conditionals
-        method = replace(self, conditionals=linear_conditionals(model, data)) if conjugate else self
-        return Sampler._fit(method, model, data, seed, start)
 
     def _user_code(self) -> object:
         return self.conditionals

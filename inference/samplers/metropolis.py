@@ -17,7 +17,7 @@ from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import check_running
 from dubio.inference.samplers import step_size
-from dubio.inference.samplers.chains import Chain, Sampler, windows
+from dubio.inference.samplers.chains import Chain, FullBatchSampler, windows
 from dubio.inference.samplers.coordinates import Moves, sweep
 from dubio.inference.samplers.metric import Metric, estimate
 from dubio.inference.samplers.metropolis_loop import advance
@@ -51,7 +51,7 @@ class _Walk:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MetropolisHastings(Sampler, kind="metropolis_hastings"):
+class MetropolisHastings(FullBatchSampler, kind="metropolis_hastings"):
     """A Gaussian random walk that learns its covariance in the warm-up. It needs no gradients.
 
     `step` fixes its sd on the unconstrained coordinates instead. Or `proposal(state)` maps a dictionary of every latent
@@ -147,7 +147,7 @@ class MetropolisHastings(Sampler, kind="metropolis_hastings"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MALA(Sampler, kind="mala"):
+class MALA(FullBatchSampler, kind="mala"):
     """Metropolis-adjusted Langevin: proposes `N(x + step * gradient, 2 step)`, in coordinates learned in the warm-up.
 
     Giving `step` fixes it, on the plain unconstrained coordinates. `thin` is as in `MetropolisHastings`.

@@ -13,7 +13,7 @@ from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import check_running
 from dubio.inference.samplers import step_size
-from dubio.inference.samplers.chains import Chain, Sampler, windows
+from dubio.inference.samplers.chains import Chain, FullBatchSampler, windows
 from dubio.inference.samplers.metric import Mass, Metric, estimate
 from dubio.inference.samplers.nuts_loop import STATISTICS, advance
 
@@ -21,7 +21,7 @@ _USUAL_TARGET, _CAREFUL_TARGETS = 0.8, (0.9, 0.95)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NUTS(Sampler, kind="nuts"):
+class NUTS(FullBatchSampler, kind="nuts"):
     """Hamiltonian Monte Carlo that chooses its own trajectory lengths. The default for any Pyro program.
 
     `mass` is the form of the mass matrix; "auto" is low-rank wherever estimating that costs less than it saves.

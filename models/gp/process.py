@@ -45,8 +45,9 @@ class Process(BuiltInModel):
     relative_priors: bool = False
     restarts: Count | None = None
 
-    _default_method = "exact"
+    default_method = "exact"
     _runs_on_cuda = True
+    _predicts_by_program = False
 
     def __post_init__(self) -> None:
         owner = type(self).__name__

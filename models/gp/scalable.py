@@ -49,16 +49,16 @@ class SparseGP(Process, kind="sparse_gp"):
             object.__setattr__(self, "inducing", checked(given, Count, "SparseGP: inducing"))
         _require_small(self._count(), "SparseGP: inducing")
         noisy = self.noise_variance is not None or self.noise_prior
-        if self._classifies and (noisy or self.approximation != "variational"):
+        if self.classifies and (noisy or self.approximation != "variational"):
             raise InputError("SparseGP: a classifier has no noise variance, and its approximation is variational")
 
     @property
-    def _classifies(self) -> bool:  # type: ignore[override]
+    def classifies(self) -> bool:  # type: ignore[override]
         return self.task == "classification"
 
     @property
-    def _default_method(self) -> str:  # type: ignore[override]
-        return "svi" if self._classifies else "exact"
+    def default_method(self) -> str:  # type: ignore[override]
+        return "svi" if self.classifies else "exact"
 
     def _count(self) -> int:
         return len(self.inducing) if isinstance(self.inducing, tuple) else self.inducing
@@ -73,17 +73,17 @@ class SparseGP(Process, kind="sparse_gp"):
         return scaling.x.to_model(torch.tensor(self.inducing, dtype=torch.float64))
 
     def _given_noise(self, scaling: Scaling) -> float | None:
-        return 1.0 if self._classifies else super()._given_noise(scaling)
+        return 1.0 if self.classifies else super()._given_noise(scaling)
 
     def _laid_out(self, scaling: Scaling, x: Tensor, y: Tensor) -> Any:
-        if not self._classifies:
+        if not self.classifies:
             return super()._laid_out(scaling, x, y)
         builder, noise, mean = super()._laid_out(scaling, x, x.new_tensor([-2.0, 2.0]))  # the usual spread of logits
         return builder, noise._replace(sd=0.0), mean
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
         scaling = super()._scaling(x, y)
-        return Scaling(scaling.x, Units.identity(1)) if self._classifies else scaling
+        return Scaling(scaling.x, Units.identity(1)) if self.classifies else scaling
 
     def _public_module(self, x: Tensor, y: Tensor) -> Any:
         from dubio.models.gp.module import sparse_module
@@ -92,10 +92,10 @@ class SparseGP(Process, kind="sparse_gp"):
         if points is None:
             distinct = x.unique(dim=0)
             points = distinct[torch.linspace(0, len(distinct) - 1, min(self._count(), len(distinct))).long()]
-        return sparse_module(super()._public_module(x, y), points, int(y.max()) + 1 if self._classifies else 0)
+        return sparse_module(super()._public_module(x, y), points, int(y.max()) + 1 if self.classifies else 0)
 
     def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Tensor:
-        if not self._classifies:
+        if not self.classifies:
             return super()._program(scaling, x, y)
         mean, covariance, _ = self._prior_sites(scaling, x.double())
         root = torch.linalg.cholesky(covariance + 1e-6 * covariance.diagonal().diag())

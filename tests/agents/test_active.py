@@ -72,7 +72,7 @@ def test_lazy_updates_pick_what_the_full_covariance_picks(model):
 
 def test_a_hundred_of_a_hundred_thousand_never_needs_more_than_a_thin_block():
     candidates = torch.from_numpy(np.random.default_rng(1).uniform(-3, 3, (100_000, 2)))
-    (output,), blocks = outputs_of(fitted(models.GaussianProcess())._parts[0], candidates, 0), []
+    (output,), blocks = outputs_of(*fitted(models.GaussianProcess())._beliefs()[0], candidates, 0), []
     covariance = output._covariance
     output._covariance = lambda a, b: blocks.append((len(a), len(b))) or covariance(a, b)
     assert len(greedy([output], 100_000, 100)[0].unique()) == 100

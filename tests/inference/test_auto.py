@@ -79,7 +79,7 @@ def test_the_blend_of_two_independent_errors_weighs_them_by_precision():
 def test_the_held_out_predictions_of_the_linear_model_are_those_of_refits():
     plan, z = Plan(double(X[:12]), 1, 0), double(X[:12, :1] + RNG.normal(size=(12, 1)))
     member, held_out, _ = plan._linear(z)
-    belief, scaling = member.posterior._parts[0].belief, member.posterior._parts[0].scaling
+    belief, scaling = member.posterior._beliefs()[0]
     design, y = np.c_[np.ones(12), scaling.x.to_model(plan.x)], scaling.y.to_model(z)[:, 0].numpy()
     covariance = design * belief.prior_variances.numpy() @ design.T + float(belief.noise) * np.eye(12)
     expected = covariance[0, 1:] @ np.linalg.solve(covariance[1:, 1:], y[1:])

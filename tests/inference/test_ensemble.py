@@ -22,7 +22,7 @@ each_likelihood = pytest.mark.parametrize(
 def trainer_for(settings, hidden, rows=37, counts=None, batch_size=128):
     model, generator = NeuralNetwork(hidden=hidden, prior_scale=2.0, **settings), torch_stream(0)
     x, y = normal(generator, rows, 5), normal(generator, rows, 2)
-    y = (torch.arange(rows) % 3).double()[:, None] if model._classifies else y
+    y = (torch.arange(rows) % 3).double()[:, None] if model.classifies else y
     weights = model._architecture(model._widths(x, y)).initial(3, 0)
     counts = torch.ones(3, rows) if counts is None else counts
     return Trainer(model, Data(x, y, Scaling.identity(5)), counts, weights, batch_size, 0)

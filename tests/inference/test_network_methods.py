@@ -96,7 +96,7 @@ def test_the_curvature_is_the_mean_square_of_the_score(settings):
     noise = Noise(*double([[0], [1]] if model.heteroscedastic else [[0.3], [0]]))
     copies = point.expand(count, -1).requires_grad_()
     outputs = network.bound(copies)(x[None])
-    if model._classifies:
+    if model.classifies:
         y = torch.multinomial(outputs[0].softmax(-1), count, True, generator=generator).T[..., None]
     else:
         sd = torch.nn.functional.softplus(outputs[0, :, 1:]) if model.heteroscedastic else 0.3**0.5

@@ -15,7 +15,7 @@ FOLDER = Path(__file__).parent / "format-1"
 def results(saved):
     if isinstance(saved, dubio.Posterior):
         p = saved.predict(QUERY)
-        return (p.probs if saved.model._classifies else p.mean + p.variance).flatten().tolist()
+        return (p.probs if saved.model.classifies else p.mean + p.variance).flatten().tolist()
     if isinstance(saved, dubio.Trace):
         return saved.summary()["mean"].tolist()
     if isinstance(saved, dubio.agents.Optimizer):

@@ -25,7 +25,7 @@ def own_network():
 
 def summary(posterior):
     p = posterior.predict([[1.0, -0.5]])
-    numbers = (p.probs[0, 0], p.mutual_information) if posterior.model._classifies else (p.mean, p.quantile(0.9))
+    numbers = (p.probs[0, 0], p.mutual_information) if posterior.model.classifies else (p.mean, p.quantile(0.9))
     return [float(number) for number in numbers]
 
 

@@ -15,7 +15,7 @@ QUERY = pd.DataFrame({"temp": [30, 900], "lot": ["u", "v"], "dry": [True, False]
 
 def results(posterior):
     p = posterior.predict(QUERY)
-    found = [p.probs] if posterior.model._classifies else [p.mean, p.variance, *p.interval(0.9)]
+    found = [p.probs] if posterior.model.classifies else [p.mean, p.variance, *p.interval(0.9)]
     return [float(value) for values in [*found, posterior.outside(QUERY)] for value in values.flatten()]
 
 

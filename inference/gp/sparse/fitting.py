@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from dubio.core.devices import CPU
+from dubio.core.dispatch import fits
 from dubio.core.protocols import Belief, Data
 from dubio.core.scaling import Units
 from dubio.inference.approximations.svi import SVI
-from dubio.inference.dispatch import fits
+from dubio.inference.exact import Exact
 from dubio.inference.gp.fitting import coarse_or_fine, finished
 from dubio.inference.gp.hyperparameters.evidence import Rows
 from dubio.inference.gp.hyperparameters.optimise import rows_of, sample_of, searching, tuned
@@ -54,7 +55,10 @@ def unseen(model: SparseGP, search: Search, point: np.ndarray, points: Tensor) -
     return SparseBelief(*search.frozen(point), sums, points, model.approximation, device=search.device)
 
 
-def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, method: SVI | None = None) -> Belief:
+@fits(Exact, SparseGP, when=lambda _, model: not model.classifies)
+@fits(SVI, SparseGP)
+def fit_sparse(requested: Exact | SVI, model: SparseGP, data: Data, seed: int, start: Belief | None) -> Belief:
+    method = requested if isinstance(requested, SVI) else None
     exact = rows = rows_of(model, data)
     if model.standardize:
         # The search amplifies the smallest difference, so the rounding errors of a change of units must not reach it.
@@ -74,7 +78,7 @@ def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, met
         def at_start(point: np.ndarray) -> SparseBelief:
             return unseen(model, search, point, placed_for(point.tobytes())[0])
 
-        if model._classifies:
+        if model.classifies:
             point = tuned(search, _as_regressions(sample_of(rows, _STARTING_ROWS, seed)), seed)
         else:
             point = coarse_or_fine(search, rows, len(rows.x) if complete else _STARTING_ROWS, seed, start, at_start)
@@ -85,7 +89,7 @@ def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, met
         else:
             point = problem.start if complete or not len(problem.start) else climbed(problem)
         belief = unseen(model, search, point[: problem.split], problem.points_at(point).cpu())
-        if model._classifies:
+        if model.classifies:
             outer, inner = (part.to(CPU) for part in settled(problem, point, natural))
             sums = [Sums(*own, 0.0, 0.0, 0) for own in zip(outer, inner, strict=True)]
             return ClassifierBelief(
@@ -93,8 +97,3 @@ def fit_sparse(model: SparseGP, data: Data, seed: int, start: Belief | None, met
             )
     room = 0 if given is not None else min(2 * model._count(), MAX_BASIS) - len(belief.points)
     return finished(replace(belief, room=room), exact, search)
-
-
-@fits(SVI, SparseGP)
-def _by_minibatches(method: SVI, model: SparseGP, data: Data, seed: int, start: Belief | None) -> Belief:
-    return fit_sparse(model, data, seed, start, method)

@@ -33,7 +33,7 @@ class Problem:
     ) -> None:
         self.search, self.rows, self.split = search, rows, len(start)
         self.likelihood: Likelihood = Regression(model.approximation)
-        if model._classifies:
+        if model.classifies:
             self.likelihood = Classification(int(rows.y.max()) + 1)
         self._origin, self._lengths = points.to(search.device), lengths.to(search.device)
         self._moving = (
