@@ -26,7 +26,7 @@ class Checkpoint(Record, kind="checkpoint"):
     step: int
     _settings: dict[str, Any]
     _history: dict[str, Any]
-    _learner: dict[str, Any]
+    learner: dict[str, Any]
 
     def __repr__(self) -> str:
         return f"Checkpoint(agent={self._settings['agent']['kind']}, step={self.step})"
@@ -85,7 +85,7 @@ class Keeper:
             raise InputError(f"{self.path} is from a run with another {listing(changed)}; choose another path")
         if stored.step > steps:
             raise InputError(f"{self.path} is already at step {stored.step}, which is past steps={steps}")
-        learner.restore(stored._learner)
+        learner.restore(stored.learner)
         self._step = stored.step
         return stored.step, stored._history
 

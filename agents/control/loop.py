@@ -48,12 +48,12 @@ class Episode:
     number: int
     step: int
     total: float
-    _learner: Learner = field(repr=False)
+    learner: Learner = field(repr=False)
 
     @cached_property
     def policy(self) -> Policy:
         """The policy so far. Ask for it during the call, while the agent is still at this step."""
-        return self._learner.policy()
+        return self.learner.policy()
 
 
 def train(
@@ -102,7 +102,7 @@ def train(
         setup = Setup(*agent._spaces(*spaces_of(world)), steps, derive(seed, "agent"), lanes)
         if every and [*map(flatdim, spaces_of(judge))] != [*map(flatdim, spaces_of(world))]:
             raise InputError(f"evaluation_env has other spaces than env: {listing(spaces_of(judge))}")
-        training = _Training(agent._learner(setup), lambda policy: evaluate(policy, judge, episodes, judged_by))
+        training = _Training(agent.learner(setup), lambda policy: evaluate(policy, judge, episodes, judged_by))
         keeper = None
         if checkpoint is not None:
             run = {"seed": seed, "evaluate_every": every, "evaluation_episodes": every and episodes}

@@ -88,7 +88,7 @@ class Agent(Settings, ABC):
         return Observations.of(observations), actions_of(actions)
 
     @abstractmethod
-    def _learner(self, setup: Setup) -> Learner: ...
+    def learner(self, setup: Setup) -> Learner: ...
 
     def _holds_own_code(self) -> bool:
         values = [getattr(self, field.name) for field in fields(self)]

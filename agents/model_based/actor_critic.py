@@ -40,7 +40,7 @@ class ModelBasedActorCritic(ModelBased, DDPG, kind="model_based_actor_critic"):
         if self.horizon and (self.encoder is not None or (self.memory or 1) > 1):
             raise InputError("ModelBasedActorCritic: the model predicts one flat state; leave out encoder and memory")
 
-    def _learner(self, setup: Setup) -> DeterministicLearner:
+    def learner(self, setup: Setup) -> DeterministicLearner:
         return _Learner(self, setup) if self.horizon else DeterministicLearner(self, setup)
 
     def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy:

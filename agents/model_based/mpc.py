@@ -66,7 +66,7 @@ class MPC(ModelBased, kind="mpc"):
             raise InputError("MPC: a given function has no gradient in a discrete action; use CrossEntropy()")
         return found
 
-    def _learner(self, setup: Setup) -> Learner:
+    def learner(self, setup: Setup) -> Learner:
         return _Learner(self, setup)
 
     def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy:

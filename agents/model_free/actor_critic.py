@@ -16,7 +16,7 @@ class ActorCritic(StochasticAgent, kind="actor_critic"):
     learning_rate: Positive = 1e-4
     critic_speed: Positive = 10.0
 
-    def _learner(self, setup: Setup) -> "OnlineLearner":
+    def learner(self, setup: Setup) -> "OnlineLearner":
         return OnlineLearner(self, setup)
 
 

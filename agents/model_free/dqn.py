@@ -28,7 +28,7 @@ class DQN(ReplayAgent, kind="dqn"):
 
     _needs = DiscreteActions
 
-    def _learner(self, setup: Setup) -> "QLearner":
+    def learner(self, setup: Setup) -> "QLearner":
         return QLearner(self, setup)
 
 

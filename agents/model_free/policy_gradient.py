@@ -49,7 +49,7 @@ class REINFORCE(StochasticAgent, kind="reinforce"):
     horizon: Count | None = None
     exact_gradient: bool = False
 
-    def _learner(self, setup: Setup) -> "GradientLearner":
+    def learner(self, setup: Setup) -> "GradientLearner":
         usual = max(math.ceil(_HORIZONS / max(1 - self.discount, _HORIZONS / _LONGEST)), _SHORTEST)
         plan = Plan(self.horizon or usual, self.batch_size, 1.0, self.baseline, self.exact_gradient)
         return GradientLearner(self, setup, plan)
@@ -66,7 +66,7 @@ class A2C(StochasticAgent, kind="a2c"):
     n_step: Count = 32
     trace_decay: Discount = 0.9
 
-    def _learner(self, setup: Setup) -> "GradientLearner":
+    def learner(self, setup: Setup) -> "GradientLearner":
         return GradientLearner(self, setup, Plan(self.n_step, self.n_step * setup.lanes, self.trace_decay))
 
 

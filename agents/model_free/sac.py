@@ -36,7 +36,7 @@ class SAC(ReplayAgent, kind="sac"):
 
     _needs = BoxActions
 
-    def _learner(self, setup: Setup) -> "SoftLearner":
+    def learner(self, setup: Setup) -> "SoftLearner":
         return SoftLearner(self, setup)
 
 

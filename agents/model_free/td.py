@@ -27,7 +27,7 @@ class SemiGradientTD(NetworkAgent, kind="semi_gradient_td"):
         flat, known = super()._spaces(observations, actions)
         return _WithRaw(flat), _AsGiven(known, actions)
 
-    def _learner(self, setup: Setup) -> "ValueLearner":
+    def learner(self, setup: Setup) -> "ValueLearner":
         own = not isinstance(self.policy, Policy)
         if setup.lanes > 1 and (hasattr(self.policy, "reset") if own else getattr(self.policy, "memory", 1) > 1):
             raise InputError("SemiGradientTD: a policy with a memory can follow only one environment at a time")

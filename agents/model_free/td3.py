@@ -33,7 +33,7 @@ class TD3(ReplayAgent, kind="td3"):
 
     _needs = BoxActions
 
-    def _learner(self, setup: Setup) -> "DeterministicLearner":
+    def learner(self, setup: Setup) -> "DeterministicLearner":
         return DeterministicLearner(self, setup)
 
 

@@ -33,7 +33,7 @@ class EpsilonGreedyModel(TabularAgent, kind="epsilon_greedy_model"):
     discount: DiscountBelowOne = 0.99
     epsilon: Probability | Schedule | None = None
 
-    def _learner(self, setup: Setup) -> Learner:
+    def learner(self, setup: Setup) -> Learner:
         return _GreedyLearner(self, setup, 0.0)
 
 
@@ -48,7 +48,7 @@ class RMax(TabularAgent, kind="rmax"):
     reward_max: Finite = 1.0
     visits: Count | None = None
 
-    def _learner(self, setup: Setup) -> Learner:
+    def learner(self, setup: Setup) -> Learner:
         return _RMaxLearner(self, setup)
 
 

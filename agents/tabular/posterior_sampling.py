@@ -29,7 +29,7 @@ class PosteriorSampling(TabularAgent, kind="posterior_sampling"):
     concentration: Positive = 1.0
     period: Count | None = None
 
-    def _learner(self, setup: Setup) -> Learner:
+    def learner(self, setup: Setup) -> Learner:
         return _Sampler(self, setup)
 
 

@@ -54,7 +54,7 @@ class QLearning(TabularAgent, kind="q_learning"):
     epsilon: Probability | Schedule | None = None
     initial_value: Finite = 0.0
 
-    def _learner(self, setup: Setup) -> Learner:
+    def learner(self, setup: Setup) -> Learner:
         return _QLearner(self, setup, self.initial_value)
 
 
@@ -86,7 +86,7 @@ class OptimisticQLearning(TabularAgent, kind="optimistic_q_learning"):
         highest = highest_value(reward_max, self.discount)
         return max(highest, highest / self._kept)
 
-    def _learner(self, setup: Setup) -> Learner:
+    def learner(self, setup: Setup) -> Learner:
         return _OptimisticLearner(self, setup)
 
 
@@ -105,7 +105,7 @@ class TD0(TabularAgent, kind="td0"):
         states, choices = super()._spaces(observations, actions)
         return _WithObservations(states), choices
 
-    def _learner(self, setup: Setup) -> Learner:
+    def learner(self, setup: Setup) -> Learner:
         return _Evaluator(self, setup)
 
 

@@ -76,7 +76,7 @@ class Recording(Learner):
 class Recorder(Agent, kind="recorder"):
     discount: float = 0.9
 
-    def _learner(self, setup):
+    def learner(self, setup):
         return Recording(setup)
 
 

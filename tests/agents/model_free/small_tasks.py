@@ -101,4 +101,4 @@ def one_state(reward):
 
 
 def learner_of(agent, env, steps=10**6):
-    return agent._learner(Setup(*agent._spaces(env.observation_space, env.action_space), steps, 0))
+    return agent.learner(Setup(*agent._spaces(env.observation_space, env.action_space), steps, 0))

@@ -33,7 +33,7 @@ class Guess(gymnasium.Env):
 
 
 def learner_of(agent, states, actions):
-    return agent._learner(Setup(*agent._spaces(spaces.Discrete(states), spaces.Discrete(actions)), 1000, 0))
+    return agent.learner(Setup(*agent._spaces(spaces.Discrete(states), spaces.Discrete(actions)), 1000, 0))
 
 
 def shortfall(policy, env, discount):
