@@ -82,9 +82,9 @@ __all__ = [
     "value_iteration",
 ]
 
-from dubio.agents import _exports_control, _exports_optimization  # noqa: E402
-from dubio.agents._exports_control import *  # noqa: E402, F403
-from dubio.agents._exports_optimization import *  # noqa: E402, F403
+from dubio.agents import _exports_control, _exports_optimization
+from dubio.agents._exports_control import *  # noqa: F403
+from dubio.agents._exports_optimization import *  # noqa: F403
 
 __all__ += _exports_control.__all__
 __all__ += _exports_optimization.__all__
