@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from dubio.compiler.assembly import Value
+from dubio.native.exponential import EXP_SERIES
 
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # the first times any exponent is exact
 _ROUNDER = 1.5 * 2.0**52  # adding it rounds to a whole number, which then sits in the low bits
@@ -41,7 +42,7 @@ def _exp(x: Value) -> Value:
     rounded = x * (1 / math.log(2)) + _ROUNDER
     exponent = rounded - _ROUNDER
     rest = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
-    series = _polynomial(rest, [1 / math.factorial(power) for power in range(13)])
+    series = _polynomial(rest, EXP_SERIES)
     # Scaling in two halves lets the result overflow and underflow by itself.
     both = (rounded.convert("bitcast", "i64") + 2 * 1023).binary("and", 4095)
     half = both.binary("lshr", 1)
@@ -79,12 +80,12 @@ def _softplus(x: Value, decay: Value) -> Value:
     return (x < 0).select(0, x) + (_twice_atanh(ratio) + large.select(math.log(2), 0))
 
 
-def _rising(x: Value) -> tuple[Value, Value]:
+def _rising_factorial(x: Value) -> tuple[Value, Value]:
     """x (x + 1) ... (x + 7), and its derivative."""
-    product, slope = x, x.like(1)
+    product, derivative = x, x.like(1)
     for step in range(1, _SHIFT):
-        product, slope = product * (x + step), slope * (x + step) + product
-    return product, slope
+        product, derivative = product * (x + step), derivative * (x + step) + product
+    return product, derivative
 
 
 def _outside_series(x: Value) -> Value:
@@ -95,7 +96,7 @@ def _lgamma(x: Value) -> Value:
     z = x + _SHIFT
     inverse = x.like(1) / z
     series = _polynomial(inverse * inverse, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)])
-    usual = (z - 0.5) * _log(z) - z + 0.5 * math.log(2 * math.pi) + series * inverse - _log(_rising(x)[0])
+    usual = (z - 0.5) * _log(z) - z + 0.5 * math.log(2 * math.pi) + series * inverse - _log(_rising_factorial(x)[0])
     return x.code.unless_any(usual, _outside_series(x), lambda: _library("lgamma", x))
 
 
@@ -105,8 +106,8 @@ def _digamma(x: Value) -> Value:
         inverse = x.like(1) / z
         square = inverse * inverse
         series = _polynomial(square, [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)])
-        product, slope = _rising((x > 1e30).select(1e30, x))
-        return _log(z) - inverse * 0.5 - series * square - slope / product
+        product, derivative = _rising_factorial((x > 1e30).select(1e30, x))
+        return _log(z) - inverse * 0.5 - series * square - derivative / product
 
     def reflected() -> Value:
         return for_positive(x.like(1) - x) - x.like(math.pi) / _library("tan", x * math.pi)

@@ -8,12 +8,14 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 from dubio.compiler import graph, routines
 from dubio.compiler.graph import Node
 from dubio.compiler.lowering import aligned_zeros, lower
 from dubio.compiler.strides import row_major
 from dubio.native import cache
+from dubio.native.fingerprint import source_hash
 from dubio.native.jit import call_on_rows
 
 Handle = tuple[int, int, int]
@@ -53,10 +55,12 @@ def _load(assembly: str) -> Any:
     with global_compiler_lock:  # LLVM's global context is shared with Numba
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        processor = {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
+        # The host, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES says otherwise.
+        _, cpu, features = cpu_target.target_context.codegen().magic_tuple()
+        processor = {"cpu": cpu, "features": features}
         target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(**processor, opt=1 if len(assembly) > _LONG_ASSEMBLY else 2, jit=True)
-        key = repr((llvm.llvm_version_info, machine.triple, processor, assembly))
+        key = repr((source_hash(__file__), llvm.llvm_version_info, machine.triple, processor, assembly))
         if (code := cache.fetch(key)) is None:
             code = _machine_code(assembly, machine)
             cache.keep(key, code)

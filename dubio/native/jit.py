@@ -1,45 +1,38 @@
 """Hand-written inner loops, compiled by Numba, and their way of calling compiled functions."""
 
-import inspect
-import math
 import pickle
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import binding, ir
-from numba.core import serialize, types
+from numba.core import config, serialize, types
 from numba.core.caching import NullCache
 from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
+from dubio._version import __version__
 from dubio.core.progress import note
 from dubio.native import cache
+from dubio.native.exponential import exp
+from dubio.native.fingerprint import fingerprint, source_hash
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
 
 
 class CheckedCache(NullCache):
-    """Numba's own cache raises on a damaged file, and misses changes to callees in other files."""
+    """Numba's own cache raises on a damaged file, and misses changes to callees and constants in other files."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
     def _key(self, signature: Any, codegen: Any) -> str:
-        files = {__file__}
-        pending: list[Any] = [self._function]
-        while pending:
-            function = pending.pop()
-            if inspect.isfunction(function) and inspect.getfile(function) not in files:
-                files.add(inspect.getfile(function))
-                pending += [getattr(value, "py_func", None) for value in function.__globals__.values()]
-        sources = [Path(file).read_text(encoding="utf-8") for file in sorted(files)]
-        versions = (sys.version, numba.__version__, codegen.magic_tuple())
-        return repr((self._function.__qualname__, str(signature), versions, sources))
+        versions = (__version__, sys.version, numba.__version__, np.__version__, source_hash(__file__))
+        target = (codegen.magic_tuple(), config.OPT, config.BOUNDSCHECK)  # the first names the processor
+        return repr((versions, target, fingerprint(self._function, signature)))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         if (entry := cache.fetch(self._key(signature, context.codegen()))) is None:
@@ -132,25 +125,9 @@ def call_on_rows(handle: Any, inputs: Any, outputs: Any) -> None:
         call(handle, inputs[row], outputs[row])
 
 
-@intrinsic
-def _from_bits(_: Any, bits: Any) -> Any:
-    return types.float64(types.int64), lambda context, builder, signature, args: builder.bitcast(
-        args[0], ir.DoubleType()
-    )
-
-
-_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
-
-
 @numba.njit(inline="always")
 def exp_of_negative(x: float) -> float:
-    """exp(-x) for x >= 0, as a polynomial that vectorises where libm's call does not. It stops falling at 1e-100."""
-    x = min(x, 230.0)  # products of anything smaller would be denormal, which some processors handle slowly
-    halvings = np.int32(x * (1 / math.log(2)) + 0.5)
-    rest, series = halvings * math.log(2) - x, 0.0
-    for coefficient in _EXP_SERIES:
-        series = series * rest + coefficient
-    return series * _from_bits((1023 - np.int64(halvings)) << 52)
+    return exp(-x)
 
 
 @inner

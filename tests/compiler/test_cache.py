@@ -1,6 +1,9 @@
 import os
+import platform
 import subprocess
 import sys
+
+import pytest
 
 from tests.checks import python
 
@@ -48,3 +51,20 @@ print(dubio.fit(dubio.models.NeuralNetwork(hidden=(32, 32)), x, x[:, 0] * x[:, 1
     fresh, cached = (python("-c", code, env=os.environ | {"DUBIO_CACHE": str(tmp_path)}) for _ in range(2))
     assert (fresh.returncode, "compiling" in fresh.stderr, "compiling" in cached.stderr) == (0, True, False)
     assert fresh.stdout == cached.stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+def test_code_is_made_for_the_processor_that_numba_is_told_of_and_cached_apart(tmp_path):
+    code = """
+import numpy as np, torch
+from dubio.compiler import executable, tracing
+build = executable._machine_code
+def show(assembly, machine):
+    print("wide" if "ymm" in machine.emit_assembly(executable.llvm.parse_assembly(assembly)) else "narrow")
+    return build(assembly, machine)
+executable._machine_code = show
+executable.Executable(tracing.trace(lambda x: [x.exp()], [torch.zeros(64, dtype=torch.float64)])[1])
+"""
+    settings = os.environ | {"DUBIO_CACHE": str(tmp_path), "NUMBA_CPU_FEATURES": ""}
+    built = [python("-c", code, env=settings | {"NUMBA_CPU_NAME": name}).stdout for name in ("haswell", "nehalem")]
+    assert built == ["wide\n", "narrow\n"]
