@@ -5,13 +5,25 @@ BENCHMARKS := pyro_nuts nuts cold_start stochastic nist kalman gp_evidence gp_fi
 	suggestion_time suggestion_coverage active_learning regret planning tabular pomdps model_free_speed \
 	model_free_learning model_based sweeps
 
-.PHONY: demo test lint docs benchmarks
+# The oldest vector instructions that torch, MKL, OpenBLAS, NumPy and dubio's own code each run on, on x86-64.
+NARROW := ATEN_CPU_CAPABILITY=default MKL_ENABLE_INSTRUCTIONS=SSE4_2 ONEDNN_MAX_CPU_ISA=SSE41 OPENBLAS_CORETYPE=Nehalem \
+	NPY_DISABLE_CPU_FEATURES="X86_V3 X86_V4 AVX512_ICL AVX512_SPR" NUMBA_CPU_NAME=nehalem NUMBA_CPU_FEATURES=
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
+
+.PHONY: demo test test-shifted test-narrow lint docs benchmarks
 
 demo: .venv/installed
 	$(BIN)/dubio run quickstart --out runs/quickstart --jobs 2 > /dev/null
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
+	$(PYTEST)
+
+# Takes SHIFT=N, which moves every seed. A test that fails so passed by luck.
+test-shifted: .venv/installed
+	SEED_SHIFT=$(or $(SHIFT),1) PYTHONPATH=$(CURDIR)/tests/seed_shift $(PYTEST)
+
+test-narrow: .venv/installed
+	$(NARROW) $(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

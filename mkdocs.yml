@@ -5,6 +5,9 @@ theme:
   name: readthedocs
   highlightjs: false  # which it would fetch from the web
   navigation_depth: 2
+exclude_docs: |
+  *.py
+  __pycache__
 extra_css: [style.css]
 validation:
   omitted_files: warn
@@ -18,6 +21,8 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/inherited_arguments.py]
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             filters: ["!^_"]
             inherited_members: true
             merge_init_into_class: true

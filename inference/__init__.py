@@ -19,6 +19,7 @@ from dubio.inference.calibration import (
     reliability,
     score,
 )
+from dubio.inference.contract import check_method, check_model
 from dubio.inference.exact import Exact
 from dubio.inference.fitting import fit
 from dubio.inference.gp.drawing import ExactDraws, joint, prior
@@ -76,6 +77,8 @@ __all__ = [
     "Trace",
     "VarianceScaling",
     "calibrate",
+    "check_method",
+    "check_model",
     "compare_kernels",
     "cross_validate",
     "fit",

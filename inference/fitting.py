@@ -36,11 +36,17 @@ def fit(
     missing: Literal["error", "drop"] = "error",
     device: str | torch.device = "cpu",
 ) -> Posterior:
-    """The posterior of `model` given inputs `x` `[N]` or `[N, D]` and targets `y` `[N]` or `[N, M]`.
+    """The posterior of a model given data.
 
-    A DataFrame `x` may have text, boolean and date columns; later tables are matched to them by name.
-    `method=None` is the model's default. With `missing="drop"`, each target uses the rows where it is not blank.
-    Gaussian processes and networks can work on `device="cuda"`; results are on the CPU either way.
+    Args:
+        model: One of `dubio.models`, or your own.
+        x: The inputs `[N]` or `[N, D]`. A DataFrame may have text, boolean and date columns; later tables are matched
+            to them by name.
+        y: The targets `[N]` or `[N, M]`, or for a classifier a label for each row.
+        method: One of `dubio.inference`, or your own. None is the model's default.
+        seed: Fixes whatever is random in the fit.
+        missing: With "drop", each target uses the rows where it is not blank.
+        device: Gaussian processes and networks can work on "cuda". Results are on the CPU either way.
     """
     method, where = method_for(model, method), checked_device(device)
     if where != CPU and not model._runs_on_cuda:

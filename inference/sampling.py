@@ -22,9 +22,16 @@ def sample(
     method: ProgramMethod | None = None,
     seed: int = 0,
 ) -> Trace:
-    """Draw from the posterior of the Pyro program `program(*args, **kwargs)`, by NUTS unless `method` is given.
+    """Draw from the posterior of the Pyro program `program(*args, **kwargs)`.
 
     The program is compiled to native code where possible and runs in float64. A doubtful fit warns.
+
+    Args:
+        program: The Pyro program.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        method: Any method for programs. None is `NUTS()`.
+        seed: Fixes the draws.
     """
     method = NUTS() if method is None else method
     if not isinstance(method, ProgramMethod):
@@ -40,7 +47,15 @@ def prior_predictive(
     draws: int = 1000,
     seed: int = 0,
 ) -> dict[str, Tensor]:
-    """Every site `[draws, ...]` as the program generates it before any data. Observed sites are drawn too."""
+    """Every site `[draws, ...]` as the program generates it before any data. Observed sites are drawn too.
+
+    Args:
+        program: The Pyro program.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        draws: How many runs to make.
+        seed: Fixes them.
+    """
     bound = Program(program, args, kwargs)
     with isolated(seed):
         survey(bound)

@@ -12,6 +12,9 @@ class PyroProgram(Model, kind="pyro_program"):
     """Wraps `program(x, y=None)`, whose observed site is "y". A function draw is that site's mean.
 
     The program sees the data in your units, so its priors mean what they say. The default method is `NUTS`.
+
+    Args:
+        program: A function or a module.
     """
 
     program: Callable[..., Any]

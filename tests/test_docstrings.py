@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from dubio import agents
+from dubio import inference
 from dubio.core.docstrings import arguments_in
 from tests.interface import members, parameters, public_names
 
@@ -36,12 +36,9 @@ def test_a_public_name_is_documented_with_every_argument(name):
     value = public_names()[name]
     found = {name: gaps(value)}
     if inspect.isclass(value):
-        methods = {key: member for key, member in members(value).items() if inspect.isroutine(member)}
-        found |= {
-            key: method_gaps(getattr(value, key))
-            for key in methods
-            if key not in getattr(value, "__dataclass_fields__", ())
-        }
+        settings = getattr(value, "__dataclass_fields__", ())
+        methods = {key: member for key, member in members(value).items() if key not in settings}
+        found |= {key: method_gaps(m) for key, m in methods.items() if inspect.isfunction(m) or inspect.ismethod(m)}
     assert {key: missing for key, missing in found.items() if missing} == {}
 
 
@@ -51,8 +48,8 @@ def test_the_check_sees_a_dataclass_with_no_docstring_or_with_an_argument_left_o
         rate: float
 
     @dataclass(frozen=True, kw_only=True)
-    class Partial(agents.RandomShooting):
-        """A planner.
+    class Partial(inference.Sampler):
+        """A sampler.
 
         Args:
             rate: Listed.

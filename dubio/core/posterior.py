@@ -135,7 +135,12 @@ class Draws:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Record, kind="posterior"):
-    """What is believed after the data. `dubio.fit` makes one; it is immutable, and every decision maker takes it."""
+    """What is believed after the data. `dubio.fit` makes one; it is immutable, and every decision maker takes it.
+
+    Args:
+        model: The model that was fitted.
+        method: The method that fitted it.
+    """
 
     model: Model
     method: Method
@@ -162,7 +167,7 @@ class Posterior(Record, kind="posterior"):
         return predictive._flattened() if self._layout.flat_target else predictive
 
     def draw(self, n: int = 1, seed: int = 0) -> Draws:
-        """`n` whole functions from the posterior."""
+        """`n` whole functions from the posterior, fixed by `seed`."""
         n = checked(n, Count, "the number of draws")
         parts = [
             (part.belief.draw(n, torch_stream(seed, "draw", position)), part.scaling)
@@ -171,7 +176,7 @@ class Posterior(Record, kind="posterior"):
         return Draws(n, parts, self._layout)
 
     def condition(self, x: Any, y: Any, *, noise_variance: Any = None) -> "Posterior":
-        """A new posterior that has also seen these rows. Hyperparameters and scaling stay as they are.
+        """A new posterior that has also seen the rows `x` and `y`. Hyperparameters and scaling stay as they are.
 
         A Gaussian process also takes their known `noise_variance`: one value, or one for each row.
         """
@@ -222,7 +227,7 @@ class Posterior(Record, kind="posterior"):
         return {name: self._per_target([values[name] for values in each]) for name in each[0]}
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file that `dubio.load` opens."""
+        """Write one file at `path`, which `dubio.load` opens."""
         storage.save(self, path)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -67,7 +67,7 @@ class Model(Settings, ABC):
 
 class BuiltInModel(Model):
     def program(self, x: Tensor, y: Tensor | None = None) -> Any:
-        """The model as a plain Pyro program. It does not scale its data; its observed site is "y"."""
+        """The model as a plain Pyro program on `x` and `y`. It does not scale them; its observed site is "y"."""
         x = torch.as_tensor(x)
         x = x.reshape(len(x), -1).to(x.dtype if x.is_floating_point() else torch.get_default_dtype())
         y = None if y is None else torch.as_tensor(y, dtype=x.dtype)
@@ -123,7 +123,7 @@ class Belief(Record, ABC):
         """
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
-        """The point estimates that the belief rests on, in the user's units."""
+        """The point estimates that the belief rests on, in the user's units, to which `scaling` converts."""
         return {}
 
 

@@ -31,7 +31,9 @@ class Record:
             KINDS[kind], cls.kind = cls, kind
         if is_users(cls) and (kind or not _is_preset(cls)):
             cls.kind = f"{cls.__module__}:{cls.__qualname__}"
-            KINDS[cls.kind] = cls
+            # A class that is defined again replaces the old one, but not the empty shell that cloudpickle makes of it.
+            if cls.kind not in KINDS or _written(cls):
+                KINDS[cls.kind] = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if missing := cls._missing_hooks():
@@ -65,10 +67,14 @@ def _keeps_own_state(cls: type) -> bool:
     return not is_dataclass(cls) or (is_users(cls) and hasattr(cls, "__setstate__"))
 
 
+def _written(cls: type) -> set[str]:
+    """The names that the body of a class defines."""
+    return {name for name in vars(cls) if name == "__call__" or not name.startswith(("__", "_abc_"))} - {"kind"}
+
+
 def _is_preset(cls: type) -> bool:
     """Whether a subclass only changes its parent's defaults. It is then stored as its parent, and opens anywhere."""
     parent, *mixins = cls.__bases__
     known = getattr(parent, "__dataclass_fields__", {}).keys()
-    written = {name for name in vars(cls) if name == "__call__" or not name.startswith(("__", "_abc_"))}
-    changes = get_annotations(cls).keys() - known or any(hasattr(parent, name) for name in written - known)
+    changes = get_annotations(cls).keys() - known or any(hasattr(parent, name) for name in _written(cls) - known)
     return ":" not in getattr(parent, "kind", ":") and not mixins and not changes

@@ -27,7 +27,7 @@ _MOST_RECORDED = 2**16  # values of one deterministic site in one draw
 
 
 @dataclass
-class Run:
+class Evaluation:
     """One evaluation: each site's value, and its summed contribution to the log density."""
 
     values: dict[str, Tensor] = field(default_factory=dict)
@@ -89,9 +89,9 @@ class Density:
     def coordinate_names(self) -> list[str]:
         return [label for name, shape in self.shapes.items() for label in element_names(name, shape)]
 
-    def run(self, point: Tensor, rows: Tensor | None = None, *, validate: bool = False) -> Run:
+    def run(self, point: Tensor, rows: Tensor | None = None, *, validate: bool = False) -> Evaluation:
         """Evaluate at `point` `[size]`. With `rows`, the log density is an unbiased estimate from those rows."""
-        handler = _Evaluate(self, point, rows)
+        handler = _DensityMessenger(self, point, rows)
         with pyro.validation_enabled(validate):
             if self.summed_out:
                 return self._enumerated(handler)
@@ -102,7 +102,7 @@ class Density:
 
     def values(self, point: Tensor) -> dict[str, Tensor]:
         """Every recorded site at `point`. Summed-out sites are drawn from their conditional distribution."""
-        handler = _Evaluate(self, point, None, scoring=False)
+        handler = _DensityMessenger(self, point, None, scoring=False)
         with torch.no_grad(), pyro.validation_enabled(False):
             if not self.summed_out:
                 with handler:
@@ -128,18 +128,21 @@ class Density:
 
     def draw_raw(self, point: np.ndarray) -> None:
         """Turn the random numbers in the raw sites' slots into values in their supports, in place."""
-        with _Evaluate(self, torch.from_numpy(point), None, scoring=False) as handler, pyro.validation_enabled(False):
+        with (
+            _DensityMessenger(self, torch.from_numpy(point), None, scoring=False) as handler,
+            pyro.validation_enabled(False),
+        ):
             handler.starts = True
             self.program()
 
-    def _enumerating(self, handler: "_Evaluate") -> Any:
+    def _enumerating(self, handler: "_DensityMessenger") -> Any:
         chosen = poutine.infer_config(
             self.program, lambda message: {"enumerate": "parallel"} if message["name"] in self.summed_out else {}
         )
         handler.scoring, handler.observes = False, True
         return handler(chosen)
 
-    def _enumerated(self, handler: "_Evaluate") -> Run:
+    def _enumerated(self, handler: "_DensityMessenger") -> Evaluation:
         from pyro.infer.mcmc.util import TraceEinsumEvaluator
 
         nesting = self.sites.plate_nesting
@@ -166,10 +169,10 @@ def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
     return [f"{name}[{', '.join(map(str, index))}]" if shape else name for index in indices]
 
 
-class _Evaluate(Messenger):
+class _DensityMessenger(Messenger):
     def __init__(self, density: Density, point: Tensor, rows: Tensor | None, *, scoring: bool = True) -> None:
         super().__init__()
-        self.run, self.scoring = Run(), scoring
+        self.run, self.scoring = Evaluation(), scoring
         self.observes = False  # marks values as observed, so that Pyro's enumeration leaves them alone
         self.starts = False
         self._density, self._point, self._rows = density, point, rows

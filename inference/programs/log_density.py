@@ -18,6 +18,7 @@ from dubio.core.randomness import numpy_stream
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Message, survey, transform_of
+from dubio.inference.programs.supports import support_of
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import check_running
 
@@ -117,10 +118,10 @@ class _Invert(Messenger):
         value, shape = as_tensor(self._values[name], f"the site {name!r}"), self._density.sites.latent[name].shape
         if value.shape != shape:
             raise InputError(f"the site {name!r} has shape {tuple(shape)}, but its value has {tuple(value.shape)}")
-        transform = transform_of(message)
-        self.free[name], message["value"] = transform.inv(value), value
-        if not (transform.codomain.check(value).all() and self.free[name].isfinite().all()):
-            raise InputError(f"the value of the site {name!r} is not inside its support, {transform.codomain}")
+        support = support_of(message["fn"])
+        self.free[name], message["value"] = transform_of(message).inv(value), value
+        if not (support.check(value).all() and self.free[name].isfinite().all()):
+            raise InputError(f"the value of the site {name!r} is not inside its support, {support}")
 
 
 def log_density(

@@ -50,7 +50,11 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramMethod(Method):
-    """`compile=False` runs the program in plain Pyro."""
+    """A method for any Pyro program.
+
+    Args:
+        compile: False runs the program in plain Pyro, and not as native code.
+    """
 
     compile: bool = True
 

@@ -66,28 +66,28 @@ def _curvature(target: Target, point: np.ndarray, sd: np.ndarray, dense: bool, r
 
 
 def find_mode(target: Target, rng: np.random.Generator, *, starts: int, dense_up_to: int = 300) -> Mode:
-    """The best of several climbs, continued in coordinates where the curvature is level until they gain no more."""
+    """The best of several runs of L-BFGS, then restarts preconditioned by the Hessian until they gain no more."""
 
-    def climb(origin: np.ndarray, root: np.ndarray, iterations: int) -> tuple[float, np.ndarray]:
-        def place(offset: np.ndarray) -> np.ndarray:
+    def ascend(origin: np.ndarray, root: np.ndarray, iterations: int) -> tuple[float, np.ndarray]:
+        def unwhitened(offset: np.ndarray) -> np.ndarray:
             return origin + (root @ offset if root.ndim == 2 else root * offset)
 
         def loss(offset: np.ndarray) -> tuple[float, np.ndarray]:
-            result = target(place(offset))
+            result = target(unwhitened(offset))
             return -result[0], -(result[1:] @ root if root.ndim == 2 else result[1:] * root)
 
         found = minimise(loss, np.zeros(len(origin)), iterations=iterations, description="finding the mode")
-        return found.value, place(found.point)
+        return found.value, unwhitened(found.point)
 
     sd, dense = np.ones(target.size), target.size <= dense_up_to
-    loss, point = min((climb(target.start(rng), sd, 200) for _ in range(starts)), key=lambda found: found[0])
+    loss, point = min((ascend(target.start(rng), sd, 200) for _ in range(starts)), key=lambda found: found[0])
     for _ in range(_ROUNDS):
         mode = _curvature(target, point, sd, dense, rng)
         sd, root, previous = mode.sd, mode.root() if dense else mode.sd, loss
-        loss, point = climb(point, root, 1000)
+        loss, point = ascend(point, root, 1000)
         if previous - loss < 1e-7:
             break
     mode = _curvature(target, point, sd, dense, rng)
-    # What a further Newton step would gain in each coordinate. A huge sd makes even a faint slope count.
+    # What a further Newton step would gain in each coordinate. A huge sd makes even a faint gradient count.
     rising = ~(np.square(target(point)[1:] * mode.sd) < 1e-2)
     return mode._replace(unsettled=np.array(target.density.coordinate_names())[rising].tolist())

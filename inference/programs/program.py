@@ -51,7 +51,7 @@ class _Observations(Messenger):
             message["value"] = value.long() if labels else value
 
 
-class _Widen(TorchFunctionMode):
+class _Float64Mode(TorchFunctionMode):
     """Widens float32 tensors that a program makes or has captured, which would otherwise round its density."""
 
     def __init__(self) -> None:
@@ -108,7 +108,7 @@ class Program:
 
     def subsampling(self) -> Any:
         """Run once, with plates that subsample as they do in plain Pyro."""
-        widen, check = _Widen(), Distribution._validate_sample if Distribution._validate_args else _unchecked
+        widen, check = _Float64Mode(), Distribution._validate_sample if Distribution._validate_args else _unchecked
         with (
             _replacing(torch, "broadcast_shapes", _broadcast_shapes),
             _replacing(Distribution, "_validate_sample", check),

@@ -70,7 +70,7 @@ def is_deterministic(message: Message) -> bool:
     return bool(message["infer"].get("_deterministic")) or (hidden and isinstance(fn.base_dist, distributions.Delta))
 
 
-class _Survey(Messenger):
+class _SiteRecorder(Messenger):
     def __init__(self) -> None:
         super().__init__()
         self.sites = Sites()
@@ -173,7 +173,7 @@ def survey(program: Program) -> Sites:
     for arguments, gradients in [*((form, True) for form in forms), *((form, False) for form in forms)]:
         program.arguments = arguments
         try:
-            with _Survey() as found, torch.set_grad_enabled(gradients), pyro.validation_enabled(False):
+            with _SiteRecorder() as found, torch.set_grad_enabled(gradients), pyro.validation_enabled(False):
                 program()
         except InputError:
             raise

@@ -62,9 +62,9 @@ class Target(CalledBack):
         super().__init__(self.size + self.batch, 1 + self.size if gradients else 1)
         self._native: Executable | None = None
         self._native_values: Executable | None = None
-        self._rng, self._by_differences = rng, False
+        self._rng, self._finite_differences = rng, False
         # Chains over discrete sites return to the same few states.
-        self._remembered = lru_cache(maxsize=2**14 if density.raw else 0)(lambda key: self._eager(np.frombuffer(key)))
+        self._memoised = lru_cache(maxsize=2**14 if density.raw else 0)(lambda key: self._eager(np.frombuffer(key)))
         began = time.perf_counter()
         if compile:
             try:
@@ -90,7 +90,7 @@ class Target(CalledBack):
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """`[log density, gradient]` at one vector of inputs."""
-        return self._native(inputs[None])[0] if self._native else self._remembered(inputs.tobytes())
+        return self._native(inputs[None])[0] if self._native else self._memoised(inputs.tobytes())
 
     def at_rows(self, points: np.ndarray) -> np.ndarray:
         return self._native(points) if self._native else np.array([self(point) for point in points])
@@ -168,9 +168,11 @@ class Target(CalledBack):
         return np.concatenate([point, self._random_rows(rng)])
 
     def _eager(self, inputs: np.ndarray, *, validate: bool = False) -> np.ndarray:
-        result = self._through_torch(inputs, self.gradients and not self._by_differences, validate)
-        if self._by_differences and np.isfinite(result[0]):
-            result[1:] = [self._slope(inputs, direction) for direction in np.eye(self.size, len(inputs))]
+        result = self._through_torch(inputs, self.gradients and not self._finite_differences, validate)
+        if self._finite_differences and np.isfinite(result[0]):
+            result[1:] = [
+                self._directional_derivative(inputs, direction) for direction in np.eye(self.size, len(inputs))
+            ]
         return result
 
     def _through_torch(self, inputs: np.ndarray, autograd: bool, validate: bool = False) -> np.ndarray:
@@ -186,7 +188,7 @@ class Target(CalledBack):
             result[1:] = torch.autograd.grad(log_density, point)[0].numpy()
         return result
 
-    def _slope(self, inputs: np.ndarray, direction: np.ndarray) -> float:
+    def _directional_derivative(self, inputs: np.ndarray, direction: np.ndarray) -> float:
         step = _DIFFERENCE * max(1.0, np.abs(inputs * direction).max())
         ahead, behind = (self._through_torch(inputs + sign * step * direction, False)[0] for sign in (1, -1))
         return float(ahead - behind) / (2 * step)
@@ -208,8 +210,8 @@ class Target(CalledBack):
         direction = np.concatenate([self._rng.uniform(-1, 1, self.size), np.zeros(self.batch)])
         parts = result[1:] * direction[: self.size]
         allowed = 1e-3 * np.abs(parts).sum() + 1e-8 * (1 + abs(result[0]))
-        if np.inf > abs(parts.sum() - self._slope(inputs, direction)) > allowed:
-            self._by_differences = True
+        if np.inf > abs(parts.sum() - self._directional_derivative(inputs, direction)) > allowed:
+            self._finite_differences = True
             note("autograd misses a part of this program's gradient, so that is found by finite differences")
 
     def _no_start(self, inputs: np.ndarray) -> InputError:
@@ -218,8 +220,8 @@ class Target(CalledBack):
             terms = self.density.run(self._split(inputs)[0]).terms
         except torch.linalg.LinAlgError as error:
             return InputError(f"{problem}: {error}")
-        if culprits := [repr(name) for name, term in terms.items() if not term.isfinite()]:
-            return InputError(f"{problem}: look at the data and the parameters of the site {listing(culprits)}")
+        if infinite := [repr(name) for name, term in terms.items() if not term.isfinite()]:
+            return InputError(f"{problem}: look at the data and the parameters of the site {listing(infinite)}")
         advice = "a blank input does this even in a masked row, as does a NaN in the unused side of torch.where"
         names = np.array(self.density.coordinate_names())[~np.isfinite(self(inputs)[1:])]
         return InputError(f"{problem} and gradient: the gradient fails for {listing(names.tolist())}; {advice}")

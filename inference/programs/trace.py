@@ -31,8 +31,11 @@ _FLAGS = ("diverging", "reached_max_treedepth")
 class Trace(Record, kind="trace"):
     """`trace["mu"]` is that site's draws `[chains, draws, ...]`, in its own support.
 
-    `compiled` says whether the native path ran. `statistics` holds what the method recorded, such as each draw's
-    `energy`. `problems` repeats the warnings. `seconds` splits the time into "compile" and "run"; it is not saved.
+    Args:
+        statistics: What the method recorded, such as each draw's `energy`.
+        compiled: Whether the native path ran.
+        problems: The warnings again.
+        seconds: The time, split into "compile" and "run". It is not saved.
     """
 
     _sites: dict[str, Tensor]
@@ -79,7 +82,10 @@ class Trace(Record, kind="trace"):
     def predictive(
         self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, *, seed: int = 0
     ) -> dict[str, Tensor]:
-        """Simulated observations and deterministic sites `[chains, draws, ...]`, for these arguments or the same."""
+        """Simulated observations and deterministic sites `[chains, draws, ...]`, fixed by `seed`.
+
+        The program runs on `args` and `kwargs`, or if neither is given on those that it was fitted to.
+        """
         program = self._running()
         if args is not None or kwargs is not None:
             program = Program(program.function, args or (), kwargs)
@@ -102,7 +108,7 @@ class Trace(Record, kind="trace"):
         return arviz.from_dict(**{key: group for key, group in arrays.items() if group})
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the draws, without the program, to one file that `dubio.load` opens."""
+        """Write the draws, without the program, to one file at `path`, which `dubio.load` opens."""
         storage.save(self, path)
 
     def _state(self) -> dict[str, Any]:

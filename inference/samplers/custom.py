@@ -21,12 +21,6 @@ class Sampler(FullBatchSampler):
     """The base of a Markov chain method of your own. Subclass it as a frozen dataclass, and define `chain`.
 
     It then works wherever `NUTS` does, on the compiled density, and its chains get the same checks.
-
-    Args:
-        chains: How many independent chains to run.
-        warmup: How many states to drop from the start of each.
-        draws: How many states to keep after those.
-        compile: False runs the program in plain Pyro.
     """
 
     @abstractmethod

@@ -19,11 +19,14 @@ _RESOLUTION = 1e-11  # a standard deviation this far below the terms that make i
 
 
 class Gaussian:
-    """A Gaussian over D variables, with `mean` `[D]` and `covariance` `[D, D]`, which may be singular.
+    """A Gaussian over D variables, which are chosen by position or by name. Information is in nats.
 
-    A flat covariance, or a number, gives independent variances. Variables are chosen by position, or by `names`, which
-    a pandas mean brings with it. Information is in nats. `a + b` and `a - b` treat two Gaussians as independent;
-    `matrix @ a`, `a + vector` and `number * a` are affine maps.
+    `a + b` and `a - b` treat two Gaussians as independent; `matrix @ a`, `a + vector` and `number * a` are affine maps.
+
+    Args:
+        mean: `[D]`.
+        covariance: `[D, D]`, which may be singular. A flat one, or a number, gives independent variances.
+        names: The variables' names. A pandas mean brings its own.
     """
 
     __array_ufunc__ = None  # so that `array @ gaussian` comes here
@@ -71,12 +74,12 @@ class Gaussian:
         return len(_Span(self._root).sizes)
 
     def marginal(self, which: Any) -> "Gaussian":
-        """The distribution of the chosen variables, in the order given. `gaussian[which]` is the same."""
+        """The distribution of the variables `which`, in the order given. `gaussian[which]` is the same."""
         chosen = self._positions(which)
         return self._of(self._mean[chosen], self._root[chosen], names_at(self._names, chosen))
 
     def conditional(self, given: Mapping[Any, float]) -> "Gaussian":
-        """The distribution of the other variables, given `{variable: value}`. Impossible values are an error."""
+        """The distribution of the other variables, `given` `{variable: value}`. Impossible values are an error."""
         known, values, rest = evidence(given, len(self._mean), self._names)
         span = _Span(self._root[known])
         coordinates = span.coordinates(_finite(values, "given"), self._mean[known])
@@ -86,7 +89,7 @@ class Gaussian:
         return self._of(mean, span.without(self._root[rest]), names_at(self._names, rest))
 
     def affine(self, matrix: Any, shift: Any = 0.0, names: Sequence[str] | None = None) -> "Gaussian":
-        """The distribution of `matrix @ x + shift`, with `matrix` `[K, D]`; a flat one is a single row."""
+        """The distribution of `matrix` `[K, D]` times these, plus `shift`, under new `names`. A flat one is a row."""
         rows = np.atleast_2d(_finite(by_name(matrix, self._names, "matrix"), "matrix"))
         if rows.ndim != 2 or rows.shape[1] != len(self._mean) or not len(rows):
             raise InputError(f"matrix has shape {rows.shape}, but it should be [rows, {len(self._mean)}]")
@@ -108,12 +111,12 @@ class Gaussian:
         return torch.tensor(-0.5 * (squares + size * math.log(math.tau)) - span.log_volume(), dtype=torch.float64)
 
     def draw(self, n: int = 1, seed: int = 0) -> Tensor:
-        """`[n, D]` independent draws."""
+        """`n` independent draws `[n, D]`, fixed by `seed`."""
         shape = checked(n, Count, "the number of draws"), self._root.shape[1]
         return torch.from_numpy(self._mean + numpy_stream(seed, "gaussian").standard_normal(shape) @ self._root.T)
 
     def entropy(self, which: Any = slice(None), given: Any = ()) -> Tensor:
-        """The differential entropy H[which | given], by default of all the others. It is -inf if they are singular."""
+        """The differential entropy H[`which` | `given`], by default of all the others; -inf if they are singular."""
         known = self._positions(given)
         chosen = [position for position in self._positions(which) if position not in known]
         span = _Span(_Span(self._root[known]).without(self._root[chosen]))
@@ -121,7 +124,7 @@ class Gaussian:
         return _number(value if len(span.sizes) == len(chosen) else -math.inf)
 
     def kl(self, other: "Gaussian") -> Tensor:
-        """KL(self || other). It is infinite unless both spread over the same subspace."""
+        """KL(self || `other`). It is infinite unless both spread over the same subspace."""
         other = self._matching(other)
         span = _Span(other._root)
         gap = span.coordinates(self._mean, other._mean)
@@ -134,7 +137,7 @@ class Gaussian:
         return _number(max(0.5 * (np.square(columns).sum() + gap @ gap - len(gap)) - log_ratio, 0.0))
 
     def mutual_information(self, first: Any, second: Any, given: Any = ()) -> Tensor:
-        """I(first; second | given). It is infinite if the two share a combination that is still uncertain."""
+        """I(`first`; `second` | `given`). It is infinite if the two share a combination that is still uncertain."""
         known = _Span(self._root[self._positions(given)])
         a, b = (_Span(known.without(self._root[self._positions(which)])) for which in (first, second))
         # The sum over canonical correlations r of -log(1 - r^2) / 2. Cosines keep small r exact, and sines large r.

@@ -56,7 +56,7 @@ class RegressionPredictive(ABC):
         return self._cdf(self._aligned(y))
 
     def quantile(self, probability: float) -> Tensor:
-        """The value below which a new observation falls with this probability."""
+        """The value below which a new observation falls with this `probability`."""
         return self._quantile(checked(probability, Fraction, "the probability"))
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
@@ -103,7 +103,13 @@ class RegressionPredictive(ABC):
 
 
 class GaussianMixture(RegressionPredictive):
-    """Component k says `f ~ N(means[k], latent[k])` and `y ~ N(f, noise[k])`. An exact posterior has one."""
+    """An equal mixture, whose component k says `f ~ N(means[k], latent[k])` and `y ~ N(f, noise[k])`.
+
+    Args:
+        means: `[K, N, L]`, for K components, N points and L targets. An exact posterior has one component.
+        latent: The variance of the noise-free function in each component. It broadcasts to `means`.
+        noise: The variance of an observation around that function. It broadcasts to `means`.
+    """
 
     def __init__(self, means: Tensor, latent: Tensor | float, noise: Tensor | float) -> None:
         self._means = means
@@ -112,7 +118,7 @@ class GaussianMixture(RegressionPredictive):
 
     @classmethod
     def side_by_side(cls, parts: Sequence["GaussianMixture"]) -> "GaussianMixture":
-        """One predictive whose outputs are those of the parts."""
+        """One predictive whose outputs are those of the `parts`."""
         columns = [torch.broadcast_tensors(part._means, part._latent, part._noise) for part in parts]
         return cls(*(torch.cat(field, -1) for field in zip(*columns, strict=True)))
 
@@ -155,7 +161,12 @@ class GaussianMixture(RegressionPredictive):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClassPredictive:
-    """Class probabilities `probs` `[N, C]`, whose columns follow `classes`."""
+    """The distribution of the class at each of N points. A belief builds one with `from_members`.
+
+    Args:
+        probs: The class probabilities `[N, C]`.
+        classes: The label of each column.
+    """
 
     probs: Tensor
     _expected_entropy: Tensor
@@ -166,6 +177,8 @@ class ClassPredictive:
         """The mixture of `probs` `[K, N, C]`, with `weights` `[K]` that are equal by default."""
         weights = torch.full((len(probs),), 1 / len(probs), dtype=probs.dtype) if weights is None else weights
         return cls(torch.einsum("k,knc->nc", weights, probs), weights @ torch.special.entr(probs).sum(-1))
+
+    from_members = _mixing
 
     @classmethod
     def _joined(cls, parts: Sequence["ClassPredictive"]) -> "ClassPredictive":

@@ -11,10 +11,12 @@ from dubio.core.errors import InputError
 
 
 class ProbabilityTable:
-    """`probs[i, j, ...]` is the probability that the first variable is i, the second j, and so on.
+    """A joint distribution of discrete variables, with the methods of `Gaussian`. Information is in nats.
 
-    With `normalize=True` the entries may be counts. Variables are chosen by position, or by `names`. Information is in
-    nats. The methods are those of `Gaussian`.
+    Args:
+        probs: `probs[i, j, ...]` is the probability that the first variable is i, the second j, and so on.
+        names: The variables' names, by which they can be chosen as well as by position.
+        normalize: Whether the entries may be counts or weights.
     """
 
     def __init__(self, probs: Any, names: Sequence[str] | None = None, *, normalize: bool = False) -> None:
@@ -35,14 +37,14 @@ class ProbabilityTable:
         return self._names
 
     def marginal(self, which: Any) -> "ProbabilityTable":
-        """The distribution of the chosen variables, in the order given. `table[which]` is the same."""
+        """The distribution of the variables `which`, in the order given. `table[which]` is the same."""
         chosen = self._positions(which)
         names, order = names_at(self._names, chosen), [*chosen, *self._others(chosen)]
         table = self._summed(chosen).permute(order)
         return ProbabilityTable(table.reshape(table.shape[: len(chosen)]), names)
 
     def conditional(self, given: Mapping[Any, int]) -> "ProbabilityTable":
-        """The distribution of the other variables, given `{variable: value}`. Impossible values are an error."""
+        """The distribution of the other variables, `given` `{variable: value}`. Impossible values are an error."""
         known, values, rest = evidence(given, self._probs.ndim, self._names)
         for position, value in zip(known, values, strict=True):
             if value not in range(count := self._probs.shape[position]):
@@ -54,12 +56,12 @@ class ProbabilityTable:
         return ProbabilityTable(table, names_at(self._names, rest), normalize=True)
 
     def entropy(self, which: Any = slice(None), given: Any = ()) -> Tensor:
-        """H[which | given], by default of all the others."""
+        """H[`which` | `given`], by default of all the others."""
         chosen, known = self._positions(which), self._positions(given)
         return self._expected(self._summed(known).log() - self._summed(chosen + known).log())
 
     def kl(self, other: "ProbabilityTable") -> Tensor:
-        """KL(self || other). It is infinite if `other` rules out something that this allows."""
+        """KL(self || `other`). It is infinite if `other` rules out something that this allows."""
         if isinstance(other, ProbabilityTable) and other._probs.ndim == self._probs.ndim:
             table = other._probs.permute(matching_order(self._names, other._names, self._probs.ndim))
             if table.shape == self._probs.shape:
@@ -67,7 +69,7 @@ class ProbabilityTable:
         raise InputError(f"the other must be a ProbabilityTable of shape {tuple(self._probs.shape)}, not {other!r}")
 
     def mutual_information(self, first: Any, second: Any, given: Any = ()) -> Tensor:
-        """I(first; second | given)."""
+        """I(`first`; `second` | `given`)."""
         a, b, c = map(self._positions, (first, second, given))
         joint, known, with_a, with_b = (self._summed(which).log() for which in (a + b + c, c, a + c, b + c))
         return self._expected(joint + known - with_a - with_b)
