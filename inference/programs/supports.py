@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from pyro.distributions import MaskedDistribution
 from torch import Tensor
-from torch.distributions import ComposeTransform, Independent, MixtureSameFamily, constraints
+from torch.distributions import ComposeTransform, Independent, MixtureSameFamily, biject_to, constraints
 
 # Negative values of these parameters, and probabilities above 1, give a finite density rather than NaN.
 _UNGUARDED = ("rate", "concentration", "concentration0", "concentration1", "total_count")
@@ -52,7 +52,7 @@ def counted_elements(fn: Any) -> Tensor:
     return kept
 
 
-def guarded_log_prob(fn: Any, value: Tensor, *, check_support: bool, filler: float | None = None) -> Tensor:
+def guarded_log_prob(fn: Any, value: Tensor, *, check_support: bool, filler: Any = None) -> Tensor:
     """`fn.log_prob(value)`, but minus infinity wherever a parameter, or if asked the value, is out of bounds.
 
     `fn` sees `filler` in place of such values. A mask comes too late for a label that is an index, or for a gradient.
@@ -66,7 +66,10 @@ def guarded_log_prob(fn: Any, value: Tensor, *, check_support: bool, filler: flo
         inner = guarded_log_prob(fn.base_dist, value, check_support=check_support, filler=filler)
         return inner.where(torch.as_tensor(fn._mask), 0.0)
     if isinstance(fn, MixtureSameFamily) and tensor_bounds(fn.component_distribution.support):
-        each = guarded_log_prob(fn.component_distribution, fn._pad(value), check_support=True)
+        # A value may lie outside some components' supports, which must not fail their validation.
+        support = fn.component_distribution.support
+        valid = support.lower_bound if support.is_discrete else biject_to(support)(value.new_zeros(fn.event_shape))
+        each = guarded_log_prob(fn.component_distribution, fn._pad(value), check_support=True, filler=valid)
         return (each + fn.mixture_distribution.logits).logsumexp(-1)
     conditions = _valid_parameters(fn)
     if check_support and innermost(support_of(fn)) is not constraints.real:

@@ -380,9 +380,13 @@ def test_bounds_hold_when_sites_are_summed_out():
     check_moments(dubio.sample(program, method=MetropolisHastings(chains=1, warmup=200, draws=1500))["least"], 1.6)
 
 
-def test_a_mixture_of_different_supports_covers_them_all():
-    mixture = dist.MixtureSameFamily(dist.Categorical(double([1, 1])), dist.Pareto(double([1, 1.2]), 5.0))
-    check_moments(dubio.sample(lambda: pyro.sample("x", mixture), method=MetropolisHastings())["x"], 1.1 * 5 / 4)
+@pytest.mark.parametrize("share", [0.5, 1e-9])
+def test_a_mixture_of_different_supports_covers_them_all(share):
+    """With the small share, every chain ends outside the second component's support."""
+    lowest, weights = double([1, 1.2 if share == 0.5 else 100]), double([1 - share, share])
+    mixture = dist.MixtureSameFamily(dist.Categorical(weights), dist.Pareto(lowest, 5.0))
+    trace = dubio.sample(lambda: pyro.sample("x", mixture), method=MetropolisHastings())
+    check_moments(trace["x"].log(), float(weights @ lowest.log()) + 1 / 5)
 
 
 @pytest.mark.parametrize("seed", range(4))
