@@ -2,21 +2,85 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import fields
+from enum import StrEnum
+from functools import wraps
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import dubio
-from dubio.experiments.printing import print_table
-from dubio.experiments.suggest_command import suggest
-from dubio.experiments.tables.commands import fit, predict
-
-_SET = "Change a setting, such as task.NAME.steps=500 or 'task.*.arm.NAME.method.members=10'. Repeatable."
+from dubio.core.docstrings import arguments_in
+from dubio.experiments.tables.options import ReadOptions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+_SET = "Change a setting, such as task.NAME.steps=500 or 'task.*.arm.NAME.method.members=10'. Repeatable."
+_KIND = "A kind from `dubio list`, your own module:Class, or a config's inline table."
+_CODE = "Your module that the model was fitted with, or the inline table that named your function. Repeatable."
+_METAVARS = {"thousands": "MARK", "separator": "MARK", "blank": "WORD", "text": "COLUMN"}
+_Data = Annotated[Path, typer.Argument(help="A CSV, TSV, Parquet or xlsx file.")]
+
+
+class _Status(StrEnum):
+    PENDING = "pending"
+    FAILED = "failed"
+
+
+def _option(text: str, metavar: str | None, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, **more)
+
+
+def _flag(text: str, name: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+def _reads_tables(*, without: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command an option for each field of `ReadOptions`, which it receives together as `reading`."""
+    options, described = {}, arguments_in(ReadOptions.__doc__)
+    for field in fields(ReadOptions):
+        flag = f"--{field.name.replace('_', '-')}" + "/--month-first" * (field.name == "day_first")
+        metavar = None if field.type in (bool, bool | None) else _METAVARS.get(field.name, "NAME")
+        text = described[field.name].partition(": ")[2] + " Repeatable." * (field.type == list[str] | None)
+        hint = Annotated[field.type, _option(text, metavar, flag)]  # type: ignore[name-defined]
+        options[field.name] = Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=hint)
+    options.pop(without, None)
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command, assigned=("__name__", "__doc__"))
+        def gathered(**arguments: Any) -> None:
+            reading = ReadOptions(**{name: arguments.pop(name) for name in options})
+            command(reading=reading, **arguments)
+
+        own = [parameter for parameter in signature(command).parameters.values() if parameter.name != "reading"]
+        vars(gathered)["__signature__"] = signature(command).replace(parameters=[*own, *options.values()])
+        return gathered
+
+    return decorate
+
+
+def _print_table(table: str) -> None:
+    # As bytes, because a redirected stream's own encoding may lack the user's letters.
+    sys.stdout.flush()
+    sys.stdout.buffer.write(table.encode())
+    sys.stdout.flush()
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """What the user's code prints, or a simulator that it starts, does not land among the results."""
+    kept = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _show_version(wanted: bool) -> None:
@@ -32,48 +96,131 @@ def _(
     """Decisions under uncertainty."""
 
 
-@contextmanager
-def _output_diverted() -> Iterator[None]:
-    """A simulator that the user's code starts writes to standard error, not among the results."""
-    kept = os.dup(1)
-    try:
-        os.dup2(2, 1)
-        yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
-
-
 @app.command()
 def run(
     config: Annotated[str, typer.Argument(help="A TOML file, or a shipped config's name, such as quickstart.")],
-    out: Annotated[Path | None, typer.Option(help="The run's folder.  [default: runs/NAME]", metavar="DIR")] = None,
-    jobs: Annotated[int, typer.Option(min=1, help="How many trials run at once, in local processes.", metavar="N")] = 1,
-    cluster: Annotated[str | None, typer.Option(help="A Dask scheduler to run them on.", metavar="ADDRESS")] = None,
-    seeds: Annotated[str | None, typer.Option(help="Seeds for every task: 0,1,5 or 0-9.", metavar="LIST")] = None,
-    overrides: Annotated[list[str] | None, typer.Option("--set", help=_SET, metavar="KEY=VALUE")] = None,
+    out: Annotated[Path | None, _option("The run's folder.  [default: runs/NAME]", "DIR")] = None,
+    jobs: Annotated[int, _option("How many trials run at once, in local processes.", "N", min=1)] = 1,
+    cluster: Annotated[str | None, _option("A Dask scheduler to run them on.", "ADDRESS")] = None,
+    seeds: Annotated[str | None, _option("Seeds for every task: 0,1,5 or 0-9.", "LIST")] = None,
+    overrides: Annotated[list[str] | None, _option(_SET, "KEY=VALUE", "--set")] = None,
 ) -> None:
     """Run an experiment, and write results.csv and report.html.
 
     Running it again with the same folder does only what is missing. The results also go to standard output.
     A config that names your own code runs it.
     """
-    from dubio.experiments.config import parse_seeds, read_config
-    from dubio.experiments.grids import parse_override
-    from dubio.experiments.running import run_experiment
+    from dubio.experiments.config.grids import parse_override
+    from dubio.experiments.config.parsing import parse_seeds, read_config
+    from dubio.experiments.execution.runner import run_experiment
 
     changes = dict(map(parse_override, overrides or ()))
-    with _output_diverted():
+    with _stdout_to_stderr():
         experiment = read_config(config, changes, None if seeds is None else parse_seeds(seeds))
-        outcome = run_experiment(experiment, out or Path("runs") / experiment.name, jobs, cluster)
-    print_table(outcome.results)
-    if outcome.failures:
+        summary = run_experiment(experiment, out or Path("runs") / experiment.name, jobs, cluster)
+    _print_table(summary.results)
+    if summary.failures:
         raise typer.Exit(1)
 
 
-app.command()(fit)
-app.command()(predict)
-app.command()(suggest)
+@app.command()
+@_reads_tables()
+def fit(
+    data: _Data,
+    target: Annotated[str, _option("The column to predict: numbers, or class labels.", "COLUMN")],
+    out: Annotated[Path, _option("Where to save the model.", "MODEL")],
+    reading: ReadOptions,
+    model: Annotated[str | None, _option(f"{_KIND}  [default: auto]", "KIND")] = None,
+    method: Annotated[str | None, _option("Likewise.  [default: the model's own]", "KIND")] = None,
+    seed: Annotated[int, _option("The same seed gives the same model.", "N", min=0)] = 0,
+    report: Annotated[Path | None, _option("Also write an HTML page with plots.", "FILE")] = None,
+    calibrate: Annotated[
+        str | None, _option("Recalibrate on a fifth of the rows, such as by conformal.", "KIND")
+    ] = None,
+    folds: Annotated[
+        int | None, _option("How many fifths to hold out in turn.  [default: 200 rows' worth]", "N", min=0, max=5)
+    ] = None,
+    ignore: Annotated[list[str] | None, _option("A column that is not an input. Repeatable.", "COLUMN")] = None,
+    skip_incomplete: Annotated[bool, _flag("Leave out rows with a blank input.", "--skip-incomplete")] = False,
+) -> None:
+    """Fit a model that predicts one column from the others, and save it.
+
+    Its error and coverage on held-out rows go to standard output as CSV. The saved model has seen all rows.
+    """
+    arguments = dict(locals())
+    from dubio.experiments.commands.fit.fitting import FitRequest, fit_table
+
+    with _stdout_to_stderr():
+        scores = fit_table(FitRequest(**arguments))
+    _print_table(scores)
+
+
+@app.command()
+@_reads_tables(without="text")
+def predict(
+    model: Annotated[Path, typer.Argument(help="A file from `dubio fit` or `posterior.save`.")],
+    data: _Data,
+    reading: ReadOptions,
+    level: Annotated[float, _option("The probability that an interval holds.", "P")] = 0.9,
+    flag_outside: Annotated[
+        bool, _flag("Add TARGET_outside: is the row far from the training data?", "--flag-outside")
+    ] = False,
+    skip_incomplete: Annotated[
+        bool, _flag("Give rows with a blank input blank predictions.", "--skip-incomplete")
+    ] = False,
+    code: Annotated[list[str] | None, _option(_CODE, "MODULE")] = None,
+) -> None:
+    """Print DATA's columns as CSV, then TARGET_mean, _sd, _lower and _upper.
+
+    A classifier gives TARGET_predicted and TARGET_p_CLASS. Rows far outside the training data are named on standard
+    error.
+    """
+    from dubio.experiments.commands.predict import load_posterior, predict_table
+
+    with _stdout_to_stderr():
+        table = predict_table(load_posterior(model, code or ()), data, level, flag_outside, skip_incomplete, reading)
+    _print_table(table)
+
+
+@app.command()
+@_reads_tables()
+def suggest(
+    runs: Annotated[Path, typer.Argument(help="The runs so far: a CSV, TSV, Parquet or xlsx file. It is only read.")],
+    reading: ReadOptions,
+    maximize: Annotated[list[str] | None, _option("An outcome to make large. Repeatable.", "COLUMN")] = None,
+    minimize: Annotated[list[str] | None, _option("An outcome to make small. Repeatable.", "COLUMN")] = None,
+    limit: Annotated[list[str] | None, _option("On an outcome, such as 'impurity<=2'. Repeatable.", "RULE")] = None,
+    space: Annotated[Path | None, _option("A TOML file of factors.  [default: drafted from RUNS]", "FILE")] = None,
+    pool: Annotated[Path | None, _option("A table of the only settings on offer.", "FILE")] = None,
+    n: Annotated[int, _option("How many settings to suggest.", "N", "-n", min=1)] = 1,
+    seed: Annotated[int, _option("The same table and seed give the same suggestions.", "N", min=0)] = 0,
+    report: Annotated[Path | None, _option("Also write an HTML page with plots.", "FILE")] = None,
+    ignore: Annotated[list[str] | None, _option("A column that is not a factor. Repeatable.", "COLUMN")] = None,
+    status: Annotated[
+        str | None, _option("Marks runs as done, pending, failed or cancelled.  [default: status]", "COLUMN")
+    ] = None,
+    blank_outcome: Annotated[
+        _Status, _option("What a blank outcome means, where no status says.", None)
+    ] = _Status.PENDING,
+    replicates: Annotated[int, _option("Rows for each suggested setting.", "N", min=1)] = 1,
+    repeats: Annotated[bool, _flag("Allow settings that already have a result.", "--repeats")] = False,
+    random_every: Annotated[int | None, _option("Pick every Nth run at random.", "N", min=1)] = None,
+    model: Annotated[str | None, _option(_KIND, "KIND")] = None,
+    method: Annotated[str | None, _option("Likewise.  [default: the model's own]", "KIND")] = None,
+    acquisition: Annotated[str | None, _option("Likewise.  [default: expected_improvement]", "KIND")] = None,
+) -> None:
+    """Print the next runs to do, as CSV.
+
+    Each comes with OUTCOME_mean, a 90% interval from OUTCOME_lower to OUTCOME_upper, and OUTCOME_p_improve, its chance
+    of beating the best so far. How the table was read, the best runs and a hint on stopping go to standard error.
+    """
+    arguments = dict(locals())
+    from dubio.experiments.commands.suggest.request import SuggestRequest
+    from dubio.experiments.commands.suggest.suggestion import suggest_runs
+
+    with _stdout_to_stderr():
+        table = suggest_runs(SuggestRequest.among(arguments))
+    _print_table(table)
 
 
 @app.command("list")
@@ -81,7 +228,7 @@ def list_kinds(
     word: Annotated[str | None, typer.Argument(help="A section, such as agents, or a kind to describe.")] = None,
 ) -> None:
     """Show what a config can name, with default settings, and which methods fit each model."""
-    from dubio.experiments.catalogue import catalogue
+    from dubio.experiments.commands.catalogue import catalogue
 
     print(catalogue(word))
 

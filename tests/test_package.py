@@ -8,8 +8,8 @@ from dubio import estimators
 from dubio.agents.optimization.constraints import Constraint
 from dubio.agents.optimization.factors import Factor
 from dubio.core.settings import Settings, kinds_of
-from dubio.experiments.catalogue import FAMILIES, pairs_table
-from dubio.experiments.config import parse_config
+from dubio.experiments.commands.catalogue import FAMILIES, pairs_table
+from dubio.experiments.config.parsing import parse_config
 from tests.checks import python
 
 ROOT = Path(__file__).parent.parent

@@ -27,31 +27,14 @@ _REMEDIES = {
 }
 
 
-def read_table(
-    path: Path,
-    needed: Sequence[str],
-    options: ReadOptions | None = None,
-    *,
-    kinds: Mapping[str, Kind] | None = None,
-    only_needed: bool = False,
-) -> pd.DataFrame:
-    """The table whose header is the first row that names all of `needed`; those columns take that spelling.
-
-    Columns are float64, datetime64 (UTC), "boolean" or text objects, as `kinds` says or else as their cells do.
-    Blanks are missing values. `only_needed` leaves out the other columns, whose cells then cannot be at fault.
-    """
-    cells = read_cells(path, needed, options)
-    return typed_table(cells, path, needed, options, kinds=kinds, only_needed=only_needed)
-
-
 def place(path: Path, row: Any, column: str) -> str:
     """How a message names a cell. `row` is a label of the table's index."""
     return f"{path}, row {row}, column {column!r}"
 
 
-def read_cells(path: Path, needed: Sequence[str], options: ReadOptions | None = None) -> pd.DataFrame:
-    """The first half of `read_table`: names and cells as the file has them. A column without a name is named ""."""
-    options, suffix = options or ReadOptions(), path.suffix.lower()
+def read_cells(path: Path, needed: Sequence[str], options: ReadOptions) -> pd.DataFrame:
+    """The raw cells below the first row that names all of `needed`. A column without a name is named ""."""
+    suffix = path.suffix.lower()
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is larger than the limit of {MAX_BYTES // 2**30} GiB")
@@ -72,13 +55,17 @@ def typed_table(
     cells: pd.DataFrame,
     path: Path,
     needed: Sequence[str],
-    options: ReadOptions | None = None,
+    options: ReadOptions,
     *,
     kinds: Mapping[str, Kind] | None = None,
     only_needed: bool = False,
 ) -> pd.DataFrame:
-    """The second half of `read_table`."""
-    options, names = options or ReadOptions(), list(cells.columns)
+    """The cells as float64, datetime64 (UTC), "boolean" or text columns, as `kinds` says or else as they look.
+
+    The `needed` columns take that spelling. Blanks are missing values. `only_needed` leaves out the other columns,
+    whose cells then cannot be at fault.
+    """
+    names = list(cells.columns)
     if options.thousands is not None and options.thousands not in (" ", "'", "." if options.decimal_comma else ","):
         raise InputError("""--thousands takes ',' or "'", or '.' together with --decimal-comma""")
     spelling = Spelling(

@@ -1,27 +1,7 @@
-"""The kinds of task. Each says how to run one trial, and how to summarise and plot its trials."""
+"""The kinds of task. Importing each module registers its own."""
 
-from dubio.experiments.tasks import (
-    active,
-    bandit,
-    control,
-    exploration,
-    forecast,
-    mdp,
-    optimization,
-    pomdp,
-    regression,
-    sampling,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "active",
-    "bandit",
-    "control",
-    "exploration",
-    "forecast",
-    "mdp",
-    "optimization",
-    "pomdp",
-    "regression",
-    "sampling",
-]
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

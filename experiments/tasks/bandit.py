@@ -11,21 +11,24 @@ from dubio.agents.bandits.arms import Arms
 from dubio.agents.optimization.acquisitions import BanditPolicy
 from dubio.core.protocols import Method, Model
 from dubio.core.settings import Count
-from dubio.experiments import summaries
-from dubio.experiments.tasks.base import Arm, Finished, Streams, Task
+from dubio.experiments.reports import summaries
+from dubio.experiments.tasks.base import Arm, Task
+from dubio.experiments.tasks.trial import Trial
 from dubio.inference.fitting import regression_method_for
 
 _RECORDED = 100  # steps of each curve, at most, on each of a linear and a logarithmic scale
-_HEADINGS = {
-    "cumulative_regret": "cumulative regret",
-    "average_regret": "average regret",
-    "simple_regret": "simple regret",
-    "bound": "bound on cumulative regret",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class BanditArm(Arm):
+    """A way to choose pulls.
+
+    Args:
+        policy: The rule.
+        model: The model of the rewards. None is the one that suits the bandit.
+        method: How it is fitted. None is the model's default.
+    """
+
     policy: BanditPolicy = field(default_factory=Thompson)
     model: Model | None = None
     method: Method | None = None
@@ -38,32 +41,39 @@ class BanditArm(Arm):
 
 @dataclass(frozen=True, kw_only=True)
 class BanditTask(Task, kind="bandit"):
-    """`steps` pulls of the simulated arms in `bandit`."""
+    """Measures regret on a simulated bandit.
+
+    Args:
+        bandit: The simulated arms.
+        steps: How many pulls.
+    """
 
     bandit: Arms
     steps: Count = 1000
 
-    arm_type = BanditArm
-    saved_as = "bandit"
-    ranked_by: ClassVar = {"cumulative_regret": -1}
+    Arm = BanditArm
+    headings: ClassVar = {
+        "cumulative_regret": "cumulative regret",
+        "average_regret": "average regret",
+        "simple_regret": "simple regret",
+        "bound": "bound on cumulative regret",
+    }
+    rank_by: ClassVar = {"cumulative_regret": "minimize"}
 
-    def run(self, arm: BanditArm, streams: Streams) -> Finished:
-        run = play(self.bandit, self.steps, policy=arm.policy, model=arm.model, method=arm.method, seed=streams.task)
+    def run(self, arm: BanditArm, trial: Trial) -> None:
+        run = play(self.bandit, self.steps, policy=arm.policy, model=arm.model, method=arm.method, seed=trial.task_seed)
         spaced = [space(1, self.steps, _RECORDED // 2) for space in (np.linspace, np.geomspace)]
-        steps = np.unique(np.round(spaced).astype(int)).tolist()
-        curves = {metric: curve for metric in _HEADINGS if (curve := getattr(run, metric)) is not None}
-        return Finished(
-            [(t, metric, float(curve[t - 1])) for metric, curve in curves.items() for t in steps], run.bandit
-        )
+        steps = np.unique(np.round(spaced).astype(int))
+        for metric in self.headings:
+            if (curve := getattr(run, metric)) is not None:
+                trial.log(metric, curve[steps - 1], steps)
+        trial.save(run.bandit, "bandit")
 
     def caption(self) -> str:
         return (
             f"{self.steps} pulls. A pull's regret is the best mean reward less that of the choice made; simple regret "
             "is the least so far. A policy that learns has an average regret that falls towards 0."
         )
-
-    def table(self, results: pd.DataFrame) -> pd.DataFrame:
-        return summaries.final_values(results, _HEADINGS)
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
         left, right = figure.subplots(1, 2)

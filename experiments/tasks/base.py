@@ -1,14 +1,20 @@
 """What every task has: a name, arms to compare, and trials that yield rows of results."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from inspect import cleandoc
+from typing import Annotated, Any, ClassVar, Literal
 
 import pandas as pd
 from pydantic import AfterValidator, BeforeValidator
+from torch import Tensor
 
-from dubio.core.settings import Natural, Settings
-from dubio.experiments.outcomes import Row
+from dubio.core.errors import InputError
+from dubio.core.settings import Natural, Settings, checked
+from dubio.experiments.problems.datasets import Dataset
+from dubio.experiments.reports import summaries
+from dubio.experiments.tasks.trial import Trial
 
 LONGEST_NAME = 100
 MAX_TRIALS = 100_000
@@ -23,7 +29,7 @@ def _plain_name(name: str) -> str:
     return name
 
 
-def _counted_out(seeds: Any) -> Any:
+def _expanded_count(seeds: Any) -> Any:
     if isinstance(seeds, dict) and seeds.keys() == {"count"} and type(seeds["count"]) is int:
         if seeds["count"] > MAX_TRIALS:
             raise ValueError(f"the limit is {MAX_TRIALS:,} trials")
@@ -40,55 +46,78 @@ def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
 
 
 Name = Annotated[str, AfterValidator(_plain_name)]
-Seeds = Annotated[tuple[Natural, ...], BeforeValidator(_counted_out), AfterValidator(_distinct)]
-
-
-class Streams(NamedTuple):
-    """A trial's seeds. All arms get the same `task` seed, and so the same split or the same episodes."""
-
-    task: int
-    arm: int
-
-
-class Finished(NamedTuple):
-    rows: list[Row]
-    fitted: Any  # anything with `save(path)`
+Seeds = Annotated[tuple[Natural, ...], BeforeValidator(_expanded_count), AfterValidator(_distinct)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arm(Settings):
+    """One of the things that a task compares. A subclass's fields are the keys of a config's `[[task.arm]]`.
+
+    Args:
+        name: Its name in the results, which starts with a letter or a digit.
+    """
+
     name: Name
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task(Settings, ABC):
-    """`seeds` replaces the config's seeds for this task."""
+    """A way to compare arms.
+
+    To write one, subclass this as a frozen dataclass, whose fields are the keys of a config's `[[task]]`, and define
+    `run`. A field that is a `Dataset` is loaded once, hashed, and sent to the workers.
+
+    Attributes:
+        Arm: The class of its arms: a frozen dataclass below `experiments.Arm`, which may be nested under this name.
+        rank_by: Metrics that rank the arms, each with "minimize" or "maximize". The first that was logged is used.
+        headings: The metrics of the report's table and plot, each with its heading. By default, all that were logged.
+        step_label: What a step counts, for the axis of a curve.
+
+    Args:
+        name: Its name in the results, which starts with a letter or a digit.
+        seeds: Replaces the config's seeds for this task.
+    """
 
     name: Name
     seeds: Seeds | None = None
 
-    arm_type: ClassVar[type[Arm]]
-    saved_as: ClassVar[str]
-    # Metrics by which arms are ranked, with 1 where higher is better or else -1. The first that is present is used.
-    ranked_by: ClassVar[dict[str, int]] = {}
+    Arm: ClassVar[Any] = Arm
+    rank_by: ClassVar[Mapping[str, str]] = {}
+    headings: ClassVar[Mapping[str, str]] = {}
+    step_label: ClassVar[str] = "step"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked(self.rank_by, dict[str, Literal["minimize", "maximize"]], f"{type(self).__name__}.rank_by")
+        if not isinstance(self.Arm, type) or not issubclass(self.Arm, Arm):
+            raise InputError(f"{type(self).__name__}.Arm should be a subclass of experiments.Arm")
 
     @abstractmethod
-    def run(self, arm: Any, streams: Streams) -> Finished: ...
-
-    @abstractmethod
-    def caption(self) -> str:
-        """What was done and how to read it, for the report."""
-
-    @abstractmethod
-    def table(self, results: pd.DataFrame) -> pd.DataFrame:
-        """Text cells for the report, from this task's rows of results.csv."""
-
-    @abstractmethod
-    def plot(self, results: pd.DataFrame, figure: Any) -> None: ...
+    def run(self, arm: Any, trial: Trial) -> None:
+        """Try `arm` once, on the seeds of `trial`, and record what is measured with `trial.log`."""
 
     def check(self, arm: Any) -> None:
-        """Refuse an arm that cannot run in this task, before any work."""
+        """Raise `InputError` for an `arm` that cannot run in this task. It is called before any work."""
 
-    def arrays(self) -> tuple[Any, ...]:
+    def caption(self) -> str:
+        """What was done and how to read it, for the report. By default, the first paragraph of the docstring."""
+        text = type(self).__doc__ or ""
+        return "" if text.startswith(f"{type(self).__name__}(") else cleandoc(text).partition("\n\n")[0]
+
+    def table(self, results: pd.DataFrame) -> pd.DataFrame:
+        """The report's cells, with a row for each arm. `results` holds this task's rows of results.csv."""
+        return summaries.final_values(results, self._logged_headings(results))
+
+    def plot(self, results: pd.DataFrame, figure: Any) -> None:
+        """Draw `results` on a Matplotlib `figure`. By default each metric gets curves, or dots if it has one step."""
+        summaries.panels(figure, results, self._logged_headings(results), self.step_label)
+
+    def _logged_headings(self, results: pd.DataFrame) -> dict[str, str]:
+        logged = {metric: metric.replace("_", " ") for metric in results.metric.unique()}
+        return {metric: heading for metric, heading in self.headings.items() if metric in logged} or logged
+
+    def _arrays(self) -> tuple[Tensor, ...]:
         """The arrays that the task reads from outside the config, to be hashed."""
-        return ()
+        values = [getattr(self, field.name) for field in fields(self)]
+        members = [member for value in values for member in (value if isinstance(value, tuple) else [value])]
+        return tuple(array for data in members if isinstance(data, Dataset) for array in data._with_blanks)

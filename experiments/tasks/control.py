@@ -13,14 +13,20 @@ from dubio.agents import evaluate, train
 from dubio.agents.control.protocols import Agent
 from dubio.core.errors import counted
 from dubio.core.settings import Count
-from dubio.experiments import summaries
-from dubio.experiments.tasks.base import Arm, Finished, Streams
+from dubio.experiments.reports import summaries
+from dubio.experiments.tasks.base import Arm
 from dubio.experiments.tasks.environments import EnvironmentTask
+from dubio.experiments.tasks.trial import Trial
 
 
 @dataclass(frozen=True, kw_only=True)
 class ControlArm(Arm):
-    """`steps` replaces the task's, for agents that need very different amounts."""
+    """An agent to train.
+
+    Args:
+        agent: The agent.
+        steps: Replaces the task's, for agents that need very different amounts.
+    """
 
     agent: Agent
     steps: Count | None = None
@@ -28,9 +34,13 @@ class ControlArm(Arm):
 
 @dataclass(frozen=True, kw_only=True)
 class Control(EnvironmentTask, kind="control"):
-    """Trains for `steps` steps in `copies` of the environment, then evaluates the policy on `episodes` fresh episodes.
+    """Trains each agent, then evaluates its policy on fresh episodes.
 
-    With `evaluate_every`, the policy is evaluated on the same episodes along the way.
+    Args:
+        steps: How many environment steps to train for.
+        episodes: How many episodes an evaluation has.
+        evaluate_every: Steps between evaluations on those same episodes. None evaluates only at the end.
+        copies: How many copies of the environment are trained in at once.
     """
 
     steps: Count
@@ -38,30 +48,33 @@ class Control(EnvironmentTask, kind="control"):
     evaluate_every: Count | None = None
     copies: Annotated[Count, Field(le=4096)] = 1
 
-    arm_type = ControlArm
-    saved_as = "policy"
-    ranked_by: ClassVar = {"evaluation_return": 1}
+    Arm = ControlArm
+    headings: ClassVar = {"training_return": "last training return", "evaluation_return": "evaluation return"}
+    rank_by: ClassVar = {"evaluation_return": "maximize"}
 
     def check(self, arm: ControlArm) -> None:
         arm.agent._spaces(*self._spaces)
 
-    def run(self, arm: ControlArm, streams: Streams) -> Finished:
+    def run(self, arm: ControlArm, trial: Trial) -> None:
         steps = arm.steps or self.steps
-        world = self._environment() if self.copies == 1 else SyncVectorEnv([self._environment] * self.copies)
-        with closing(world), self._environment() as judge:
+        training_env = self._environment() if self.copies == 1 else SyncVectorEnv([self._environment] * self.copies)
+        with closing(training_env), self._environment() as evaluation_env:
             during: dict[str, Any] = {"evaluate_every": self.evaluate_every, "evaluation_episodes": self.episodes}
             run = train(
-                arm.agent, world, steps, streams.arm, evaluation_env=judge, evaluation_seed=streams.task, **during
+                arm.agent,
+                training_env,
+                steps,
+                trial.arm_seed,
+                evaluation_env=evaluation_env,
+                evaluation_seed=trial.task_seed,
+                **during,
             )
             scores = dict(run.evaluations)
             if steps not in scores:
-                scores[steps] = evaluate(run.policy, judge, self.episodes, streams.task)
-        rows = [
-            (step, "training_return", value)
-            for step, value in zip(run.steps.tolist(), run.returns.tolist(), strict=True)
-        ]
-        rows += [(step, "evaluation_return", float(returns.mean())) for step, returns in scores.items()]
-        return Finished(rows, run.policy)
+                scores[steps] = evaluate(run.policy, evaluation_env, self.episodes, trial.task_seed)
+        trial.log("training_return", run.returns, run.steps)
+        trial.log("evaluation_return", [returns.mean() for returns in scores.values()], list(scores))
+        trial.save(run.policy, "policy")
 
     def caption(self) -> str:
         return (
@@ -71,9 +84,8 @@ class Control(EnvironmentTask, kind="control"):
         )
 
     def table(self, results: pd.DataFrame) -> pd.DataFrame:
-        headings = {"training_return": "last training return", "evaluation_return": "evaluation return"}
         steps = results.groupby("arm", observed=True).step.max().map("{:,}".format)
-        return summaries.final_values(results, headings).assign(steps=steps)
+        return super().table(results).assign(steps=steps)
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
         training, evaluation = (results[results.metric == f"{name}_return"] for name in ("training", "evaluation"))

@@ -15,6 +15,7 @@ from dubio.agents.control.episodes import made
 from dubio.core.errors import InputError
 from dubio.core.isolation import seeded
 from dubio.experiments.tasks.base import Task
+from dubio.experiments.user_code.references import located, user_errors
 
 
 def environment_of(source: str | Callable[..., Any], options: dict[str, Any]) -> gymnasium.Env:
@@ -32,10 +33,8 @@ def environment_of(source: str | Callable[..., Any], options: dict[str, Any]) ->
 
 
 def _from_code(source: Callable[..., Any], options: dict[str, Any]) -> gymnasium.Env:
-    try:
+    with located(f"cannot make the environment {source!r}"), user_errors("it"):
         env = source(**options)
-    except Exception as error:
-        raise InputError(f"cannot make the environment {source!r}: {type(error).__name__}: {error}") from error
     if not isinstance(env, gymnasium.Env):
         raise InputError(f"the environment's function returned {env!r:.80}, which is not a Gymnasium environment")
     return env
@@ -43,7 +42,12 @@ def _from_code(source: Callable[..., Any], options: dict[str, Any]) -> gymnasium
 
 @dataclass(frozen=True, kw_only=True)
 class EnvironmentTask(Task, ABC):
-    """`options` are the keyword arguments with which the environment is made."""
+    """A task in a Gymnasium environment.
+
+    Args:
+        environment: A Gymnasium id, or your own class or function as "module:name".
+        options: The keyword arguments with which it is made.
+    """
 
     environment: str | Callable[..., Any]
     options: dict[str, Any] = field(default_factory=dict)

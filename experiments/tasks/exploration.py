@@ -1,4 +1,4 @@
-"""Compares how agents explore an environment whose table is known to the judge but not to them."""
+"""Compares how agents explore an environment whose table is known to the task but not to them."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,19 +12,15 @@ from dubio.agents.control.protocols import Agent
 from dubio.agents.tabular.tables import DiscountBelowOne
 from dubio.core.errors import InputError
 from dubio.core.settings import Count
-from dubio.experiments import summaries
-from dubio.experiments.tasks.base import Arm, Finished, Streams
-from dubio.experiments.tasks.mdp import TableTask
+from dubio.experiments.reports import summaries
+from dubio.experiments.tasks.base import Arm
+from dubio.experiments.tasks.mdp import TabularTask
+from dubio.experiments.tasks.trial import Trial
 
 _RECORDED = 100  # steps of each curve, at most
-_HEADINGS = {
-    "cumulative_regret": "cumulative regret",
-    "total_reward": "total reward",
-    "start_value": "start value of the final policy",
-}
 
 
-class _Recorder(gymnasium.Wrapper):
+class _RegretRecorder(gymnasium.Wrapper):
     """Keeps each step's reward, and how much less its action was worth than the best."""
 
     def __init__(self, env: gymnasium.Env, gaps: np.ndarray, first: tuple[int, int]) -> None:
@@ -46,19 +42,33 @@ class _Recorder(gymnasium.Wrapper):
 
 @dataclass(frozen=True, kw_only=True)
 class ExplorationArm(Arm):
+    """An agent to train.
+
+    Args:
+        agent: The agent, which must have the task's discount.
+    """
+
     agent: Agent
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExplorationTask(TableTask, kind="exploration"):
-    """Trains for `steps` steps, and measures regret exactly. Each agent must have the task's `discount`."""
+class ExplorationTask(TabularTask, kind="exploration"):
+    """Trains each agent, and measures its regret exactly from the environment's table.
+
+    Args:
+        steps: How many environment steps to train for.
+    """
 
     steps: Count
     discount: DiscountBelowOne = 0.99
 
-    arm_type = ExplorationArm
-    saved_as = "policy"
-    ranked_by: ClassVar = {"cumulative_regret": -1}
+    Arm = ExplorationArm
+    headings: ClassVar = {
+        "cumulative_regret": "cumulative regret",
+        "total_reward": "total reward",
+        "start_value": "start value of the final policy",
+    }
+    rank_by: ClassVar = {"cumulative_regret": "minimize"}
 
     def check(self, arm: ExplorationArm) -> None:
         arm.agent._spaces(*self._spaces)
@@ -68,31 +78,30 @@ class ExplorationTask(TableTask, kind="exploration"):
                 "give both the same"
             )
 
-    def run(self, arm: ExplorationArm, streams: Streams) -> Finished:
-        worths = self._mdp.action_values(self._optimal.values).numpy()
-        with _Recorder(self._environment(), worths.max(1, keepdims=True) - worths, self._mdp._numbering) as env:
-            policy = agents.train(arm.agent, env, self.steps, streams.arm).policy
-        assert isinstance(env, _Recorder)
-        steps = np.unique(np.linspace(1, self.steps, _RECORDED).round().astype(int)).tolist()
-        curves = {"cumulative_regret": np.cumsum(env.regrets), "total_reward": np.cumsum(env.rewards, dtype=float)}
-        rows = [(step, metric, float(curve[step - 1])) for metric, curve in curves.items() for step in steps]
-        value = self._at_start(agents.policy_evaluation(self._mdp, policy))
-        return Finished([*rows, (self.steps, "start_value", value)], policy)
+    def run(self, arm: ExplorationArm, trial: Trial) -> None:
+        q_values = self._mdp.action_values(self._optimal.values).numpy()
+        with _RegretRecorder(
+            self._environment(), q_values.max(1, keepdims=True) - q_values, self._mdp._numbering
+        ) as env:
+            policy = agents.train(arm.agent, env, self.steps, trial.arm_seed).policy
+        assert isinstance(env, _RegretRecorder)
+        steps = np.unique(np.linspace(1, self.steps, _RECORDED).round().astype(int))
+        trial.log("cumulative_regret", np.cumsum(env.regrets)[steps - 1], steps)
+        trial.log("total_reward", np.cumsum(env.rewards, dtype=float)[steps - 1], steps)
+        trial.log("start_value", self._start_value(agents.policy_evaluation(self._mdp, policy)), self.steps)
+        trial.save(policy, "policy")
 
     def caption(self) -> str:
         return (
             f"{self.steps:,} steps of {self._environment_name}, at a discount of {self.discount}. A step's regret is "
             "the optimal value of its state less that of the action taken, so an agent that has learned has a flat "
-            f"curve. Final policies are evaluated exactly; the optimum is {self._at_start(self._optimal.values):.4g}."
+            f"curve. Final policies are judged exactly; the optimum is {self._start_value(self._optimal.values):.4g}."
         )
-
-    def table(self, results: pd.DataFrame) -> pd.DataFrame:
-        return summaries.final_values(results, _HEADINGS)
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
         left, right = figure.subplots(1, 2, width_ratios=[3, 2])
         summaries.curves(left, results[results.metric == "cumulative_regret"])
         left.set(xlabel="steps", ylabel="cumulative regret", title="What learning cost")
         summaries.dots(right, results[results.metric == "start_value"])
-        right.axhline(self._at_start(self._optimal.values), color="0.3", linestyle="--")
+        right.axhline(self._start_value(self._optimal.values), color="0.3", linestyle="--")
         right.set(ylabel="start value", title="Final policies; the optimum is dashed")

@@ -9,64 +9,69 @@ from torch import Tensor
 
 from dubio.core.errors import InputError
 from dubio.core.settings import Fraction
-from dubio.experiments import summaries
-from dubio.experiments.datasets import Dataset
-from dubio.experiments.tasks.base import Finished, Streams, Task
-from dubio.experiments.tasks.regression import RegressionArm
-from dubio.inference.fitting import fit
+from dubio.experiments.problems.datasets import Dataset
+from dubio.experiments.reports import summaries
+from dubio.experiments.tasks.base import Task
+from dubio.experiments.tasks.regression import ModelArm
+from dubio.experiments.tasks.trial import Trial
+from dubio.inference.fitting import fit, regression_method_for
 
-_HEADINGS = {"log_likelihood": "log likelihood", "rmse": "RMSE", "coverage": "90% coverage", "width": "90% width"}
 _CURVES = ("mean", "lower", "upper")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast(Task, kind="forecast"):
-    """The first column of `x` is the time. The last `test_fraction` of the rows is forecast; blank targets are gaps."""
+    """Fits the start of a series, and scores the forecast of its end.
+
+    Args:
+        data: The series. Its first input is the time, and blank targets are gaps.
+        test_fraction: The share of the rows, at the end, that is forecast.
+    """
 
     data: Dataset
     test_fraction: Fraction = 0.2
 
-    arm_type = RegressionArm
-    saved_as = "model"
-    ranked_by: ClassVar = {"log_likelihood": 1}
+    Arm = ModelArm
+    headings: ClassVar = {
+        "log_likelihood": "log likelihood",
+        "rmse": "RMSE",
+        "coverage": "90% coverage",
+        "width": "90% width",
+    }
+    rank_by: ClassVar = {"log_likelihood": "maximize"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.data.require_time_first()
+        self.data._require_time_first()
         y, past = self._series()[1:]
         if y[:past].isnan().all() or y[past:].isnan().all():
             raise InputError(f"a test_fraction of {self.test_fraction} leaves no values to train on or to test on")
 
     def _series(self) -> tuple[Tensor, Tensor, int]:
         """`x` and `y` in order of time, and how many rows are in the past."""
-        x, y = self.data.with_blanks
+        x, y = self.data._with_blanks
         if y.numel() != len(y):
             raise InputError(f"a forecast has one target, but the data have {y.shape[1]}")
         order = x[:, 0].argsort(stable=True)
         return x[order], y.reshape(-1)[order], len(x) - round(self.test_fraction * len(x))
 
-    def check(self, arm: RegressionArm) -> None:
-        self.data.require_suits(arm.model)
+    def check(self, arm: ModelArm) -> None:
+        regression_method_for(arm.model, arm.method)
+        self.data._require_suits(arm.model)
 
-    def arrays(self) -> tuple[Any, ...]:
-        return self.data.with_blanks
-
-    def run(self, arm: RegressionArm, streams: Streams) -> Finished:
+    def run(self, arm: ModelArm, trial: Trial) -> None:
         x, y, past = self._series()
-        posterior = fit(arm.model, x[:past], y[:past], arm.method, streams.arm, missing="drop")
+        posterior = fit(arm.model, x[:past], y[:past], arm.method, trial.arm_seed, missing="drop")
         predictive, future = posterior.predict(x), torch.arange(len(x)) >= past
         (low, high), tested = predictive.interval(0.9), future & ~y.isnan()
-        scores = {
-            "log_likelihood": predictive.log_prob(y.nan_to_num())[tested].mean(),
-            "rmse": (predictive.mean - y)[tested].square().mean().sqrt(),
-            "coverage": ((low <= y) & (y <= high))[tested].double().mean(),
-            "width": (high - low)[tested].mean(),
-        }
-        rows = [(0, metric, float(value)) for metric, value in scores.items()]
-        steps = (future | y.isnan()).nonzero()[:, 0].tolist()
+        trial.log("log_likelihood", predictive.log_prob(y.nan_to_num())[tested].mean())
+        trial.log("rmse", (predictive.mean - y)[tested].square().mean().sqrt())
+        trial.log("coverage", ((low <= y) & (y <= high))[tested].double().mean())
+        trial.log("width", (high - low)[tested].mean())
+        steps = (future | y.isnan()).nonzero()[:, 0]
         for metric, curve in zip(_CURVES, (predictive.mean, low, high), strict=True):
-            rows += [(step, metric, float(curve[step])) for step in steps]
-        return Finished(rows, self.data.named(posterior, x[:past]))
+            trial.log(metric, curve[steps], steps)
+        trial.save(self.data._with_column_names(posterior, x[:past]))
 
     def caption(self) -> str:
         _, y, past = self._series()
@@ -74,9 +79,6 @@ class Forecast(Task, kind="forecast"):
             f"Each arm sees the first {past:,} rows, of which {int(y[:past].isnan().sum())} are gaps, and forecasts "
             f"the other {len(y) - past:,}. Bands and bars are 90% intervals, averaged over the seeds."
         )
-
-    def table(self, results: pd.DataFrame) -> pd.DataFrame:
-        return summaries.final_values(results, _HEADINGS)
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
         x, y, past = self._series()

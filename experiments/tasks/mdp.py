@@ -3,7 +3,7 @@
 from abc import ABC
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,23 +12,22 @@ from torch import Tensor
 from dubio import agents
 from dubio.agents.control.episodes import episode_seed
 from dubio.core.settings import Count, Discount, Positive
-from dubio.experiments import summaries
-from dubio.experiments.tasks.base import Arm, Finished, Streams
+from dubio.experiments.reports import summaries
+from dubio.experiments.tasks.base import Arm
 from dubio.experiments.tasks.environments import EnvironmentTask
+from dubio.experiments.tasks.trial import Trial
 from dubio.models import MDP
 
 _RESETS = 1000
-_HEADINGS = {
-    "start_value": "start value",
-    "error_bound": "error bound",
-    "iterations": "iterations",
-    "return": "simulated return",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableTask(EnvironmentTask, ABC):
-    """A task in an environment that has a toy-text table."""
+class TabularTask(EnvironmentTask, ABC):
+    """A task in an environment that has a toy-text table of transitions.
+
+    Args:
+        discount: The discount at which values are computed.
+    """
 
     discount: Discount = 0.99
 
@@ -45,38 +44,51 @@ class TableTask(EnvironmentTask, ABC):
     def _optimal(self) -> Any:
         return agents.solve(self._mdp)
 
-    def _at_start(self, values: Tensor) -> float:
+    def _start_value(self, values: Tensor) -> float:
         return float(values.numpy() @ self._mdp._start)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MdpArm(Arm):
+    """A solver.
+
+    Args:
+        solver: solve, value_iteration or policy_iteration.
+        tolerance: The error in the values at which it stops. None is the solver's default.
+    """
+
     solver: Literal["solve", "value_iteration", "policy_iteration"] = "solve"
     tolerance: Positive | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class MdpTask(TableTask, kind="mdp"):
-    """Solves the environment's table, and simulates the policy for `episodes` episodes."""
+class MdpTask(TabularTask, kind="mdp"):
+    """Solves the environment's table, and simulates the policy.
+
+    Args:
+        episodes: How many episodes are simulated.
+    """
 
     episodes: Count = 1000
 
-    arm_type = MdpArm
-    saved_as = "solution"
+    Arm = MdpArm
+    headings: ClassVar = {
+        "start_value": "start value",
+        "error_bound": "error bound",
+        "iterations": "iterations",
+        "return": "simulated return",
+    }
 
     def check(self, arm: MdpArm) -> None:
         _ = self._mdp
 
-    def run(self, arm: MdpArm, streams: Streams) -> Finished:
+    def run(self, arm: MdpArm, trial: Trial) -> None:
         solution = getattr(agents, arm.solver)(self._mdp, arm.tolerance)
-        returns = self._mdp.simulate(solution, self.episodes, streams.task)
-        found: tuple[float, ...] = (
-            self._at_start(solution.values),
-            solution.error_bound,
-            solution.iterations,
-            float(returns.mean()),
-        )
-        return Finished([(0, metric, float(value)) for metric, value in zip(_HEADINGS, found, strict=True)], solution)
+        trial.log("start_value", self._start_value(solution.values))
+        trial.log("error_bound", solution.error_bound)
+        trial.log("iterations", solution.iterations)
+        trial.log("return", self._mdp.simulate(solution, self.episodes, trial.task_seed).mean())
+        trial.save(solution, "solution")
 
     def caption(self) -> str:
         return (
@@ -84,9 +96,6 @@ class MdpTask(TableTask, kind="mdp"):
             f"{self.discount}. No value is further from the optimum than the error bound. The simulated return is the "
             f"mean of {self.episodes:,} episodes with no time limit, so it has sampling error."
         )
-
-    def table(self, results: pd.DataFrame) -> pd.DataFrame:
-        return summaries.final_values(results, _HEADINGS)
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
         left, right = figure.subplots(1, 2, width_ratios=[3, 2])
@@ -97,5 +106,5 @@ class MdpTask(TableTask, kind="mdp"):
             left.hist(values, 40)
             left.set(xlabel="optimal value", ylabel="states", title="Optimal values")
         summaries.dots(right, results[results.metric == "return"])
-        right.axhline(self._at_start(values), color="0.3", linestyle="--")
+        right.axhline(self._start_value(values), color="0.3", linestyle="--")
         right.set(ylabel="simulated return", title="Beside the optimum (dashed)")

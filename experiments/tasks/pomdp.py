@@ -1,55 +1,61 @@
 """Compares point-based searches on a POMDP, by their bounds as work goes on."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 
 from dubio.agents import point_based
 from dubio.agents.pomdp.solver import SearchName, require_discounted
-from dubio.core.errors import InputError
 from dubio.core.settings import Count, NonNegative
-from dubio.experiments import summaries
-from dubio.experiments.pomdp_problems import Problem
-from dubio.experiments.tasks.base import Arm, Finished, Streams, Task
-
-_HEADINGS = {"lower": "lower bound", "upper": "upper bound", "gap": "gap", "return": "simulated return"}
+from dubio.experiments.problems.pomdps import Problem
+from dubio.experiments.reports import summaries
+from dubio.experiments.tasks.base import Arm, Task
+from dubio.experiments.tasks.trial import Trial
 
 
 @dataclass(frozen=True, kw_only=True)
 class PomdpArm(Arm):
+    """A point-based solver.
+
+    Args:
+        search: How it chooses the beliefs to back up.
+        tolerance: The gap between its bounds at which it stops. None is the solver's default.
+    """
+
     search: SearchName = "mixed"
     tolerance: NonNegative | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class PomdpTask(Task, kind="pomdp"):
-    """At most `backups` of work on `problem`, and then `episodes` of the policy."""
+    """Follows the bounds of a point-based solver, and simulates its policy.
+
+    Args:
+        problem: The POMDP.
+        backups: The most backups that a solver may do.
+        episodes: How many episodes are simulated.
+    """
 
     problem: Problem
     backups: Count = 10_000
     episodes: Count = 1000
 
-    arm_type = PomdpArm
-    saved_as = "plan"
+    Arm = PomdpArm
+    headings: ClassVar = {"lower": "lower bound", "upper": "upper bound", "gap": "gap", "return": "simulated return"}
 
     def check(self, arm: PomdpArm) -> None:
-        try:
-            require_discounted(self.problem.pomdp)
-        except InputError as error:
-            raise InputError(f"task {self.name!r}: {error}") from None
+        require_discounted(self.problem.pomdp)
 
-    def run(self, arm: PomdpArm, streams: Streams) -> Finished:
+    def run(self, arm: PomdpArm, trial: Trial) -> None:
         plan = point_based(
-            self.problem.pomdp, backups=self.backups, tolerance=arm.tolerance, search=arm.search, seed=streams.arm
+            self.problem.pomdp, backups=self.backups, tolerance=arm.tolerance, search=arm.search, seed=trial.arm_seed
         )
-        rows = [
-            (int(work), metric, value)
-            for work, lower, upper in plan.history.tolist()
-            for metric, value in (("lower", lower), ("upper", upper), ("gap", upper - lower))
-        ]
-        earned = float(plan.simulate(self.episodes, seed=streams.task).mean())
-        return Finished([*rows, (plan.backups, "return", earned)], plan)
+        for backups, lower, upper in plan.history.tolist():
+            for metric, value in (("lower", lower), ("upper", upper), ("gap", upper - lower)):
+                trial.log(metric, value, backups)
+        trial.log("return", plan.simulate(self.episodes, seed=trial.task_seed).mean(), plan.backups)
+        trial.save(plan, "plan")
 
     def caption(self) -> str:
         pomdp = self.problem.pomdp
@@ -59,9 +65,6 @@ class PomdpTask(Task, kind="pomdp"):
             "the bounds, and the policy earns at least the lower one on average. The simulated return is the mean of "
             f"{self.episodes:,} episodes, so it has sampling error."
         )
-
-    def table(self, results: pd.DataFrame) -> pd.DataFrame:
-        return summaries.final_values(results, _HEADINGS)
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
         left, right = figure.subplots(1, 2)

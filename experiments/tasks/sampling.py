@@ -5,96 +5,106 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
 
-from dubio.core.errors import InputError
 from dubio.core.isolation import isolated
 from dubio.core.settings import checked, plain
-from dubio.experiments import summaries
-from dubio.experiments.own_code import called
-from dubio.experiments.tasks.base import Arm, Finished, Streams, Task
+from dubio.experiments.reports import summaries
+from dubio.experiments.tasks.base import Arm, Task
+from dubio.experiments.tasks.trial import Trial
+from dubio.experiments.user_code.references import user_errors
 from dubio.inference import NUTS, sample
 from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import survey
 
-_HEADINGS = {
-    "compiled": "compiled",
-    "divergences": "divergences",
-    "smallest_ess": "smallest bulk ESS",
-    "largest_r_hat": "largest R-hat",
-}
 _MOST_PLOTTED = 24
 
 
-def _described(value: Any, within: tuple[int, ...] = ()) -> Any:
+def _hashable_form(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Plain values to hash. An object's repr would hold its address, and leave out most of its numbers."""
     if isinstance(value := value if isinstance(value, type) else plain(value), dict):
-        return {str(key): _described(item, within) for key, item in value.items()}
+        return {str(key): _hashable_form(item, within) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_described(item, within) for item in value]
+        return [_hashable_form(item, within) for item in value]
     if value is None or isinstance(value, int | float | str):
         return value
     if hasattr(value, "__qualname__") or id(value) in within:
         return getattr(value, "__qualname__", None)
     if hasattr(value, "__dict__"):
-        return [type(value).__name__, _described(vars(value), (*within, id(value)))]
+        return [type(value).__name__, _hashable_form(vars(value), (*within, id(value)))]
     return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingArm(Arm):
+    """A way to sample.
+
+    Args:
+        method: Any method for Pyro programs.
+    """
+
     method: ProgramMethod = field(default_factory=NUTS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Task, kind="sampling"):
-    """`arguments` are passed to `program` by name. They may come from a function that returns them."""
+    """Summarises the posterior of a Pyro program, with the diagnostics of its draws.
+
+    Args:
+        program: The program, as "module:function".
+        arguments: What it is passed by name: a table, or a function that returns a dictionary.
+    """
 
     program: Callable[..., Any]
     arguments: dict[str, Any] | Callable[[], Any] = field(default_factory=dict)
 
-    arm_type = SamplingArm
-    saved_as = "trace"
+    Arm = SamplingArm
+    headings: ClassVar = {
+        "compiled": "compiled",
+        "divergences": "divergences",
+        "smallest_ess": "smallest bulk ESS",
+        "largest_r_hat": "largest R-hat",
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        arguments = self._arguments
-        try:
-            with isolated():
-                survey(Program(self.program, (), deepcopy(arguments)))
-        except Exception as error:
-            raise InputError(f"the program fails on its arguments: {type(error).__name__}: {error}") from error
+        arguments = deepcopy(self._arguments)
+        with user_errors("on its arguments, the program", keep_input_errors=False), isolated():
+            survey(Program(self.program, (), arguments))
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:
         if not callable(self.arguments):
             return self.arguments
-        return checked(called(self.arguments, "the function"), dict[str, Any], f"what {self.arguments!r} returns")
+        with user_errors(f"the function {self.arguments!r}"), isolated():
+            return checked(self.arguments(), dict[str, Any], f"what {self.arguments!r} returns")
 
-    def arrays(self) -> tuple[Any, ...]:
+    def _arrays(self) -> tuple[Any, ...]:
         if not callable(self.arguments):
             return ()
-        text = json.dumps(_described(self._arguments))
+        text = json.dumps(_hashable_form(self._arguments))
         return (torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8),)
 
-    def run(self, arm: SamplingArm, streams: Streams) -> Finished:
-        trace = sample(self.program, (), deepcopy(self._arguments), arm.method, streams.arm)
+    def run(self, arm: SamplingArm, trial: Trial) -> None:
+        trace = sample(self.program, (), deepcopy(self._arguments), arm.method, trial.arm_seed)
         summary = trace.summary().rename(columns={"5%": "lower", "95%": "upper"})
         overall = (trace.compiled, trace.divergences, summary.ess_bulk.min(), summary.r_hat.max())
-        rows = [(0, metric, float(value)) for metric, value in zip(_HEADINGS, overall, strict=True)]
+        for metric, value in zip(self.headings, overall, strict=True):
+            trial.log(metric, value)
         for label, values in summary.iterrows():
-            rows += [(0, f"{column}:{label}", float(values[column])) for column in ("mean", "sd", "lower", "upper")]
-        return Finished(rows, trace)
+            for column in ("mean", "sd", "lower", "upper"):
+                trial.log(f"{column}:{label}", values[column])
+        trial.save(trace, "trace")
 
     def caption(self) -> str:
         return "Posterior means and 90% intervals, averaged over the seeds. R-hat near 1 means that the chains agree."
 
     def table(self, results: pd.DataFrame) -> pd.DataFrame:
-        table = summaries.final_values(results, _HEADINGS)
+        table = super().table(results)
         compiled = results[results.metric == "compiled"].groupby("arm", observed=True).value.min()
         return table.assign(compiled=compiled.map({1.0: "yes", 0.0: "no"}))
 

@@ -12,7 +12,7 @@ import dubio
 from dubio import experiments
 from dubio.core.settings import Settings, kinds_of
 from dubio.experiments import cli
-from dubio.experiments.catalogue import catalogue
+from dubio.experiments.commands.catalogue import catalogue
 from tests.experiments.studies import LINEAR, table
 
 

@@ -11,7 +11,7 @@ from itertools import count
 import psutil
 import pytest
 
-from dubio.experiments import processes
+from dubio.experiments.execution import processes
 from tests.checks import python
 from tests.experiments.studies import LINEAR, OWN, calling, table, write_own_files
 
@@ -93,7 +93,7 @@ def test_processes_and_a_cluster_give_the_same_file_and_run_a_lost_workers_trial
 
 
 def test_a_lost_scheduler_stops_the_run_with_a_message(dubio_run, tmp_path, cluster, monkeypatch):
-    monkeypatch.setattr("dubio.experiments.cluster._SECONDS_TO_CONNECT", 5)
+    monkeypatch.setattr("dubio.experiments.execution.cluster._SECONDS_TO_CONNECT", 5)
     write_own_files(tmp_path)
     killing = threading.Thread(target=lambda: until((tmp_path / "waiting").exists) and cluster[1].kill())
     killing.start()

@@ -5,8 +5,8 @@ import pandas as pd
 from scipy import stats
 
 import dubio
-from dubio.experiments.config import parse_config, read_config
-from dubio.experiments.running import run_experiment
+from dubio.experiments.config.parsing import parse_config, read_config
+from dubio.experiments.execution.runner import run_experiment
 from tests.checks import check_close
 
 
@@ -15,7 +15,7 @@ def test_the_shipped_co2_kernel_forecasts_through_the_gaps(tmp_path):
     shipped = read_config("co2")
     text = shipped.resolved().replace('placement = "random"', 'placement = "random"\nsubset = 300')
     results = pd.read_csv(io.StringIO(run_experiment(parse_config(text, "co2", tmp_path), tmp_path, 1).results))
-    x, y = (part.numpy() for part in shipped.tasks[0][0].data.with_blanks)
+    x, y = (part.numpy() for part in shipped.tasks[0][0].data._with_blanks)
     assert (len(y), np.isnan(y).sum(), round(x[0, 0], 2)) == (2284, 59, 1958.24)
 
     composed = results[results.arm == "composed"]

@@ -5,10 +5,10 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import dubio
-from dubio.experiments.comparisons import ranking
-from dubio.experiments.config import parse_config
-from dubio.experiments.objectives import SyntheticObjective
-from dubio.experiments.summaries import curves, final_values
+from dubio.experiments.config.parsing import parse_config
+from dubio.experiments.problems.objectives import SyntheticObjective
+from dubio.experiments.reports.ranking import ranking
+from dubio.experiments.reports.summaries import curves, final_values
 from dubio.experiments.tasks.optimization import Optimization
 from tests.experiments.studies import LINEAR, table
 
@@ -95,7 +95,7 @@ def test_intervals_over_seeds_are_students_and_gaps_are_paired(tmp_path):
     low, high = stats.ttest_1samp(a, 0).confidence_interval()
     assert final_values(results, {"log_likelihood": "fit"}).fit["best"] == f"30 ± {(high - low) / 2:.0f}"
     low, high = stats.ttest_rel(a, scores["worse"]).confidence_interval()
-    ranked = ranking(task, results)
+    ranked = ranking(task.rank_by, results)
     assert (ranked.arms, ranked.behind["worse"]) == (["best", "close", "worse"], f"1.00 ± {(high - low) / 2:.2f}")
     assert "cannot tell it from 1 of the other 2" in ranked.verdict
 
@@ -106,8 +106,8 @@ def test_the_report_claims_no_more_than_the_seeds_show(tmp_path):
         return pd.DataFrame(listed, columns=["arm", "seed", "step", "metric", "value"]).astype({"arm": "category"})
 
     task = parse_config(LINEAR, "", tmp_path).tasks[0][0]
-    assert "says nothing about luck" in ranking(task, rows("log_likelihood", a=[2, 2, 2], b=[1, 1, 1])).verdict
-    ranked = ranking(task, rows("log_likelihood", a=[5, 0, 0], b=[4, 9, 9], diverged=[1, np.nan, np.nan]))
+    assert "says nothing about luck" in ranking(task.rank_by, rows("log_likelihood", a=[2, 2, 2], b=[1, 1, 1])).verdict
+    ranked = ranking(task.rank_by, rows("log_likelihood", a=[5, 0, 0], b=[4, 9, 9], diverged=[1, np.nan, np.nan]))
     assert (ranked.behind["b"], "Only 1 of 3 seeds" in ranked.verdict) == ("1", True)
 
     axes = Figure().subplots()

@@ -2,8 +2,8 @@ import pandas as pd
 import pytest
 
 import dubio
-from dubio.experiments.config import parse_config, read_config
-from dubio.experiments.running import run_experiment
+from dubio.experiments.config.parsing import parse_config, read_config
+from dubio.experiments.execution.runner import run_experiment
 from tests.checks import check_close
 
 CONFIG = """

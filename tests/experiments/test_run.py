@@ -7,7 +7,7 @@ from sklearn.datasets import load_diabetes
 
 import dubio
 from dubio.experiments import cli
-from dubio.experiments.config import parse_config, read_config
+from dubio.experiments.config.parsing import parse_config, read_config
 from tests.experiments.studies import LINEAR
 
 OTHER_TASKS = """

@@ -8,7 +8,7 @@ import pytest
 
 from dubio import agents
 from dubio.experiments import cli
-from dubio.experiments.suggesting.space_files import as_toml, read_space
+from dubio.experiments.problems.spaces import as_toml, read_space
 
 SPACE = """
 [factors]

@@ -8,7 +8,15 @@ import pandas as pd
 import pytest
 
 import dubio
-from dubio.experiments.tables import ReadOptions, read_table, to_csv
+from dubio.experiments.tables.options import ReadOptions
+from dubio.experiments.tables.reading import read_cells, typed_table
+from dubio.experiments.tables.writing import to_csv
+
+
+def read_table(path, needed, options=None, **more):
+    options = options or ReadOptions()
+    return typed_table(read_cells(path, needed, options), path, needed, options, **more)
+
 
 CLEAN = "temp,solvent,dry,day,yield\n20.5,water,true,2024-01-31,1200\n-3,éther,false,2024-02-01,\n"
 NAMES = ["temp", "solvent", "dry", "day", "yield"]

@@ -10,7 +10,7 @@ from dubio import agents, models
 from dubio.agents.pomdp import first_bounds, regions, solver
 from dubio.agents.pomdp.bounds import UpperBound
 from dubio.agents.pomdp.pruning import useful
-from dubio.experiments.pomdp_problems import RockSample
+from dubio.experiments.problems.pomdps import RockSample
 from tests.checks import check_close
 from tests.pomdp.problems import check_mean, expectimax, laws, random_pomdp, tables
 

@@ -3,8 +3,8 @@ import pytest
 
 import dubio
 from dubio import models
-from dubio.experiments.config import parse_config, read_config
-from dubio.experiments.running import run_experiment
+from dubio.experiments.config.parsing import parse_config, read_config
+from dubio.experiments.execution.runner import run_experiment
 
 CONFIG = """
 [[task]]

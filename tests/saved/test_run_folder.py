@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import dubio
-from dubio.experiments.config import read_config
-from dubio.experiments.running import run_experiment
+from dubio.experiments.config.parsing import read_config
+from dubio.experiments.execution.runner import run_experiment
 
 FOLDER = Path(__file__).parent / "run-folder-1"
 

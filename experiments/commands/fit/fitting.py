@@ -1,0 +1,160 @@
+"""The work of `dubio fit`."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+from scipy.stats import binom
+from torch import Tensor
+
+from dubio.core.columns.cells import kind_of
+from dubio.core.errors import ConvergenceWarning, InputError, counted, listing
+from dubio.core.posterior import Posterior
+from dubio.core.progress import note
+from dubio.core.protocols import Method, Model
+from dubio.experiments.commands.arguments import named_settings, require_writable, write_page
+from dubio.experiments.commands.fit.cross_validation import folds_of, hold_out
+from dubio.experiments.tables.inputs import training_table
+from dubio.experiments.tables.options import ReadOptions
+from dubio.experiments.tables.writing import to_csv
+from dubio.experiments.user_code.references import UserCode
+from dubio.inference.auto.stacking import without_copies
+from dubio.inference.calibration import calibrate
+from dubio.inference.calibration.calibrating import MIN_ROWS, recalibration_for
+from dubio.inference.calibration.protocols import Recalibration
+from dubio.inference.fitting import default_model, fit_rows, laid_out, method_for
+from dubio.models import Auto
+
+_FEWEST_TO_CHECK = 10
+_MOST_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class FitRequest:
+    data: Path
+    target: str
+    out: Path
+    model: str | None
+    method: str | None
+    seed: int
+    report: Path | None
+    calibrate: str | None
+    folds: int | None
+    ignore: Sequence[str] | None
+    skip_incomplete: bool
+    reading: ReadOptions
+
+
+def fit_table(request: FitRequest) -> str:
+    """Fit, check and save; returns the held-out scores as CSV."""
+    require_writable("--out", request.out, {"the data": request.data})
+    require_writable("--report", request.report, {"the data": request.data, "the model": request.out})
+    code = UserCode()
+    model = named_settings(request.model, Model, "--model", code)
+    method = named_settings(request.method, Method, "--method", code)
+    recalibration = named_settings(request.calibrate, Recalibration, "--calibrate", code)
+    inputs, target, left_out, notes = training_table(
+        request.data, request.target, request.ignore or (), request.skip_incomplete, request.reading
+    )
+    model, target = _model_for(model, target, notes)
+    try:
+        method = method_for(model, method)
+    except InputError as error:
+        raise InputError(f"{error}{'' if request.model else ', or choose a --model'}") from None
+    recalibration = recalibration and recalibration_for(recalibration, model.classifies)
+    if recalibration and len(target) < 10 * MIN_ROWS + 10:
+        raise InputError(f"--calibrate takes at least {10 * MIN_ROWS + 10} rows, but there are {len(target)}")
+    x, y, layout = laid_out(model, inputs, target)
+    if (isinstance(model, Auto) or recalibration) and (copies := len(y) - len(kept := without_copies(x, y))):
+        notes.append(f"left out {counted(copies, 'row')} that only repeat others")
+        x, y, inputs, left_out = x[kept], y[kept], inputs.iloc[kept.numpy()], left_out + copies
+    for text in notes:
+        note(text)
+
+    def fit(x: Tensor, y: Tensor) -> Posterior:
+        if not recalibration:
+            return fit_rows(model, method, x, y, layout, request.seed)
+        apart = folds_of(y, model.classifies, request.seed, "calibration") == 0
+        truth = y[apart] if layout.classes is None else [layout.classes[int(label)] for label in y[apart]]
+        posterior = fit_rows(model, method, x[~apart], y[~apart], layout, request.seed)
+        return calibrate(posterior, x[apart], truth, recalibration)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ConvergenceWarning)
+        posterior = fit(x, y)
+        # The fits that follow are thrown away, and would only say the same again.
+        doubts = [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
+        folds = request.folds if len(y) >= _FEWEST_TO_CHECK else 0
+        held_out = hold_out(fit, x, y, layout.classes, folds, request.seed)
+        metrics = held_out.metrics() if held_out.folds else {}
+    summary, findings = _verdict(metrics, held_out.rows, bool(recalibration))
+    if any("no better than" in doubt for doubt in doubts):  # Auto says so by itself
+        findings = [finding for finding in findings if "no better than" not in finding]
+    doubts = [*dict.fromkeys(doubts), *findings]
+    if weights := _stack_weights(posterior):
+        notes.append(weights)
+
+    posterior.save(request.out)
+    note(f"saved {request.out}: {model.kind} on {counted(len(y), 'row')} of {listing(list(inputs.columns))}")
+    for text in (*filter(None, [weights]), summary, *(f"warning: {doubt}" for doubt in doubts)):
+        note(text)
+    if request.report:
+        from dubio.experiments.commands.fit.report import render_fit_report
+
+        page = render_fit_report(request, posterior, inputs, held_out, metrics, summary, doubts, notes)
+        write_page(request.report, page)
+    counts = {"rows": len(y), "rows_left_out": left_out, "held_out_rows": held_out.rows}
+    values = counts | {name: float(f"{value:.6g}") for name, value in metrics.items()}
+    return to_csv(pd.DataFrame(values.items(), columns=["metric", "value"], dtype=object))
+
+
+def _model_for(model: Model | None, target: pd.Series, notes: list[str]) -> tuple[Model, pd.Series]:
+    """The model that suits the target's kind, and the target as that model takes it."""
+    name, distinct, labelled = repr(target.name), target.nunique(), kind_of(target) == "text"
+    model = model or default_model(classifies=labelled)
+    if labelled and hasattr(model, "task"):
+        model = replace(model, task="classification")  # type: ignore[call-arg]
+    if not model.classifies:
+        if labelled:
+            raise InputError(f"the column {name} holds labels, but {model.kind} predicts numbers; leave out --model")
+        if distinct == 2:
+            notes.append(f"{name} has just two values; if they are classes, give --text {name}")
+        return model, target
+    if distinct > _MOST_CLASSES or 2 * distinct > max(len(target), 10):
+        raise InputError(f"the column {name} has {distinct} labels in {len(target)} rows, too many to be classes")
+    if blanks := [label for label in target.unique() if str(label).lower() in ("na", "n/a", "nan", "null", "?")]:
+        notes.append(f"{blanks[0]!r} counts as a class; if it stands for no value, give --blank {blanks[0]!r}")
+    return model, target if labelled or (target % 1).any() else target.astype(int)
+
+
+def _stack_weights(posterior: Posterior) -> str:
+    found = posterior.hyperparameters if isinstance(posterior.model, Auto) else {}
+    weights = {name.removeprefix("weight_"): float(found[name]) for name in found if name.startswith("weight_")}
+    shares = [f"{weight:.0%} {name.replace('_', ' ')}" for name, weight in weights.items() if weight >= 0.005]
+    return f"the stack is {', '.join(shares)}" if shares else ""
+
+
+def _verdict(metrics: dict[str, float], rows: int, recalibrated: bool) -> tuple[str, list[str]]:
+    """One sentence on the held-out scores, and what they give reason to doubt."""
+    if not metrics:
+        return f"not checked on held-out rows, which takes {_FEWEST_TO_CHECK} rows and at least one fold", []
+    doubts, start = [], f"on {counted(rows, 'held-out row')}"
+    if "accuracy" in metrics:
+        if metrics["log_likelihood"] <= metrics["baseline_log_likelihood"] + 0.01:
+            doubts.append("the model is no better than the shares of the classes; the inputs may not tell them apart")
+        return (
+            f"{start} the accuracy is {metrics['accuracy']:.1%} ({metrics['baseline_accuracy']:.1%} for the commonest "
+            f"class), and confidence is off by {100 * metrics['ece']:.1f} points on average (ECE)"
+        ), doubts
+    if metrics["rmse"] >= 0.99 * metrics["baseline_rmse"]:
+        doubts.append("the model is no better than the mean of the target; the inputs may say nothing about it")
+    fewest, most = binom.interval(0.99, rows, 0.9)
+    if not fewest <= round(metrics["coverage"] * rows) <= most and not recalibrated:
+        fault = "narrow" if metrics["coverage"] < 0.9 else "wide"
+        doubts.append(f"the intervals are too {fault}, by more than chance explains; try --calibrate conformal")
+    return (
+        f"{start} the RMSE is {metrics['rmse']:.4g} ({metrics['baseline_rmse']:.4g} for the mean alone), "
+        f"and the 90% intervals cover {metrics['coverage']:.1%}"
+    ), doubts

@@ -1,0 +1,1 @@
+"""From a config's text to an `Experiment`, and back."""

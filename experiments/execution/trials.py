@@ -1,0 +1,63 @@
+"""Runs one trial, on its own random streams and a fixed number of threads."""
+
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, redirect_stdout
+from functools import lru_cache
+from pathlib import Path
+
+import scipy.linalg  # noqa: F401  (its BLAS must be loaded before its threads can be limited)
+import torch
+from threadpoolctl import ThreadpoolController
+
+from dubio.core.errors import ConvergenceWarning, InputError
+from dubio.core.randomness import derive
+from dubio.experiments.config.experiment import TrialSpec
+from dubio.experiments.config.provenance import versions
+from dubio.experiments.execution.results import TrialResult
+from dubio.experiments.tasks.trial import Trial
+from dubio.experiments.user_code.imports import IMPORTS
+
+
+@lru_cache(1)
+def _thread_pools(modules_loaded: int) -> ThreadpoolController:
+    """Looking for them takes longer than a small trial, and only an import can bring a new one."""
+    return ThreadpoolController()
+
+
+@contextmanager
+def _thread_limit(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        with _thread_pools(len(sys.modules)).limit(limits=threads):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_trial(spec: TrialSpec, threads: int) -> TrialResult:
+    task, arm, seed = spec
+    trial = Trial(derive(seed, "task", task.name), derive(seed, "arm", task.name, arm.name))
+    began = time.perf_counter()
+    try:
+        with (
+            _thread_limit(threads),
+            IMPORTS.in_trial(trial.arm_seed),
+            chdir(Path.cwd()),  # the user's code may change folder
+            redirect_stdout(sys.stderr),  # and print, but standard output is kept for the results
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always", ConvergenceWarning)
+            began = time.perf_counter()
+            task.run(arm, trial)
+            seconds = time.perf_counter() - began
+        if not trial._rows:
+            raise InputError(f"{type(task).__name__}.run recorded nothing; call trial.log(metric, value) in it")
+    except (Exception, SystemExit):
+        return TrialResult.failed(traceback.format_exc(), time.perf_counter() - began)
+    messages = list(dict.fromkeys(str(warning.message) for warning in caught))
+    return TrialResult(trial._rows, messages, seconds, versions(), trial._saved_name, trial._saved)

@@ -1,0 +1,1 @@
+"""The data sets, objectives, search spaces and POMDPs that tasks work on."""

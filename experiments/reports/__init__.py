@@ -1,0 +1,1 @@
+"""Statistics over seeds, plots and HTML pages."""

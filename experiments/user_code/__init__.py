@@ -1,0 +1,1 @@
+"""Finding, hashing and importing the modules and files that a config names."""
