@@ -18,7 +18,12 @@ def require_distributions(rows: Tensor, name: str) -> None:
 
 
 class MarkovChain:
-    """`transitions[i, j]` is the probability of moving from state i to state j. A table's rows set the order."""
+    """A Markov chain on S states.
+
+    Args:
+        transitions: `[S, S]`, where `[i, j]` is the probability of moving from state i to state j. If it is a table,
+            its rows set the order of the states.
+    """
 
     def __init__(self, transitions: Any) -> None:
         self._labels = transitions.index if is_table(transitions) else None
@@ -30,7 +35,7 @@ class MarkovChain:
 
     def distribution(self, start: Any, steps: int = 1) -> Tensor:
         """The probability of each state `steps` steps after the distribution `start`."""
-        return self._law(start, "start") @ self._matrix.matrix_power(checked(steps, Natural, "steps"))
+        return self._distribution(start, "start") @ self._matrix.matrix_power(checked(steps, Natural, "steps"))
 
     def stationary(self) -> Tensor:
         """The distribution that a step leaves unchanged. It is an error if there is more than one."""
@@ -38,7 +43,7 @@ class MarkovChain:
         if len(closed) > 1:
             states = listing([int(members[0]) for members in closed])
             raise InputError(f"there are many stationary distributions: the states {states} never reach one another")
-        # Eliminating states one by one (Grassmann, Taksar and Heyman) never subtracts, so rare states stay accurate.
+        # GTH state reduction (Grassmann, Taksar and Heyman, 1985) never subtracts, so rare states stay accurate.
         matrix = self._matrix.numpy()[np.ix_(closed[0], closed[0])]
         for last in range(len(matrix) - 1, 0, -1):
             matrix[:last, last] /= matrix[last, :last].sum()
@@ -61,17 +66,17 @@ class MarkovChain:
         return bool(np.gcd.reduce(depths[sources] + 1 - depths[targets]) == 1)
 
     def has_detailed_balance(self, distribution: Any = None) -> bool:
-        """Whether as much probability flows each way between any two states; by default, when stationary."""
-        law = self.stationary() if distribution is None else self._law(distribution, "distribution")
-        flows = law[:, None] * self._matrix
+        """Whether equal probability flows each way between any two states under `distribution`, or when stationary."""
+        probs = self.stationary() if distribution is None else self._distribution(distribution, "distribution")
+        flows = probs[:, None] * self._matrix
         return torch.allclose(flows, flows.T, rtol=1e-6, atol=0)
 
-    def _law(self, values: Any, name: str) -> Tensor:
-        law = as_tensor(by_label(values, self._labels), name)
-        if law.shape != self._matrix.shape[:1]:
-            raise InputError(f"{name} has shape {tuple(law.shape)}, but there are {len(self._matrix)} states")
-        require_distributions(law[None], f"the entries of {name}")
-        return law
+    def _distribution(self, values: Any, name: str) -> Tensor:
+        probs = as_tensor(by_label(values, self._labels), name)
+        if probs.shape != self._matrix.shape[:1]:
+            raise InputError(f"{name} has shape {tuple(probs.shape)}, but there are {len(self._matrix)} states")
+        require_distributions(probs[None], f"the entries of {name}")
+        return probs
 
     def _closed_classes(self) -> list[np.ndarray]:
         from scipy.sparse.csgraph import connected_components

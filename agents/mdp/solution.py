@@ -1,4 +1,4 @@
-"""What the solvers return, and what they promise."""
+"""What the solvers return, and the bounds on its error."""
 
 from dataclasses import dataclass
 from os import PathLike
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.agents.mdp.chains import EPSILON
+from dubio.agents.mdp.evaluation import EPSILON
 from dubio.core import storage
 from dubio.core.errors import InputError, counted, warn
 from dubio.core.records import Record
@@ -29,7 +29,7 @@ class Solution(Record, kind="mdp_solution"):
     iterations: int
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file that `dubio.load` opens."""
+        """Write one file at `path` that `dubio.load` opens."""
         storage.save(self, path)
 
     def __repr__(self) -> str:
@@ -43,17 +43,17 @@ def require_mdp(mdp: Any) -> None:
         raise InputError(f"mdp cannot be {mdp!r:.80}: build one with models.MDP(...) or models.MDP.from_env(...)")
 
 
-class Accuracy:
-    """The error that is asked for, and MacQueen's bounds on the error that is left.
+class ErrorBounds:
+    """The error that is asked for, and MacQueen's (1966) bounds on the error that is left.
 
     If a Bellman backup changes the values by between `low` and `high`, the optimal values and those of the greedy
-    policy lie between `reach * low` and `reach * high` above its result, where `reach = discount / (1 - discount)`.
+    policy lie between `scale * low` and `scale * high` above its result, where `scale = discount / (1 - discount)`.
     """
 
     def __init__(self, mdp: MDP, tolerance: float | None) -> None:
         require_mdp(mdp)
         self._asked, self.can_end, self._rewards = tolerance is not None, mdp._can_end, mdp._table.rewards
-        self.reach = mdp.discount / (1 - mdp.discount) if mdp.discount < 1 else np.inf
+        self.scale = mdp.discount / (1 - mdp.discount) if mdp.discount < 1 else np.inf
         if tolerance is None:
             self.tolerance = 1e-6 * min(1.0, mdp._reward_scale)
         else:
@@ -66,12 +66,12 @@ class Accuracy:
         """
         if self.can_end:  # as if there were one more state, whose value never changes
             low, high = min(low, 0.0), max(high, 0.0)
-        noise = 2 * EPSILON * (size + max(abs(low), abs(high)) + self.reach * max(low, -high, 0.0))
-        slack = (1 + self.reach) * noise
-        goal = max((self.tolerance - slack) / max(self.reach, 1e-300), 4 * noise)
+        noise = 2 * EPSILON * (size + max(abs(low), abs(high)) + self.scale * max(low, -high, 0.0))
+        slack = (1 + self.scale) * noise
+        goal = max((self.tolerance - slack) / max(self.scale, 1e-300), 4 * noise)
         # Values that may be right as they are stay so, which keeps a terminal state at exactly 0.
-        shift = 0.0 if low <= 0 <= high else self.reach * (low + high) / 2
-        return high - low, goal, self.reach * (high - low) + slack, shift
+        shift = 0.0 if low <= 0 <= high else self.scale * (low + high) / 2
+        return high - low, goal, self.scale * (high - low) + slack, shift
 
     def solution(self, values: np.ndarray, policy: np.ndarray, bound: float, iterations: int) -> Solution:
         self.check(values, bound)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dubio.agents.pomdp.bounds import Alpha
-from dubio.agents.pomdp.regions import Branches, Region
+from dubio.agents.pomdp.bounds import AlphaVector
+from dubio.agents.pomdp.supports import Branches, Support
 
 _NEGLIGIBLE = 1e-200  # a probability below which beliefs would lose their digits
 
 
-class Point(NamedTuple):
-    region: Region
+class BeliefPoint(NamedTuple):
+    support: Support
     belief: np.ndarray
 
     @property
@@ -21,20 +21,24 @@ class Point(NamedTuple):
         return ((self.belief.view(np.int64) + 2**11) >> 12).tobytes()
 
     def lower(self) -> float:
-        return (self.region.lower.vectors @ self.belief).max()
+        return (self.support.lower.vectors @ self.belief).max()
 
     def upper(self) -> float:
-        return self.region.upper.at(self.belief[None])[0]
+        return self.support.upper.at(self.belief[None])[0]
 
 
-class _Fan:
-    """The successors of a belief that lie in one region and can happen, each scaled by its probability."""
+class _SuccessorBlock:
+    """The successors of a belief that lie in one support and can happen, each scaled by its probability."""
 
     def __init__(self, branches: Branches, predicted: np.ndarray) -> None:
         joint = predicted[branches.arrivals] * branches.likelihoods
-        chances = joint.sum(1)
-        self.branches, self.live = branches, chances > _NEGLIGIBLE
-        self.joint, self.chances, self.actions = joint[self.live], chances[self.live], branches.actions[self.live]
+        probs = joint.sum(1)
+        self.branches, self.possible = branches, probs > _NEGLIGIBLE
+        self.joint, self.probs, self.actions = (
+            joint[self.possible],
+            probs[self.possible],
+            branches.actions[self.possible],
+        )
 
     @cached_property
     def lower(self) -> tuple[np.ndarray, np.ndarray]:
@@ -42,86 +46,88 @@ class _Fan:
 
 
 class Successors(NamedTuple):
-    """Those after one action. Values are scaled by `chances`."""
+    """Those after one action. Values are scaled by `probs`."""
 
-    places: list[tuple[_Fan, int]]
-    chances: np.ndarray
+    places: list[tuple[_SuccessorBlock, int]]
+    probs: np.ndarray
 
-    def point(self, position: int) -> Point:
-        fan, row = self.places[position]
-        belief = fan.joint[row] / fan.chances[row]
+    def point(self, position: int) -> BeliefPoint:
+        block, row = self.places[position]
+        belief = block.joint[row] / block.probs[row]
         belief[belief < 1e-100] = 0  # products of these would be denormal, which is slow
-        return Point(fan.branches.target, belief)
+        return BeliefPoint(block.branches.target, belief)
 
 
-class Choice(NamedTuple):
-    """A link is a region, this action's `arrivals` and `likelihoods` in it, and a vector's position for each."""
+class ConditionalPlan(NamedTuple):
+    """A link is a support, this action's `arrivals` and `likelihoods` in it, and a vector's position for each."""
 
     action: int
-    links: list[tuple[Region, np.ndarray, np.ndarray, np.ndarray]]
+    links: list[tuple[Support, np.ndarray, np.ndarray, np.ndarray]]
 
-    def successors(self) -> list[tuple[Region, int]]:
+    def successors(self) -> list[tuple[Support, int]]:
         return [(target, position) for target, *_, chosen in self.links for position in set(chosen.tolist())]
 
 
 class Lookahead:
-    def __init__(self, point: Point, discount: float) -> None:
+    def __init__(self, point: BeliefPoint, discount: float) -> None:
         self.point, self._discount = point, discount
-        predicted = point.region.moves[0] @ point.belief
-        self._fans = [_Fan(branches, predicted) for branches in point.region.branches]
-        self._rewards = point.region.rewards @ point.belief
+        predicted = point.support.transitions @ point.belief
+        self._blocks = [_SuccessorBlock(branches, predicted) for branches in point.support.branches]
+        self._rewards = point.support.rewards @ point.belief
 
     def successors(self, action: int) -> Successors:
-        places = [(fan, row) for fan in self._fans for row in (fan.actions == action).nonzero()[0].tolist()]
-        return Successors(places, np.array([fan.chances[row] for fan, row in places]))
+        places = [(block, row) for block in self._blocks for row in (block.actions == action).nonzero()[0].tolist()]
+        return Successors(places, np.array([block.probs[row] for block, row in places]))
 
     def lower_after(self, action: int) -> np.ndarray:
         """For each of `successors(action)`."""
         return np.concatenate(
-            [fan.branches.target.lower.best(fan.joint[fan.actions == action])[0] for fan in self._fans]
+            [block.branches.target.lower.best(block.joint[block.actions == action])[0] for block in self._blocks]
         )
 
     def lower_values(self) -> np.ndarray:
         """`[A]`: a lower bound on the value of each action."""
         count = len(self._rewards)
-        return self._rewards + self._discount * sum(np.bincount(f.actions, f.lower[0], count) for f in self._fans)
+        return self._rewards + self._discount * sum(np.bincount(f.actions, f.lower[0], count) for f in self._blocks)
 
-    def choice(self, action: int) -> Choice:
+    def conditional_plan(self, action: int) -> ConditionalPlan:
         """This action, with the best vector to follow after each observation."""
         links = []
-        for fan in self._fans:
-            target, actions, arrivals, likelihoods = fan.branches
+        for block in self._blocks:
+            target, actions, arrivals, likelihoods = block.branches
             if len(rows := (actions == action).nonzero()[0]):
-                chosen, live = np.empty(len(rows), np.intp), fan.live[rows]
-                chosen[live] = fan.lower[1][fan.actions == action]
-                if not live.all():  # what cannot be observed from this belief still matters at others
-                    chosen[~live] = target.lower.best(likelihoods[rows[~live]])[1]
+                chosen, possible = np.empty(len(rows), np.intp), block.possible[rows]
+                chosen[possible] = block.lower[1][block.actions == action]
+                if not possible.all():  # what cannot be observed from this belief still matters at others
+                    chosen[~possible] = target.lower.best(likelihoods[rows[~possible]])[1]
                 links.append((target, arrivals[rows], likelihoods[rows], chosen))
-        return Choice(action, links)
+        return ConditionalPlan(action, links)
 
-    def raise_lower(self, margin: float) -> Alpha | None:
+    def backup_lower(self, margin: float) -> AlphaVector | None:
         """Add r_a + g sum_o P_a diag(O_ao) alpha_o for the best a and alpha_o, if it gains more than `margin` here."""
-        (region, belief), values = self.point, self.lower_values()
+        (support, belief), values = self.point, self.lower_values()
         if values[action := int(values.argmax())] <= self.point.lower() + margin:
             return None
-        future, choice = np.zeros(region.moves[0].shape[0]), self.choice(action)
-        for target, arrivals, likelihoods, chosen in choice.links:
+        future, conditional_plan = np.zeros(support.transitions.shape[0]), self.conditional_plan(action)
+        for target, arrivals, likelihoods, chosen in conditional_plan.links:
             future += np.bincount(arrivals.ravel(), (likelihoods * target.lower.vectors[chosen]).ravel(), len(future))
-        part, moves = region.moves[1][action]
-        successors = [target.lower.alphas[position] for target, position in choice.successors()]
-        vector = region.rewards[action] + self._discount * (moves @ future[part])
-        region.lower.add(alpha := Alpha(region.states, vector, action, successors, belief), region.upper.points)
+        part, transitions = support.by_action[action]
+        successors = [target.lower.alphas[position] for target, position in conditional_plan.successors()]
+        vector = support.rewards[action] + self._discount * (transitions @ future[part])
+        support.lower.add(
+            alpha := AlphaVector(support.states, vector, action, successors, belief), support.upper.points
+        )
         return alpha
 
-    def lower_upper(self, position: int, ceilings: np.ndarray) -> tuple[int, np.ndarray]:
-        """Back up the upper bound's point at `position`. It gives the most hopeful action, and its successors' bounds.
+    def backup_upper(self, position: int, q_bounds: np.ndarray) -> tuple[int, np.ndarray]:
+        """Back up the upper bound's point at `position`. It gives the optimistic action, and its successors' bounds.
 
-        `ceilings` `[A]` are earlier bounds on the actions' values. They only fall, so only the highest are renewed.
+        `q_bounds` `[A]` are earlier bounds on the actions' values. They only fall, so only the highest are renewed.
         """
         renewed: dict[int, np.ndarray] = {}
-        while (action := int(ceilings.argmax())) not in renewed:
-            parts = [(fan.branches.target.upper, fan.joint[fan.actions == action]) for fan in self._fans]
+        while (action := int(q_bounds.argmax())) not in renewed:
+            parts = [(block.branches.target.upper, block.joint[block.actions == action]) for block in self._blocks]
             renewed[action] = np.concatenate([upper.at(joint) for upper, joint in parts if len(joint)])
-            ceilings[action] = min(ceilings[action], self._rewards[action] + self._discount * renewed[action].sum())
-        self.point.region.upper.lower(position, ceilings[action])
+            q_bounds[action] = min(q_bounds[action], self._rewards[action] + self._discount * renewed[action].sum())
+        self.point.support.upper.tighten(position, q_bounds[action])
         return action, renewed[action]

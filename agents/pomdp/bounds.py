@@ -14,30 +14,30 @@ from dubio.native.jit import native_in_place
 _SCORES = 2**18  # at once
 
 
-def _with_room(rows: np.ndarray, count: int, axis: int = 0) -> np.ndarray:
+def _grown(rows: np.ndarray, count: int, axis: int = 0) -> np.ndarray:
     return rows if count < rows.shape[axis] else np.concatenate([rows, np.zeros_like(rows)], axis)
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Alpha:
+class AlphaVector:
     """What is earned from each of `states` by taking `action`, and then following a successor by what is observed."""
 
     states: np.ndarray
     vector: np.ndarray
     action: int
-    successors: list["Alpha"]
+    successors: list["AlphaVector"]
     witness: np.ndarray | None  # the belief at which it was made; None for a blind one, which is over all states
-    heir: "Alpha | None" = None  # one that is as high in every state, and so stands in for this
+    dominator: "AlphaVector | None" = None  # one that is as high in every state, and so stands in for this
 
 
-def needed_by(roots: Iterable[Alpha]) -> list[Alpha]:
-    """These and all that they promise to follow. A policy that is greedy over such a set earns what it promises."""
-    found: dict[Alpha, None] = {}
+def policy_closure(roots: Iterable[AlphaVector]) -> list[AlphaVector]:
+    """These vectors and all their descendants. A policy that is greedy over such a set earns at least its value."""
+    found: dict[AlphaVector, None] = {}
     waiting = list(roots)
     while waiting:
         alpha = waiting.pop()
-        while alpha.heir is not None:
-            alpha = alpha.heir
+        while alpha.dominator is not None:
+            alpha = alpha.dominator
         if alpha not in found:
             found[alpha] = None
             waiting += alpha.successors
@@ -45,13 +45,16 @@ def needed_by(roots: Iterable[Alpha]) -> list[Alpha]:
 
 
 class LowerBound:
-    """The maximum of alpha vectors. Pruning is given up once `late()`."""
+    """The maximum of alpha vectors. Pruning is given up once `timed_out()`.
 
-    def __init__(self, states: np.ndarray, blind: list[Alpha], late: Callable[[], bool]) -> None:
-        self.states, self._late = states, late
+    As in SARSOP (Kurniawati, Hsu and Lee, 2008), pruning is at sampled beliefs, but with no delta-neighbourhood.
+    """
+
+    def __init__(self, states: np.ndarray, blind: list[AlphaVector], timed_out: Callable[[], bool]) -> None:
+        self.states, self._timed_out = states, timed_out
         self.replace(list(blind))
 
-    def replace(self, alphas: list[Alpha]) -> None:
+    def replace(self, alphas: list[AlphaVector]) -> None:
         self.alphas, self._due = alphas, int(1.3 * len(alphas)) + 8
         self._rows = np.array(
             [alpha.vector[self.states] if alpha.witness is None else alpha.vector for alpha in alphas]
@@ -68,9 +71,9 @@ class LowerBound:
         positions = scores.argmax(1)
         return scores[np.arange(len(scores)), positions], positions
 
-    def add(self, alpha: Alpha, anchors: np.ndarray) -> None:
+    def add(self, alpha: AlphaVector, anchors: np.ndarray) -> None:
         """Now and then this drops the vectors that are highest neither at `anchors` nor where any was made."""
-        self._rows = _with_room(self._rows, len(self.alphas))
+        self._rows = _grown(self._rows, len(self.alphas))
         self._rows[len(self.alphas)] = alpha.vector
         self.alphas.append(alpha)
         if len(self.alphas) >= self._due:
@@ -81,22 +84,22 @@ class LowerBound:
         made, beliefs = list(witnesses), np.concatenate([np.array(list(witnesses.values())), anchors])
         winners, batch = np.empty(len(beliefs), np.intp), max(32, _SCORES // len(self.alphas))
         for first in range(0, len(beliefs), batch):
-            if self._late():
+            if self._timed_out():
                 return
             winners[first : first + batch] = self.best(beliefs[first : first + batch])[1]
-        kept, heirs = np.unique(winners), winners[: len(made)]
-        for at in np.flatnonzero((self._rows[heirs] >= self._rows[made]).all(1) & ~np.isin(made, kept)):
+        kept, dominators = np.unique(winners), winners[: len(made)]
+        for at in np.flatnonzero((self._rows[dominators] >= self._rows[made]).all(1) & ~np.isin(made, kept)):
             alpha = self.alphas[made[at]]
-            alpha.heir, alpha.successors = self.alphas[heirs[at]], []
+            alpha.dominator, alpha.successors = self.alphas[dominators[at]], []
         self.replace([self.alphas[position] for position in kept])
 
 
 @native_in_place
-def sawtooth(beliefs: Any, planes: Any, points: Any, facts: Any, count: int, scales: Any, values: Any) -> None:
+def sawtooth(beliefs: Any, planes: Any, points: Any, point_data: Any, count: int, scales: Any, values: Any) -> None:
     """Lower `values` `[N]` to the least c v + max_a planes_a . (b - c p), over the first `count` points p of value v.
 
     c is the most of p that fits under b. `planes` `[N, A]` holds the planes' heights at the beliefs, `points` is
-    `[W, P]`, and a row of `facts` holds v, how far v is below the planes, and the planes' heights at p.
+    `[W, P]`, and a row of `point_data` holds v, how far v is below the planes, and the planes' heights at p.
     """
     for n in range(len(beliefs)):
         for p in range(count):
@@ -108,21 +111,21 @@ def sawtooth(beliefs: Any, planes: Any, points: Any, facts: Any, count: int, sca
                 scales[p] = scale if scale > scales[p] else scales[p]
         ceiling = values[n]
         for p in range(count):
-            if facts[p, 1] > (ceiling - values[n]) * scales[p]:
+            if point_data[p, 1] > (ceiling - values[n]) * scales[p]:
                 share, rest = 1 / scales[p], -np.inf
                 for a in range(planes.shape[1]):
-                    height = planes[n, a] - share * facts[p, 2 + a]
+                    height = planes[n, a] - share * point_data[p, 2 + a]
                     rest = height if height > rest else rest
-                if share * facts[p, 0] + rest < values[n]:
-                    values[n] = share * facts[p, 0] + rest
+                if share * point_data[p, 0] + rest < values[n]:
+                    values[n] = share * point_data[p, 0] + rest
 
 
 class UpperBound:
-    """The maximum of `planes` `[A, W]`, lowered by convexity around the beliefs whose value is known to be less."""
+    """The sawtooth bound (Hauskrecht, 2000), but cut into the maximum of `planes` `[A, W]`, not a corner plane."""
 
     def __init__(self, planes: np.ndarray) -> None:
         self.planes, self.count = planes.T.copy(), 0
-        self._points, self._facts = np.zeros((planes.shape[1], 3)), np.zeros((3, 2 + len(planes)))
+        self._points, self._point_data = np.zeros((planes.shape[1], 3)), np.zeros((3, 2 + len(planes)))
 
     @property
     def points(self) -> np.ndarray:
@@ -131,17 +134,17 @@ class UpperBound:
     def at(self, beliefs: np.ndarray) -> np.ndarray:
         values = (heights := beliefs @ self.planes).max(1)
         if self.count:
-            sawtooth(beliefs, heights, self._points, self._facts, self.count, np.empty(self.count), values)
+            sawtooth(beliefs, heights, self._points, self._point_data, self.count, np.empty(self.count), values)
         return values
 
     def add(self, belief: np.ndarray) -> int:
-        """A new point, at the height of the planes. Its position is for `lower`."""
-        self._points, self._facts = _with_room(self._points, self.count, 1), _with_room(self._facts, self.count)
+        """A new point, at the height of the planes. Its position is for `tighten`."""
+        self._points, self._point_data = _grown(self._points, self.count, 1), _grown(self._point_data, self.count)
         self._points[:, self.count], heights = belief, belief @ self.planes
-        self._facts[self.count] = heights.max(), 0, *heights
+        self._point_data[self.count] = heights.max(), 0, *heights
         self.count += 1
         return self.count - 1
 
-    def lower(self, position: int, value: float) -> None:
-        if (drop := self._facts[position, 0] - value) > 0:
-            self._facts[position, :2] = value, self._facts[position, 1] + drop
+    def tighten(self, position: int, value: float) -> None:
+        if (drop := self._point_data[position, 0] - value) > 0:
+            self._point_data[position, :2] = value, self._point_data[position, 1] + drop

@@ -39,7 +39,13 @@ def reward_scale(pomdp: POMDP) -> float:
     return float(min(abs(levels).max(), 1000 * usual))
 
 
-class _Rows:
+def sample_index(weights: np.ndarray, rng: np.random.Generator) -> int:
+    """A position, drawn in proportion to `weights`. It is several times quicker than `rng.choice`."""
+    totals = weights.cumsum()
+    return int(totals.searchsorted(totals[-1] * (1 - rng.random())))
+
+
+class _RowSampler:
     """Draws a column from each of several rows of a sparse table of probabilities."""
 
     def __init__(self, matrix: Any, rng: np.random.Generator) -> None:
@@ -56,17 +62,20 @@ def simulate(
 ) -> Tensor:
     """Discounted returns `[episodes]`. `act` takes beliefs `[N, S]` and the step, and gives N actions."""
     rng, (size, choices) = numpy_stream(seed, "simulation"), pomdp._rewards.shape
-    moves, sights = _Rows(pomdp._transitions, rng), _Rows(pomdp._emissions, rng)
+    transitions, emissions = _RowSampler(pomdp._transitions, rng), _RowSampler(pomdp._emissions, rng)
     returns, batch = np.zeros(checked_count(episodes, "episodes")), max(1, _BATCH // size)
     with progress("simulating", len(returns) * steps) as bar:
         for first in range(0, len(returns), batch):
             totals = returns[first : first + batch]
-            states, beliefs = rng.choice(size, len(totals), p=pomdp._start), np.tile(pomdp._start, (len(totals), 1))
+            states, beliefs = (
+                rng.choice(size, len(totals), p=pomdp._start),
+                np.tile(pomdp._start, (len(totals), 1)),
+            )
             for step in range(steps):
                 actions = act(beliefs, step)
                 totals += pomdp.discount**step * pomdp._rewards[states, actions]
-                states = moves.draw(states * choices + actions)
-                seen = sights.draw(states * choices + actions)
+                states = transitions.draw(states * choices + actions)
+                seen = emissions.draw(states * choices + actions)
                 for action in np.unique(actions):
                     (forward, likelihoods), rows = pomdp._by_action[action], actions == action
                     joint = (forward @ beliefs[rows].T).T * likelihoods[seen[rows]].toarray()

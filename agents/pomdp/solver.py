@@ -1,4 +1,4 @@
-"""The anytime point-based solver."""
+"""Anytime point-based value iteration."""
 
 import math
 import time
@@ -9,12 +9,12 @@ from typing import Literal
 import numpy as np
 import torch
 
-from dubio.agents.pomdp import first_bounds
-from dubio.agents.pomdp.bounds import needed_by
-from dubio.agents.pomdp.plans import BeliefPolicy, Plan
-from dubio.agents.pomdp.regions import Atlas
-from dubio.agents.pomdp.searches import Search
+from dubio.agents.pomdp import initial_bounds
+from dubio.agents.pomdp.belief_search import BeliefSearch
+from dubio.agents.pomdp.bounds import policy_closure
+from dubio.agents.pomdp.policies import BeliefPolicy, Plan
 from dubio.agents.pomdp.simulation import as_pomdp
+from dubio.agents.pomdp.supports import SupportIndex
 from dubio.core.errors import InputError, warn
 from dubio.core.progress import progress
 from dubio.core.randomness import numpy_stream
@@ -46,10 +46,18 @@ def point_based(
 ) -> Plan:
     """A policy, with bounds on the best mean discounted return from the start belief that hold whenever it stops.
 
-    It stops when the bounds are within `tolerance`, after `seconds` by the clock, or after `backups` lookaheads,
-    whichever is first. With neither budget it makes 50,000 backups. The default tolerance is 1e-5 of the value or of
-    the rewards' range, whichever is less. `search` is "hsvi", "pbvi", "perseus", or "mixed", in which HSVI takes turns
-    with walks of the policy. PBVI and Perseus improve only the lower bound.
+    The searches follow HSVI (Smith and Simmons, 2005), PBVI (Pineau, Gordon and Thrun, 2003) and Perseus (Spaan and
+    Vlassis, 2005). Here HSVI samples its observations, and the other two grow their beliefs by epsilon-greedy rollouts.
+
+    Args:
+        pomdp: The `models.POMDP`, with a discount below 1.
+        seconds: A budget by the clock. None sets no limit.
+        backups: A budget of one-step lookaheads, which repeats exactly. With neither budget it is 50,000.
+        tolerance: The gap between the bounds at which it stops. None is 1e-5 of the value or of the rewards' range,
+            whichever is less.
+        search: "hsvi", "pbvi", "perseus", or "mixed", in which HSVI takes turns with rollouts of the policy and with
+            policy iteration. PBVI and Perseus improve only the lower bound.
+        seed: Fixes the beliefs that are sampled.
     """
     began = time.perf_counter()
     require_discounted(as_pomdp(pomdp))
@@ -62,40 +70,36 @@ def point_based(
         return time.perf_counter() - began > share * allowed
 
     with single_threaded_blas(), progress("planning", most, "backup") as bar:
-        blind = first_bounds.blind(pomdp, lambda: past(0.2))
-        atlas = Atlas(pomdp, blind, first_bounds.informed(pomdp, lambda: past(0.5)), lambda: past(0.99))
-        state = Search(atlas, tolerance, rng)
+        blind = initial_bounds.blind_policy_bound(pomdp, lambda: past(0.2))
+        index = SupportIndex(
+            pomdp, blind, initial_bounds.fast_informed_bound(pomdp, lambda: past(0.5)), lambda: past(0.99)
+        )
+        state = BeliefSearch(index, tolerance, rng)
         work, history = getattr(state, search)(), [(0, state.lower, state.upper)]
-        while not (state.converged or state.backups == most or atlas.late()):
+        while not (state.converged or state.backups == most or index.timed_out()):
             if 8 * state.numbers > MAX_BYTES:
                 warn(f"planning stopped early, at the limit of {MAX_BYTES // 2**30} GiB; the bounds hold")
                 break
-            with suppress(TimeoutError):  # mapping a large region can take long
+            with suppress(TimeoutError):  # mapping a large support can take long
                 next(work)
             bar.update(state.backups - bar.n)
             if state.backups > 1.05 * history[-1][0]:
                 history.append((state.backups, state.lower, state.upper))
                 bar.set_postfix_str(f"from {state.lower:.6g} to {state.upper:.6g}", refresh=False)
-        state.measure()
+        state.update_bounds()
     if tolerance and not (state.converged or seconds or backups):
         warn(f"after {most:,} backups the bounds are {state.upper - state.lower:.3g} apart; give seconds= or backups=")
     history = [row for row in history if row[0] < state.backups] + [(state.backups, state.lower, state.upper)]
-    return Plan(
-        pomdp,
-        _policy(atlas),
-        state.lower,
-        state.upper,
-        bool(state.converged),
-        torch.tensor(history, dtype=torch.float64),
-    )
+    rows = torch.tensor(history, dtype=torch.float64)
+    return Plan(pomdp, _policy(index), state.lower, state.upper, bool(state.converged), rows)
 
 
-def _policy(atlas: Atlas) -> BeliefPolicy:
-    pomdp, first, alike = atlas.pomdp, atlas.first.lower, defaultdict(list)
-    for alpha in needed_by([first.alphas[first.best(pomdp._start[None, first.states])[1][0]], *atlas.blind]):
+def _policy(index: SupportIndex) -> BeliefPolicy:
+    pomdp, first, alike = index.pomdp, index.first.lower, defaultdict(list)
+    for alpha in policy_closure([first.alphas[first.best(pomdp._start[None, first.states])[1][0]], *index.blind]):
         alike[id(alpha.states)].append(alpha)
     blocks = tuple(
         (alphas[0].states, np.array([alpha.vector for alpha in alphas]), np.array([alpha.action for alpha in alphas]))
         for alphas in alike.values()
     )
-    return BeliefPolicy(blocks, atlas.floor, len(pomdp.states))
+    return BeliefPolicy(blocks, index.floor, len(pomdp.states))

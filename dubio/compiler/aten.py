@@ -14,7 +14,7 @@ from dubio.compiler import graph
 from dubio.compiler.graph import Node, Operand, Unsupported, lift, pointwise
 
 Axes = int | Sequence[int] | None
-_LONGEST_SORT = 256
+_MAX_SORT = 256
 
 
 def _axes(x: Node, dim: Axes) -> list[int]:
@@ -71,7 +71,7 @@ def _binary_cross_entropy(
 
 
 def _sum(x: Node, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Node:
-    return f.total(x, _axes(x, dim))
+    return f.reduce_sum(x, _axes(x, dim))
 
 
 def _mean(x: Node, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Node:
@@ -97,7 +97,7 @@ def _distances(a: Node, b: Node, p: float = 2, compute_mode: Any = None) -> Node
 
 
 def _amax(x: Node, dim: Axes = None, keepdim: bool = False) -> Node:
-    return f.greatest(x, _axes(x, dim))
+    return f.reduce_max(x, _axes(x, dim))
 
 
 def _log_softmax(x: Node, dim: int, half_to_float: bool = False) -> Node:
@@ -115,7 +115,7 @@ def _cumprod(x: Node, dim: int, dtype: Any = None) -> Node:
 
 
 def _times_vector(a: Node, b: Node) -> Node:
-    return f.total(a * b, [len(a.shape) - 1])
+    return f.reduce_sum(a * b, [len(a.shape) - 1])
 
 
 def _add_product(product: Callable[[Node, Node], Node]) -> Callable[..., Node]:
@@ -156,12 +156,12 @@ def _sort(x: Node, dim: int = -1, descending: bool = False, stable: bool = False
     """Each value goes to its rank, which is a count of the values before it."""
     axis = dim % max(len(x.shape), 1)
     outer, length = math.prod(x.shape[:axis]), x.shape[axis] if x.shape else 1
-    if length > _LONGEST_SORT:
-        raise Unsupported(f"it sorts more than {_LONGEST_SORT} values")
+    if length > _MAX_SORT:
+        raise Unsupported(f"it sorts more than {_MAX_SORT} values")
     inner, keys = x.size // (outer * length), -x if descending else x
     mine, others = graph.reshape(keys, (outer, length, 1, inner)), graph.reshape(keys, (outer, 1, length, inner))
     earlier = graph.constant(np.tri(length, k=-1)[..., None])
-    ranks = f.total(f.less(others, mine) + f.equal(others, mine) * earlier, [2])
+    ranks = f.reduce_sum(f.less(others, mine) + f.equal(others, mine) * earlier, [2])
     places = ranks * inner + graph.constant(np.arange(x.size).reshape(outer, length, 1, inner)[:, :1])
     return graph.accumulate([graph.put_at(graph.reshape(x, places.shape), places)], x.shape), None
 

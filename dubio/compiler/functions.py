@@ -8,7 +8,7 @@ import numpy as np
 
 from dubio.compiler import graph
 from dubio.compiler.graph import Node, Operand, pointwise
-from dubio.compiler.least_squares import compressed
+from dubio.compiler.least_squares import compress_squares
 from dubio.compiler.strides import Shape, row_major
 
 exp, log, log1p, sqrt, square, where = (
@@ -65,39 +65,39 @@ def _reduced(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-def total(x: Node, axes: Sequence[int]) -> Node:
+def reduce_sum(x: Node, axes: Sequence[int]) -> Node:
     """The sum over `axes`, which stay with length 1. Whatever does not vary along them moves outside the sum."""
     axes = [axis for axis in axes if x.shape[axis] != 1]
     shape = _reduced(x.shape, axes)
     if not axes or x.size == 0:
         return x if not axes else graph.constant(np.zeros(shape))
-    if idle := [axis for axis in axes if graph.uniform_along(x, [axis])]:
-        return total(graph.first(x, idle), axes) * math.prod(x.shape[axis] for axis in idle)
+    if invariant := [axis for axis in axes if graph.uniform_along(x, [axis])]:
+        return reduce_sum(graph.first(x, invariant), axes) * math.prod(x.shape[axis] for axis in invariant)
     base, strides, _ = graph.access(x)
     if base is not x and math.prod(shape) == 1 and base.size == x.size and strides == row_major(x.shape):
-        return graph.reshape(total(base, range(len(base.shape))), shape)
+        return graph.reshape(reduce_sum(base, range(len(base.shape))), shape)
     if x.op == "neg":
-        return -total(x.args[0], axes)
+        return -reduce_sum(x.args[0], axes)
     if x.op in ("add", "sub") and any(graph.uniform_along(a, axes) or graph.known(a) is not None for a in x.args):
-        return pointwise(x.op, *(total(arg, axes) for arg in x.args))
+        return pointwise(x.op, *(reduce_sum(arg, axes) for arg in x.args))
     if x.op == "mul":
         for factor, rest in (x.args, x.args[::-1]):
             if graph.uniform_along(factor, axes):
-                return graph.first(factor, axes) * total(rest, axes)
-    if math.prod(shape) == 1 and (short := compressed(x)) is not None:
+                return graph.first(factor, axes) * reduce_sum(rest, axes)
+    if math.prod(shape) == 1 and (short := compress_squares(x)) is not None:
         return graph.accumulate([graph.put(short, [0])], shape)
     return graph.accumulate([graph.put(x, row_major(shape))], shape)
 
 
-def greatest(x: Node, axes: Sequence[int]) -> Node:
+def reduce_max(x: Node, axes: Sequence[int]) -> Node:
     shape = _reduced(x.shape, axes)
     return graph.accumulate([graph.put(x, row_major(shape))], shape, "max")
 
 
 def logsumexp(x: Node, axes: Sequence[int]) -> Node:
-    peak = greatest(x, axes)
+    peak = reduce_max(x, axes)
     peak = pointwise("stop_gradient", where(less(pointwise("abs", peak), math.inf), peak, 0))
-    return log(total(exp(x - peak), axes)) + peak
+    return log(reduce_sum(exp(x - peak), axes)) + peak
 
 
 def transpose(x: Node) -> Node:
@@ -145,7 +145,7 @@ def matmul(a: Node, b: Node) -> Node:
     if min(rows, inner, columns) >= _BLAS_FROM:
         return _routine("matmul", [a, b], (*batch, rows, columns), math.prod(batch), rows, inner, columns)
     products = graph.reshape(a, (*batch, rows, inner, 1)) * graph.reshape(b, (*batch, 1, inner, columns))
-    return graph.reshape(total(products, [len(batch) + 1]), (*batch, rows, columns))
+    return graph.reshape(reduce_sum(products, [len(batch) + 1]), (*batch, rows, columns))
 
 
 def lower_triangle(x: Node) -> Node:
@@ -177,7 +177,7 @@ def inverted(a: Node) -> tuple[Node, Node, Node]:
 def unpacked(packed: Node, n: int) -> tuple[Node, Node, Node]:
     """The three results of the routine "invert", each with two trailing axes."""
     batch, strides = packed.shape[:-1], (*row_major(packed.shape)[:-1], n, 1)
-    inverse, log_size, sign = (
+    inverse, log_det, sign = (
         graph.view(packed, (*batch, size, size), strides, start) for size, start in ((n, 0), (1, n * n), (1, n * n + 1))
     )
-    return inverse, log_size, pointwise("stop_gradient", sign)
+    return inverse, log_det, pointwise("stop_gradient", sign)

@@ -1,8 +1,8 @@
-"""The compiler's language: float64 arrays made by pointwise operations, reads and accumulations.
+"""The compiler's intermediate representation: float64 arrays made by pointwise operations, reads and accumulations.
 
 Every view and broadcast is one strided `view`; every other rearrangement is a `gather`. Their adjoint, `accumulate`,
 also expresses sums, concatenations and matrix products. The constructors fold constants and simplify as they build,
-and equal expressions are the same object.
+and equal expressions are the same object (hash consing).
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from dubio.compiler.strides import Shape, axis_steps, laid_out, positions, row_major, strided_form
+from dubio.compiler.strides import Shape, as_strides, axis_steps, positions, row_major, strides_under
 
 
 class Unsupported(Exception):
@@ -117,7 +117,7 @@ def view(base: Node, shape: Shape, strides: Sequence[int], offset: int = 0) -> N
         if inner_strides == row_major(base.shape):
             return view(inner, shape, strides, inner_offset + offset)
         if (steps := axis_steps(base.shape, shape, strides, offset)) is not None:
-            moves, start = laid_out(steps, inner_strides)
+            moves, start = strides_under(steps, inner_strides)
             return view(inner, shape, moves, inner_offset + start)
         base = contiguous(base)
     if base.op == "constant":
@@ -197,8 +197,10 @@ def pointwise(op: str, *operands: Operand) -> Node:
         shape = np.broadcast_shapes(*(arg.shape for arg in args))
         args = [broadcast(arg, shape) for arg in args]
     # Work is done once along an axis on which no argument varies.
-    if idle := [axis for axis, size in enumerate(shape) if size > 1 and all(uniform_along(a, [axis]) for a in args)]:
-        return broadcast(pointwise(op, *(first(arg, idle) for arg in args)), shape)
+    if invariant := [
+        axis for axis, size in enumerate(shape) if size > 1 and all(uniform_along(a, [axis]) for a in args)
+    ]:
+        return broadcast(pointwise(op, *(first(arg, invariant) for arg in args)), shape)
     if all(access(arg)[0].op == "constant" for arg in args):
         with np.errstate(all="ignore"):
             return constant(POINTWISE[op](*map(known, args)))
@@ -232,8 +234,8 @@ def take(base: Node, index: np.ndarray) -> Node:
     if base.op == "view":
         base, index = base.args[0], positions(base.shape, *base.detail).reshape(-1)[index]
     index = np.asarray(index)
-    if (form := strided_form(index)) is not None:
-        return view(base, index.shape, *form)
+    if (layout := as_strides(index)) is not None:
+        return view(base, index.shape, *layout)
     if base.op == "constant":
         return constant(base.detail.reshape(-1)[index])
     return make("gather", (base, constant(index)), index.shape)
@@ -247,8 +249,8 @@ def put(value: Node, strides: Sequence[int], offset: int = 0) -> Node:
 
 def put_at(value: Node, index: Node) -> Node:
     """A term of an accumulation: element `i` of `value` goes to position `index[i]`."""
-    if (fixed := known(index)) is not None and (form := strided_form(fixed.astype(np.int64))) is not None:
-        return put(value, *form)
+    if (fixed := known(index)) is not None and (layout := as_strides(fixed.astype(np.int64))) is not None:
+        return put(value, *layout)
     return make("put_at", (value, index), value.shape)
 
 
@@ -282,7 +284,7 @@ def evaluate(node: Node, results: dict[Node, Any]) -> Any:
     return node.detail if node.op == "constant" else None
 
 
-def in_order(roots: Sequence[Node], descend: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+def topological_order(roots: Sequence[Node], descend: Callable[[Node], bool] = lambda node: True) -> list[Node]:
     """Every node that the roots need, each after its arguments. Graphs can be too deep for recursion."""
     order: list[Node] = []
     seen: set[Node] = set()

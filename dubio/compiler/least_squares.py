@@ -10,12 +10,12 @@ import numpy as np
 from dubio.compiler import graph
 from dubio.compiler.graph import Node
 
-_FEWEST_ROWS = 24
-_MOST_ENTRIES = 5e7  # of the dense matrix that is factorised
+_MIN_ROWS = 24
+_MAX_ENTRIES = 5e7  # of the dense matrix that is factorised
 _HUGE = 2.0**200  # a probe this large makes the constant term vanish in rounding, so no subtraction is needed
 
 
-def compressed(terms: Node) -> Node | None:
+def compress_squares(terms: Node) -> Node | None:
     """A short vector with the same sum as `terms`, if those are squares of an affine function, perhaps weighted."""
     weights: np.ndarray | None = np.ones(1)
     if terms.op == "mul":
@@ -24,14 +24,14 @@ def compressed(terms: Node) -> Node | None:
     sign = 1.0
     if terms.op == "neg":
         sign, terms = -1.0, terms.args[0]
-    if terms.op != "square" or terms.size < _FEWEST_ROWS or weights is None or not (weights >= 0).all():
+    if terms.op != "square" or terms.size < _MIN_ROWS or weights is None or not (weights >= 0).all():
         return None
     residual = terms.args[0]
-    order = graph.in_order([residual], lambda node: _is_affine(node, residual.size))
+    order = graph.topological_order([residual], lambda node: _is_affine(node, residual.size))
     unknowns = [node for node in order if node.op != "constant" and not _is_affine(node, residual.size)]
     width = sum(node.size for node in unknowns) + 1
     loop_work = sum(node.size for node in order if node.op not in ("view", "constant", "put", "accumulate"))
-    if not unknowns or width > terms.size / 2 or width**2 > loop_work or width * terms.size > _MOST_ENTRIES:
+    if not unknowns or width > terms.size / 2 or width**2 > loop_work or width * terms.size > _MAX_ENTRIES:
         return None
     columns = [_evaluate(order, unknowns, probe) / _HUGE for probe in _HUGE * np.eye(width - 1)]
     offset = _evaluate(order, unknowns, np.zeros(width - 1))

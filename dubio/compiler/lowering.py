@@ -15,8 +15,8 @@ from dubio.compiler import graph
 from dubio.compiler.assembly import Assembly, Value
 from dubio.compiler.elementary import INSTRUCTIONS, greater_or_nan
 from dubio.compiler.graph import Node
-from dubio.compiler.schedule import Loop, Statement, is_elementwise_use, schedule, vector_axis
-from dubio.compiler.strides import Shape, axis_steps, laid_out, row_major
+from dubio.compiler.schedule import Loop, LoopStatement, is_elementwise_use, schedule, vector_axis
+from dubio.compiler.strides import Shape, axis_last, axis_steps, row_major, strides_under
 
 LANES = 8
 _COMBINE: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
@@ -46,7 +46,7 @@ def _start_for(size: int, used: int) -> int:
 
 def lower(output: Node) -> Lowered:
     """`output` is the accumulation that fills the function's outputs."""
-    function = _Function(output)
+    function = _FunctionWriter(output)
     for loop in function.schedule.loops:
         function.write(loop)
     pointers = ", ".join(f"ptr noalias %{name}" for name in ("inputs", "outputs", "work", "data"))
@@ -63,7 +63,7 @@ def lower(output: Node) -> Lowered:
     )
 
 
-class _Function:
+class _FunctionWriter:
     """Where every array lives, and the loops around their statements."""
 
     def __init__(self, output: Node) -> None:
@@ -95,7 +95,7 @@ class _Function:
     def locate(self, array: Node, shape: Shape, strides: Shape, offset: int) -> tuple[Value, Shape]:
         """The start and the strides, over the loop's axes, of an access to `array` as it is really laid out."""
         if (layout := self.schedule.stored.get(array)) is not None:
-            strides, offset = laid_out(axis_steps(array.shape, shape, strides, offset) or [], layout)
+            strides, offset = strides_under(axis_steps(array.shape, shape, strides, offset) or [], layout)
         return self.pointer(array, offset), tuple(s for s, size in zip(strides, shape, strict=True) if size > 1)
 
     def write(self, loop: Loop) -> None:
@@ -103,7 +103,7 @@ class _Function:
             if target is not None and target not in self._cleared:
                 self._clear(target)
         if not loop.domain:
-            _Body(self, {}, 0, 1, {}).write(loop)
+            _LoopBodyWriter(self, {}, 0, 1, {}).write(loop)
             return
         axis = vector_axis(loop.domain)
         whole, rest = loop.domain[axis] - loop.domain[axis] % LANES, loop.domain[axis] % LANES
@@ -117,11 +117,11 @@ class _Function:
                     if statement.target is not None and _reduces(statement.node, axis)
                 }
                 with self.code.loop(whole, LANES) as index:
-                    _Body(self, {**outer, axis: index}, axis, LANES, sums).write(loop)
+                    _LoopBodyWriter(self, {**outer, axis: index}, axis, LANES, sums).write(loop)
                 for statement, partial in sums.items():
-                    _Body(self, outer, axis, LANES, {}).add_term(statement, self.code.load(partial, LANES))
+                    _LoopBodyWriter(self, outer, axis, LANES, {}).add_term(statement, self.code.load(partial, LANES))
             if rest:
-                _Body(self, {**outer, axis: self.code.literal(whole, 1, "i64")}, axis, rest, {}).write(loop)
+                _LoopBodyWriter(self, {**outer, axis: self.code.literal(whole, 1, "i64")}, axis, rest, {}).write(loop)
 
     def _clear(self, target: Node) -> None:
         self._cleared.add(target)
@@ -137,11 +137,16 @@ def _reduces(term: Node, axis: int) -> bool:
     return term.op == "put" and [s for s, size in zip(term.detail[0], term.shape, strict=True) if size > 1][axis] == 0
 
 
-class _Body:
+class _LoopBodyWriter:
     """One pass over a loop's statements, for `width` neighbouring positions along `axis`."""
 
     def __init__(
-        self, function: _Function, indices: dict[int, Value], axis: int, width: int, sums: dict[Statement, Value]
+        self,
+        function: _FunctionWriter,
+        indices: dict[int, Value],
+        axis: int,
+        width: int,
+        sums: dict[LoopStatement, Value],
     ) -> None:
         self._function, self._code = function, function.code
         self._indices, self._axis, self._width, self._sums = indices, axis, width, sums
@@ -162,7 +167,7 @@ class _Body:
                     place = self._function.locate(node, node.shape, row_major(node.shape), 0)
                     self._update(*self._address(*place), self._values[node], None)
 
-    def add_term(self, statement: Statement, value: Value) -> None:
+    def add_term(self, statement: LoopStatement, value: Value) -> None:
         term, target = statement
         assert target is not None
         combine = _COMBINE[target.detail][0]
@@ -193,13 +198,11 @@ class _Body:
         """Constants are laid out to suit the loop that reads them, so a data matrix is transposed once."""
         values = np.squeeze(np.asarray(graph.known(node)))
         values = values[(..., *(slice(None if stride else 1) for stride in values.strides))]
-        order = sorted(range(values.ndim), key=lambda axis: axis == self._axis)
-        arranged = np.transpose(values, order)
+        arranged = np.moveaxis(values, self._axis, -1) if values.ndim else values
         walk = tuple(step for step in zip(arranged.shape, arranged.strides, strict=True) if step[0] > 1)
         key = (graph.access(node)[0], element, walk)
         start = self._function.embed(key, arranged if element == "double" else arranged.astype(np.int64))
-        strides = row_major(arranged.shape)
-        return self._address(start, tuple(strides[order.index(axis)] for axis in range(values.ndim)))
+        return self._address(start, axis_last(values.shape, self._axis))
 
     def _indexed(self, node: Node, array: Node) -> list[Value]:
         """A pointer into `array` for each lane of the node's index."""

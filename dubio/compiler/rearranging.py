@@ -26,7 +26,7 @@ MOVES = {
 }
 
 
-class Pool:
+class ElementPool:
     """Nodes whose elements are numbered consecutively from 1. Number 0 is a zero."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Pool:
 
 def moved(name: str, op: Callable[..., Tensor], args: Sequence[Any], kwargs: Any, read: Callable[[Any], Node]) -> Node:
     """The result of an operation in `MOVES` whose indices are all fixed."""
-    pool = Pool()
+    pool = ElementPool()
 
     def numbered(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -89,7 +89,7 @@ def added_at_indices(name: str, args: Sequence[Any], kwargs: Any, read: Callable
     return read(args[0]) + graph.accumulate([graph.put_at(values, graph.constant(places))], tuple(numbers.shape))
 
 
-def looked_up(name: str, args: Sequence[Any], read: Callable[[Any], Node]) -> Node:
+def dynamic_index(name: str, args: Sequence[Any], read: Callable[[Any], Node]) -> Node:
     """Indexing by values known only at run time, such as the rows of a minibatch."""
     fills = "index_put" in name and not adds_at_indices(name, args) and len(args[1]) == args[2].numel() == 1
     if fills and (mask := args[1][0]).dtype == torch.bool:  # x[mask] = number

@@ -84,7 +84,7 @@ def invert(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, un
     """Gauss-Jordan elimination with row pivoting. Each inverse is followed by log |determinant| and its sign."""
     packed, matrices, work = carray(result, (batch, n * n + 2)), carray(source, (batch, n, n)), np.empty((n, 2 * n))
     for item in range(batch):
-        log_size, sign = 0.0, 1.0
+        log_det, sign = 0.0, 1.0
         for i in range(n):
             for j in range(n):
                 work[i, j], work[i, n + j] = matrices[item, i, j], i == j
@@ -93,7 +93,7 @@ def invert(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, un
             for i in range(k + 1, n):
                 best = i if abs(work[i, k]) > abs(work[best, k]) else best
             pivot = work[best, k]
-            log_size, sign = log_size + np.log(abs(pivot)), sign * np.sign(pivot) * (1 if best == k else -1)
+            log_det, sign = log_det + np.log(abs(pivot)), sign * np.sign(pivot) * (1 if best == k else -1)
             for j in range(2 * n):
                 work[best, j], work[k, j] = work[k, j], work[best, j] / pivot
             for i in range(n):
@@ -102,7 +102,7 @@ def invert(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, un
                     work[i, j] -= weight * work[k, j]
         for position in range(n * n):
             packed[item, position] = work[position // n, n + position % n]
-        packed[item, -2], packed[item, -1] = log_size, sign
+        packed[item, -2], packed[item, -1] = log_det, sign
 
 
 # LAPACK sees the transposes of our arrays, so our lower triangle is its upper one, and our left side its right.
@@ -123,10 +123,10 @@ def large_solve(result: Any, lower: Any, right: Any, batch: int, n: int, columns
     for position in range(batch * n * columns):
         result[position] = right[position]
     side, upper, plain = _pointer_to(_RIGHT), _pointer_to(_UPPER), _pointer_to(_PLAIN)
-    form, one = _pointer_to(_TRANSPOSED if transposed else _PLAIN), _pointer_to(1.0)
+    transpose, one = _pointer_to(_TRANSPOSED if transposed else _PLAIN), _pointer_to(1.0)
     width, height = _pointer_to(np.int32(columns)), _pointer_to(np.int32(n))
     for item in range(batch):
-        _dtrsm(side, upper, form, plain, width, height, one, factors[item].ctypes, height, x[item].ctypes, width)
+        _dtrsm(side, upper, transpose, plain, width, height, one, factors[item].ctypes, height, x[item].ctypes, width)
 
 
 @cache

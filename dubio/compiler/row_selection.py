@@ -1,9 +1,9 @@
-"""Moves a choice of rows from the end of a computation to its start, so that a minibatch costs only its own rows."""
+"""Gather pushdown: moves a choice of rows to the start of a computation, so a minibatch costs only its own rows."""
 
 from dubio.compiler import functions as f
 from dubio.compiler import graph
 from dubio.compiler.graph import Node
-from dubio.compiler.strides import Shape, axis_steps, laid_out, positions, row_major
+from dubio.compiler.strides import Shape, axis_steps, positions, row_major, strides_under
 
 
 def select_rows(node: Node, axis: int, rows: Node) -> Node:
@@ -15,7 +15,7 @@ def select_rows(node: Node, axis: int, rows: Node) -> Node:
 
     def select(node: Node, axis: int) -> Node:
         if (node, axis) not in done:
-            done[node, axis] = pushed(node, axis) or looked_up(node, axis)
+            done[node, axis] = pushed(node, axis) or dynamic_index(node, axis)
         return done[node, axis]
 
     def pushed(node: Node, axis: int) -> Node | None:
@@ -32,18 +32,18 @@ def select_rows(node: Node, axis: int, rows: Node) -> Node:
             steps, pairs = _paired_axes(base.shape, node)
             if axis in pairs:
                 fewer = select(base, pairs[axis])
-                return graph.view(fewer, shape, *laid_out(steps, row_major(fewer.shape)))
+                return graph.view(fewer, shape, *strides_under(steps, row_major(fewer.shape)))
         if node.op == "accumulate" and all(term.op == "put" for term in node.args):
             terms = []
             for term in node.args:
                 steps, pairs = _paired_axes(node.shape, term)
                 if not (own := [mine for mine, theirs in pairs.items() if theirs == axis]):
                     return None
-                terms.append(graph.put(select(term.args[0], own[0]), *laid_out(steps, row_major(shape))))
+                terms.append(graph.put(select(term.args[0], own[0]), *strides_under(steps, row_major(shape))))
             return graph.accumulate(terms, shape, node.detail)
         return None
 
-    def looked_up(node: Node, axis: int) -> Node:
+    def dynamic_index(node: Node, axis: int) -> Node:
         base, strides, offset = graph.access(node)
         others = positions((*node.shape[:axis], 1, *node.shape[axis + 1 :]), strides, offset)
         chosen = graph.reshape(rows, shortened((1,) * len(node.shape), axis))

@@ -1,4 +1,4 @@
-"""Groups a graph's work into as few loops as its dependencies allow, and decides what is stored and how."""
+"""Loop fusion: groups a graph's work into as few loops as it can, and decides what is stored and in what layout."""
 
 import math
 from collections import defaultdict
@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from dubio.compiler import graph
 from dubio.compiler.graph import Node
-from dubio.compiler.strides import Shape, axis_steps, row_major
+from dubio.compiler.strides import Shape, axis_last, axis_steps, row_major
 
 
-class Statement(NamedTuple):
+class LoopStatement(NamedTuple):
     """Compute `node`; or, with a `target`, add the term `node` to that accumulation."""
 
     node: Node
@@ -22,7 +22,7 @@ class Loop:
     """Statements that run together over the elements of one shape. Scalars and routines have an empty domain."""
 
     domain: Shape
-    statements: list[Statement] = field(default_factory=list)
+    statements: list[LoopStatement] = field(default_factory=list)
 
 
 @dataclass
@@ -55,16 +55,16 @@ def is_elementwise_use(node: Node, arg: Node) -> bool:
 
 def schedule(output: Node) -> Schedule:
     statements = []
-    for node in graph.in_order([output]):
+    for node in graph.topological_order([output]):
         if node.op == "accumulate":
-            statements += [Statement(term, node) for term in node.args]
+            statements += [LoopStatement(term, node) for term in node.args]
         elif node.op not in ("input", "constant", "view", "put", "put_at"):
-            statements.append(Statement(node))
+            statements.append(LoopStatement(node))
     loops = _fuse(statements)
     return Schedule(loops, _layouts(loops, output))
 
 
-def _fuse(statements: list[Statement]) -> list[Loop]:
+def _fuse(statements: list[LoopStatement]) -> list[Loop]:
     """Small loops go first, so that each long loop finds as much of its work ready as possible."""
     unfinished: dict[Node, int] = defaultdict(int)
     for statement in statements:
@@ -73,7 +73,7 @@ def _fuse(statements: list[Statement]) -> list[Loop]:
     within: dict[Node, list[int]] = defaultdict(list)
     after: dict[Node, list[int]] = defaultdict(list)
     waiting = [0] * len(statements)
-    ready: dict[Shape, list[Statement]] = defaultdict(list)
+    ready: dict[Shape, list[LoopStatement]] = defaultdict(list)
     for number, statement in enumerate(statements):
         for arg in statement.node.args:
             if (base := graph.access(arg)[0]) in unfinished:
@@ -111,7 +111,7 @@ def _layouts(loops: list[Loop], output: Node) -> dict[Node, Shape | None]:
         """Store `array` with its longest axis innermost, unless some use needs it row-major."""
         movable = shape is not None and len(domain_of(array)) > 1 and array.op != "routine"
         if movable and axis_steps(array.shape, shape, strides, offset) is not None:
-            stored.setdefault(array, longest_axis_last(array.shape))
+            stored.setdefault(array, axis_last(array.shape, vector_axis(array.shape)))
         else:
             stored[array] = None
 
@@ -130,10 +130,3 @@ def _layouts(loops: list[Loop], output: Node) -> dict[Node, Shape | None]:
                 elif base.size > 1 and not (is_elementwise_use(node, arg) and home[base] is loop):
                     keep(base, arg.shape, strides, offset)
     return stored
-
-
-def longest_axis_last(shape: Shape) -> Shape:
-    inner = vector_axis(shape)
-    order = [axis for axis in range(len(shape)) if axis != inner] + [inner]
-    strides = row_major(tuple(shape[axis] for axis in order))
-    return tuple(strides[order.index(axis)] for axis in range(len(shape)))

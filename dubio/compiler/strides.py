@@ -17,6 +17,13 @@ def row_major(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
+def axis_last(shape: Shape, inner: int) -> Shape:
+    """The strides of a contiguous array whose axis `inner` varies fastest, with the others in row-major order."""
+    order = sorted(range(len(shape)), key=lambda axis: axis == inner)
+    strides = row_major(tuple(shape[axis] for axis in order))
+    return tuple(strides[order.index(axis)] for axis in range(len(shape)))
+
+
 def positions(shape: Shape, strides: Shape, offset: int) -> np.ndarray:
     """The flat position that each element of a strided view reads."""
     result = np.array(offset, dtype=np.int64)
@@ -25,7 +32,7 @@ def positions(shape: Shape, strides: Shape, offset: int) -> np.ndarray:
     return result
 
 
-def strided_form(index: np.ndarray) -> tuple[Shape, int] | None:
+def as_strides(index: np.ndarray) -> tuple[Shape, int] | None:
     """The strides and offset that give `index`, if it is evenly spaced along every axis."""
     if index.size == 0:
         return (0,) * index.ndim, 0
@@ -57,7 +64,7 @@ def axis_steps(base: Shape, shape: Shape, strides: Shape, offset: int) -> list[l
     return [start, *steps]
 
 
-def laid_out(steps: list[list[int]], layout: Shape) -> tuple[Shape, int]:
+def strides_under(steps: list[list[int]], layout: Shape) -> tuple[Shape, int]:
     """The strides and offset of the view with these `axis_steps`, when its base has the strides `layout`."""
     offset, *strides = (sum(a * b for a, b in zip(step, layout, strict=True)) for step in steps)
     return tuple(strides), offset

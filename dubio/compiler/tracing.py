@@ -43,7 +43,7 @@ class _Storage:
     def __init__(self, node: Node | None, owner: Tensor) -> None:
         self._node = node
         self._owner = owner  # keeps the address from being reused
-        self._pool = rearranging.Pool()
+        self._pool = rearranging.ElementPool()
         self._numbers: np.ndarray | None = None
 
     def read(self, tensor: Tensor) -> Node:
@@ -62,7 +62,7 @@ class _Storage:
         self._numbers[positions(*_layout(tensor))] = self._pool.add(node)
 
 
-class _Recorder(TorchDispatchMode):
+class _TracingMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._storages: dict[int, _Storage] = {}
@@ -135,7 +135,7 @@ class _Recorder(TorchDispatchMode):
         if adds or (name in rearranging.MOVES and "reduce" not in kwargs):
             moving = rearranging.MOVES.get(name, (0, 3))
             if self.varies([arg for position, arg in enumerate(args) if position not in moving]):
-                return rearranging.looked_up(name, args, self.read)
+                return rearranging.dynamic_index(name, args, self.read)
             if adds:
                 return rearranging.added_at_indices(name, args, kwargs, self.read)
             return rearranging.moved(name, op, args, kwargs, self.read)
@@ -174,18 +174,18 @@ def _describe(op: Any) -> tuple[str, bool, bool, bool]:
 class _EscapeGuard(TorchFunctionMode):
     """Catches the ways of reading a tensor's values that bypass the dispatcher."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, tracer: _TracingMode) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _ESCAPES and args:
             source = args[-1] if name == "new_tensor" else args[0]
-            if self._recorder.varies(source) and not (isinstance(source, Tensor) and "tensor" in name):
-                self._recorder.refusal = Unsupported(f"it copies a parameter's value out of torch with {name}()")
-                raise self._recorder.refusal
-        if name == "__getitem__" and self._recorder.varies(args[1]):
+            if self._tracer.varies(source) and not (isinstance(source, Tensor) and "tensor" in name):
+                self._tracer.refusal = Unsupported(f"it copies a parameter's value out of torch with {name}()")
+                raise self._tracer.refusal
+        if name == "__getitem__" and self._tracer.varies(args[1]):
             # torch would turn a one-element index into a Python number.
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             if all(isinstance(index, Tensor) for index in indices):
@@ -195,16 +195,16 @@ class _EscapeGuard(TorchFunctionMode):
 
 def trace(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]) -> tuple[list[Node], list[Node]]:
     """The input nodes and the output nodes of `function`, run on tensors like `examples`."""
-    recorder = _Recorder()
+    tracer = _TracingMode()
     tensors = [example.detach().clone(memory_format=torch.contiguous_format) for example in examples]
     starts = np.cumsum([0, *(tensor.numel() for tensor in tensors)]).tolist()
     inputs = [graph.make("input", (), tuple(t.shape), start) for t, start in zip(tensors, starts, strict=False)]
     for tensor, node in zip(tensors, inputs, strict=True):
-        recorder.track(tensor, node)
+        tracer.track(tensor, node)
     try:
-        with torch.no_grad(), _EscapeGuard(recorder), recorder:
+        with torch.no_grad(), _EscapeGuard(tracer), tracer:
             outputs = function(*tensors)
     finally:
-        if recorder.refusal is not None:
-            raise recorder.refusal
-    return inputs, [recorder.read(output) for output in outputs]
+        if tracer.refusal is not None:
+            raise tracer.refusal
+    return inputs, [tracer.read(output) for output in outputs]

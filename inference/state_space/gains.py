@@ -8,10 +8,10 @@ from torch import Tensor
 
 from dubio.core.errors import InputError, listing
 from dubio.core.settings import Count, checked
-from dubio.inference.state_space.recursion import Position, advance, allocate, wanted
+from dubio.inference.state_space.recursion import FilterState, allocate, filter_outputs, run_filter
 from dubio.models.state_space import LinearGaussian
 
-_DECIDING = ("transition", "transition_cov", "observation", "observation_cov")
+_RICCATI_ARRAYS = ("transition", "transition_cov", "observation", "observation_cov")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,23 +25,34 @@ class Gains:
 
 
 def kalman_gains(model: LinearGaussian, steps: int) -> Gains:
-    """The gains and covariances of the first `steps` steps, if no reading is missing."""
-    Position.first(model)
+    """The gains and covariances of the first `steps` steps, if no reading is missing.
+
+    Args:
+        model: The `models.LinearGaussian`.
+        steps: How many.
+    """
+    FilterState.first(model)
     steps, size = checked(steps, Count, "steps"), model._states
-    outputs = wanted(covariance=allocate(steps, size, size), gain=allocate(steps, size, model._sensors, fill=0.0))
+    outputs = filter_outputs(
+        covariance=allocate(steps, size, size), gain=allocate(steps, size, model._sensors, fill=0.0)
+    )
     centred = replace(model, initial_mean=0.0, control=None, transition_offset=None, observation_offset=None)
-    advance(centred, Position.first(centred), np.zeros((steps, model._sensors)), None, outputs)
+    run_filter(centred, FilterState.first(centred), np.zeros((steps, model._sensors)), None, outputs)
     return Gains(torch.from_numpy(outputs.gain), torch.from_numpy(outputs.covariance))
 
 
 def steady_state(model: LinearGaussian) -> Gains:
-    """The gain and covariance that the filter settles to, from the algebraic Riccati equation."""
+    """The gain and covariance that the filter converges to, from the algebraic Riccati equation.
+
+    Args:
+        model: The `models.LinearGaussian`, whose matrices and covariances are constant in time.
+    """
     from scipy.linalg import solve_discrete_are
 
-    Position.first(model)
-    if varying := [name for name in _DECIDING if model._varies(name)]:
+    FilterState.first(model)
+    if varying := [name for name in _RICCATI_ARRAYS if model._varies(name)]:
         raise InputError(f"there is no steady state, because {listing(varying)} varies in time; use kalman_gains")
-    transition, noise, observation, sensor_noise = (getattr(model, name).numpy() for name in _DECIDING)
+    transition, noise, observation, sensor_noise = (getattr(model, name).numpy() for name in _RICCATI_ARRAYS)
     # The solver's tolerances are absolute, so it gets readings and states whose noise is of size 1.
     states, sensors = (np.sqrt(np.where(v > 0, v, v.max() or 1.0)) for v in (noise.diagonal(), sensor_noise.diagonal()))
     try:

@@ -13,8 +13,8 @@ from dubio.core.randomness import numpy_stream
 from dubio.core.records import Record
 from dubio.core.settings import Count, checked
 from dubio.inference.state_space import recursion
-from dubio.inference.state_space.forward_loop import Tape
-from dubio.inference.state_space.recursion import Position, advance, allocate, wanted
+from dubio.inference.state_space.filter_loop import SmootherTape
+from dubio.inference.state_space.recursion import FilterState, allocate, filter_outputs, run_filter
 from dubio.inference.state_space.series import Forecast, Series, forecast
 from dubio.models.state_space import LinearGaussian
 
@@ -32,7 +32,7 @@ class States(Series, Record, kind="kalman_states"):
     model: LinearGaussian
     _y: np.ndarray
     _controls: np.ndarray | None
-    _end: Position
+    _end: FilterState
 
     @property
     def log_likelihood(self) -> Tensor:
@@ -44,17 +44,19 @@ class States(Series, Record, kind="kalman_states"):
         return forecast(self.model, self._end, steps, controls, flat=self.residuals.ndim == 1)
 
     def draw(self, n: int = 1, seed: int = 0) -> Tensor:
-        """`[n, T, N]`: whole paths of the state given all the observations, whether these are smoothed or not."""
+        """`[n, T, N]`: paths given all the observations, by forward filtering and backward sampling from `seed`."""
         paths, rng = allocate(checked(n, Count, "the number of draws"), *self.mean.shape), numpy_stream(seed, "paths")
         self._end.require_determined("posterior over paths", throughout=True)
-        tapes: list[Tape] = []
-        advance(self.model, Position.first(self.model), self._y, self._controls, wanted(mean=paths[0]), tapes)
+        tapes: list[SmootherTape] = []
+        run_filter(
+            self.model, FilterState.first(self.model), self._y, self._controls, filter_outputs(mean=paths[0]), tapes
+        )
         paths[1:] = paths[0]
         recursion.sample(tapes, paths, rng)
         return torch.from_numpy(paths)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file that `dubio.load` opens. It holds the model and the observations too."""
+        """Write one file at `path` that `dubio.load` opens. It holds the model and the observations too."""
         storage.save(self, path)
 
     def __repr__(self) -> str:
@@ -62,30 +64,46 @@ class States(Series, Record, kind="kalman_states"):
 
 
 def kalman_filter(model: LinearGaussian, y: Any, controls: Any = None) -> States:
-    """The state at each step, given the observations up to that step.
+    """The state at each step, given the observations up to that step (Kalman, 1960).
 
-    `y` is `[T, M]`, or flat for one sensor, with NaN for a missing reading. Row t of `controls` `[T - 1, U]` acts
-    between steps t and t + 1; a further, last row is allowed and has no effect. A state that a diffuse start has not
-    yet determined has infinite variance.
+    It is a square-root filter that takes readings one at a time, with the exact diffuse start of Durbin and Koopman
+    (2012). A state that a diffuse start has not yet determined has infinite variance.
+
+    Args:
+        model: The `models.LinearGaussian`.
+        y: `[T, M]`, or `[T]` for one sensor, with NaN for a missing reading.
+        controls: `[T - 1, U]`, if the model has a control matrix. Row t acts between steps t and t + 1; a further,
+            last row is allowed and has no effect.
     """
     return _run(model, y, controls, smoothed=False)
 
 
 def kalman_smoother(model: LinearGaussian, y: Any, controls: Any = None) -> States:
-    """The state at each step, given all the observations. The arguments are those of `kalman_filter`."""
+    """The state at each step, given all the observations: the RTS smoother (Rauch, Tung and Striebel, 1965).
+
+    Unlike the original, it inverts no predicted covariance, so those may be singular.
+
+    Args:
+        model: The `models.LinearGaussian`.
+        y: `[T, M]`, or `[T]` for one sensor, with NaN for a missing reading.
+        controls: `[T - 1, U]`, if the model has a control matrix. Row t acts between steps t and t + 1; a further,
+            last row is allowed and has no effect.
+    """
     return _run(model, y, controls, smoothed=True)
 
 
 def _run(model: LinearGaussian, y: Any, controls: Any, *, smoothed: bool) -> States:
-    start, rows = Position.first(model), model._observations(y)
+    start, rows = FilterState.first(model), model._observations(y)
     steps, size, moves = len(rows), model._states, model._controls(controls, len(rows) - 1, spare=1)
     covariance, mean, residuals = allocate(steps, size, size), allocate(steps, size), np.full_like(rows, np.nan)
     if smoothed:
-        tapes: list[Tape] = []
-        end = advance(model, start, rows, moves, wanted(mean=mean, residuals=residuals), tapes)
+        tapes: list[SmootherTape] = []
+        end = run_filter(model, start, rows, moves, filter_outputs(mean=mean, residuals=residuals), tapes)
         end.require_determined("smoothed state", throughout=True)
         recursion.smooth(tapes, mean, covariance)
     else:
-        end = advance(model, start, rows, moves, wanted(mean=mean, covariance=covariance, residuals=residuals))
+        end = run_filter(
+            model, start, rows, moves, filter_outputs(mean=mean, covariance=covariance, residuals=residuals)
+        )
     errors = torch.from_numpy(residuals if rows.shape[1] > 1 or np.ndim(y) == 2 else residuals[:, 0])
     return States(torch.from_numpy(mean), torch.from_numpy(covariance), 0, errors, model, rows, moves, end)

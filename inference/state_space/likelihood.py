@@ -16,14 +16,14 @@ from dubio.core.randomness import numpy_stream
 from dubio.core.records import Record
 from dubio.core.settings import Count, checked
 from dubio.inference.lbfgs import minimise
-from dubio.inference.state_space.recursion import Position, advance, wanted
-from dubio.inference.state_space.unknowns import Unknowns, named_unknowns, unknown_arrays
+from dubio.inference.state_space.parameters import Parameterisation, array_parameters, named_parameters
+from dubio.inference.state_space.recursion import FilterState, filter_outputs, run_filter
 from dubio.models.state_space import LinearGaussian
 
-_DIFFERENCE = 1e-5
-_SETTLED = 1e-6  # a gain in log likelihood that is not worth another climb
+_FINITE_DIFFERENCE = 1e-5
+_MIN_GAIN = 1e-6  # a gain in log likelihood that is not worth another restart
 _ROUNDS = 12
-_LIFTS = (3, 8, 13, 20, 30, 45)
+_LOG_VARIANCE_JUMPS = (3, 8, 13, 20, 30, 45)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class StateSpaceFit(Record, kind="state_space_fit"):
     log_likelihood: Tensor
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file that `dubio.load` opens. It needs none of your code."""
+        """Write one file at `path` that `dubio.load` opens. It needs none of your code."""
         storage.save(self, path)
 
 
@@ -49,40 +49,50 @@ def maximum_likelihood(
     starts: int = 3,
     seed: int = 0,
 ) -> StateSpaceFit:
-    """The model under which `y` is most probable, from the best of `starts` climbs.
+    """The model under which `y` is most probable, by the prediction error decomposition (Durbin and Koopman, 2012).
 
-    For a `LinearGaussian`, `learn` names its unknown arrays: by default the covariances that are None, or else both.
-    A covariance that is None is learned as diagonal. One that is given is the starting point, and keeps its zero
-    variances, and its diagonal form if it has one.
+    The search is L-BFGS on finite differences. A covariance that is None is learned as diagonal. One that is given is
+    the starting point, and keeps its zero variances, and its diagonal form if it has one.
 
-    For any other structure, `model` is a function from keyword parameters to a `LinearGaussian`. Then `learn` maps each
-    name to its starting number or array, and `bounds` to open limits, such as `(0, math.inf)` for a variance.
+    Args:
+        model: A `models.LinearGaussian`; or, for any other structure, a function from keyword parameters to one.
+        y: The observations, as for `kalman_filter`.
+        controls: As for `kalman_filter`.
+        learn: For a model, the names of its unknown arrays; None is the covariances that are None, or else both.
+            For a function, each parameter's name and its starting number or array.
+        bounds: For a function, open limits by name, such as `(0, math.inf)` for a variance. None sets no limits.
+        starts: The number of starting points. The best result is kept.
+        seed: Fixes the starting points after the first.
     """
     starts, rng = checked(starts, Count, "starts"), numpy_stream(seed, "starts")
     if isinstance(model, LinearGaussian):
-        unknowns = unknown_arrays(model, y, learn, bounds)
+        parameters = array_parameters(model, y, learn, bounds)
     else:
-        unknowns = named_unknowns(model, learn, bounds)
-    likelihood = _Likelihood(unknowns, y, controls)
+        parameters = named_parameters(model, learn, bounds)
+    likelihood = _Likelihood(parameters, y, controls)
     # Starting variances may be in quite the wrong units, so first move all their logarithms by the same amount.
-    shifts = sorted(range(-60, 61, 4), key=abs) if unknowns.logarithmic.any() else [0]
-    origin = min((unknowns.start + shift * unknowns.logarithmic for shift in shifts), key=likelihood.loss)
-    jumps = rng.normal(size=(starts - 1, len(origin))) * np.where(unknowns.logarithmic, 2, 0.3)
-    value, point, settled = min(map(likelihood.climb, [origin, *origin + jumps]), key=lambda climb: climb[0])
+    shifts = sorted(range(-60, 61, 4), key=abs) if parameters.logarithmic.any() else [0]
+    origin = min((parameters.start + shift * parameters.logarithmic for shift in shifts), key=likelihood.loss)
+    jumps = rng.normal(size=(starts - 1, len(origin))) * np.where(parameters.logarithmic, 2, 0.3)
+    value, point, converged = min(map(likelihood.maximise, [origin, *origin + jumps]), key=lambda maximise: maximise[0])
     if likelihood.fits_exactly(point, value):
         warn("the model can fit y exactly, so the likelihood has no maximum: it rises as the variances tend to zero")
-    elif not settled:
+    elif not converged:
         warn("the likelihood was still rising when the search stopped; try other starting values, or learn less")
-    values = {name: torch.tensor(array, dtype=torch.float64) for name, array in unknowns.values(point).items()}
-    return StateSpaceFit(replace(unknowns.model(point)), values, torch.tensor(-value, dtype=torch.float64))
+    values = {name: torch.tensor(array, dtype=torch.float64) for name, array in parameters.values(point).items()}
+    return StateSpaceFit(replace(parameters.model(point)), values, torch.tensor(-value, dtype=torch.float64))
 
 
 class _Likelihood:
-    def __init__(self, unknowns: Unknowns, y: Any, controls: Any) -> None:
-        self._unknowns, self._axes, first = unknowns, np.eye(len(unknowns.start)), unknowns.model(unknowns.start)
-        start, self._y = Position.first(first), first._observations(y)
+    def __init__(self, parameters: Parameterisation, y: Any, controls: Any) -> None:
+        self._parameters, self._axes, first = (
+            parameters,
+            np.eye(len(parameters.start)),
+            parameters.model(parameters.start),
+        )
+        start, self._y = FilterState.first(first), first._observations(y)
         self._controls = first._controls(controls, len(self._y) - 1, spare=1)
-        end = advance(first, start, self._y, self._controls, wanted())
+        end = run_filter(first, start, self._y, self._controls, filter_outputs())
         spent = (len(start.root) - start.proper) - (len(end.root) - end.proper)
         self._readings = int(np.isfinite(self._y).sum()) - spent
         if self._readings < len(self._axes):
@@ -96,44 +106,52 @@ class _Likelihood:
         """Minus the log likelihood; infinite where there is no valid model."""
         try:
             with np.errstate(all="ignore"):
-                model, rows = self._unknowns.model(point), self._y if y is None else y
-                return -advance(model, Position.first(model), rows, self._controls, wanted()).log_likelihood
+                model, rows = self._parameters.model(point), self._y if y is None else y
+                return -run_filter(
+                    model, FilterState.first(model), rows, self._controls, filter_outputs()
+                ).log_likelihood
         except (InputError, np.linalg.LinAlgError):
             return math.inf
 
-    def climb(self, point: np.ndarray) -> tuple[float, np.ndarray, bool]:
+    def maximise(self, point: np.ndarray) -> tuple[float, np.ndarray, bool]:
         """Quasi-Newton rounds until one gains nothing: the loss, the point, and whether that happened."""
         value = self.loss(point)
         for _ in range(_ROUNDS if math.isfinite(value) else 0):
-            before, point = value, self._round(point, value)
+            before, point = value, self._lbfgs(point, value)
             value = self.loss(point)
-            # The slope in a log variance vanishes as that tends to zero, whether or not a larger one is better.
-            for lifted in [point + lift * axis for axis in self._axes[self._unknowns.logarithmic] for lift in _LIFTS]:
-                if (found := self.loss(lifted)) < value - _SETTLED:
-                    value, point = found, lifted
-            if before - value < _SETTLED + 1e-11 * self._readings or self.fits_exactly(point, value):
+            # The gradient in a log variance vanishes as that tends to zero, whether or not a larger one is better.
+            for trial in [
+                point + jump * axis for axis in self._axes[self._parameters.logarithmic] for jump in _LOG_VARIANCE_JUMPS
+            ]:
+                if (found := self.loss(trial)) < value - _MIN_GAIN:
+                    value, point = found, trial
+            if before - value < _MIN_GAIN + 1e-11 * self._readings or self.fits_exactly(point, value):
                 return value, point, True
         return value, point, False
 
     def fits_exactly(self, point: np.ndarray, value: float) -> bool:
         """Whether the variances are so small that the last digits of y matter."""
-        nudges = (1e-14 * np.abs(self._y) + 1e-100) * numpy_stream(0, "nudges").normal(size=self._y.shape)
-        return not abs(self.loss(point, self._y + nudges) - value) < 0.1 * self._readings
+        perturbation = (1e-14 * np.abs(self._y) + 1e-100) * numpy_stream(0, "nudges").normal(size=self._y.shape)
+        return not abs(self.loss(point, self._y + perturbation) - value) < 0.1 * self._readings
 
-    def _round(self, origin: np.ndarray, value: float) -> np.ndarray:
+    def _lbfgs(self, origin: np.ndarray, value: float) -> np.ndarray:
         """One search, in units so small that a unit step changes the loss by no more than a half for each reading."""
-        units = np.where(self._unknowns.logarithmic, 1.0, 1 + np.abs(origin))
+        units = np.where(self._parameters.logarithmic, 1.0, 1 + np.abs(origin))
         for i, step in enumerate(0.01 * self._axes):
             while units[i] > 1e-12:
-                bend = self.loss(origin + units * step) + self.loss(origin - units * step) - 2 * value
-                if abs(bend) < 1e-4 * self._readings:
+                curvature = self.loss(origin + units * step) + self.loss(origin - units * step) - 2 * value
+                if abs(curvature) < 1e-4 * self._readings:
                     break
                 units[i] /= 4
 
         def mean_loss(at: np.ndarray) -> tuple[float, np.ndarray]:
             centre = origin + units * at
-            slopes = [self.loss(centre + step) - self.loss(centre - step) for step in _DIFFERENCE * units * self._axes]
-            return (self.loss(centre) - value) / self._readings, np.array(slopes) / (2 * _DIFFERENCE * self._readings)
+            differences = [
+                self.loss(centre + step) - self.loss(centre - step) for step in _FINITE_DIFFERENCE * units * self._axes
+            ]
+            return (self.loss(centre) - value) / self._readings, np.array(differences) / (
+                2 * _FINITE_DIFFERENCE * self._readings
+            )
 
         found = minimise(mean_loss, np.zeros(len(origin)), iterations=100, tolerance=1e-13, description="fitting")
         return origin + units * found.point

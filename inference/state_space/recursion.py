@@ -1,4 +1,4 @@
-"""Running the native loops a stretch at a time, so that long series show progress and can be interrupted."""
+"""Running the native loops a chunk at a time, so that long series show progress and can be interrupted."""
 
 import math
 from contextlib import nullcontext
@@ -11,18 +11,18 @@ from dubio.core.distributions.covariances import triangular_root
 from dubio.core.errors import InputError, listing
 from dubio.core.progress import progress
 from dubio.core.records import Record
-from dubio.inference.state_space import backward_loop
-from dubio.inference.state_space.forward_loop import Outputs, Stretch, Tape, forward
+from dubio.inference.state_space import smoother_loop
+from dubio.inference.state_space.filter_loop import FilterOutputs, KalmanChunk, SmootherTape, forward
 from dubio.models.state_space import LinearGaussian
 from dubio.native.quads import pad, padded
 
-MOST_ENTRIES = 2**28  # in one result, which is then 2 GiB
-_STRETCH_ENTRIES = 2**20
-_NO_TAPE = Tape(np.empty(0, np.int64), np.empty((0, 0)), np.empty((0, 0, 0)), np.empty((0, 0, 0)))
+MAX_ENTRIES = 2**28  # in one result, which is then 2 GiB
+_CHUNK_ENTRIES = 2**20
+_NO_TAPE = SmootherTape(np.empty(0, np.int64), np.empty((0, 0)), np.empty((0, 0, 0)), np.empty((0, 0, 0)))
 
 
 @dataclass(frozen=True, eq=False)
-class Position(Record, kind="kalman_position"):
+class FilterState(Record, kind="kalman_position"):
     """The filter after `steps` steps: the state is `mean + z @ root`, and the sources z from `proper` on are flat."""
 
     mean: np.ndarray
@@ -53,67 +53,69 @@ class Position(Record, kind="kalman_position"):
 
 
 def allocate(*shape: int, fill: float | None = None) -> np.ndarray:
-    if math.prod(shape) > MOST_ENTRIES:
+    if math.prod(shape) > MAX_ENTRIES:
         raise InputError(
-            f"a result of shape {shape} is over the limit of {MOST_ENTRIES:,} entries; ask for less at a time, or "
+            f"a result of shape {shape} is over the limit of {MAX_ENTRIES:,} entries; ask for less at a time, or "
             "follow a long series with inference.KalmanFilter, which keeps only the present"
         )
     return np.empty(shape) if fill is None else np.full(shape, fill)
 
 
-def wanted(**arrays: np.ndarray) -> Outputs:
-    ranks = zip(Outputs._fields, (2, 3, 2, 3), strict=True)
-    return Outputs(*(arrays[name] if name in arrays else np.empty((0,) * rank) for name, rank in ranks))
+def filter_outputs(**arrays: np.ndarray) -> FilterOutputs:
+    ranks = zip(FilterOutputs._fields, (2, 3, 2, 3), strict=True)
+    return FilterOutputs(*(arrays[name] if name in arrays else np.empty((0,) * rank) for name, rank in ranks))
 
 
 def _bar(description: str, total: int, long: bool) -> Any:
     return progress(description, total) if long else nullcontext()
 
 
-def _stretch(model: LinearGaussian, y: np.ndarray, controls: np.ndarray | None, step: int) -> Stretch:
+def _chunk(model: LinearGaussian, y: np.ndarray, controls: np.ndarray | None, step: int) -> KalmanChunk:
     stop, size = step + len(y), model._states
     if step == 0:  # the first observation meets the prior, with no move
-        transition, noise, push = np.eye(size)[None], np.zeros((1, size, size)), np.zeros((1, size))
+        transition, noise, drift = np.eye(size)[None], np.zeros((1, size, size)), np.zeros((1, size))
     else:
         transition = model._slots("transition", step - 1, stop - 1)
         noise = triangular_root(model._slots("transition_cov", step - 1, stop - 1))
-        push = model._pushes(controls, step - 1, stop - 1)
+        drift = model._drifts(controls, step - 1, stop - 1)
     covariance = np.ascontiguousarray(model._slots("observation_cov", step, stop))
     correlated = bool(np.count_nonzero(covariance) > np.count_nonzero(np.diagonal(covariance, axis1=1, axis2=2)))
     observation, offset = (model._slots(name, step, stop) for name in ("observation", "observation_offset"))
-    return Stretch(pad(transition.mT), pad(noise.mT), pad(push), pad(observation), covariance, correlated, y - offset)
+    return KalmanChunk(
+        pad(transition.mT), pad(noise.mT), pad(drift), pad(observation), covariance, correlated, y - offset
+    )
 
 
-def advance(
+def run_filter(
     model: LinearGaussian,
-    position: Position,
+    state: FilterState,
     y: np.ndarray,
     controls: np.ndarray | None,
-    outputs: Outputs,
-    tapes: list[Tape] | None = None,
-) -> Position:
+    outputs: FilterOutputs,
+    tapes: list[SmootherTape] | None = None,
+) -> FilterState:
     """Filter the further steps `y` `[T, M]`. `controls` has a row for each move, so none that leads into step 0."""
-    model._require_steps(position.steps + len(y))
-    size, top, done, skipped = model._states, padded(model._states), 0, int(position.steps == 0)
-    longest = max(16, _STRETCH_ENTRIES // (top + model._sensors) ** 2)
+    model._require_steps(state.steps + len(y))
+    size, top, done, skipped = model._states, padded(model._states), 0, int(state.steps == 0)
+    longest = max(16, _CHUNK_ENTRIES // (top + model._sensors) ** 2)
     with _bar("filtering", len(y), len(y) > longest) as bar:
         while done < len(y):
-            sources = len(position.root)
-            # A diffuse start is usually over in a few steps, so its stretches begin short.
-            length = 1 if position.steps == 0 else longest if sources == size else min(longest, 2 * size + 2 + done)
+            sources = len(state.root)
+            # A diffuse start is usually over in a few steps, so its chunks begin short.
+            length = 1 if state.steps == 0 else longest if sources == size else min(longest, 2 * size + 2 + done)
             rows = slice(done, done + length)
             moves = None if controls is None else controls[max(done - skipped, 0) : done + length - skipped]
-            stretch = _stretch(model, y[rows], moves, position.steps)
+            chunk = _chunk(model, y[rows], moves, state.steps)
             width, tape = top, _NO_TAPE
             if tapes is not None:
-                steps, extra = len(stretch.y), padded(sources)
+                steps, extra = len(chunk.y), padded(sources)
                 shapes = (steps, extra), (steps, sources, top + extra), (steps, sources, extra)
-                width, tape = top + extra, Tape(np.empty(steps, np.int64), *map(np.empty, shapes))
+                width, tape = top + extra, SmootherTape(np.empty(steps, np.int64), *map(np.empty, shapes))
             mean, root = np.zeros((1, width)), np.zeros((sources, width))
-            mean[0, :size], root[:, :size] = position.mean, position.root
-            parts = Outputs(*(array[rows] for array in outputs))
-            taken, proper, gained, impossible = forward(stretch, mean, root, position.proper, parts, tape)
-            reached = position.steps + taken
+            mean[0, :size], root[:, :size] = state.mean, state.root
+            parts = FilterOutputs(*(array[rows] for array in outputs))
+            taken, proper, gained, impossible = forward(chunk, mean, root, state.proper, parts, tape)
+            reached = state.steps + taken
             if impossible:
                 raise InputError(
                     f"y is impossible at step {reached}: the model gives a reading there no variance, but predicts "
@@ -127,35 +129,35 @@ def advance(
             if tapes is not None:
                 tapes.append(tape._replace(slots=tape.slots[:taken]))
             kept = sources if proper < sources or root[size:].any() else size
-            total = position.log_likelihood + gained
-            position = Position(mean[0, :size], root[:kept, :size], min(proper, kept), reached, total)
+            total = state.log_likelihood + gained
+            state = FilterState(mean[0, :size], root[:kept, :size], min(proper, kept), reached, total)
             done += taken
             if bar is not None:
                 bar.update(taken)
-    return position
+    return state
 
 
-def _widened(values: np.ndarray, rows: int, tape: Tape) -> np.ndarray:
-    """Earlier stretches may have had more sources, for their diffuse start."""
+def _widened(values: np.ndarray, rows: int, tape: SmootherTape) -> np.ndarray:
+    """Earlier chunks may have had more sources, for their diffuse start."""
     result = np.zeros((rows, tape.shifts.shape[1]))
     result[: len(values), : values.shape[1]] = values
     return result
 
 
-def smooth(tapes: list[Tape], mean: np.ndarray, covariance: np.ndarray) -> None:
+def smooth(tapes: list[SmootherTape], mean: np.ndarray, covariance: np.ndarray) -> None:
     """Turn the filtered `mean` `[T, N]` into the smoothed one, and fill `covariance`."""
-    stop, sources, spread = len(mean), np.zeros((1, 0)), np.eye(tapes[-1].roots.shape[1])
-    with _bar("smoothing", stop, covariance.size > _STRETCH_ENTRIES) as bar:
+    stop, sources, source_cov = len(mean), np.zeros((1, 0)), np.eye(tapes[-1].roots.shape[1])
+    with _bar("smoothing", stop, covariance.size > _CHUNK_ENTRIES) as bar:
         while tapes:
             tape = tapes.pop()
-            sources, spread = _widened(sources, 1, tape), _widened(spread, tape.roots.shape[1], tape)
+            sources, source_cov = _widened(sources, 1, tape), _widened(source_cov, tape.roots.shape[1], tape)
             rows, stop = slice(stop - len(tape.slots), stop), stop - len(tape.slots)
-            backward_loop.smooth(tape, sources, spread, mean[rows], covariance[rows])
+            smoother_loop.smooth(tape, sources, source_cov, mean[rows], covariance[rows])
             if bar is not None:
                 bar.update(len(tape.slots))
 
 
-def sample(tapes: list[Tape], paths: np.ndarray, rng: np.random.Generator) -> None:
+def sample(tapes: list[SmootherTape], paths: np.ndarray, rng: np.random.Generator) -> None:
     """Turn `paths` `[S, T, N]`, each the filtered mean, into draws from the posterior."""
     count, stop = paths.shape[:2]
     sources = rng.standard_normal((count, tapes[-1].roots.shape[1]))
@@ -163,5 +165,5 @@ def sample(tapes: list[Tape], paths: np.ndarray, rng: np.random.Generator) -> No
         for tape in reversed(tapes):
             sources, stop = _widened(sources, count, tape), stop - len(tape.slots)
             noise = rng.standard_normal((count, len(tape.slots), tape.roots.shape[1]))
-            backward_loop.sample(tape, sources, noise, paths, stop, np.zeros((1, tape.roots.shape[2])))
+            smoother_loop.sample(tape, sources, noise, paths, stop, np.zeros((1, tape.roots.shape[2])))
             bar.update(len(tape.slots))

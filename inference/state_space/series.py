@@ -11,7 +11,7 @@ from torch import Tensor
 from dubio.core.distributions.gaussian import Gaussian
 from dubio.core.errors import InputError, counted
 from dubio.core.settings import Count, Fraction, Whole, checked
-from dubio.inference.state_space.recursion import Position, advance, allocate, wanted
+from dubio.inference.state_space.recursion import FilterState, allocate, filter_outputs, run_filter
 from dubio.models.state_space import LinearGaussian
 
 if TYPE_CHECKING:
@@ -72,13 +72,13 @@ class Forecast(Series):
     states: Series
 
 
-def forecast(model: LinearGaussian, position: Position, steps: int, controls: Any, *, flat: bool) -> Forecast:
-    steps, size, start = checked(steps, Count, "steps"), model._states, position.steps
-    position.require_determined("forecast")
+def forecast(model: LinearGaussian, state: FilterState, steps: int, controls: Any, *, flat: bool) -> Forecast:
+    steps, size, start = checked(steps, Count, "steps"), model._states, state.steps
+    state.require_determined("forecast")
     moves = model._controls(controls, steps - (start == 0))
-    states = wanted(covariance=allocate(steps, size, size), mean=allocate(steps, size))
+    states = filter_outputs(covariance=allocate(steps, size, size), mean=allocate(steps, size))
     covariance = allocate(steps, model._sensors, model._sensors)
-    advance(model, position, allocate(steps, model._sensors, fill=np.nan), moves, states)
+    run_filter(model, state, allocate(steps, model._sensors, fill=np.nan), moves, states)
     matrix, noise, offset = (
         model._slots(name, start, start + steps) for name in ("observation", "observation_cov", "observation_offset")
     )

@@ -1,65 +1,63 @@
 """The forms in which users give a policy for an MDP."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dubio.core.arrays import as_tensor
 from dubio.core.errors import InputError
-from dubio.models.mdp.table import place, whole_numbers
-
-if TYPE_CHECKING:
-    from dubio.models.mdp.process import MDP
+from dubio.models.mdp.table import describe_rows, whole_numbers
 
 _SECOND_CALLS = 64  # that test whether a function is fixed
 
 
-class Numbering(NamedTuple):
+class SpaceOffsets(NamedTuple):
     """An environment's own numbers for state 0 and action 0."""
 
     state: int = 0
     action: int = 0
 
 
-def schedule_of(mdp: "MDP", policy: Any) -> np.ndarray | None:
-    """`[H, S]`: the actions at each step, if `policy` is the solution for a finite horizon."""
+def schedule_of(policy: Any, rewards: np.ndarray) -> np.ndarray | None:
+    """`[H, S]`: the actions at each step, if `policy` is a finite-horizon solution. `rewards` are the MDP's."""
     if np.ndim(getattr(policy, "policy", 0)) != 2:
         return None
-    if policy.policy.shape[1] != mdp.states:
-        raise InputError(f"the solution is for {policy.policy.shape[1]} states, but there are {mdp.states}")
-    actions = whole_numbers(policy.policy.numpy(), mdp.actions, "the policy", "actions")
-    _require_allowed(mdp, np.unique(np.arange(mdp.states) * mdp.actions + actions))
-    return actions
+    states, actions = rewards.shape
+    if policy.policy.shape[1] != states:
+        raise InputError(f"the solution is for {policy.policy.shape[1]} states, but there are {states}")
+    schedule = whole_numbers(policy.policy.numpy(), actions, "the policy", "actions")
+    _require_allowed(rewards, np.unique(np.arange(states) * actions + schedule))
+    return schedule
 
 
-def chances_of(mdp: "MDP", policy: Any) -> np.ndarray:
+def action_probs(policy: Any, rewards: np.ndarray, offsets: SpaceOffsets) -> np.ndarray:
     """`[S, A]`: the probability of each action in each state."""
-    if schedule_of(mdp, policy) is not None:
+    if schedule_of(policy, rewards) is not None:
         raise InputError("this policy changes with the step; for that of the first step, pass solution.policy[0]")
-    policy, first = getattr(policy, "policy", policy), mdp._numbering
+    policy, (states, actions) = getattr(policy, "policy", policy), rewards.shape
     if callable(policy):
-        given = _answers(policy, range(first.state, first.state + mdp.states))
-        given = given - first.action * (given.ndim == 1)
+        given = _tabulate(policy, range(offsets.state, offsets.state + states))
+        given = given - offsets.action * (given.ndim == 1)
     else:
         given = as_tensor(policy, "the policy").numpy()
-    chances = np.zeros((mdp.states, mdp.actions))
-    if given.shape == chances.shape:
+    probs = np.zeros((states, actions))
+    if given.shape == probs.shape:
         if len(faulty := np.flatnonzero(~((given >= 0).all(1) & (abs(given.sum(1) - 1) <= 1e-6)))):
             raise InputError(
                 f"the policy must be probabilities that sum to 1, but is {given[faulty[0]]} in state {faulty[0]}"
             )
-        chances = given / given.sum(1, keepdims=True)
-    elif given.shape == (mdp.states,):
-        chances[np.arange(mdp.states), whole_numbers(given, mdp.actions, "the policy", "actions")] = 1
+        probs = given / given.sum(1, keepdims=True)
+    elif given.shape == (states,):
+        probs[np.arange(states), whole_numbers(given, actions, "the policy", "actions")] = 1
     else:
         raise InputError(
-            f"the policy has shape {given.shape}, not that of actions {(mdp.states,)} or probabilities {chances.shape}"
+            f"the policy has shape {given.shape}, not that of actions {(states,)} or probabilities {probs.shape}"
         )
-    _require_allowed(mdp, np.flatnonzero(chances))
-    return chances
+    _require_allowed(rewards, np.flatnonzero(probs))
+    return probs
 
 
-def _answers(policy: Any, states: range) -> np.ndarray:
+def _tabulate(policy: Any, states: range) -> np.ndarray:
     """What a function gives in each state. A random one would pass for whichever fixed policy it happened to draw."""
     again = np.linspace(0, len(states), _SECOND_CALLS, endpoint=False).astype(np.int64)
     asked = [*states, *(states[at] for at in again)]
@@ -74,6 +72,6 @@ def _answers(policy: Any, states: range) -> np.ndarray:
     return given
 
 
-def _require_allowed(mdp: "MDP", rows: np.ndarray) -> None:
-    if len(forbidden := rows[np.isneginf(mdp._table.rewards.ravel()[rows])]):
-        raise InputError(f"the policy chooses what is forbidden: {place(forbidden, mdp.actions)}")
+def _require_allowed(rewards: np.ndarray, rows: np.ndarray) -> None:
+    if len(forbidden := rows[np.isneginf(rewards.ravel()[rows])]):
+        raise InputError(f"the policy chooses what is forbidden: {describe_rows(forbidden, rewards.shape[1])}")

@@ -9,21 +9,33 @@ from torch import Tensor
 from dubio.core.arrays import as_tensor, require_finite
 from dubio.core.errors import InputError, counted, listing
 from dubio.core.settings import Discount, checked
-from dubio.models.mdp import picture, simulation, toy_text
-from dubio.models.mdp.policies import Numbering
-from dubio.models.mdp.table import Table, normalised, place, reward_rows, start_law, state_mask, transition_rows
+from dubio.models.mdp import plotting, simulation, toy_text
+from dubio.models.mdp.policies import SpaceOffsets, action_probs
+from dubio.models.mdp.table import (
+    Table,
+    describe_rows,
+    normalised,
+    reward_rows,
+    start_distribution,
+    state_mask,
+    transition_rows,
+)
 
 
 class MDP:
-    """A finite Markov decision process with S states and A actions, both counted from 0.
+    """A finite Markov decision process, whose aim is the largest expected sum of `discount**step * reward`.
 
-    `transitions[s, a, t]` is the probability that action a leads from state s to state t. It may also be a sparse
-    matrix `[S * A, S]` whose row `s * A + a` holds the same. `rewards` is `[S, A]`, or has the shape of `transitions`
-    if a reward depends on the next state. The aim is the largest expected sum of `discount**step * reward`.
+    Its S states and A actions are counted from 0. The transitions and rewards of terminal states and of forbidden
+    actions are not read.
 
-    `start` is the first state, or a probability for each. `terminal` lists the states at which an episode is over,
-    which are worth 0. An action is forbidden where `allowed` `[S, A]` is False or its reward is minus infinity. The
-    transitions and rewards of terminal states and of forbidden actions are not read.
+    Args:
+        transitions: `[S, A, S]`, where `[s, a, t]` is the probability that action a leads from state s to state t; or
+            `[S * A, S]`, dense or sparse, whose row `s * A + a` holds the same.
+        rewards: `[S, A]`, or in the shape of `transitions` if they depend on the next state. Minus infinity forbids.
+        discount: From 0 to 1.
+        start: The first state, or a probability for each. With None, each simulation must be given one.
+        terminal: The states at which an episode is over, as a list or a mask. Their value is 0.
+        allowed: `[S, A]`, False for a forbidden action. None allows all.
     """
 
     def __init__(
@@ -41,37 +53,38 @@ class MDP:
         means, by_target = reward_rows(rewards, states, actions)
         over = state_mask(() if terminal is None else terminal, states, "terminal")
         used = _allowed(allowed, states, actions) & ~np.isneginf(means) & ~over[:, None]
-        matrix, payoffs = normalised(matrix, used), np.empty(0)
+        matrix, entry_rewards = normalised(matrix, used), np.empty(0)
         if by_target is not None and matrix.nnz:
             rows = np.repeat(np.arange(states * actions, dtype=np.int32), np.diff(matrix.indptr))
-            payoffs = np.where(matrix.data > 0, by_target[rows, matrix.indices], 0)
-            means = np.bincount(rows, payoffs * matrix.data, states * actions).reshape(states, actions)
+            entry_rewards = np.where(matrix.data > 0, by_target[rows, matrix.indices], 0)
+            means = np.bincount(rows, entry_rewards * matrix.data, states * actions).reshape(states, actions)
         means[~used] = -np.inf
         means[over] = 0
         table = Table.of(matrix, means)
-        self._set(table, simulation.Outcomes(table, payoffs, np.empty(0, bool), over), discount, start)
+        self._set(table, simulation.Outcomes(table, entry_rewards, np.empty(0, bool), over), discount, start)
 
     def _set(self, table: Table, outcomes: simulation.Outcomes, discount: float, start: Any) -> None:
         rewards = table.rewards
         if len(rows := np.flatnonzero(~(rewards < np.inf))):
-            raise InputError(f"the reward of {place(rows, rewards.shape[1])} is {rewards.flat[rows[0]]}")
+            raise InputError(f"the reward of {describe_rows(rows, rewards.shape[1])} is {rewards.flat[rows[0]]}")
         if stuck := np.flatnonzero(np.isneginf(rewards).all(1)).tolist():
             raise InputError(f"no action is allowed in state {listing(stuck)}; allow one, or list it in terminal=")
         self._table, self._outcomes, self._discount = table, outcomes, discount
-        self._start = None if start is None else start_law(start, len(rewards))
-        self._can_end = bool(outcomes.terminal.any() or outcomes.last.any())
+        self._start = None if start is None else start_distribution(start, len(rewards))
+        self._can_end = bool(outcomes.terminal.any() or outcomes.terminates.any())
         largest = float(abs(rewards[np.isfinite(rewards)]).max())
         if largest > 1e100:
             raise InputError("rewards are limited to 1e100 either way; to forbid an action, use allowed= or -math.inf")
         # Each state's best reward comes first, so that one large penalty cannot hide that the others are tiny.
         self._reward_scale = float(abs(rewards.max(1)).max()) or largest or 1.0
-        self._numbering, self._shape = Numbering(), toy_text.NO_SHAPE
+        self._numbering, self._shape = SpaceOffsets(), toy_text.NO_SHAPE
 
     @classmethod
     def from_env(cls, env: Any, discount: float, *, start: Any = None) -> "MDP":
-        """The MDP of a Gymnasium environment, or of its id, that has a toy-text table `env.unwrapped.P`.
+        """The MDP of a Gymnasium environment `env`, or of its id, that has a toy-text table `env.unwrapped.P`.
 
         Nothing is earned after a transition that is marked as terminated. A time limit is no part of the MDP.
+        `discount` is from 0 to 1, and `start` replaces the environment's own distribution of first states.
         """
         discount, found = checked(discount, Discount, "discount"), toy_text.read(env)
         mdp = cls.__new__(cls)
@@ -122,24 +135,35 @@ class MDP:
     def simulate(
         self, policy: Any, episodes: int = 1000, seed: int = 0, *, steps: int | None = None, start: Any = None
     ) -> Tensor:
-        """`[episodes]`: the discounted return of each simulated episode of at most `steps` steps.
+        """`[episodes]`: the discounted return of each episode. A finite-horizon solution also earns its final value.
 
-        `policy` is a solution, actions `[S]`, probabilities `[S, A]`, or a fixed function from state to action.
-        By default an episode runs until it ends, or the discount has fallen below 1e-9. A plan for a finite horizon
-        that runs its course also earns its final value.
+        Args:
+            policy: A solution, actions `[S]`, probabilities `[S, A]`, or a fixed function from state to action.
+            episodes: How many to simulate.
+            seed: Fixes the episodes.
+            steps: The most in an episode. With None it runs until it ends, or the discount has fallen below 1e-9.
+            start: The first state, or a probability for each. None is the MDP's own.
         """
-        return simulation.returns(self, policy, episodes, steps, start, seed)
+        return self._simulator(policy, start, seed).returns(episodes, steps)
 
     def rollout(self, policy: Any, steps: int = 100, seed: int = 0, *, start: Any = None) -> simulation.Rollout:
-        """The `states`, `actions` and `rewards` of one simulated episode of at most `steps` steps."""
-        return simulation.rollout(self, policy, steps, start, seed)
+        """One episode of `policy`, of at most `steps` steps. `seed` and `start` are as in `simulate`."""
+        return self._simulator(policy, start, seed).rollout(steps)
 
     def plot(self, values: Any, policy: Any = None, *, shape: tuple[int, int] | None = None, axes: Any = None) -> Any:
-        """Draw `values` `[S]` as colours and `policy` as arrows, or both from a solution. Returns matplotlib's axes.
+        """Draw `values` `[S]` as colours and `policy` as arrows, or both from a solution. Returns the `axes`.
 
         The states fill a grid of `shape` (rows, columns) row by row. A toy-text grid knows its own shape.
         """
-        return picture.draw(self, values, policy, shape, axes)
+        if hasattr(values, "policy"):
+            values, policy = values.values, values if policy is None else policy
+        probs = None if policy is None else action_probs(policy, self._table.rewards, self._numbering)
+        grid = (self._shape or None) if shape is None else shape
+        return plotting.draw(self._outcomes.table, self._start, self._values(values, "values"), probs, grid, axes)
+
+    def _simulator(self, policy: Any, start: Any, seed: int) -> simulation.Simulator:
+        start = self._start if start is None else start_distribution(start, self.states)
+        return simulation.Simulator(self._outcomes, self.discount, self._numbering, start, policy, seed)
 
     def _values(self, values: Any, name: str) -> np.ndarray:
         vector = as_tensor(values, name)

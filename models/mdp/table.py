@@ -14,14 +14,14 @@ _FULL_FROM = 0.3  # the share of nonzero entries past which rows are quicker to 
 
 
 class Table(NamedTuple):
-    """Row `s * A + a` holds the entries `starts[row]:starts[row + 1]`. What it lacks of 1 is the chance of ending.
+    """Row `s * A + a` holds the entries `indptr[row]:indptr[row + 1]`. What it lacks of 1 is the probability of ending.
 
     A row with an entry for every state has them in order. Indices are unsigned, which spares native loops a test.
     """
 
-    starts: np.ndarray
+    indptr: np.ndarray
     targets: np.ndarray
-    chances: np.ndarray
+    probs: np.ndarray
     rewards: np.ndarray  # [S, A], and minus infinity for a forbidden action
 
     @classmethod
@@ -29,11 +29,15 @@ class Table(NamedTuple):
         """From a CSR matrix in canonical form."""
         return cls(matrix.indptr.astype(np.uint32), matrix.indices.astype(np.uint32), matrix.data, rewards)
 
+    def rows(self) -> np.ndarray:
+        """The row of each entry."""
+        return np.repeat(np.arange(self.rewards.size), np.diff(self.indptr))
+
     def matrix(self) -> Any:
         """`[S * A, S]`, sharing this table's memory."""
         from scipy.sparse import csr_array
 
-        arrays = self.chances, self.targets.view(np.int32), self.starts.view(np.int32)
+        arrays = self.probs, self.targets.view(np.int32), self.indptr.view(np.int32)
         return csr_array(arrays, shape=(self.rewards.size, len(self.rewards)))
 
 
@@ -87,7 +91,7 @@ def transition_rows(transitions: Any) -> Any:
     return csr_array((rows.ravel(), targets, np.arange(len(rows) + 1, dtype=np.int32) * shape[-1]), shape=rows.shape)
 
 
-def place(rows: np.ndarray, actions: int) -> str:
+def describe_rows(rows: np.ndarray, actions: int) -> str:
     """The first of some faulty rows, and a count of the rest."""
     state, action = divmod(int(rows[0]), actions)
     return f"state {state}, action {action}" + f" (and {counted(len(rows) - 1, 'other pair')})" * (len(rows) > 1)
@@ -98,13 +102,13 @@ def normalised(matrix: Any, used: np.ndarray) -> Any:
     actions, used, lengths = used.shape[1], used.ravel(), np.diff(matrix.indptr)
     if not used.all():
         kept, lengths = np.repeat(used, lengths), lengths * used
-        starts = np.concatenate([[0], lengths.cumsum()])
-        matrix = type(matrix)((matrix.data[kept], matrix.indices[kept], starts), shape=matrix.shape)
+        indptr = np.concatenate([[0], lengths.cumsum()])
+        matrix = type(matrix)((matrix.data[kept], matrix.indices[kept], indptr), shape=matrix.shape)
     if not matrix.data.min(initial=0) >= 0:
         entries = np.flatnonzero(~(matrix.data >= 0))
         rows = np.unique(np.searchsorted(matrix.indptr, entries, "right") - 1)
         raise InputError(
-            f"the transitions of {place(rows, actions)} must be probabilities, "
+            f"the transitions of {describe_rows(rows, actions)} must be probabilities, "
             f"but that to state {matrix.indices[entries[0]]} is {matrix.data[entries[0]]:g}"
         )
     sums = matrix.sum(axis=1)
@@ -112,7 +116,7 @@ def normalised(matrix: Any, used: np.ndarray) -> Any:
     if len(rows := np.flatnonzero(gaps > 1e-6)):
         advice = "; if the episode ends there, use terminal=, and if the action is forbidden, allowed="
         raise InputError(
-            f"the transitions of {place(rows, actions)} sum to {sums[rows[0]]:.8g}, not 1"
+            f"the transitions of {describe_rows(rows, actions)} sum to {sums[rows[0]]:.8g}, not 1"
             + advice * bool(sums[rows[0]] == 0)
         )
     if gaps.max() > 1e-15:
@@ -171,14 +175,14 @@ def state_mask(given: Any, states: int, name: str) -> np.ndarray:
     return mask
 
 
-def start_law(start: Any, states: int) -> np.ndarray:
+def start_distribution(start: Any, states: int) -> np.ndarray:
     """From one state, or from a probability for each."""
-    law = as_tensor(start, "start").numpy()
-    if law.ndim == 0:
-        return np.bincount(whole_numbers(law[None], states, "start", "states"), minlength=states).astype(np.float64)
-    if law.shape != (states,) or not (law.min() >= 0 and abs(law.sum() - 1) <= 1e-6):
+    probs = as_tensor(start, "start").numpy()
+    if probs.ndim == 0:
+        return np.bincount(whole_numbers(probs[None], states, "start", "states"), minlength=states).astype(np.float64)
+    if probs.shape != (states,) or not (probs.min() >= 0 and abs(probs.sum() - 1) <= 1e-6):
         raise InputError(
             f"start must be one state, or {states} probabilities that sum to 1, "
-            f"but it has shape {law.shape}, least entry {law.min(initial=np.inf):g} and sum {law.sum():.8g}"
+            f"but it has shape {probs.shape}, least entry {probs.min(initial=np.inf):g} and sum {probs.sum():.8g}"
         )
-    return law / law.sum()
+    return probs / probs.sum()

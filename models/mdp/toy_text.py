@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dubio.core.errors import InputError, listing, warn
-from dubio.models.mdp.policies import Numbering
+from dubio.models.mdp.policies import SpaceOffsets
 from dubio.models.mdp.simulation import Outcomes
-from dubio.models.mdp.table import Table, normalised, place
+from dubio.models.mdp.table import Table, describe_rows, normalised
 
 NO_SHAPE: tuple[int, ...] = ()
 
 
-class Found(NamedTuple):
+class ToyText(NamedTuple):
     table: Table
     outcomes: Outcomes
     start: Any
-    numbering: Numbering
+    numbering: SpaceOffsets
     shape: tuple[int, ...]
 
 
-def read(env: Any) -> Found:
+def read(env: Any) -> ToyText:
     import gymnasium
 
     if isinstance(env, str):
@@ -41,11 +41,11 @@ def read(env: Any) -> Found:
             "An agent can learn without one: agents.train(agents.QLearning(), env, steps=...)"
         )
     _warn_of_changes(env)
-    numbering, states = Numbering(*(int(space.start) for space in spaces)), int(spaces[0].n)
+    numbering, states = SpaceOffsets(*(int(space.start) for space in spaces)), int(spaces[0].n)
     table, outcomes = _tables(inner.P, states, int(spaces[1].n), numbering)
     shapes = (getattr(inner, "shape", NO_SHAPE), np.shape(getattr(inner, "desc", 0)))
     grids = [shape for shape in shapes if isinstance(shape, tuple) and len(shape) == 2 and math.prod(shape) == states]
-    return Found(table, outcomes, getattr(inner, "initial_state_distrib", None), numbering, (*grids, NO_SHAPE)[0])
+    return ToyText(table, outcomes, getattr(inner, "initial_state_distrib", None), numbering, (*grids, NO_SHAPE)[0])
 
 
 def _warn_of_changes(env: Any) -> None:
@@ -60,11 +60,11 @@ def _warn_of_changes(env: Any) -> None:
         warn(f"the MDP is that of the environment's own table, which leaves out {listing(changes)}", UserWarning)
 
 
-def _tables(source: Any, states: int, actions: int, first: Numbering) -> tuple[Table, Outcomes]:
+def _tables(source: Any, states: int, actions: int, first: SpaceOffsets) -> tuple[Table, Outcomes]:
     from scipy.sparse import csr_array
 
     entries: list[tuple[float, float, float, bool]] = []
-    starts = np.zeros(states * actions + 1, np.int64)
+    indptr = np.zeros(states * actions + 1, np.int64)
     for row in range(states * actions):
         state, action = first.state + row // actions, first.action + row % actions
         try:
@@ -73,17 +73,23 @@ def _tables(source: Any, states: int, actions: int, first: Numbering) -> tuple[T
             raise InputError(
                 f"P[{state}][{action}] should list (probability, next state, reward, terminated): {error!r}"
             ) from None
-        if len(entries) == starts[row]:
+        if len(entries) == indptr[row]:
             raise InputError(f"P[{state}][{action}] is empty; if the episode is over, list (1.0, {state}, 0.0, True)")
-        starts[row + 1] = len(entries)
-    chances, targets, payoffs, last = np.array(entries, np.float64).reshape(-1, 4).T.copy()
-    rows, targets = np.repeat(np.arange(states * actions), np.diff(starts)), targets - first.state
+        indptr[row + 1] = len(entries)
+    probs, targets, entry_rewards, terminates = np.array(entries, np.float64).reshape(-1, 4).T.copy()
+    rows, targets = np.repeat(np.arange(states * actions), np.diff(indptr)), targets - first.state
     if (strange := ~np.isin(targets, np.arange(states))).any():
         target = targets[strange][0] + first.state
-        raise InputError(f"{place(np.unique(rows[strange]), actions)} leads to {target:g}, which is not a state")
+        raise InputError(
+            f"{describe_rows(np.unique(rows[strange]), actions)} leads to {target:g}, which is not a state"
+        )
     shape = states * actions, states
-    whole = normalised(csr_array((chances, targets.astype(np.int32), starts), shape), np.ones((states, actions), bool))
-    rewards = np.bincount(rows, np.where(whole.data > 0, payoffs, 0) * whole.data, shape[0]).reshape(states, actions)
-    on = (last == 0) & (whole.data > 0)
+    whole = normalised(csr_array((probs, targets.astype(np.int32), indptr), shape), np.ones((states, actions), bool))
+    rewards = np.bincount(rows, np.where(whole.data > 0, entry_rewards, 0) * whole.data, shape[0]).reshape(
+        states, actions
+    )
+    on = (terminates == 0) & (whole.data > 0)
     continuing = csr_array((whole.data[on], (rows[on], whole.indices[on])), shape)  # which sums repeated entries
-    return Table.of(continuing, rewards), Outcomes(Table.of(whole, rewards), payoffs, last != 0, np.zeros(states, bool))
+    return Table.of(continuing, rewards), Outcomes(
+        Table.of(whole, rewards), entry_rewards, terminates != 0, np.zeros(states, bool)
+    )

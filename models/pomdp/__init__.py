@@ -1,5 +1,5 @@
 """Partially observable Markov decision processes."""
 
-from dubio.models.pomdp.problem import POMDP
+from dubio.models.pomdp.process import POMDP
 
 __all__ = ["POMDP"]

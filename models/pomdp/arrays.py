@@ -9,7 +9,6 @@ import numpy as np
 from dubio.core.arrays import as_tensor
 from dubio.core.errors import InputError
 from dubio.models.mdp.table import reward_numbers
-from dubio.models.pomdp.entries import outcomes
 
 Names = Sequence[Any]
 TOLERANCE = 1e-5  # of a sum of probabilities, which allows for float32 and for six decimals
@@ -62,9 +61,8 @@ def expected_rewards(rewards: Any, transitions: Any, emissions: Any, states: Nam
         rows, arrivals, weights = moves.row, moves.col.astype(np.int64), moves.data
         paid = rewards.reshape(*transitions.shape, -1)[rows, arrivals]
         if rewards.ndim == 4:
-            owners, entries = outcomes(emissions, arrivals * len(actions) + rows % len(actions))
-            rows, weights = rows[owners], weights[owners] * emissions.data[entries]
-            paid = paid[owners, emissions.indices[entries]]
+            emitted = emissions[arrivals * len(actions) + rows % len(actions)].tocoo()
+            rows, weights, paid = rows[emitted.row], weights[emitted.row] * emitted.data, paid[emitted.coords]
         rewards = np.bincount(rows, weights * paid.ravel()).reshape(full[:2])
     for state, action in np.argwhere(~(np.abs(rewards) < 1e200))[:1]:
         raise InputError(

@@ -22,14 +22,14 @@ def _span(index: Index) -> slice:
     return slice(None) if index is None else slice(index, index + 1)
 
 
-class Probabilities:
+class ProbabilityEntries:
     """A sparse `[S * A, columns]` table, kept as a log of what was written so that zeros cost nothing."""
 
     def __init__(self, states: int, actions: int, columns: int) -> None:
         self.states, self.actions, self.columns = states, actions, columns
         self.lines = np.zeros((states, actions), np.int64)  # the last line that wrote to each row
         self._since = np.zeros((states, actions), np.int64)  # where in the log each row was last replaced whole
-        self._keys, self._values, self._spent = array("q"), array("d"), 0
+        self._keys, self._values, self._expanded = array("q"), array("d"), 0
 
     def set_cells(self, state: Index, action: Index, column: int, value: float, line: int) -> None:
         if state is None or action is None:
@@ -49,7 +49,7 @@ class Probabilities:
     def set_matrix(self, action: Index, keys: np.ndarray, values: np.ndarray, line: int) -> None:
         """`keys` are flat positions in a `[S, columns]` matrix that is zero elsewhere."""
         self._since[:, _span(action)] = len(self._keys)
-        self._charge(None, action, len(keys) / self.states, line)
+        self._count_entries(None, action, len(keys) / self.states, line)
         states, columns = np.divmod(keys, self.columns)
         actions = np.arange(self.actions)[_span(action), None]
         self._log((states * self.actions + actions) * self.columns + columns, values)
@@ -66,16 +66,16 @@ class Probabilities:
         return csr_array((values[kept], (rows[kept], columns[kept])), shape=(self.lines.size, self.columns))
 
     def _write(self, state: Index, action: Index, columns: np.ndarray, values: np.ndarray, line: int) -> None:
-        self._charge(state, action, len(columns), line)
+        self._count_entries(state, action, len(columns), line)
         if len(columns):
             states = np.arange(self.states)[:, None] if state is None else state
             rows = np.ravel(states * self.actions + (np.arange(self.actions) if action is None else action))
             self._log(rows[:, None] * self.columns + columns, values)
 
-    def _charge(self, state: Index, action: Index, per_row: float, line: int) -> None:
+    def _count_entries(self, state: Index, action: Index, per_row: float, line: int) -> None:
         lines = self.lines[_span(state), _span(action)]
-        self._spent += int(lines.size * max(per_row, 0.1))  # clearing rows is cheap, but not free
-        if self._spent > MAX_ENTRIES:
+        self._expanded += int(lines.size * max(per_row, 0.1))  # clearing rows is cheap, but not free
+        if self._expanded > MAX_ENTRIES:
             raise InputError(f"line {line}: the entries so far expand to more than the limit of {MAX_ENTRIES:,}")
         lines[...] = line
 
@@ -84,14 +84,7 @@ class Probabilities:
         self._values.frombytes(np.broadcast_to(values, keys.shape).tobytes())
 
 
-def outcomes(emissions: Any, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For every stored entry of these rows of a CSR matrix: its position in `rows`, and in the matrix's data."""
-    counts = emissions.indptr[rows + 1] - emissions.indptr[rows]
-    owners = np.repeat(np.arange(len(rows)), counts)
-    return owners, np.arange(len(owners)) + (emissions.indptr[rows] - np.cumsum(counts) + counts)[owners]
-
-
-class Rewards:
+class RewardEntries:
     """R(a, s, s', o). Wildcards are never expanded: entries are looked up for the outcomes that can happen."""
 
     def __init__(self, states: int, actions: int, observations: int) -> None:
@@ -105,11 +98,11 @@ class Rewards:
         """`values` run over the axes that `indices` leaves out."""
         given = (*(index is not None for index in indices), *[True] * (4 - len(indices)))
         first = sum((index or 0) * stride for index, stride in zip(indices, self._strides, strict=False))
-        keys, logged, turns = self._logs[given]
+        keys, logged, order = self._logs[given]
         self._count += 1
         keys.extend(range(first, first + len(values)))
         logged.frombytes(values.tobytes())
-        turns.extend([self._count] * len(values))
+        order.extend([self._count] * len(values))
 
     def expected(self, transitions: Any, emissions: Any) -> np.ndarray:
         """`[S, A]`: the mean over next states and observations."""
@@ -127,21 +120,17 @@ class Rewards:
         for part in np.array_split(np.arange(moves.nnz), 1 + counts.sum() // 2**20):
             weights, seen = moves.data[part], np.zeros(len(part), np.int64)
             if observed:
-                owners, entries = outcomes(emissions, arrivals[part])
-                part, weights, seen = (
-                    part[owners],
-                    weights[owners] * emissions.data[entries],
-                    emissions.indices[entries],
-                )
+                emitted = emissions[arrivals[part]].tocoo()
+                part, weights, seen = part[emitted.row], weights[emitted.row] * emitted.data, emitted.col
             paid = self._latest(tables, np.stack([actions[part], states[part], moves.col[part], seen], 1))
             np.add.at(result, moves.row[part], weights * paid)
         return result.reshape(self._shape)
 
     def _latest(self, tables: dict[tuple[bool, ...], Any], cells: np.ndarray) -> np.ndarray:
         paid, latest = np.zeros(len(cells)), np.zeros(len(cells), np.int64)
-        for given, (keys, values, turns) in tables.items():
+        for given, (keys, values, order) in tables.items():
             wanted = cells @ (np.array(self._strides) * given)
             at = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-            newer = (keys[at] == wanted) & (turns[at] > latest)
-            paid[newer], latest[newer] = values[at[newer]], turns[at[newer]]
+            newer = (keys[at] == wanted) & (order[at] > latest)
+            paid[newer], latest[newer] = values[at[newer]], order[at[newer]]
         return paid

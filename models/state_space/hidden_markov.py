@@ -17,15 +17,17 @@ from dubio.models.markov_chain import MarkovChain, require_distributions
 class HiddenMarkov:
     """A Markov chain over S states that is seen only through what each state emits.
 
-    `transitions[i, j]` is the probability of moving from state i to state j, and `initial` is the law of the state at
-    the first observation (uniform by default). `emissions[i, k]` is the probability that state i emits the symbol k.
-    For other data, `emissions` is a torch or Pyro distribution with batch shape `[S]`, such as `Normal(means, sds)`.
+    Args:
+        transitions: `[S, S]`, where `[i, j]` is the probability of moving from state i to state j; or a `MarkovChain`.
+        emissions: `[S, K]`, where `[i, k]` is the probability that state i emits the symbol k. For other data, a torch
+            or Pyro distribution with batch shape `[S]`, such as `Normal(means, sds)`.
+        initial: `[S]`, the distribution of the state at the first observation. None is uniform.
     """
 
     def __init__(self, *, transitions: Any, emissions: Any, initial: Any = None) -> None:
         chain = transitions if isinstance(transitions, MarkovChain) else MarkovChain(transitions)
         self.transitions, size = chain._matrix, len(chain._matrix)
-        start = chain._law([1 / size] * size if initial is None else initial, "initial")
+        start = chain._distribution([1 / size] * size if initial is None else initial, "initial")
         self.initial = start / start.sum()
         if not isinstance(emissions, Distribution):
             emissions = as_rows(emissions, "emissions")
@@ -52,9 +54,8 @@ class HiddenMarkov:
             allowed = (seen == seen.round()) & (seen >= 0) & (seen < self.emissions.shape[1])
             expected = f"the symbols are 0 to {self.emissions.shape[1] - 1}"
         else:
-            allowed = self.emissions.support.check(seen[:, None]).any(1) & seen.isfinite().reshape(
-                -1, blank.shape[1]
-            ).all(1)
+            finite = seen.isfinite().reshape(-1, blank.shape[1]).all(1)
+            allowed = self.emissions.support.check(seen[:, None]).any(1) & finite
             expected = f"{type(self.emissions).__name__} cannot emit that"
         if faulty := steps[~allowed].tolist():
             raise InputError(f"y is {values[faulty[0]].tolist()} at step {faulty[0]}, but {expected}")
@@ -74,10 +75,10 @@ class HiddenMarkov:
         """
         scores = None if y is None else self._log_likelihoods(y)
         steps = checked(steps, Count, "without y, steps") if scores is None else len(scores)
-        law, emitted = self.initial, []
+        probs, emitted = self.initial, []
         for step in pyro.markov(range(steps)):
-            state = pyro.sample(f"state_{step}", dist.Categorical(law), infer={"enumerate": "parallel"})
-            law = self.transitions[state]
+            state = pyro.sample(f"state_{step}", dist.Categorical(probs), infer={"enumerate": "parallel"})
+            probs = self.transitions[state]
             if scores is not None:
                 pyro.factor(f"y_{step}", scores[step][state])
             elif isinstance(self.emissions, Tensor):

@@ -20,9 +20,9 @@ from dubio.core.records import Record
 from dubio.core.settings import Count, checked
 
 # The axes of each array that may vary in time, over states (N), sensors (M) and controls (U).
-MOVING = {"transition": "NN", "transition_cov": "NN", "transition_offset": "N", "control": "NU"}
-SENSING = {"observation": "MN", "observation_cov": "MM", "observation_offset": "M"}
-AXES = MOVING | SENSING
+TRANSITION_AXES = {"transition": "NN", "transition_cov": "NN", "transition_offset": "N", "control": "NU"}
+OBSERVATION_AXES = {"observation": "MN", "observation_cov": "MM", "observation_offset": "M"}
+AXES = TRANSITION_AXES | OBSERVATION_AXES
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -35,10 +35,19 @@ class LinearGaussian(Record, kind="linear_gaussian"):
 
     So slot t of the transition, and row t of the controls, lead from step t to step t + 1. An array varies in time if
     it has an extra first axis. A number stands for that multiple of the identity, and a flat covariance for a diagonal.
-    Covariances may be singular; None leaves one for `inference.maximum_likelihood` to learn.
+    Covariances may be singular. Arrays can be read back as tensors.
 
-    A variance of `math.inf` in `initial_cov` is an exact diffuse start for that state, and is the default for all.
-    `initial_cov="stationary"` is the law that a stable transition settles to. Arrays can be read back as tensors.
+    Args:
+        transition: `[N, N]`.
+        observation: `[M, N]`.
+        transition_cov: `[N, N]`. None leaves it for `inference.maximum_likelihood` to learn.
+        observation_cov: `[M, M]`. None leaves it to be learned too.
+        initial_mean: `[N]`. None is zero, or the stationary mean.
+        initial_cov: `[N, N]`. A variance of `math.inf` is an exact diffuse start for that state, and None is that for
+            all. "stationary" is the distribution that a stable transition converges to.
+        control: `[N, U]`. With None there are no controls.
+        transition_offset: `[N]`. None is zero.
+        observation_offset: `[M]`. None is zero.
     """
 
     transition: Any
@@ -90,7 +99,7 @@ class LinearGaussian(Record, kind="linear_gaussian"):
     def _slots(self, name: str, start: int, stop: int) -> np.ndarray:
         """The array's slots from `start` up to `stop`; just one if it is constant."""
         if (values := getattr(self, name)) is None:
-            return np.zeros((1, self._sensors if name in SENSING else self._states))
+            return np.zeros((1, self._sensors if name in OBSERVATION_AXES else self._states))
         return values.numpy()[start:stop] if self._varies(name) else values.numpy()[None]
 
     def _require_steps(self, steps: int) -> None:
@@ -99,7 +108,7 @@ class LinearGaussian(Record, kind="linear_gaussian"):
             if getattr(self, name) is None:
                 raise InputError(f"the model has no {name}; give one, or learn it with inference.maximum_likelihood")
         for name in filter(self._varies, AXES):
-            if (slots := len(getattr(self, name))) < (needed := steps - (name in MOVING)):
+            if (slots := len(getattr(self, name))) < (needed := steps - (name in TRANSITION_AXES)):
                 raise InputError(f"{name} varies over {counted(slots, 'slot')}, but {steps} steps need {needed}")
 
     def _start(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -108,7 +117,7 @@ class LinearGaussian(Record, kind="linear_gaussian"):
         if isinstance(covariance, str):
             from scipy.linalg import solve_discrete_lyapunov
 
-            matrix, noise, offset = (self._slots(name, 0, 1)[0] for name in list(MOVING)[:3])
+            matrix, noise, offset = (self._slots(name, 0, 1)[0] for name in list(TRANSITION_AXES)[:3])
             if (radius := np.abs(np.linalg.eigvals(matrix)).max()) > 1 - 1e-12:
                 raise InputError(f"there is no stationary law: transition has an eigenvalue of size {radius:.6g}")
             mean = np.linalg.solve(np.eye(len(matrix)) - matrix, offset)
@@ -145,7 +154,7 @@ class LinearGaussian(Record, kind="linear_gaussian"):
             )
         return rows[:moves]
 
-    def _pushes(self, controls: np.ndarray | None, start: int, stop: int) -> np.ndarray:
+    def _drifts(self, controls: np.ndarray | None, start: int, stop: int) -> np.ndarray:
         """What the offset and the `controls` add to the state in these slots: `[stop - start or 1, N]`."""
         offset = self._slots("transition_offset", start, stop)
         if controls is None:
@@ -153,7 +162,7 @@ class LinearGaussian(Record, kind="linear_gaussian"):
         return offset + np.einsum("...nu,...u->...n", self._slots("control", start, stop), controls)
 
     def program(self, y: Any = None, controls: Any = None, *, steps: int | None = None) -> Tensor:
-        """The model as a plain Pyro program over `y` `[T, M]`; without `y`, over as many `steps`.
+        """The model as a plain Pyro program over `y` `[T, M]` and its `controls`; without `y`, over as many `steps`.
 
         The latent sites "start" and "shocks" are standard normal, which allows singular covariances. The site "states"
         `[T, N]` follows from them. The observed site is "y". A diffuse state has a flat prior, at the site "diffuse".
@@ -178,10 +187,10 @@ class LinearGaussian(Record, kind="linear_gaussian"):
             states[0] = states[0] + axes @ pyro.sample("diffuse", standard(axes.shape[1]).mask(False))
         if moves:
             roots = torch.from_numpy(triangular_root(self._slots("transition_cov", 0, moves)))
-            pushes = torch.from_numpy(self._pushes(self._controls(controls, moves, 1), 0, moves))
-            pushes = pushes + (roots @ pyro.sample("shocks", standard(moves, size))[..., None])[..., 0]
-            for matrix, push in zip(slots("transition", moves).expand(moves, -1, -1), pushes, strict=True):
-                states.append(matrix @ states[-1] + push)
+            drifts = torch.from_numpy(self._drifts(self._controls(controls, moves, 1), 0, moves))
+            drifts = drifts + (roots @ pyro.sample("shocks", standard(moves, size))[..., None])[..., 0]
+            for matrix, drift in zip(slots("transition", moves).expand(moves, -1, -1), drifts, strict=True):
+                states.append(matrix @ states[-1] + drift)
         path = pyro.deterministic("states", torch.stack(states))
         signal = (slots("observation", steps) @ path[..., None])[..., 0] + slots("observation_offset", steps)
         noise = slots("observation_cov", steps)
@@ -197,7 +206,7 @@ class LinearGaussian(Record, kind="linear_gaussian"):
             return pyro.sample("y", dist.MultivariateNormal(signal, scale_tril=factor), obs=seen)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file that `dubio.load` opens."""
+        """Write one file at `path` that `dubio.load` opens."""
         storage.save(self, path)
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import dubio
 from dubio import agents, models
-from tests.agents.planning.problems import forest, random_arrays
+from tests.agents.mdp.problems import forest, random_arrays
 from tests.checks import check_close
 
 

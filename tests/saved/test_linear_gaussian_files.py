@@ -10,7 +10,7 @@ import dubio
 from dubio import inference
 from tests.checks import check_close
 from tests.examples import QUERY
-from tests.state_space.stacked import random_problem
+from tests.inference.state_space.stacked import random_problem
 
 FOLDER = Path(__file__).parent / "format-1"
 pytestmark = pytest.mark.xdist_group("state_space")

@@ -6,8 +6,8 @@ import numpy as np
 
 import dubio
 from dubio import models
+from tests.agents.pomdp.problems import check_same
 from tests.checks import check_close
-from tests.pomdp.problems import check_same
 
 FOLDER = Path(__file__).parent / "format-1"
 
