@@ -11,11 +11,26 @@ CERTAIN = 1 - 1e-13  # a probability that differs from 1 only by rounding
 _ONE = np.uint64(1)
 
 
+@scalar_loop
+def _transpose(table: Any, edges: Any, rows: Any) -> None:
+    """SciPy's `tocsc` does the same, but its overhead is a third of the time that a small MDP takes to solve."""
+    indptr, targets, probs, _ = table
+    for entry in range(len(targets)):
+        edges[targets[entry] + _ONE + _ONE] += probs[entry] > 0
+    for state in range(2, len(edges)):
+        edges[state] += edges[state - 1]
+    for row in range(len(indptr) - 1):
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            if probs[entry] > 0:
+                rows[edges[targets[entry] + _ONE]] = row
+                edges[targets[entry] + _ONE] += 1
+
+
 def predecessors(table: Table) -> tuple[np.ndarray, np.ndarray]:
     """The rows that can lead to state s are `rows[edges[s]:edges[s + 1]]`."""
-    columns = table._replace(probs=table.probs > 0).matrix().tocsc()
-    columns.eliminate_zeros()
-    return columns.indptr.astype(np.uint32), columns.indices.astype(np.uint32)
+    edges, rows = np.zeros(len(table.rewards) + 2, np.uint32), np.empty_like(table.targets)
+    _transpose(table, edges, rows)
+    return edges, rows
 
 
 @scalar_loop
