@@ -1,46 +1,116 @@
-"""How promising a setting is. Each builds one of BoTorch's acquisition functions, which is imported only then."""
+"""Acquisition functions: how promising a setting is. BoTorch is imported only when one is built."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from dubio.core.errors import InputError
+from dubio.core.records import KINDS
 from dubio.core.settings import Fraction, NonNegative, Settings
 
 if TYPE_CHECKING:
     from dubio.agents.bandits.posteriors import ArmBeliefs
 
-Formula = Callable[[np.ndarray, np.ndarray], np.ndarray]
+LEAST_VARIANCE = 1e-9  # of a standardised outcome
 
 
-@dataclass(frozen=True, eq=False)
-class Situation:
-    """What a choice is made from. Points are in the unit cube, and outcomes are standardised and maximised."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AcquisitionContext:
+    """What an `Acquisition` chooses from. Points are in the unit cube, with a column for each value of a category.
 
-    model: Any  # a BoTorch model from surrogate.py
-    leaders: Tensor  # [K, D]: the tried points with the best predictions
-    best: Tensor  # the best of those predictions
-    pending: Tensor | None = None  # [P, D]
-    step: int = 1  # the number of this run
-    options: float = 1  # how many settings there are to choose from
+    The outcome is standardised, and more is better, also when minimising. With several objectives it is the
+    hypervolume that a run would add to the Pareto front, so the best so far is 0. Limits are applied afterwards.
+
+    Args:
+        model: A BoTorch model of the outcome. `model.posterior(points)` has `mean`, `variance` and `rsample`.
+        incumbents: The few tried points `[K, D]` with the best predictions, best first; or those on the front.
+        best_predicted: The best of those predictions, as a tensor of one number.
+        best_observed: The best measurement within the limits, likewise; or `best_predicted` if there is none.
+        tried: Every point `[N, D]` that has given a result.
+        pending: The runs under way `[P, D]`, earlier picks of this batch included, that `model` does not allow for.
+            None if there are none, and always unless the acquisition `uses_pending`.
+        step: The number of this run, from 1.
+        space_size: How many settings there are, where a continuous factor counts for 100.
+        seed: For this choice. Torch's and NumPy's global generators are seeded too.
+    """
+
+    model: Any
+    incumbents: Tensor
+    best_predicted: Tensor
+    best_observed: Tensor
+    tried: Tensor
+    pending: Tensor | None = None
+    step: int = 1
+    space_size: float = 1
     seed: int = 0
-    record: float = -math.inf  # the best measurement
+    _candidates: Callable[[int], Tensor] | None = field(default=None, repr=False)  # that many valid points
+
+    def draw(self, count: int) -> Callable[[Tensor], Tensor]:
+        """`count` fixed functions from the posterior, as one that maps points `[..., D]` to values `[count, ...]`."""
+        functions = self.model.draw(count, self.seed)
+        return lambda points: functions(points.reshape(1, -1, points.shape[-1]))[0].reshape(count, *points.shape[:-1])
+
+    def sampler(self) -> Any:
+        """A sampler for BoTorch's Monte Carlo acquisitions, which scores every point with the same draws."""
+        return self.model.sampler()
 
 
-class Acquisition(Settings, ABC):
-    _is_log_gain: ClassVar[bool] = False  # otherwise the score is on the outcome's scale
+class Acquisition(Settings):
+    """How an `Optimizer` values a setting. It runs the untried setting with the highest value.
 
-    @abstractmethod
-    def _build(self, at: Situation) -> Any:
-        """A score for `[..., 1, D]` points."""
+    To write one, subclass this as a frozen dataclass of its settings, and define either `score` or `build`.
 
-    def _formula(self, at: Situation) -> Formula | None:
-        """The same score from the mean and the sd of a Gaussian outcome, with nothing pending."""
-        return None
+    Attributes:
+        uses_pending: Whether `build` allows for `context.pending` itself. Otherwise the model is told that pending runs
+            came out as predicted: the kriging believer of Ginsbourger, Le Riche and Carraro (2010).
+        log_scale: Whether values are the logarithm of a gain. Under limits, the gain is multiplied by the chance of
+            meeting them. Of any other value, the gain is its excess over the best incumbent's.
+    """
+
+    uses_pending: ClassVar[bool] = False
+    log_scale: ClassVar[bool] = False
+    _has_formula: ClassVar[bool] = False
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        super().__init_subclass__(kind)
+        # A subclass that replaces one hook must not be bypassed through its parent's other one.
+        if vars(cls).keys() & {"score", "build"}:
+            cls._has_formula = "score" in vars(cls)
+            if "build" not in vars(cls):
+                cls.build, cls.uses_pending = Acquisition.build, False  # type: ignore[method-assign]
+
+    @classmethod
+    def _missing_hooks(cls) -> list[str]:
+        written = cls.score is not Acquisition.score or cls.build is not Acquisition.build
+        return super()._missing_hooks() + ["score(self, mean, sd, context) or build(self, context)"] * (not written)
+
+    @classmethod
+    def _adopt(cls, foreign: type, options: dict[str, Any]) -> Any:
+        return KINDS["botorch"](foreign, options)  # by its kind, as it imports this file
+
+    def score(self, mean: Tensor, sd: Tensor, context: AcquisitionContext) -> Tensor:
+        """Values `[N]` from the `mean` and the `sd` `[N]` of the noise-free outcome, and the `context`."""
+        raise InputError(f"{type(self).__name__} is not a formula of the mean and the sd")
+
+    def build(self, context: AcquisitionContext) -> Callable[[Tensor], Tensor]:
+        """For this `context`, a BoTorch acquisition or any function from points `[N, 1, D]` to values `[N]`.
+
+        It should give the same values at every call. One that torch cannot differentiate gets finite differences.
+        """
+        return partial(self._score_at, context)
+
+    def _score_at(self, context: AcquisitionContext, points: Tensor) -> Tensor:
+        posterior = context.model.posterior(points)
+        return self.score(
+            posterior.mean.flatten(), posterior.variance.flatten().clamp_min(LEAST_VARIANCE).sqrt(), context
+        )
 
 
 class BanditPolicy(Settings, ABC):
@@ -55,29 +125,36 @@ class BanditPolicy(Settings, ABC):
 class UCB(Acquisition, BanditPolicy, kind="ucb"):
     """The upper confidence bound `mean + multiplier * sd` of the noise-free outcome.
 
-    With `multiplier="schedule"`, run t among n options uses `sqrt(2 log(n t^2 pi^2 / (6 delta)))`, under which the
-    regret bound holds with probability `1 - delta`. That explores far more than is usually best.
+    It is GP-UCB (Srinivas, Krause, Kakade and Seeger 2010), by default with a constant multiplier. With pending runs,
+    or a posterior that is not Gaussian, it is the Monte Carlo q-UCB of Wilson, Hutter and Deisenroth (2018).
+
+    Args:
+        multiplier: How many sds to add. With "schedule", run t among n options uses
+            `sqrt(2 log(n t^2 pi^2 / (6 delta)))`, under which the regret bound holds. That explores far more than is
+            usually best.
+        delta: For the schedule, the probability with which the bound may fail.
     """
 
     multiplier: NonNegative | Literal["schedule"] = 2.0
     delta: Fraction = 0.1
+
+    uses_pending = True
 
     def _multiplier(self, step: int, options: float) -> float:
         if isinstance(self.multiplier, str):
             return math.sqrt(2 * (math.log(options) + math.log((step * math.pi) ** 2 / (6 * self.delta))))
         return self.multiplier
 
-    def _build(self, at: Situation) -> Any:
+    def score(self, mean: Tensor, sd: Tensor, context: AcquisitionContext) -> Tensor:
+        return mean + self._multiplier(context.step, context.space_size) * sd
+
+    def build(self, context: AcquisitionContext) -> Any:
         from botorch.acquisition import UpperConfidenceBound, qUpperConfidenceBound
 
-        beta = self._multiplier(at.step, at.options) ** 2  # BoTorch takes its square root
-        if at.model.gaussian and at.pending is None:
-            return UpperConfidenceBound(at.model, beta)
-        return qUpperConfidenceBound(at.model, beta, at.model.sampler(), X_pending=at.pending)
-
-    def _formula(self, at: Situation) -> Formula:
-        multiplier = self._multiplier(at.step, at.options)
-        return lambda mean, sd: mean + multiplier * sd
+        beta = self._multiplier(context.step, context.space_size) ** 2  # BoTorch takes its square root
+        if context.model.gaussian and context.pending is None:
+            return UpperConfidenceBound(context.model, beta)
+        return qUpperConfidenceBound(context.model, beta, context.sampler(), X_pending=context.pending)
 
     def _arm_scores(self, beliefs: "ArmBeliefs", context: Any, step: int, rng: np.random.Generator) -> np.ndarray:
         mean, sd = beliefs.moments(context)
@@ -86,14 +163,13 @@ class UCB(Acquisition, BanditPolicy, kind="ucb"):
 
 @dataclass(frozen=True, kw_only=True)
 class Thompson(Acquisition, BanditPolicy, kind="thompson"):
-    """Thompson sampling: each suggestion is the best setting for one function drawn from the posterior."""
+    """Thompson sampling (Thompson 1933): each suggestion is the best for one function drawn from the posterior."""
 
-    def _build(self, at: Situation) -> Any:
-        from botorch.acquisition import PosteriorMean
-        from botorch.models.deterministic import GenericDeterministicModel
+    uses_pending = True  # each pick of a batch has a draw of its own
 
-        function = at.model.functions(1, at.seed)
-        return PosteriorMean(GenericDeterministicModel(lambda points: function(points).squeeze(-3)))
+    def build(self, context: AcquisitionContext) -> Callable[[Tensor], Tensor]:
+        function = context.draw(1)
+        return lambda points: function(points)[0, :, 0]
 
     def _arm_scores(self, beliefs: "ArmBeliefs", context: Any, step: int, rng: np.random.Generator) -> np.ndarray:
         return beliefs.sample(context, rng)
@@ -101,37 +177,42 @@ class Thompson(Acquisition, BanditPolicy, kind="thompson"):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpectedImprovement(Acquisition, kind="expected_improvement"):
-    """The expected gain over the best result, computed on a log scale. In a batch, pending runs count too.
+    """The expected gain over the best result (Jones, Schonlau and Welch 1998), on the log scale of Ament et al. (2023).
 
-    The best is the best measurement, or with `over="predicted"` the best prediction among the settings tried. Under
-    noise the first is a little out of reach, which keeps a search from settling on a lesser peak.
+    With pending runs it is noisy expected improvement (Letham et al. 2019), over those and only three incumbents.
+
+    Args:
+        over: The best is the best measurement ("observed"), or the best prediction among the settings tried
+            ("predicted"). Under noise the first is a little out of reach, which keeps a search off a lesser peak.
     """
 
     over: Literal["observed", "predicted"] = "observed"
 
-    _is_log_gain = True
+    uses_pending = log_scale = True
 
-    def _bar(self, at: Situation) -> Tensor:
-        return at.best.clamp_min(at.record) if self.over == "observed" else at.best
+    def _best(self, context: AcquisitionContext) -> Tensor:
+        best = context.best_predicted
+        return best.maximum(context.best_observed) if self.over == "observed" else best
 
     @classmethod
-    def _restore(cls, state: dict[str, Any]) -> "ExpectedImprovement":
-        return cls(over=state.get("over", "predicted"))  # all there was in the first files
+    def _restore(cls, state: dict[str, Any]) -> Any:
+        return super()._restore({"over": "predicted"} | state)  # all there was in the first files
 
-    def _build(self, at: Situation) -> Any:
+    def score(self, mean: Tensor, sd: Tensor, context: AcquisitionContext) -> Tensor:
+        z = (mean - self._best(context)) / sd
+        return sd.log() + torch.from_numpy(_log_improvement(z.numpy()))
+
+    def build(self, context: AcquisitionContext) -> Any:
         from botorch.acquisition import LogExpectedImprovement, qLogExpectedImprovement, qLogNoisyExpectedImprovement
 
-        if at.pending is None and at.model.gaussian:
-            return LogExpectedImprovement(at.model, self._bar(at))
-        if at.pending is None:
-            return qLogExpectedImprovement(at.model, self._bar(at), at.model.sampler())
+        model, pending = context.model, context.pending
+        if pending is None and model.gaussian:
+            return LogExpectedImprovement(model, self._best(context))
+        if pending is None:
+            return qLogExpectedImprovement(model, self._best(context), context.sampler())
         return qLogNoisyExpectedImprovement(
-            at.model, at.leaders[:3], at.model.sampler(), X_pending=at.pending, prune_baseline=False, cache_root=False
+            model, context.incumbents[:3], context.sampler(), X_pending=pending, prune_baseline=False, cache_root=False
         )
-
-    def _formula(self, at: Situation) -> Formula:
-        best = float(self._bar(at))
-        return lambda mean, sd: np.log(sd) + _log_improvement((mean - best) / sd)
 
 
 def _log_improvement(z: np.ndarray) -> np.ndarray:

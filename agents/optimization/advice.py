@@ -7,9 +7,9 @@ import torch
 
 from dubio.agents.optimization.acquisitions import ExpectedImprovement
 from dubio.agents.optimization.fronts import undominated
-from dubio.agents.optimization.knowledge import Knowledge
+from dubio.agents.optimization.knowledge import CampaignModels
 from dubio.agents.optimization.runs import Runs
-from dubio.agents.optimization.search import Search
+from dubio.agents.optimization.search import CandidateSearch
 from dubio.core.errors import counted
 from dubio.core.randomness import derive, torch_stream
 
@@ -32,7 +32,7 @@ class StoppingHint:
         return f"{'Consider stopping' if self.stop else 'Keep going'}: {self.reason}."
 
 
-def stopping_hint(known: Knowledge, search: Search, initial: int) -> StoppingHint:
+def stopping_hint(known: CampaignModels, search: CandidateSearch, initial: int) -> StoppingHint:
     """Stopping takes both a record that has stood for some runs and a model that expects little more."""
     runs, space = known.runs, known.runs.space
     if space._listed is not None and not len(space._untried(search.tried)):
@@ -84,14 +84,10 @@ def _runs_since_progress(runs: Runs) -> int:
     return len(runs.settings) - 1 - int(rows[last])
 
 
-def importance(known: Knowledge) -> dict[str, list[float]]:
+def importance(known: CampaignModels) -> dict[str, list[float]]:
     """Total Sobol indices of each outcome's predicted mean, by Jansen's estimator: shuffle one factor at a time."""
-    space, generator = known.runs.space, torch_stream(known.seed, "importance")
-    if space._listed is None:
-        features = space._features(space._spread(_SAMPLE, derive(known.seed, "importance")))
-    else:
-        rows = torch.randperm(max(_SAMPLE, len(space._listed)), generator=generator)[:_SAMPLE] % len(space._listed)
-        features = space._cube.to_user(space._listed_points[rows])
+    space, generator = known.runs.space, torch_stream(known.seed, "shuffle")
+    features = space._cube.to_user(space._sample(_SAMPLE, derive(known.seed, "importance")))
     other = features[torch.randperm(_SAMPLE, generator=generator)]
     widths = torch.tensor([factor._bounds().shape[1] for factor in space.factors.values()])
     owner = torch.arange(len(widths)).repeat_interleave(widths)

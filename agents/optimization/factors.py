@@ -47,7 +47,7 @@ class Factor(Settings, ABC):
         """Every value, if there are finitely many."""
 
     @abstractmethod
-    def _beside(self, value: Any) -> Sequence[Any]:
+    def _neighbours(self, value: Any) -> Sequence[Any]:
         """The values one move away, which a gradient would not find."""
 
 
@@ -128,7 +128,7 @@ class Real(Factor, kind="real"):
     def _levels(self) -> Sequence[Any]:
         return self._plain(self._rounded(self.low + (self.step or 0) * np.arange(self._count(), dtype=float)))
 
-    def _beside(self, value: Any) -> Sequence[Any]:
+    def _neighbours(self, value: Any) -> Sequence[Any]:
         return [] if self.step is None else self._plain(self._rounded(value + self.step * np.array([-1.0, 1.0])))
 
 
@@ -196,5 +196,5 @@ class Category(Factor, kind="category"):
     def _levels(self) -> Sequence[Any]:
         return self.values
 
-    def _beside(self, value: Any) -> Sequence[Any]:
+    def _neighbours(self, value: Any) -> Sequence[Any]:
         return self.values

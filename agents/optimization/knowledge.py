@@ -3,28 +3,29 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.agents.optimization.acquisitions import Acquisition, Situation
+from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext
 from dubio.agents.optimization.fronts import hypervolume_gain, undominated
 from dubio.agents.optimization.goals import Goals
-from dubio.agents.optimization.outcomes import Fit
+from dubio.agents.optimization.outcomes import OutcomeModel
 from dubio.agents.optimization.runs import Runs
-from dubio.agents.optimization.search import Search
+from dubio.agents.optimization.search import CandidateSearch
 from dubio.agents.optimization.spaces import Setting
 from dubio.agents.optimization.threads import threads_for
 from dubio.core.isolation import exact_gpytorch, isolated
 from dubio.core.randomness import derive
 
 if TYPE_CHECKING:
-    from dubio.agents.optimization.scores import Limit
+    from dubio.agents.optimization.local_search import Limit
+    from dubio.agents.optimization.surrogates.base import Surrogate
 
-_LEADERS = 3
+_INCUMBENTS = 3
 _SAMPLED_PENDING = 6  # earlier ones are taken to come out as predicted, which keeps a large batch cheap
 _SAFE_SHARE = 0.8  # of the best chance of success; settings below it come last
 _LEVELS = 100  # what a continuous factor counts for, where theory wants a finite space
@@ -40,12 +41,12 @@ def prediction_columns(goals: Goals) -> list[str]:
 
 
 @dataclass(frozen=True, eq=False)
-class Knowledge:
+class CampaignModels:
     """`fits` has each outcome that has two measurements. `success` regresses whether runs succeed, if any failed."""
 
     runs: Runs
-    fits: dict[str, Fit]
-    success: Fit | None
+    fits: dict[str, OutcomeModel]
+    success: OutcomeModel | None
     seed: int
 
     @property
@@ -82,55 +83,74 @@ class Knowledge:
         return lambda points: success.mean(space._cube.to_user(points)) >= least
 
     def choose(
-        self, acquisition: Acquisition, search: Search, step: int, *, limited: bool = True
+        self, acquisition: Acquisition, search: CandidateSearch, step: int, *, limited: bool = True
     ) -> tuple[Setting, float]:
         """The best setting for run number `step`, and its score."""
-        from dubio.agents.optimization.scores import score_of
+        from dubio.agents.optimization.local_search import local_search
 
         seed = derive(self.seed, "ask", step)
         with isolated(seed), exact_gpytorch(), threads_for(len(self.runs.settings)):
-            at = self._situation(list(search.pending), step, seed)
-            score = score_of(acquisition, at, self._limits(seed) if limited else (), self.runs.space)
-            return search.best(score, at.leaders, seed)
+            context = self._context(list(search.pending), acquisition.uses_pending, step, seed)
+            score = local_search(acquisition, context, self._limits(seed) if limited else (), self.runs.space)
+            return search.best(score, context.incumbents, seed)
 
-    def _situation(self, pending: list[Setting], step: int, seed: int) -> Situation:
-        from dubio.agents.optimization.surrogate import Scalarised
+    @torch.no_grad()
+    def _context(self, pending: list[Setting], uses_pending: bool, step: int, seed: int) -> AcquisitionContext:
+        from dubio.agents.optimization.surrogates.sampled import ScalarisedSurrogate
 
-        space, fits = self.runs.space, [self.fits[name] for name in self.runs.goals.signs]
-        (contenders, values, any_valid), several = self._contenders, len(fits) > 1
-        if early := pending if several else pending[:-_SAMPLED_PENDING]:
+        runs, space = self.runs, self.runs.space
+        fits, (baseline, values, any_valid) = [self.fits[name] for name in runs.goals.signs], self._baseline
+        several, tried_rows, unbelieved = len(fits) > 1, len(baseline), []
+        if early := pending if several or not uses_pending else pending[:-_SAMPLED_PENDING]:
             features = space._features(early)
-            believed = [better for fit in fits if (better := fit.believing(features))]
-            if believed or several:
-                hopeful = space._cube.to_model(features[self.chance_within_limits(features) >= 0.5])
-                contenders = torch.cat([contenders, hopeful])
-                fits, pending = (believed, pending[len(early) :]) if believed else (fits, pending[-_SAMPLED_PENDING:])
+            believers = [believer for fit in fits if (believer := fit.believing(features))]
+            if believers or several or not uses_pending:
+                feasible = space._cube.to_model(features[self.chance_within_limits(features) >= 0.5])
+                baseline = torch.cat([baseline, feasible])
+                fits, pending = (believers, pending[len(early) :]) if believers else (fits, pending[-_SAMPLED_PENDING:])
+            if not believers and not uses_pending:
+                unbelieved, pending = early, []
         parts = [fit.surrogate(space, derive(seed, "objective", position)) for position, fit in enumerate(fits)]
-        with torch.no_grad():
-            means = torch.stack([part.moments(contenders)[0] for part in parts], 1)
+        means = torch.cat([part.source.marginals(baseline)[0] for part in parts], 1)
+        if unbelieved:  # the posterior has no exact update, but its surrogate has one
+            parts = [part.believing(space._points(unbelieved)) for part in parts]
         if not any_valid:  # then any run within the limits will be an improvement
-            contenders, means = contenders[means.sum(1).argmin()][None], means.amin(0, keepdim=True)
-        counts = [_LEVELS if factor._count() == math.inf else factor._count() for factor in space.factors.values()]
-        options = len(space._listed) if space._listed else math.prod(counts)
-        rest = space._points(pending) if pending else None, step, options, seed
+            baseline, means = baseline[means.sum(1).argmin()][None], means.amin(0, keepdim=True)
         if several:
-            front = undominated(means)
-            model = Scalarised(parts, hypervolume_gain(means[front], seed), seed)
-            return Situation(model, contenders[front], means.new_zeros(()), *rest)
-        ranks = means[:, 0].argsort(descending=True, stable=True)[:_LEADERS]
-        record = (
-            fits[0].standardised(float(values[self.runs.goals.gains(values)[:, 0].argmax(), 0]))
-            if any_valid
-            else -math.inf
+            rows = undominated(means)
+            model: Surrogate = ScalarisedSurrogate(parts, hypervolume_gain(means[rows], seed), seed)
+            predicted = observed = means.new_zeros(())
+        else:
+            model, rows = parts[0], means[:, 0].argsort(descending=True, stable=True)[:_INCUMBENTS]
+            predicted = observed = means.max()
+            if any_valid:
+                best = fits[0].standardised(float(values[runs.goals.gains(values)[:, 0].argmax(), 0]))
+                observed = means.new_tensor(max([best, *means[tried_rows:, 0].tolist()]))
+        model.train_inputs = (tried := self._tried_points[~runs.goals.failed(runs.values)],)
+        counts = [_LEVELS if factor._count() == math.inf else factor._count() for factor in space.factors.values()]
+        return AcquisitionContext(
+            model=model,
+            incumbents=baseline[rows],
+            best_predicted=predicted,
+            best_observed=observed,
+            tried=tried,
+            pending=space._points(pending) if pending else None,
+            step=step,
+            space_size=len(space._listed) if space._listed else math.prod(counts),
+            seed=seed,
+            _candidates=cache(lambda count: space._sample(count, derive(seed, "candidates"))),
         )
-        return Situation(parts[0], contenders[ranks], means.max(), *rest, record)
 
     @cached_property
-    def _contenders(self) -> tuple[Tensor, Tensor, bool]:
+    def _tried_points(self) -> Tensor:
+        return self.runs.space._points(self.runs.settings)
+
+    @cached_property
+    def _baseline(self) -> tuple[Tensor, Tensor, bool]:
         """The tried points that a new one has to beat, their outcomes, and whether they are valid."""
-        runs, points = self.runs, self.runs.space._points(self.runs.settings)
+        runs, points = self.runs, self._tried_points
         valid, inside = runs.valid(), ((points > -1e-9) & (points < 1 + 1e-9)).all(1)
-        # A better run outside the ranges cannot be matched, so it must not set the bar.
+        # A better run outside the ranges cannot be matched, so it must not be the one to beat.
         rows = next(rows for rows in (valid & inside, valid, ~runs.goals.failed(runs.values)) if rows.any())
         return points[rows].clamp(0, 1), runs.values[rows], bool(valid.any()) or not runs.goals.limits
 

@@ -1,5 +1,6 @@
 """Bayesian optimisation by asking for settings and telling their results."""
 
+from collections.abc import Callable
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -7,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from dubio.agents.optimization import advice, design
-from dubio.agents.optimization.acquisitions import UCB, Acquisition, ExpectedImprovement
+from dubio.agents.optimization.acquisitions import UCB, Acquisition
+from dubio.agents.optimization.from_botorch import as_acquisition
 from dubio.agents.optimization.fronts import undominated
 from dubio.agents.optimization.goals import Goals, Limits, Names
-from dubio.agents.optimization.knowledge import Knowledge, prediction_columns
-from dubio.agents.optimization.outcomes import Fitter, default_model
+from dubio.agents.optimization.knowledge import CampaignModels, prediction_columns
+from dubio.agents.optimization.outcomes import OutcomeFitter, default_model
 from dubio.agents.optimization.runs import Runs
-from dubio.agents.optimization.search import Search
+from dubio.agents.optimization.search import CandidateSearch
 from dubio.agents.optimization.spaces import Setting, Space
 from dubio.agents.optimization.threads import threads_for
 from dubio.core import storage
@@ -22,7 +24,7 @@ from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive
 from dubio.core.records import Record
-from dubio.core.settings import Count, checked, not_one_of
+from dubio.core.settings import Count, checked
 from dubio.inference import Exact
 from dubio.inference.fitting import regression_method_for
 from dubio.models import GaussianProcess
@@ -52,7 +54,7 @@ class Optimizer(Record, kind="optimizer"):
         limits: Limits | None = None,
         model: Model | None = None,
         method: Method | None = None,
-        acquisition: Acquisition | None = None,
+        acquisition: Acquisition | Callable[..., Any] | None = None,
         initial: int | None = None,
         random_every: int | None = None,
         repeats: bool = False,
@@ -64,19 +66,17 @@ class Optimizer(Record, kind="optimizer"):
         names = [*space.factors, *goals.outcomes, *prediction_columns(goals)]
         if clashes := [name for name in names if names.count(name) > 1]:
             raise InputError(f"the column {clashes[0]!r} has the name of an outcome or of a prediction; rename it")
-        if not isinstance(acquisition, Acquisition | None):
-            raise not_one_of(Acquisition, acquisition, "the acquisition")
         derive(seed)
         self._space, self._goals, self._runs, self._seed = space, goals, Runs(space, goals), seed
         self._model = default_model(space) if model is None else model
         self._method = regression_method_for(self._model, method)
         self._tuned = model is None  # the user's model is used as it is: it may hold values in the outcome's units
-        self._acquisition = acquisition or ExpectedImprovement()
+        self._acquisition = as_acquisition(acquisition)
         self._initial = checked(design.usual_size(space) if initial is None else initial, Count, "initial")
         self._random_every = checked(random_every, Count | None, "random_every")
         self._repeats = checked(repeats, bool, "repeats")
-        self._success = Fitter(space, GaussianProcess(), Exact(), 1.0, seed)
-        self._knowledge: Knowledge | None = None
+        self._success = OutcomeFitter(space, GaussianProcess(), Exact(), 1.0, seed)
+        self._campaign: CampaignModels | None = None
 
     def ask(self, n: int = 1, *, replicates: int = 1) -> "pd.DataFrame":
         """`n` distinct, untried settings with their predictions (see `predict`), each in `replicates` rows.
@@ -106,7 +106,7 @@ class Optimizer(Record, kind="optimizer"):
         A blank objective marks a failed run. It is not imputed or repeated, and suggestions keep away from failures.
         """
         self._runs.add(results)
-        self._knowledge = None
+        self._campaign = None
 
     def add_pending(self, settings: "pd.DataFrame") -> None:
         """Note runs that are under way, but did not come from `ask`."""
@@ -160,14 +160,18 @@ class Optimizer(Record, kind="optimizer"):
             within = known.chance_within_limits(self._space._cube.to_user(points)) >= 0.5
             return within & known.likely_to_work(points) if known.likely_to_work else within
 
-        setting, _ = known.choose(UCB(multiplier=0), Search(self._space, preferred=acceptable), 1, limited=False)
+        setting, _ = known.choose(
+            UCB(multiplier=0), CandidateSearch(self._space, preferred=acceptable), 1, limited=False
+        )
         best = self._predicted([setting]).to_dict("records")[0]
         return best if best.get("p_feasible", 1) >= 0.5 else None
 
     def stopping_hint(self) -> advice.StoppingHint:
         """Whether more runs seem worth their cost, and why."""
         known = self._known()
-        return advice.stopping_hint(known, Search(self._space, self._tried(), (), known.likely_to_work), self._initial)
+        return advice.stopping_hint(
+            known, CandidateSearch(self._space, self._tried(), (), known.likely_to_work), self._initial
+        )
 
     def importance(self) -> "pd.DataFrame":
         """For each factor (row) and outcome, the share of the predictions' variance over the space that involves it.
@@ -184,23 +188,25 @@ class Optimizer(Record, kind="optimizer"):
         storage.save(self, path)
 
     @cached_property
-    def _fitters(self) -> dict[str, Fitter]:
+    def _fitters(self) -> dict[str, OutcomeFitter]:
         space, seed, tuned = self._space, self._seed, self._tuned
-        fitters = {n: Fitter(space, default_model(space), Exact(), 1.0, seed, widen=True) for n in self._goals.outcomes}
+        fitters = {
+            n: OutcomeFitter(space, default_model(space), Exact(), 1.0, seed, widen=True) for n in self._goals.outcomes
+        }
         for name, sign in self._goals.signs.items():
-            fitters[name] = Fitter(space, self._model, self._method, sign, seed, warp=tuned, widen=tuned)
+            fitters[name] = OutcomeFitter(space, self._model, self._method, sign, seed, warp=tuned, widen=tuned)
         return fitters
 
-    def _known(self) -> Knowledge:
-        if self._knowledge is None:
+    def _known(self) -> CampaignModels:
+        if self._campaign is None:
             features, values = self._space._features(self._runs.settings), self._runs.values
             fits = {
                 name: fit(features, column) for (name, fit), column in zip(self._fitters.items(), values.T, strict=True)
             }
             failed = self._goals.failed(values)
             success = self._success(features, (~failed).double()) if 0 < failed.sum() < len(failed) else None
-            self._knowledge = Knowledge(self._runs, {n: fit for n, fit in fits.items() if fit}, success, self._seed)
-        return self._knowledge
+            self._campaign = CampaignModels(self._runs, {n: fit for n, fit in fits.items() if fit}, success, self._seed)
+        return self._campaign
 
     def _starting(self) -> bool:
         return len(self._runs.settings) < self._initial or not self._known().complete
@@ -221,13 +227,12 @@ class Optimizer(Record, kind="optimizer"):
         warn(f"only {counted(left, 'untried setting')} left, so fewer than {n} are suggested", UserWarning)
         return left
 
-    def _next(self, known: Knowledge, chosen: list[Setting], step: int) -> Setting:
+    def _next(self, known: CampaignModels, chosen: list[Setting], step: int) -> Setting:
         if self._random_every and step % self._random_every == 0:
             return design.at_random(self._space, self._taken() + chosen, derive(self._seed, step))
         pending = list(dict.fromkeys(self._runs.pending + chosen))
-        return known.choose(self._acquisition, Search(self._space, self._tried(), pending, known.likely_to_work), step)[
-            0
-        ]
+        search = CandidateSearch(self._space, self._tried(), pending, known.likely_to_work)
+        return known.choose(self._acquisition, search, step)[0]
 
     def _predicted(self, settings: list[Setting]) -> "pd.DataFrame":
         known = self._known()
@@ -254,6 +259,9 @@ class Optimizer(Record, kind="optimizer"):
         runs.settings, runs.pending = settings, pending
         runs.values = runs.values.new_tensor(values).reshape(len(settings), runs.values.shape[1])
         return optimizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_campaign": None}  # which holds closures, and is made again from the runs
 
     def __repr__(self) -> str:
         goals = ", ".join(f"{key}={value!r}" for key, value in self._goals.arguments().items())

@@ -4,29 +4,32 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.agents.optimization.acquisitions import LEAST_VARIANCE
 from dubio.agents.optimization.spaces import Space
+from dubio.agents.optimization.surrogates.adapter import surrogate_of
+from dubio.agents.optimization.surrogates.rescaling import RescaledPosterior
 from dubio.agents.optimization.threads import threads_for
-from dubio.agents.optimization.warping import Warp
 from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.posterior import Posterior
 from dubio.core.protocols import Conjugate, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.scaling import Units
+from dubio.core.storage import uses_own_class
 from dubio.inference.fitting import refit
+from dubio.inference.warping import YeoJohnsonWarp
 from dubio.models import GaussianProcess, kernels
 
 if TYPE_CHECKING:
-    from dubio.agents.optimization.surrogate import Surrogate
+    from dubio.agents.optimization.surrogates.base import Surrogate
 
 LEVEL = 0.9
 _FIRST_MILESTONE = 8
 _MOST_WIDENING = 3.0
-_NODES, _WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(48))
-_WEIGHTS /= _WEIGHTS.sum()
+_DRAWS = 120
+_PENDING_LENGTHSCALE = 0.2  # of the cube's diagonal, for a model with no covariance between points
 
 
 def default_model(space: Space) -> Model:
@@ -36,12 +39,12 @@ def default_model(space: Space) -> Model:
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class OutcomeModel:
     """A posterior over `warp` of `turn` times an outcome, at a space's features. BoTorch sees that in `standard`."""
 
     posterior: Posterior
     turn: float
-    warp: Warp | None
+    warp: YeoJohnsonWarp | None
     standard: Units
     widening: float = 1.0  # of the variances that are reported
 
@@ -61,7 +64,8 @@ class Fit:
     def _mean(self, predictive: Any) -> Tensor:
         if self.warp is None:
             return self.turn * predictive.mean
-        return self._outcome(predictive.mean + predictive.variance.sqrt() * _NODES) @ _WEIGHTS[:, None]
+        nodes, weights = self.warp.quadrature
+        return self._outcome(predictive.mean + predictive.variance.sqrt() * nodes) @ weights[:, None]
 
     def summary(self, features: Tensor) -> Tensor:
         """The mean, and the ends of the interval for a measurement: `[N, 3]`."""
@@ -90,19 +94,18 @@ class Fit:
         ends = self._outcome(self._target(value) + self.standard.scale * torch.tensor([-0.01, 0.01]))
         return abs(float(ends.diff())) / 0.02
 
-    def believing(self, features: Tensor) -> "Fit | None":
+    def believing(self, features: Tensor) -> "OutcomeModel | None":
         """As if runs at these settings had come out as predicted, if there is an exact update."""
         if not self.posterior._offers(Conjugate):
             return None
         return replace(self, posterior=self.posterior.condition(features, self.posterior.predict(features).mean))
 
     def surrogate(self, space: Space, seed: int) -> "Surrogate":
-        from dubio.agents.optimization.surrogate import Surrogate
+        source = RescaledPosterior(self.posterior, space._cube, self.standard, LEAST_VARIANCE)
+        return surrogate_of(source, _DRAWS, seed, _PENDING_LENGTHSCALE)
 
-        return Surrogate(self.posterior, space._cube, self.standard, seed)
 
-
-class Fitter:
+class OutcomeFitter:
     """Fits one outcome, whose rows only ever grow. `sign` is 1 to maximise it and -1 to minimise it.
 
     A fit starts from the fit to the rows up to the last milestone (8, 12, 18, ... rows), not from whichever came
@@ -122,14 +125,15 @@ class Fitter:
     ) -> None:
         self._model, self._method, self._sign, self._seed = model, method, sign, seed
         # Built-in models fit the negated outcome when minimising, so that both directions give the same picks.
-        # A program or a given mean speaks of the outcome as it is.
-        self._turn = 1.0 if model._has_own_program or getattr(model, "mean", None) is not None else sign
+        # A user's code or a given mean speaks of the outcome as it is.
+        own = model._has_own_program or model._holds_own_code() or uses_own_class([model, method])
+        self._turn = 1.0 if own or getattr(model, "mean", None) is not None else sign
         # Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster.
         self._extent = space._cube.to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
         self._warp, self._tuned = warp, len(space.factors) + 3 if widen else 0
-        self._milestone: tuple[int, Fit] | None = None
+        self._milestone: tuple[int, OutcomeModel] | None = None
 
-    def __call__(self, features: Tensor, values: Tensor) -> Fit | None:
+    def __call__(self, features: Tensor, values: Tensor) -> OutcomeModel | None:
         """None until two of the `values` `[N]` are not blank."""
         x, y = features[~values.isnan()], self._turn * values[~values.isnan(), None]
         if len(y) < 2:
@@ -143,12 +147,14 @@ class Fitter:
             self._milestone = rows, self._fit(x[:rows], y[:rows], None)
         return self._milestone[1] if rows == len(y) else self._fit(x, y, self._milestone[1].posterior)
 
-    def _fit(self, x: Tensor, y: Tensor, start: Posterior | None) -> Fit:
-        warp = Warp.of(y) if self._warp else None
+    def _fit(self, x: Tensor, y: Tensor, start: Posterior | None) -> OutcomeModel:
+        warp = YeoJohnsonWarp.of(y) if self._warp else None
         y = warp.to_model(y) if warp else y
         with threads_for(len(y)):
             posterior = refit(self._model, self._method, x, y, derive(self._seed, len(y)), start, self._extent)
         units = Units.of(y)
         # Hyperparameters that were tuned on a few runs flatter them. This is Akaike's final prediction error.
         widening = min((len(y) + self._tuned) / max(len(y) - self._tuned, 1), _MOST_WIDENING)
-        return Fit(posterior, self._turn, warp, Units(units.shift, units.scale * self._sign * self._turn), widening)
+        return OutcomeModel(
+            posterior, self._turn, warp, Units(units.shift, units.scale * self._sign * self._turn), widening
+        )

@@ -19,7 +19,7 @@ _SOLVED_EXACTLY = 24  # points that rounding lost, for which an integer program 
 _WEIGHING_ERROR = 0.02  # of an equality's largest term: 0.33 + 0.33 + 0.33, as a lab writes it down, is 1
 
 
-class Region:
+class FeasibleRegion:
     def __init__(self, factors: Mapping[str, Factor], constraints: Sequence[Constraint]) -> None:
         weights, lower, upper = zip(*(constraint._terms() for constraint in constraints), strict=True)
         for name in (name for terms in weights for name in terms):

@@ -1,4 +1,4 @@
-"""Search spaces: the settings on offer. A setting is a tuple with one value for each factor."""
+"""CandidateSearch spaces: the settings on offer. A setting is a tuple with one value for each factor."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dubio.agents.optimization.constraints import Constraint
 from dubio.agents.optimization.factors import Category, Factor, Integer, Real
-from dubio.agents.optimization.region import Region
+from dubio.agents.optimization.region import FeasibleRegion
 from dubio.core.arrays import column_names, is_table
 from dubio.core.errors import InputError, listing
 from dubio.core.records import Record
@@ -57,8 +57,8 @@ class Space(Record, kind="space"):
         self._region  # noqa: B018  (constraints that cannot be met fail here)
 
     @cached_property
-    def _region(self) -> Region | None:
-        return Region(self.factors, self.constraints) if self.constraints else None
+    def _region(self) -> FeasibleRegion | None:
+        return FeasibleRegion(self.factors, self.constraints) if self.constraints else None
 
     @cached_property
     def _cube(self) -> Units:
@@ -130,6 +130,13 @@ class Space(Record, kind="space"):
         columns = [factor._at_quantiles(q) for factor, q in zip(self.factors.values(), quantiles, strict=False)]
         return self._repaired(columns, quantiles[-1])
 
+    def _sample(self, count: int, seed: int) -> Tensor:
+        """`count` valid points of the cube, spread evenly. A small space gives some more than once."""
+        if self._listed is None:
+            return self._points(self._spread(count, seed))
+        rows = torch.randperm(max(count, len(self._listed)), generator=torch.Generator().manual_seed(seed))
+        return self._listed_points[rows[:count] % len(self._listed)]
+
     def _repaired(self, columns: list[list[Any]], inwards: np.ndarray | None = None) -> list[Setting]:
         if (region := self._region) is not None:
             values = np.array([columns[position] for position in region.positions], float).T
@@ -138,12 +145,12 @@ class Space(Record, kind="space"):
                 columns[position] = factor._plain(column)
         return list(zip(*columns, strict=True))
 
-    def _beside(self, setting: Setting) -> list[Setting]:
+    def _neighbours(self, setting: Setting) -> list[Setting]:
         """Valid settings one step or one category away."""
         moves = [
             (*setting[:position], value, *setting[position + 1 :])
             for position, factor in enumerate(self.factors.values())
-            for value in factor._beside(setting[position])
+            for value in factor._neighbours(setting[position])
         ]
         return self._repaired([list(column) for column in zip(*moves, strict=True)]) if moves else []
 

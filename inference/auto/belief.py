@@ -12,7 +12,7 @@ from dubio.core.records import Record
 from dubio.core.scaling import Scaling
 from dubio.inference.auto.blend import Blend
 from dubio.inference.auto.members import GaussianMember, Moments, NetworkMember
-from dubio.inference.auto.warping import Warp, WarpedMixture
+from dubio.inference.warping import Warp, WarpedMixture
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,11 +15,11 @@ from dubio.core.protocols import Data, Model
 from dubio.core.randomness import derive, torch_stream
 from dubio.core.scaling import Scaling
 from dubio.inference.auto.members import GaussianMember, Moments, NetworkMember, Steps
-from dubio.inference.auto.warping import Warp
 from dubio.inference.fitting import method_for, refit
 from dubio.inference.networks.belief import network_belief
 from dubio.inference.networks.early_stopping import default_steps, fold_counts, train
 from dubio.inference.networks.trainer import Trainer
+from dubio.inference.warping import Warp
 from dubio.models import GaussianProcess, LinearRegression, NeuralNetwork, SparseGP
 
 DEFAULT_EFFORT = 10
@@ -93,7 +93,7 @@ class Plan:
             rows, z = self._order[:count], warp.to_model(y)
             if reach > 100:  # a sample without so wild a value would not show the need to tame it
                 rows = torch.cat([rows, wildest]).unique()
-            return self._fitted(GaussianProcess(), rows, z).log_evidence - float(warp.slope(z[rows]).log().sum())
+            return self._fitted(GaussianProcess(), rows, z).log_evidence - float(warp.derivative(z[rows]).log().sum())
 
         few, more = (min(self._cubic(rows), len(y)) for rows in (_WARP_ROWS, _TUNING_ROWS))
         plain = evidence(straight, few)

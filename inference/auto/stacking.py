@@ -95,7 +95,7 @@ def _stack(plan: Plan, y: Tensor) -> tuple[Stack, bool]:
     step = lattice_step(y)
     warp = plan.warp(y, step)
     z = warp.to_model(y)
-    candidates, floor = dict(plan.regressors(z)), spike_floor(step / float(warp.slope(z).max()))
+    candidates, floor = dict(plan.regressors(z)), spike_floor(step / float(warp.derivative(z).max()))
 
     def blended(names: list[str]) -> tuple[Blend, Moments]:
         held_out = Moments.stacked([candidates[name].held_out for name in names])

@@ -8,7 +8,7 @@ from scipy import stats
 import dubio
 from dubio import agents, inference, models
 from dubio.agents import Category, Integer, Optimizer, Pool, Real, Space
-from dubio.agents.optimization.warping import Warp
+from dubio.inference.warping import YeoJohnsonWarp
 from tests.checks import check_close, double
 
 ACQUISITIONS = [agents.UCB(), agents.Thompson(), agents.ExpectedImprovement()]
@@ -256,7 +256,7 @@ def test_a_campaign_that_has_found_nothing_is_not_told_to_stop():
 
 def test_the_warp_has_an_inverse_everywhere_and_is_scipys_transform_within_the_data():
     values = -np.random.default_rng(0).lognormal(size=(40, 1))
-    warp, far = Warp.of(double(values)), double([[-1e3], [-1.0], [0.0], [1e3]])
+    warp, far = YeoJohnsonWarp.of(double(values)), double([[-1e3], [-1.0], [0.0], [1e3]])
     assert warp.power > 2
     check_close(warp.to_model(double(values))[:, 0], stats.yeojohnson(stats.zscore(values[:, 0]), warp.power))
     check_close(warp.to_user(warp.to_model(far)), far, atol=1e-9)

@@ -1,8 +1,11 @@
-"""Monotone transforms of a target, and the predictive that a Gaussian mixture becomes through one."""
+"""Monotone transforms of a target, and the predictive that a Gaussian mixture becomes through one.
+
+As in warped Gaussian processes (Snelson, Rasmussen and Ghahramani 2004), but a transform is chosen before the fit.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -11,6 +14,8 @@ from torch import Tensor
 from dubio.core.distributions.predictive import GaussianMixture, RegressionPredictive
 from dubio.core.records import Record
 from dubio.core.scaling import Units
+
+_POWER_SD = 1.0  # of the prior on a power, around 1, which changes nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +32,8 @@ class Warp(Record, kind="warp"):
     high: Tensor
     centre: Tensor
     spread: Tensor
+
+    _nodes: ClassVar[int] = 20
 
     @classmethod
     def straight(cls, y: Tensor) -> Self:
@@ -46,20 +53,27 @@ class Warp(Record, kind="warp"):
     @cached_property
     def quadrature(self) -> tuple[Tensor, Tensor]:
         """Nodes and weights for averages over N(0, 1). Through a straight line, two are exact."""
-        nodes, weights = np.polynomial.hermite_e.hermegauss(20 if self.bends else 2)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(self._nodes if self.bends else 2)
         return torch.from_numpy(nodes), torch.from_numpy(weights / weights.sum())
+
+    def _curve(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The curve, and its derivative."""
+        return u.sinh(), u.cosh()
+
+    def _inverse(self, relative: Tensor) -> Tensor:
+        return relative.asinh()
 
     def to_model(self, y: Tensor) -> Tensor:
         relative = (y - self.anchor) / self.width
-        u = relative.asinh().clamp(self.low, self.high)
-        return (u + (relative - u.sinh()) / u.cosh() - self.centre) / self.spread
+        value, derivative = self._curve(u := self._inverse(relative).clamp(self.low, self.high))
+        return (u + (relative - value) / derivative - self.centre) / self.spread
 
     def to_user(self, z: Tensor) -> Tensor:
         return self.anchor + self._from_anchor(z)
 
-    def slope(self, z: Tensor) -> Tensor:
+    def derivative(self, z: Tensor) -> Tensor:
         """dy / dz."""
-        return self.width * self.spread * (self.centre + self.spread * z).clamp(self.low, self.high).cosh()
+        return self.width * self.spread * self._curve((self.centre + self.spread * z).clamp(self.low, self.high))[1]
 
     def moments(self, means: Tensor, variances: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         """The mean less the anchor, and the variance, of y when z is a Gaussian mixture along the first axis."""
@@ -70,8 +84,48 @@ class Warp(Record, kind="warp"):
 
     def _from_anchor(self, z: Tensor) -> Tensor:
         u = self.centre + self.spread * z
-        inside = u.clamp(self.low, self.high)
-        return self.width * (inside.sinh() + inside.cosh() * (u - inside))
+        value, derivative = self._curve(inside := u.clamp(self.low, self.high))
+        return self.width * (value + derivative * (u - inside))
+
+
+@dataclass(frozen=True, eq=False)
+class YeoJohnsonWarp(Warp):
+    """Yeo and Johnson's (2000) power transform of the standardised target, between the least and greatest seen."""
+
+    power: float
+
+    _nodes = 48
+
+    @classmethod
+    def of(cls, y: Tensor) -> Self:
+        """With the most probable power from 0 to 4, if the transformed `y` `[N, 1]` is Gaussian."""
+        units, powers, zero = Units.of(y), torch.linspace(0, 4, 81, dtype=torch.float64), y.new_zeros(1)
+        z = units.to_model(y)
+        each = _yeo_johnson(z, powers)
+        log_jacobian = (powers - 1) * (z.sign() * z.abs().log1p()).sum()
+        log_likelihood = log_jacobian - len(z) * (each.std(0, correction=0) + 1e-300).log()
+        best = int((log_likelihood - 0.5 * ((powers - 1) / _POWER_SD) ** 2).argmax())
+        low, high = each[:, best, None].aminmax(dim=0)
+        return cls(units.shift, units.scale, low, high, zero, zero + 1, float(powers[best]))
+
+    def _curve(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        power = _one_sided(self.power, u)
+        logarithm = (power * u.abs()).log1p() / power
+        return u.sign() * logarithm.expm1(), ((1 - power) * logarithm).exp()
+
+    def _inverse(self, relative: Tensor) -> Tensor:
+        return _yeo_johnson(relative, self.power)
+
+
+def _one_sided(power: Tensor | float, z: Tensor) -> Tensor:
+    """The Box-Cox power on each side of zero. At 0 the transform is a logarithm, which a tiny power stands for."""
+    powers = 1 + (power - 1) * torch.ones_like(z).copysign(z)
+    return powers.where(powers != 0, 1e-12)
+
+
+def _yeo_johnson(z: Tensor, power: Tensor | float) -> Tensor:
+    powers = _one_sided(power, z)
+    return z.sign() * (powers * z.abs().log1p()).expm1() / powers
 
 
 class WarpedMixture(RegressionPredictive):
@@ -116,7 +170,7 @@ class WarpedMixture(RegressionPredictive):
     def _log_probs(self, y: Tensor) -> Tensor:
         z = self._warp.to_model(y)
         each = GaussianMixture(self._means, self._latent, self._noises)._log_probs(z)
-        return ((each + self._shares.log()).logsumexp(0) - self._warp.slope(z).log())[None]
+        return ((each + self._shares.log()).logsumexp(0) - self._warp.derivative(z).log())[None]
 
     def _cdf(self, y: Tensor) -> Tensor:
         return (

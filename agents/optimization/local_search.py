@@ -1,0 +1,199 @@
+"""An acquisition as the search needs it: values at points of the unit cube, and local maximisation from them."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.acquisition.analytic import LogProbabilityOfFeasibility
+from botorch.exceptions.errors import OptimizationGradientError
+from botorch.generation import gen_candidates_scipy
+from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
+from botorch.utils.safe_math import log_fatplus
+from torch import Tensor
+
+from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext
+from dubio.agents.optimization.spaces import Space
+from dubio.agents.optimization.surrogates.base import Surrogate
+from dubio.core.errors import InputError
+
+_ITERATIONS, _TOLERANCE = 25, 1e-4
+_FIRST_STEP = 1 / 16  # L-BFGS begins with a step of length 1, which would cross the whole cube
+_DIFFERENCE = 1e-5
+_SOFTNESS = 1e-2  # of the outcome's sd
+
+Limit = tuple[Surrogate, float | None, float | None]
+
+
+class LocalSearch(Protocol):
+    def __call__(self, points: Tensor) -> Tensor:
+        """`[N, D]` to `[N]`."""
+
+    def maximise(self, starts: Tensor, free: Tensor) -> Tensor:
+        """Local maxima from `starts` `[K, D]`, moving the features marked in `free` `[D]`."""
+
+
+def local_search(
+    acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], space: Space
+) -> LocalSearch:
+    plain = context.model.gaussian and context.pending is None and not limits
+    if plain and (space._region is None or space._listed) and acquisition._has_formula:
+        return FiniteDifferenceSearch(partial(_closed_form, acquisition, context))
+    return AutogradSearch(_ConstrainedAcquisition(acquisition, context, limits), space)
+
+
+def _one_each(values: Any, points: Tensor, acquisition: Acquisition) -> Tensor:
+    numbers = torch.as_tensor(values) if isinstance(values, Tensor | np.ndarray | list) else None
+    if numbers is None or numbers.numel() != len(points):
+        found = f"{values!r:.80}" if numbers is None else f"shape {tuple(numbers.shape)}"
+        raise InputError(
+            f"{type(acquisition).__name__} should give one value for each of {len(points)} points: {found}"
+        )
+    return numbers.double().reshape(-1)
+
+
+def _values(function: Any, points: Tensor) -> Tensor:
+    # GPyTorch reports the jitter that it adds when a candidate lies on a pending run.
+    with torch.no_grad(), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return torch.cat([function(block[:, None]) for block in points.split(256)])
+
+
+class AutogradSearch:
+    """BoTorch's own optimisers: L-BFGS-B, or under linear constraints SLSQP."""
+
+    def __init__(self, function: Any, space: Space) -> None:
+        self._function, self._space = function, space
+
+    def __call__(self, points: Tensor) -> Tensor:
+        return _values(self._function, points)
+
+    def maximise(self, starts: Tensor, free: Tensor) -> Tensor:
+        if not self._is_differentiable(starts[:1]):
+            return FiniteDifferenceSearch(self).maximise(starts, free)
+        constraints = self._constraints()
+        if any(constraints.values()):
+            return torch.cat([self._maximise(start[None], free, constraints) for start in starts])
+        return self._maximise(starts, free, {})
+
+    def _is_differentiable(self, points: Tensor) -> bool:
+        try:
+            with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+                return self._function.unconstrained(points[:, None].clone().requires_grad_()).requires_grad
+        except (RuntimeError, InputError):  # any fault that is not about gradients has been raised by plain scoring
+            return False
+
+    def _maximise(self, starts: Tensor, free: Tensor, constraints: dict[str, Any]) -> Tensor:
+        held = (~free).nonzero()[:, 0].tolist()
+        fixed = {feature: starts[0, feature].item() if constraints else starts[:, feature] for feature in held}
+        # A search that stops early or fails is harmless: its end is scored against its start.
+        with warnings.catch_warnings(record=True), torch.enable_grad():
+            warnings.simplefilter("always")
+            try:
+                ends, _ = gen_candidates_scipy(
+                    starts[:, None],
+                    self._function,
+                    0.0,
+                    1.0,
+                    options={"maxiter": _ITERATIONS, "ftol": _TOLERANCE} | ({} if constraints else {"factr": None}),
+                    fixed_features=fixed or None,
+                    **constraints,
+                )
+            except OptimizationGradientError:
+                return starts
+        return ends[:, 0].detach()
+
+    def _constraints(self) -> dict[str, Any]:
+        """In BoTorch's form. One on a log-scaled factor is not linear in the cube, and is left to the repair."""
+        found: dict[str, Any] = {"equality_constraints": [], "inequality_constraints": []}
+        if (region := self._space._region) is None:
+            return found
+        features, cube = self._space._constrained_features, self._space._cube
+        logs = torch.tensor([factor.log for factor in region.factors])
+        for row, low, high in zip(torch.from_numpy(region.matrix), region.lower, region.upper, strict=True):
+            if not logs[used := row != 0].any():
+                weights, start = row * cube.scale[features], float(row @ cube.shift[features])
+                size = float(weights.abs().max())
+                for sign, end in ((1, low),) if low == high else ((1, low), (-1, high)):
+                    if np.isfinite(end):
+                        term = (features[used], sign * weights[used] / size, sign * (end - start) / size)
+                        found["equality_constraints" if low == high else "inequality_constraints"].append(term)
+        return found
+
+
+@torch.no_grad()
+def _closed_form(acquisition: Acquisition, context: AcquisitionContext, points: Tensor) -> Tensor:
+    mean, variance = context.model.marginals(points)
+    return _one_each(acquisition.score(mean[:, 0], variance[:, 0].sqrt(), context), points, acquisition)
+
+
+class FiniteDifferenceSearch:
+    """L-BFGS-B on central differences, all from one call: on a few points, autograd's overhead is the cost.
+
+    With a closed form, it is the fast twin of `AutogradSearch`.
+    """
+
+    def __init__(self, values: Callable[[Tensor], Tensor]) -> None:
+        self._values = values
+
+    def __call__(self, points: Tensor) -> Tensor:
+        return self._values(points)
+
+    def value_and_gradient(self, points: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        moves = _DIFFERENCE * np.eye(len(free))[free]
+        stencil = points[:, None] + np.concatenate([np.zeros((1, len(free))), moves, -moves])
+        values = self(torch.from_numpy(stencil.reshape(-1, len(free)))).numpy().reshape(len(points), -1)
+        return values[:, 0], (values[:, 1 : len(moves) + 1] - values[:, len(moves) + 1 :]) / (2 * _DIFFERENCE)
+
+    def maximise(self, starts: Tensor, free: Tensor) -> Tensor:
+        points, moving = starts.numpy().copy(), free.numpy()
+
+        def loss_and_gradient(moved: np.ndarray, batch_indices: list[int]) -> tuple[np.ndarray, np.ndarray]:
+            whole = points[batch_indices]
+            whole[:, moving] = _FIRST_STEP * moved
+            values, gradients = self.value_and_gradient(whole, moving)
+            return -values, -_FIRST_STEP * gradients
+
+        points[:, moving] = (
+            _FIRST_STEP
+            * fmin_l_bfgs_b_batched(
+                loss_and_gradient,
+                np.ascontiguousarray(points[:, moving]) / _FIRST_STEP,
+                [(0.0, 1 / _FIRST_STEP)] * int(moving.sum()),
+                factr=None,
+                ftol=_TOLERANCE,
+                maxiter=_ITERATIONS,
+                maxls=10,
+                pass_batch_indices=True,
+            )[0]
+        )
+        return torch.from_numpy(points)
+
+
+class _ConstrainedAcquisition(AcquisitionFunction):
+    """Under limits, the log of an acquisition's gain times the chance of meeting them (Gardner et al. 2014).
+
+    They weight expected improvement. For other acquisitions the gain is the smoothed excess over a known point's value.
+    """
+
+    def __init__(self, acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit]) -> None:
+        super().__init__(context.model)
+        self._acquisition, self._function, self._floor = acquisition, acquisition.build(context), None
+        if not callable(self._function):
+            name = type(acquisition).__name__
+            raise InputError(f"{name}.build should give a function of points, not {self._function!r:.80}")
+        self._feasibility = [LogProbabilityOfFeasibility(model, {0: (low, high)}) for model, low, high in limits]
+        if limits and not acquisition.log_scale:
+            # What a setting has to beat is the value of one that is already tried or pending.
+            known = [points[:1] for points in (context.incumbents, context.pending) if points is not None]
+            self._floor = _values(self.unconstrained, torch.cat(known)).max()
+
+    def unconstrained(self, X: Tensor) -> Tensor:
+        return _one_each(self._function(X), X, self._acquisition)
+
+    def forward(self, X: Tensor) -> Tensor:
+        values = self.unconstrained(X)
+        gain = values if self._floor is None else log_fatplus(values - self._floor, _SOFTNESS)
+        return sum((log_chance(X) for log_chance in self._feasibility), gain)
