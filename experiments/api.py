@@ -17,8 +17,13 @@ from dubio.core.settings import Count, checked
 from dubio.experiments.config.parsing import parse_config, read_config
 from dubio.experiments.config.serialization import as_config
 from dubio.experiments.execution.runner import run_experiment
+from dubio.experiments.problems.datasets import Dataset
+from dubio.experiments.problems.objectives import Objective
+from dubio.experiments.tasks.base import Arm, Task, Trial
 from dubio.experiments.user_code.imports import IMPORTING, IMPORTS
 from dubio.experiments.user_code.references import attribute_of
+
+__all__ = ["Arm", "Dataset", "Objective", "Results", "Task", "Trial", "run"]
 
 
 @dataclass(frozen=True, eq=False)

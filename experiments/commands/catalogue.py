@@ -16,7 +16,7 @@ from dubio.core.settings import Settings, kinds_of
 from dubio.experiments.config.parsing import shipped_configs, shipped_title
 from dubio.experiments.problems.datasets import Dataset
 from dubio.experiments.problems.objectives import Objective
-from dubio.experiments.problems.pomdps import Problem
+from dubio.experiments.problems.pomdps import PomdpProblem
 from dubio.experiments.tasks.base import Task
 from dubio.inference.calibration.protocols import Recalibration
 from dubio.inference.fitting import methods_for
@@ -38,7 +38,7 @@ FAMILIES: dict[str, Any] = {
     "Bandit policies": BanditPolicy,
     "Agents": Agent,
     "Planners": Planner,
-    "POMDPs": Problem,
+    "POMDPs": PomdpProblem,
     "Others": Settings,
 }
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dubio.core.errors import InputError, nearest
-from dubio.experiments.tasks.base import LONGEST_NAME
+from dubio.experiments.tasks.base import MAX_NAME_LENGTH
 
 Keys = tuple[str, ...]
 _PART = r"""\s*(?:"([^"]*)"|'([^']*)'|([^."'=]+?))\s*"""
@@ -71,8 +71,8 @@ def expanded(entry: dict[str, Any], place: str) -> Iterator[dict[str, Any]]:
         for (keys, _), value in sorted(zip(axes, point, strict=True), key=lambda pair: len(pair[0][0])):
             _put(table, keys, value, place)
         name = f"{rest['name']} ({'; '.join(f'{t}={_label(value)}' for t, value in zip(titles, point, strict=True))})"
-        if len(name) > LONGEST_NAME:
-            name = f"{name[: LONGEST_NAME - 12]}...{hashlib.sha256(name.encode()).hexdigest()[:8]})"
+        if len(name) > MAX_NAME_LENGTH:
+            name = f"{name[: MAX_NAME_LENGTH - 12]}...{hashlib.sha256(name.encode()).hexdigest()[:8]})"
         yield table | {"name": name}
 
 

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import tomllib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
@@ -21,7 +20,7 @@ from dubio.experiments.config.experiment import Experiment
 from dubio.experiments.config.grids import expanded, grid_size, override
 from dubio.experiments.config.provenance import read_json
 from dubio.experiments.tasks.base import MAX_TRIALS, Arm, Seeds, Task
-from dubio.experiments.user_code.files import UserFile, relative_to
+from dubio.experiments.user_code.files import UserFile, parse_toml, read_toml_text, relative_to
 from dubio.experiments.user_code.references import UserCode, located, user_errors
 
 MAX_CONFIG_BYTES = 64 * 2**20
@@ -56,12 +55,9 @@ def read_config(
         options = [*shipped_configs(), *(str(file) for file in path.parent.glob("*.toml"))]
         raise InputError(f"{source} is neither a file nor a shipped config; {nearest(source, options)}")
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise InputError(f"it is larger than the limit of {MAX_CONFIG_BYTES // 2**20} MiB")
-        text = path.read_text(encoding="utf-8-sig")
-        experiment = parse_config(text, path.stem, path.parent, overrides, seeds, also_in)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{source} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
+        experiment = parse_config(
+            read_toml_text(path, MAX_CONFIG_BYTES), path.stem, path.parent, overrides, seeds, also_in
+        )
     except (InputError, OSError) as error:
         raise InputError(f"{source}: {error}") from None
     if path.name == "config.toml" and (record := read_json(path.with_name("run.json"))):
@@ -79,15 +75,12 @@ def parse_config(
     also_in: Sequence[str] = (),
 ) -> Experiment:
     """Files and modules are looked for in the config's folders, which start from `folder`, and `also_in` these."""
-    try:
-        table = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"this is not valid TOML: {error}") from None
+    table = parse_toml(text)
     for key, value in overrides.items():
         override(table, key, value)
     if seeds is not None:
         override(table, "seeds", seeds)
-        for _, entry in _entries(table, "task", "", "[[task]]"):
+        for _, entry in _named_tables(table, "task", "", "[[task]]"):
             entry.pop("seeds", None)
     for key in table:
         if key not in _TOP_KEYS:
@@ -95,7 +88,7 @@ def parse_config(
     places = checked(table.get("folders", ["."]), tuple[str, ...], "folders")
     folders = tuple(dict.fromkeys((folder / place).resolve() for place in (*(places or ["."]), *also_in)))
     with relative_to(folders), seeded(0), redirect_stdout(sys.stderr):
-        return _built(table, name, folders)
+        return _build_experiment(table, name, folders)
 
 
 def parse_seeds(text: str) -> list[int]:
@@ -109,23 +102,23 @@ def parse_seeds(text: str) -> list[int]:
     return [seed for seeds in ranges for seed in seeds]
 
 
-def _built(table: dict[str, Any], name: str, folders: tuple[Path, ...]) -> Experiment:
+def _build_experiment(table: dict[str, Any], name: str, folders: tuple[Path, ...]) -> Experiment:
     seeds = checked(table.get("seeds", [0]), Seeds, "seeds")
     threads = checked(table.get("threads", 1), _Threads, "threads")
     files = checked(table.get("files", []), tuple[UserFile, ...], "files")
     if outside := [file.name for file in files if Path(file.name).is_absolute() or ".." in Path(file.name).parts]:
         raise InputError(f"files must be below the config's folder, but {listing(outside)} is not")
     recorded = (checked(table["recorded"], dict[str, Any], "recorded"),) if "recorded" in table else ()
-    entries = _entries(table, "task", "", "[[task]]")
+    entries = _named_tables(table, "task", "", "[[task]]")
     _require_within_limits(entries, len(seeds))
     code, tasks = UserCode(folders), []
-    for place, entry in _points(entries, "task", ""):
+    for place, entry in _grid_points(entries, "task", ""):
         keys = {key: value for key, value in entry.items() if key != "arm"}
         with user_errors(place):
             task = from_table(keys, Task, place, code.resolve)  # type: ignore[type-abstract]
         with located(place):
             task._arrays()  # so that faulty data are found before any work, and workers are sent what was hashed
-        arms = _points(_entries(entry, "arm", f"{place}, ", "[[task.arm]]"), "arm", f"{place}, ")
+        arms = _grid_points(_named_tables(entry, "arm", f"{place}, ", "[[task.arm]]"), "arm", f"{place}, ")
         tasks.append((task, tuple(_arm(task, arm, at, code) for at, arm in arms)))
     return Experiment(name, folders, seeds, threads, tuple(tasks), code, files, recorded)
 
@@ -146,7 +139,7 @@ def _require_within_limits(tasks: list[tuple[str, dict[str, Any]]], seeds: int) 
             raise InputError(f"{place}: unknown key {misspelt[0]!r}; did you mean 'arm'?")
         if isinstance(task.get("grid"), dict) and any(key.partition(".")[0] == "seeds" for key in task["grid"]):
             raise InputError(f"{place}: a grid cannot vary seeds; list them under seeds")
-        own = sum(grid_size(arm, at) for at, arm in _entries(task, "arm", f"{place}, ", "[[task.arm]]"))
+        own = sum(grid_size(arm, at) for at, arm in _named_tables(task, "arm", f"{place}, ", "[[task.arm]]"))
         arms += (count := own * grid_size(task, place))
         trials += count * (len(checked(task["seeds"], Seeds, f"{place}: seeds")) if "seeds" in task else seeds)
     for count, limit, noun in ((arms, MAX_ARMS, "arms"), (trials, MAX_TRIALS, "trials")):
@@ -154,7 +147,7 @@ def _require_within_limits(tasks: list[tuple[str, dict[str, Any]]], seeds: int) 
             raise InputError(f"it has {count:,} {noun} with its grids, and the limit is {limit:,}; split it up")
 
 
-def _entries(table: dict[str, Any], key: str, within: str, header: str) -> list[tuple[str, dict[str, Any]]]:
+def _named_tables(table: dict[str, Any], key: str, within: str, header: str) -> list[tuple[str, dict[str, Any]]]:
     """The tables of an array of named tables, each with a phrase that locates it."""
     entries = table.get(key)
     if not entries or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
@@ -165,5 +158,7 @@ def _entries(table: dict[str, Any], key: str, within: str, header: str) -> list[
     return [(f"{within}{key} {name!r}", entry) for name, entry in zip(names, entries, strict=True)]
 
 
-def _points(entries: list[tuple[str, dict[str, Any]]], key: str, within: str) -> list[tuple[str, dict[str, Any]]]:
-    return _entries({key: [point for place, entry in entries for point in expanded(entry, place)]}, key, within, key)
+def _grid_points(entries: list[tuple[str, dict[str, Any]]], key: str, within: str) -> list[tuple[str, dict[str, Any]]]:
+    return _named_tables(
+        {key: [point for place, entry in entries for point in expanded(entry, place)]}, key, within, key
+    )

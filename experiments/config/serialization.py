@@ -13,13 +13,15 @@ from dubio.core.records import KINDS
 from dubio.core.settings import Settings, plain
 from dubio.experiments.tasks.base import Arm
 from dubio.experiments.user_code.files import TrackedFile
-from dubio.experiments.user_code.references import located
+from dubio.experiments.user_code.references import already_imported, located
 
 _SCALARS = (str, int, float, date, time)
 
 
 def as_config(value: Any, name_of: Callable[[Any], Any], place: str) -> Any:
     """`name_of` gives what stands for each of the user's classes, functions, torch modules and files."""
+    if isinstance(value, str) and value.startswith("__main__:") and (found := already_imported(value)):
+        return name_of(found)  # no other process knows the script by that name
     if isinstance(value, _SCALARS):
         return plain(value)
     if isinstance(value, Settings):
@@ -54,6 +56,8 @@ def _keys_of(settings: Settings) -> dict[str, Any]:
         keys["kind"] = type(settings) if ":" in kind else kind
     for field in fields(settings):
         value = getattr(settings, field.name)
+        if isinstance(value, str) and ":" in value and "Callable" in str(field.type):
+            value = already_imported(value) or value  # a setting that keeps only the name of its code
         if field.init and not _left_to_the_class(value, field):
             keys[field.name] = value.value if isinstance(value, Enum) else value
     return keys

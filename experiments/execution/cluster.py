@@ -15,9 +15,8 @@ from typing import Any
 from dubio.core.errors import InputError
 from dubio.core.progress import note
 from dubio.experiments.config.experiment import Experiment
-from dubio.experiments.execution.jobs import Job, TrialIndex
+from dubio.experiments.execution.jobs import Job, TrialIndex, TrialResult
 from dubio.experiments.execution.processes import WORKER_DIED, run_in_child
-from dubio.experiments.execution.results import TrialResult
 
 _SECONDS_TO_CONNECT = 10
 

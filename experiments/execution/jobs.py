@@ -1,4 +1,4 @@
-"""A task on its way to another process. A cluster's scheduler imports this too, so it loads nothing heavy."""
+"""What goes to another process, and what comes back. Dask's scheduler imports this too, so it loads nothing heavy."""
 
 import traceback
 import uuid
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cloudpickle
 
 import dubio
-from dubio.experiments.execution.results import TrialResult
 
 if TYPE_CHECKING:
     from dubio.experiments.config.experiment import Experiment
@@ -24,6 +23,20 @@ class TrialIndex(NamedTuple):
     task: int
     arm: int
     seed: int
+
+
+class TrialResult(NamedTuple):
+    rows: list[tuple[int, str, float]]  # step, metric, value
+    warnings: list[str]
+    seconds: float
+    versions: dict[str, str]  # of the process that ran it
+    saved_name: str = ""  # empty if the task saved nothing
+    saved: bytes = b""
+    failure: str = ""  # a traceback
+
+    @classmethod
+    def failed(cls, failure: str, seconds: float = 0.0) -> "TrialResult":
+        return cls([], [], seconds, {}, failure=failure)
 
 
 class Job:

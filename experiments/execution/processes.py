@@ -17,8 +17,7 @@ from tqdm import tqdm
 
 from dubio.core.errors import counted
 from dubio.core.progress import note
-from dubio.experiments.execution.jobs import Job, TrialIndex, run_job
-from dubio.experiments.execution.results import TrialResult
+from dubio.experiments.execution.jobs import Job, TrialIndex, TrialResult, run_job
 
 ATTEMPTS = 3
 WORKER_DIED = "the process that ran it died each time; it may have crashed, or run out of memory"

@@ -10,14 +10,14 @@ import pandas as pd
 
 from dubio.core.errors import listing
 from dubio.experiments.config.experiment import Experiment, TrialSpec
-from dubio.experiments.execution.results import TrialResult
-from dubio.experiments.reports.pages import picture, render
+from dubio.experiments.execution.jobs import TrialResult
+from dubio.experiments.reports.pages import render, svg_image
 from dubio.experiments.reports.ranking import ranking
 from dubio.experiments.tasks.base import Arm, Task
 
-_MOST_ARMS_PLOTTED = 8
-_MOST_TASKS_PLOTTED = 24
-_MOST_MESSAGES = 50
+_MAX_ARMS_PLOTTED = 8
+_MAX_TASKS_PLOTTED = 24
+_MAX_MESSAGES = 50
 
 
 def render_report(
@@ -43,7 +43,7 @@ def render_report(
         try:
             section["caption"] = task.caption()
             if task.name in rows:
-                _summarise(section, task, arms, rows[task.name], position < _MOST_TASKS_PLOTTED)
+                _summarise(section, task, arms, rows[task.name], position < _MAX_TASKS_PLOTTED)
         except Exception:  # infinite results, or a fault in a user's plot, must not cost the whole report
             section["fault"] = traceback.format_exc()
         sections.append(section)
@@ -59,16 +59,16 @@ def _summarise(section: dict[str, Any], task: Task, arms: Iterable[Arm], rows: p
     names = [arm.name for arm in arms]
     section["table"], order = pd.DataFrame(task.table(of(names))), names
     if ranked := ranking(task.rank_by, rows):
-        gaps = [ranked.behind.get(arm, "") for arm in section["table"].index]
+        gaps = [ranked.gaps_to_best.get(arm, "") for arm in section["table"].index]
         section["table"] = section["table"].assign(**{"gap to best": gaps})
         section["verdict"], order = ranked.verdict, ranked.arms
     if not plotted:
-        section["remark"] = f"Only the first {_MOST_TASKS_PLOTTED} tasks are plotted."
+        section["remark"] = f"Only the first {_MAX_TASKS_PLOTTED} tasks are plotted."
         return
-    if len(names) > _MOST_ARMS_PLOTTED:
-        names = order[:_MOST_ARMS_PLOTTED]
+    if len(names) > _MAX_ARMS_PLOTTED:
+        names = order[:_MAX_ARMS_PLOTTED]
         section["remark"] = f"The plot shows the {'best' if ranked else 'first'} {len(names)} arms."
-    section["picture"] = picture(partial(task.plot, of(names)))
+    section["picture"] = svg_image(partial(task.plot, of(names)))
 
 
 def _grouped(messages: Iterable[tuple[TrialSpec, str]]) -> list[tuple[str, str]]:
@@ -77,6 +77,6 @@ def _grouped(messages: Iterable[tuple[TrialSpec, str]]) -> list[tuple[str, str]]
     for trial, text in messages:
         trials[text].append(trial)
     groups = [(listing(givers, 3), text) for text, givers in trials.items()]
-    if len(groups) > _MOST_MESSAGES:
-        groups[_MOST_MESSAGES:] = [("Others", f"{len(groups) - _MOST_MESSAGES} more messages went to standard error")]
+    if len(groups) > _MAX_MESSAGES:
+        groups[_MAX_MESSAGES:] = [("Others", f"{len(groups) - _MAX_MESSAGES} more messages went to standard error")]
     return groups

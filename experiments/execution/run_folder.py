@@ -15,7 +15,7 @@ from dubio.core.files import PARTIAL, write_whole
 from dubio.core.settings import differences, keys_at_default
 from dubio.experiments.config.experiment import Experiment, TrialSpec
 from dubio.experiments.config.provenance import read_json, versions
-from dubio.experiments.execution.results import TrialResult
+from dubio.experiments.execution.jobs import TrialResult
 
 FOLDER_FORMAT = 1
 _RESULT_KEYS = {"settings", "versions", "fitted", "seconds", "warnings", "rows"}
@@ -127,6 +127,5 @@ class RunFolder:
         return self._fingerprints[key]
 
     def _place(self, trial: TrialSpec) -> Path:
-        return (
-            self.path / "trials" / _folder_name(trial.task.name) / _folder_name(trial.arm.name) / f"seed-{trial.seed}"
-        )
+        names = map(_folder_name, (trial.task.name, trial.arm.name))
+        return self.path.joinpath("trials", *names, f"seed-{trial.seed}")

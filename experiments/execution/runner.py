@@ -13,10 +13,9 @@ from dubio.core.errors import InputError, counted, listing
 from dubio.experiments.config.experiment import Experiment, TrialSpec
 from dubio.experiments.config.provenance import changes
 from dubio.experiments.execution.cluster import connected, on_cluster
-from dubio.experiments.execution.jobs import Job, TrialIndex
+from dubio.experiments.execution.jobs import Job, TrialIndex, TrialResult
 from dubio.experiments.execution.processes import in_processes
 from dubio.experiments.execution.report import render_report
-from dubio.experiments.execution.results import TrialResult
 from dubio.experiments.execution.run_folder import RunFolder
 from dubio.experiments.execution.trials import run_trial
 

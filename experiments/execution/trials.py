@@ -17,8 +17,8 @@ from dubio.core.errors import ConvergenceWarning, InputError
 from dubio.core.randomness import derive
 from dubio.experiments.config.experiment import TrialSpec
 from dubio.experiments.config.provenance import versions
-from dubio.experiments.execution.results import TrialResult
-from dubio.experiments.tasks.trial import Trial
+from dubio.experiments.execution.jobs import TrialResult
+from dubio.experiments.tasks.base import Trial
 from dubio.experiments.user_code.imports import IMPORTS
 
 

@@ -15,7 +15,7 @@ from dubio.experiments.user_code.files import UserFile
 from dubio.models import POMDP
 
 
-class Problem(Settings, ABC):
+class PomdpProblem(Settings, ABC):
     @abstractmethod
     def _build(self) -> POMDP: ...
 
@@ -25,7 +25,7 @@ class Problem(Settings, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProblemFile(Problem, kind="pomdp_file"):
+class PomdpFile(PomdpProblem, kind="pomdp_file"):
     """A POMDP in Cassandra's file format.
 
     Args:
@@ -41,7 +41,7 @@ class ProblemFile(Problem, kind="pomdp_file"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tiger(Problem, kind="tiger"):
+class Tiger(PomdpProblem, kind="tiger"):
     """The tiger problem of Kaelbling, Littman and Cassandra (1998).
 
     Args:
@@ -57,7 +57,7 @@ class Tiger(Problem, kind="tiger"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RockSample(Problem, kind="rock_sample"):
+class RockSample(PomdpProblem, kind="rock_sample"):
     """RockSample (Smith and Simmons, 2004): a rover crosses a square, past rocks, to leave by the east for 10.
 
     Sampling a good rock pays 10 and spoils it; sampling anything else costs 10. The rocks are placed at random.

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,25 +11,17 @@ from dubio.agents.optimization.constraints import Constraint
 from dubio.agents.optimization.factors import Factor
 from dubio.core.errors import InputError, nearest
 from dubio.core.settings import from_keys, from_table
+from dubio.experiments.user_code.files import parse_toml, read_toml_text
+from dubio.experiments.user_code.references import located
 
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 _CONSTRAINTS: dict[str, type[Constraint]] = {"mixture": Mixture, "linear": LinearConstraint}
 _EXAMPLE = 'such as temp = { low = 20, high = 100 } or solvent = ["water", "ethanol"]'
 
 
 def read_space(path: Path) -> Space:
-    try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise InputError("it is larger than the limit of 1 MiB; give a table of candidates as --pool")
-        return space_of(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    with located(str(path)):
+        return space_of(parse_toml(read_toml_text(path, _MAX_BYTES, "; give a table of candidates as --pool")))
 
 
 def space_of(table: dict[str, Any]) -> Space:

@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from dubio.experiments.reports.summaries import LONGEST_LABEL
+from dubio.experiments.reports.summaries import MAX_LABEL_LENGTH
 
 _STYLE: Any = {
     "axes.spines.top": False,
@@ -28,7 +28,7 @@ _STYLE: Any = {
 }
 
 
-def picture(draw: Callable[[Figure], Any], size: tuple[float, float] = (9, 3.6)) -> str:
+def svg_image(draw: Callable[[Figure], Any], size: tuple[float, float] = (9, 3.6)) -> str:
     """The `src` of an image of what `draw(figure)` plots. `size` is in inches.
 
     Users' names go through `summaries.as_text` before they become labels.
@@ -48,7 +48,7 @@ def _move_wide_legends_below(figure: Figure) -> None:
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
-        if (legend := axes.get_legend()) and (len(labels) > 5 or max(map(len, labels), default=0) > LONGEST_LABEL):
+        if (legend := axes.get_legend()) and (len(labels) > 5 or max(map(len, labels), default=0) > MAX_LABEL_LENGTH):
             entries |= dict(zip(labels, handles, strict=True))
             legend.remove()
     if entries:

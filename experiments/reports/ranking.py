@@ -12,7 +12,7 @@ from dubio.experiments.reports import summaries
 class Ranking(NamedTuple):
     metric: str
     arms: list[str]  # the best first
-    behind: dict[str, str]  # each arm's gap to the best, as text
+    gaps_to_best: dict[str, str]  # each arm's gap to the best, as text
     verdict: str
 
 
@@ -31,21 +31,21 @@ def ranking(rank_by: Mapping[str, str], results: pd.DataFrame) -> Ranking | None
     best, *others = shared.mean().sort_values(ascending=False, kind="stable").index
     gaps = shared[others].rsub(shared[best], axis=0)
     means, margins = gaps.mean(), summaries.margin(gaps.sem(), gaps.count())
-    behind = {arm: summaries.with_margin(means[arm], margins[arm]) for arm in others}
+    gaps_to_best = {arm: summaries.with_margin(means[arm], margins[arm]) for arm in others}
     close = int((~(means > margins)).sum())
     if len(shared) < 2:
-        strength = "One seed cannot tell whether that is luck."
+        evidence = "One seed cannot tell whether that is luck."
     elif close:
         rivals = "the other" + "s" * (close > 1) if close == len(others) else f"{close} of the other {len(others)}"
-        strength = f"The seeds cannot tell it from {rivals}."
+        evidence = f"The seeds cannot tell it from {rivals}."
     elif (margins <= 1e-9 * means).any():
-        strength = "A gap that is the same for every seed says nothing about luck."
+        evidence = "A gap that is the same for every seed says nothing about luck."
     else:
-        strength = "Every other arm's gap has a 95% interval above zero."
+        evidence = "Every other arm's gap has a 95% interval above zero."
     if len(shared) < (seeds := results.seed.nunique()):
-        strength += f" Only {len(shared)} of {seeds} seeds gave a figure for every arm, and the others are left out."
+        evidence += f" Only {len(shared)} of {seeds} seeds gave a figure for every arm, and the others are left out."
     name = "value" if metric == "best" else metric.replace("_", " ")
     tied = [arm for arm in others if means[arm] == 0]
     winners = f"{listing([best, *tied])} share" if tied else f"{best} has"
-    behind |= dict.fromkeys([best, *tied], "best")
-    return Ranking(name, [best, *others], behind, f"{winners} the best {name}. {strength}")
+    gaps_to_best |= dict.fromkeys([best, *tied], "best")
+    return Ranking(name, [best, *others], gaps_to_best, f"{winners} the best {name}. {evidence}")

@@ -8,15 +8,30 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-LONGEST_LABEL = 28  # that fits inside a plot
-_MOST_POINTS = 500
-_MOST_PANELS = 6
-_MOST_SEEDS_JOINED = 30
+MAX_LABEL_LENGTH = 28  # that fits inside a plot
+_MAX_POINTS = 500
+_MAX_PANELS = 6
+_MAX_SEEDS_JOINED = 30
 
 
 def as_text(name: str) -> str:
     """A user's name as a label. Matplotlib would read what is between dollar signs as mathematics."""
     return name.replace("$", r"\$")
+
+
+def shortened(name: Any) -> str:
+    """Both ends of a long name, since names often share their start."""
+    return text if len(text := str(name)) <= 24 else f"{text[:11]}…{text[-12:]}"
+
+
+def short_label(name: Any) -> str:
+    return as_text(shortened(name))
+
+
+def name_ticks(axes: Any, labels: list[str], room: int = 36) -> None:
+    """Labels at 0, 1, ... on the x axis, slanted if they take more than `room` characters side by side."""
+    slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
+    axes.set_xticks(range(len(labels)), labels, **(slant if len(labels) * max(map(len, labels)) > room else {}))
 
 
 def by_arm(results: pd.DataFrame) -> Iterator[tuple[str, str, float, pd.DataFrame]]:
@@ -63,7 +78,7 @@ def curves(axes: Any, results: pd.DataFrame, *, legend: bool = True) -> None:
         seeds = seeds if (rows.metric == "calibration").any() else seeds.ffill()
         # Episodes end at other steps for each seed, and a mean of only the first to end would mislead.
         seeds = seeds.loc[seeds.apply(pd.Series.first_valid_index).max() :] if len(seeds) > 12 else seeds
-        seeds = seeds.iloc[np.unique(np.linspace(0, len(seeds) - 1, min(len(seeds), _MOST_POINTS)).astype(int))]
+        seeds = seeds.iloc[np.unique(np.linspace(0, len(seeds) - 1, min(len(seeds), _MAX_POINTS)).astype(int))]
         mean, half = seeds.mean(axis=1), margin(seeds.sem(axis=1), seeds.count(axis=1)).fillna(0)
         low, high = np.maximum(mean - half, seeds.min(axis=1)), np.minimum(mean + half, seeds.max(axis=1))
         axes.plot(seeds.index, mean, "o-" if len(seeds) <= 12 else "-", color=colour, label=arm, ms=3)
@@ -75,24 +90,21 @@ def curves(axes: Any, results: pd.DataFrame, *, legend: bool = True) -> None:
 def dots(axes: Any, results: pd.DataFrame) -> None:
     """A dot for each arm and seed, joined across the arms."""
     arms = list(results.arm.cat.categories)
-    for _, rows in results.groupby("seed") if results.seed.nunique() <= _MOST_SEEDS_JOINED else ():
+    for _, rows in results.groupby("seed") if results.seed.nunique() <= _MAX_SEEDS_JOINED else ():
         axes.plot(rows.arm.cat.codes, rows.value, color="0.8", linewidth=1)
     for arm, colour, _, rows in by_arm(results):
         axes.plot(rows.arm.cat.codes, rows.value, "o", color=colour, label=arm)
-    if max(map(len, arms)) > LONGEST_LABEL:
+    if max(map(len, arms)) > MAX_LABEL_LENGTH:
         axes.set_xticks([])
         axes.legend()
     else:
-        slant = (
-            {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if len(arms) * max(map(len, arms)) > 36 else {}
-        )
-        axes.set_xticks(range(len(arms)), [*map(as_text, arms)], **slant)
+        name_ticks(axes, [*map(as_text, arms)])
     axes.set_xlim(-0.4, len(arms) - 0.6)
 
 
 def panels(figure: Any, results: pd.DataFrame, headings: Mapping[str, str], step_label: str) -> None:
     """A plot for each of the first few metrics: curves where it has several steps, or else dots."""
-    metrics = list(headings)[:_MOST_PANELS]
+    metrics = list(headings)[:_MAX_PANELS]
     columns = 2 if len(metrics) == 4 else min(len(metrics), 3)
     rows = math.ceil(len(metrics) / columns)
     figure.set_figheight(figure.get_figheight() * rows)

@@ -16,10 +16,10 @@ from dubio.experiments.tables.options import ReadOptions
 HEADER_WITHIN = 100  # rows
 MAX_BYTES = 2**30
 
-Grid = list[Sequence[Any]]
+RawRows = list[Sequence[Any]]
 
 
-def text_grid(path: Path, needed: Sequence[str], options: ReadOptions) -> Grid:
+def text_rows(path: Path, needed: Sequence[str], options: ReadOptions) -> RawRows:
     text = _decoded(path, options.encoding)
     if options.separator is None:
         separator = _separator(text, needed, options.decimal_comma)
@@ -28,7 +28,7 @@ def text_grid(path: Path, needed: Sequence[str], options: ReadOptions) -> Grid:
         if len(separator) != 1 or separator in '"\r\n':
             raise InputError(f"--separator takes one mark, such as ';', or the word tab, but not {separator!r}")
     # DuckDB's own reader drops empty lines, and with them the row numbers that messages give.
-    rows: Grid = []
+    rows: RawRows = []
     with suppress(csv.Error):
         rows.extend(csv.reader(io.StringIO(text + "\n\n"), delimiter=separator, skipinitialspace=True))
         # An open quotation mark swallows every later line, and so the empty one that was added.
@@ -74,7 +74,7 @@ def _separator(text: str, needed: Sequence[str], decimal_comma: bool) -> str:
     return "\t" if columns == 1 and decimal_comma else mark
 
 
-def sheet_grids(path: Path, sheet: str | None) -> Iterator[tuple[str, Grid]]:
+def sheet_rows(path: Path, sheet: str | None) -> Iterator[tuple[str, RawRows]]:
     """The name and rows of the wanted sheet, or of each visible one in turn."""
     import openpyxl
 

@@ -12,7 +12,7 @@ from dubio.core.errors import InputError, counted, listing, nearest
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.reading import place, read_cells, typed_table
 
-_NAMES_ROWS = 0.9  # the share of distinct labels above which a column is an identifier or free text
+_IDENTIFIER_SHARE = 0.9  # the share of distinct labels above which a column is an identifier or free text
 
 
 def rows_text(rows: pd.Index) -> str:
@@ -22,7 +22,7 @@ def rows_text(rows: pd.Index) -> str:
 def complete_rows(table: pd.DataFrame, path: Path, skip: bool, advice: str = "") -> pd.Series:
     """Which rows have every input. Unless they may be skipped, a blank is an error; infinity always is."""
     for name, column in table.items():
-        _require_finite(column, path)
+        require_finite_column(column, path)
         if not skip and len(blanks := column.index[column.isna()]):
             others = f", as in {counted(len(blanks) - 1, 'more row')}" if len(blanks) > 1 else ""
             raise InputError(
@@ -32,7 +32,7 @@ def complete_rows(table: pd.DataFrame, path: Path, skip: bool, advice: str = "")
     return table.notna().all(axis=1)
 
 
-def _require_finite(column: pd.Series, path: Path) -> None:
+def require_finite_column(column: pd.Series, path: Path) -> None:
     if kind_of(column) == "number" and len(rows := column.index[np.isinf(column)]):
         raise InputError(f"{place(path, rows[0], column.name)}: the value is infinite; correct it or delete the row")
 
@@ -57,9 +57,9 @@ def training_table(
     unused = {find_column(name, names) for name in (target, *ignore)}
     kept = cells.iloc[y.notna().to_numpy(), [at for at in range(len(names)) if at not in unused]]
     x = typed_table(kept, path, [], options)
-    insisted = [x.columns[at] for at in find_columns(options.text or (), list(x.columns)).values()]
+    declared_text = [x.columns[at] for at in find_columns(options.text or (), list(x.columns)).values()]
     for name in list(x.columns):
-        if name not in insisted and (reason := _useless(x[name])):
+        if name not in declared_text and (reason := _why_uninformative(x[name])):
             notes.append(f"left out the column {name!r}, which {reason}")
             del x[name]
         elif kind_of(x[name]) == "number" and len(x) > 9 and (x[name].diff() == x.index.diff())[1:].all():
@@ -79,7 +79,7 @@ def training_table(
 
 def _target(cells: pd.DataFrame, path: Path, target: str, options: ReadOptions) -> pd.Series:
     y = typed_table(cells, path, [target], options, only_needed=True)[target]
-    _require_finite(y, path)
+    require_finite_column(y, path)
     if kind_of(y) == "date":
         raise InputError(f"the column {target!r} holds dates; predict a number, such as the days since a start")
     if kind_of(y) == "boolean":
@@ -89,7 +89,7 @@ def _target(cells: pd.DataFrame, path: Path, target: str, options: ReadOptions) 
     return y
 
 
-def _useless(column: pd.Series) -> str | None:
+def _why_uninformative(column: pd.Series) -> str | None:
     distinct = column.nunique()
     if distinct == 0:
         return "is empty"
@@ -97,6 +97,6 @@ def _useless(column: pd.Series) -> str | None:
         return None
     if distinct == 1 and column.notna().all():
         return "has the same text in every row"
-    if distinct >= 5 and distinct > _NAMES_ROWS * column.count():
+    if distinct >= 5 and distinct > _IDENTIFIER_SHARE * column.count():
         return "has other text in nearly every row (--text COLUMN keeps it)"
     return None

@@ -33,9 +33,8 @@ def as_keys(message: str) -> str:
     """Advice about these options, in the words of a config."""
     for option, key in (("--month-first", "day_first = false"), ("--day-first", "day_first = true")):
         message = message.replace(option, key)
-    message = re.sub(
-        r"--(decimal-comma|skip-incomplete)", lambda found: f"{found[1].replace('-', '_')} = true", message
-    )
+    for key in ("decimal_comma", "skip_incomplete"):
+        message = message.replace(f"--{key.replace('_', '-')}", f"{key} = true")
     value = r"""(?:'([^']*)'|([A-Z]+\b|[a-z-]+\d+))"""
     message = re.sub(rf"--(ignore|blank|text) {value}", r'\1 = ["\2\3"]', message)
     message = re.sub(rf"--(thousands|encoding) {value}", r'\1 = "\2\3"', message)

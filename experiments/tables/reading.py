@@ -12,7 +12,7 @@ from dubio.core.arrays import find_column, find_columns, loosely
 from dubio.core.columns.cells import Kind, Spelling, as_label, kind_of, tidy, typed
 from dubio.core.errors import InputError, listing, nearest
 from dubio.core.progress import note
-from dubio.experiments.tables.formats import HEADER_WITHIN, MAX_BYTES, Grid, sheet_grids, text_grid
+from dubio.experiments.tables.formats import HEADER_WITHIN, MAX_BYTES, RawRows, sheet_rows, text_rows
 from dubio.experiments.tables.options import ReadOptions
 
 MAX_CELLS = 500_000_000
@@ -43,8 +43,8 @@ def read_cells(path: Path, needed: Sequence[str], options: ReadOptions) -> pd.Da
         if suffix in (".xls", ".ods", ".numbers"):
             raise InputError("save it as xlsx or CSV first")
         if suffix in (".xlsx", ".xlsm"):
-            return _first_table(sheet_grids(path, options.sheet), needed)
-        return _first_table([("", text_grid(path, needed, options))], needed)
+            return _first_table(sheet_rows(path, options.sheet), needed)
+        return _first_table([("", text_rows(path, needed, options))], needed)
     except InputError as error:
         raise InputError(f"cannot read {path}: {error}") from None
     except OSError as error:
@@ -89,16 +89,16 @@ def typed_table(
             column = column.mask(column.map(as_label).str.lower().isin([word.lower() for word in options.blank]))
         columns[name] = typed(column, declared.get(position), spelling, partial(place, path, column=name))
         if kind_of(columns[name]) == "text":
-            _note_near_twins(columns[name], path, name)
+            _note_similar_labels(columns[name], path, name)
     return pd.DataFrame(columns, cells.index)
 
 
-def _note_near_twins(column: pd.Series, path: Path, name: str) -> None:
+def _note_similar_labels(column: pd.Series, path: Path, name: str) -> None:
     # "CO" and "Co" are different things, so such labels are pointed out, not merged.
     seen: dict[str, str] = {}
     for row, label in column.dropna().drop_duplicates().items():
-        if (twin := seen.setdefault(loosely(label).rstrip("."), label)) != label:
-            note(f"{place(path, row, name)}: {label!r} and {twin!r} count as different labels")
+        if (similar := seen.setdefault(loosely(label).rstrip("."), label)) != label:
+            note(f"{place(path, row, name)}: {label!r} and {similar!r} count as different labels")
             return
 
 
@@ -119,7 +119,7 @@ def _parquet(path: Path, needed: Sequence[str]) -> pd.DataFrame:
     table = table.reset_index(levels) if levels else table
     names = [tidy(str(name)) for name in table.columns]
     if absent := _absent(needed, names):
-        raise _lacking(absent, names)
+        raise _missing_columns_error(absent, names)
     return table.set_axis(names, axis=1).set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
 
 
@@ -135,7 +135,7 @@ def _absent(needed: Sequence[str], names: Sequence[str]) -> list[str]:
     return [name for name in needed if name not in found]
 
 
-def _lacking(absent: Sequence[str], names: Sequence[str]) -> InputError:
+def _missing_columns_error(absent: Sequence[str], names: Sequence[str]) -> InputError:
     if len(names) == 1 and re.search(r"[,;\t|\0]", names[0]):
         advice = f"the header reads as one name, {names[0][:60]!r}; give --separator or --encoding"
     else:
@@ -143,10 +143,12 @@ def _lacking(absent: Sequence[str], names: Sequence[str]) -> InputError:
     return InputError(f"it has no column {listing([repr(name) for name in absent])}; {advice}")
 
 
-def _first_table(grids: Iterable[tuple[str, Grid]], needed: Sequence[str]) -> pd.DataFrame:
+def _first_table(sheets: Iterable[tuple[str, RawRows]], needed: Sequence[str]) -> pd.DataFrame:
     misses = []
-    for order, (sheet, grid) in enumerate(grids):
-        top = [["" if _cell(cell) is None else as_label(_cell(cell)) for cell in row] for row in grid[:HEADER_WITHIN]]
+    for order, (sheet, raw_rows) in enumerate(sheets):
+        top = [
+            ["" if _cell(cell) is None else as_label(_cell(cell)) for cell in row] for row in raw_rows[:HEADER_WITHIN]
+        ]
         filled = {row: sum(map(bool, names)) for row, names in enumerate(top) if any(names)}
         if headers := [row for row in filled if not _absent(needed, top[row])]:
             # A title may name the one needed column too, but it is shorter. A header may lack one name, for row labels.
@@ -154,19 +156,19 @@ def _first_table(grids: Iterable[tuple[str, Grid]], needed: Sequence[str]) -> pd
             header = next(row for row in headers if filled[row] >= max(widest - 1, min(widest, 2)))
             if order:
                 note(f"read the sheet {sheet!r}; --sheet chooses another")
-            return _below(grid, header, top[header])
+            return _table_below_header(raw_rows, header, top[header])
         misses += [top[row] for row in filled]
     if not misses:
         raise InputError("it is empty")
     closest = min(misses, key=lambda names: (len(_absent(needed, names)), sum(map(bool, names)) < 2))
-    raise _lacking(_absent(needed, closest), closest)
+    raise _missing_columns_error(_absent(needed, closest), closest)
 
 
-def _below(grid: Grid, header: int, names: list[str]) -> pd.DataFrame:
+def _table_below_header(raw_rows: RawRows, header: int, names: list[str]) -> pd.DataFrame:
     if repeated := sorted({repr(name) for name in names if name and names.count(name) > 1}):
         raise InputError(f"row {header + 1} has more than one column named {listing(repeated)}; rename them")
     rows = {}
-    for number, row in enumerate(grid[header + 1 :], header + 2):
+    for number, row in enumerate(raw_rows[header + 1 :], header + 2):
         cells = [_cell(cell) for cell in row]
         if any(cell is not None for cell in cells[len(names) :]):
             option = "--decimal-comma" if len(names) == 1 else "--separator"

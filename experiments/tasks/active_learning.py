@@ -7,8 +7,8 @@ from dubio.agents import learn_actively
 from dubio.agents.active.selection import Rule, rule_for
 from dubio.core.errors import InputError
 from dubio.core.settings import Count, Fraction
+from dubio.experiments.tasks.base import Trial
 from dubio.experiments.tasks.regression import ModelArm, SplitTask
-from dubio.experiments.tasks.trial import Trial
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class ActiveArm(ModelArm):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActiveLearning(SplitTask, kind="active_learning"):
+class ActiveLearningTask(SplitTask, kind="active_learning"):
     """Pool-based active learning, scored on held-out rows.
 
     Args:

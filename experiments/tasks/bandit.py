@@ -12,8 +12,7 @@ from dubio.agents.optimization.acquisitions import BanditPolicy
 from dubio.core.protocols import Method, Model
 from dubio.core.settings import Count
 from dubio.experiments.reports import summaries
-from dubio.experiments.tasks.base import Arm, Task
-from dubio.experiments.tasks.trial import Trial
+from dubio.experiments.tasks.base import Arm, Task, Trial
 from dubio.inference.fitting import regression_method_for
 
 _RECORDED = 100  # steps of each curve, at most, on each of a linear and a logarithmic scale

@@ -10,30 +10,26 @@ from matplotlib.ticker import EngFormatter
 from pydantic import Field
 
 from dubio.agents import evaluate, train
-from dubio.agents.control.protocols import Agent
 from dubio.core.errors import counted
 from dubio.core.settings import Count
 from dubio.experiments.reports import summaries
-from dubio.experiments.tasks.base import Arm
-from dubio.experiments.tasks.environments import EnvironmentTask
-from dubio.experiments.tasks.trial import Trial
+from dubio.experiments.tasks.base import Trial
+from dubio.experiments.tasks.environments import AgentArm, EnvironmentTask
 
 
 @dataclass(frozen=True, kw_only=True)
-class ControlArm(Arm):
+class ControlArm(AgentArm):
     """An agent to train.
 
     Args:
-        agent: The agent.
         steps: Replaces the task's, for agents that need very different amounts.
     """
 
-    agent: Agent
     steps: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Control(EnvironmentTask, kind="control"):
+class ControlTask(EnvironmentTask, kind="control"):
     """Trains each agent, then evaluates its policy on fresh episodes.
 
     Args:

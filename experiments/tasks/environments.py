@@ -12,9 +12,10 @@ import gymnasium
 import numpy as np
 
 from dubio.agents.control.episodes import made
+from dubio.agents.control.protocols import Agent
 from dubio.core.errors import InputError
 from dubio.core.isolation import seeded
-from dubio.experiments.tasks.base import Task
+from dubio.experiments.tasks.base import Arm, Task
 from dubio.experiments.user_code.references import located, user_errors
 
 
@@ -38,6 +39,17 @@ def _from_code(source: Callable[..., Any], options: dict[str, Any]) -> gymnasium
     if not isinstance(env, gymnasium.Env):
         raise InputError(f"the environment's function returned {env!r:.80}, which is not a Gymnasium environment")
     return env
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentArm(Arm):
+    """An arm that trains an agent.
+
+    Args:
+        agent: The agent.
+    """
+
+    agent: Agent
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,14 +8,12 @@ import numpy as np
 import pandas as pd
 
 from dubio import agents
-from dubio.agents.control.protocols import Agent
 from dubio.agents.tabular.tables import DiscountBelowOne
 from dubio.core.errors import InputError
 from dubio.core.settings import Count
-from dubio.experiments.reports import summaries
-from dubio.experiments.tasks.base import Arm
+from dubio.experiments.tasks.base import Trial
+from dubio.experiments.tasks.environments import AgentArm
 from dubio.experiments.tasks.mdp import TabularTask
-from dubio.experiments.tasks.trial import Trial
 
 _RECORDED = 100  # steps of each curve, at most
 
@@ -41,19 +39,10 @@ class _RegretRecorder(gymnasium.Wrapper):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExplorationArm(Arm):
-    """An agent to train.
-
-    Args:
-        agent: The agent, which must have the task's discount.
-    """
-
-    agent: Agent
-
-
-@dataclass(frozen=True, kw_only=True)
 class ExplorationTask(TabularTask, kind="exploration"):
     """Trains each agent, and measures its regret exactly from the environment's table.
+
+    Each agent must have the task's `discount`.
 
     Args:
         steps: How many environment steps to train for.
@@ -62,15 +51,16 @@ class ExplorationTask(TabularTask, kind="exploration"):
     steps: Count
     discount: DiscountBelowOne = 0.99
 
-    Arm = ExplorationArm
+    Arm = AgentArm
     headings: ClassVar = {
         "cumulative_regret": "cumulative regret",
         "total_reward": "total reward",
         "start_value": "start value of the final policy",
     }
+    step_label = "steps"
     rank_by: ClassVar = {"cumulative_regret": "minimize"}
 
-    def check(self, arm: ExplorationArm) -> None:
+    def check(self, arm: AgentArm) -> None:
         arm.agent._spaces(*self._spaces)
         if (discount := getattr(arm.agent, "discount", self.discount)) != self._mdp.discount:
             raise InputError(
@@ -78,7 +68,7 @@ class ExplorationTask(TabularTask, kind="exploration"):
                 "give both the same"
             )
 
-    def run(self, arm: ExplorationArm, trial: Trial) -> None:
+    def run(self, arm: AgentArm, trial: Trial) -> None:
         q_values = self._mdp.action_values(self._optimal.values).numpy()
         with _RegretRecorder(
             self._environment(), q_values.max(1, keepdims=True) - q_values, self._mdp._numbering
@@ -99,9 +89,6 @@ class ExplorationTask(TabularTask, kind="exploration"):
         )
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
-        left, right = figure.subplots(1, 2, width_ratios=[3, 2])
-        summaries.curves(left, results[results.metric == "cumulative_regret"])
-        left.set(xlabel="steps", ylabel="cumulative regret", title="What learning cost")
-        summaries.dots(right, results[results.metric == "start_value"])
-        right.axhline(self._start_value(self._optimal.values), color="0.3", linestyle="--")
-        right.set(ylabel="start value", title="Final policies; the optimum is dashed")
+        super().plot(results[results.metric != "total_reward"], figure)
+        figure.axes[1].axhline(self._start_value(self._optimal.values), color="0.3", linestyle="--")
+        figure.axes[1].set(ylabel="start value", title="Final policies; the optimum is dashed")

@@ -11,16 +11,15 @@ from dubio.core.errors import InputError
 from dubio.core.settings import Fraction
 from dubio.experiments.problems.datasets import Dataset
 from dubio.experiments.reports import summaries
-from dubio.experiments.tasks.base import Task
+from dubio.experiments.tasks.base import Task, Trial
 from dubio.experiments.tasks.regression import ModelArm
-from dubio.experiments.tasks.trial import Trial
 from dubio.inference.fitting import fit, regression_method_for
 
 _CURVES = ("mean", "lower", "upper")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Forecast(Task, kind="forecast"):
+class ForecastTask(Task, kind="forecast"):
     """Fits the start of a series, and scores the forecast of its end.
 
     Args:

@@ -13,9 +13,8 @@ from dubio import agents
 from dubio.agents.control.episodes import episode_seed
 from dubio.core.settings import Count, Discount, Positive
 from dubio.experiments.reports import summaries
-from dubio.experiments.tasks.base import Arm
+from dubio.experiments.tasks.base import Arm, Trial
 from dubio.experiments.tasks.environments import EnvironmentTask
-from dubio.experiments.tasks.trial import Trial
 from dubio.models import MDP
 
 _RESETS = 1000

@@ -16,8 +16,7 @@ from dubio.core.protocols import Method, Model
 from dubio.core.randomness import normal, torch_stream
 from dubio.core.settings import Count, Positive
 from dubio.experiments.problems.objectives import Objective
-from dubio.experiments.tasks.base import Arm, Task
-from dubio.experiments.tasks.trial import Trial
+from dubio.experiments.tasks.base import Arm, Task, Trial
 from dubio.inference.fitting import regression_method_for
 from dubio.models import GaussianProcess
 
@@ -44,7 +43,7 @@ class OptimizationArm(Arm):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Optimization(Task, kind="optimization"):
+class OptimizationTask(Task, kind="optimization"):
     """Bayesian optimisation of a function, from an initial design that all arms share.
 
     Args:

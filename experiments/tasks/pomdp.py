@@ -8,10 +8,9 @@ import pandas as pd
 from dubio.agents import point_based
 from dubio.agents.pomdp.solver import SearchName, require_discounted
 from dubio.core.settings import Count, NonNegative
-from dubio.experiments.problems.pomdps import Problem
+from dubio.experiments.problems.pomdps import PomdpProblem
 from dubio.experiments.reports import summaries
-from dubio.experiments.tasks.base import Arm, Task
-from dubio.experiments.tasks.trial import Trial
+from dubio.experiments.tasks.base import Arm, Task, Trial
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +36,7 @@ class PomdpTask(Task, kind="pomdp"):
         episodes: How many episodes are simulated.
     """
 
-    problem: Problem
+    problem: PomdpProblem
     backups: Count = 10_000
     episodes: Count = 1000
 

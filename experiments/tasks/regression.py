@@ -14,8 +14,7 @@ from dubio.core.randomness import torch_stream
 from dubio.core.settings import Fraction
 from dubio.experiments.problems.datasets import Dataset
 from dubio.experiments.reports import summaries
-from dubio.experiments.tasks.base import Arm, Task
-from dubio.experiments.tasks.trial import Trial
+from dubio.experiments.tasks.base import Arm, Task, Trial
 from dubio.inference.calibration import reliability, score
 from dubio.inference.calibration.diagrams import bin_of, inside
 from dubio.inference.fitting import fit, method_for, regression_method_for
@@ -90,7 +89,7 @@ class HeldOutTask(SplitTask, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Regression(HeldOutTask, kind="regression"):
+class RegressionTask(HeldOutTask, kind="regression"):
     """Scores regression models, and their intervals, on held-out rows."""
 
     headings: ClassVar = {
@@ -121,7 +120,7 @@ class Regression(HeldOutTask, kind="regression"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classification(HeldOutTask, kind="classification"):
+class ClassificationTask(HeldOutTask, kind="classification"):
     """Scores classifiers, and their probabilities, on held-out rows."""
 
     headings: ClassVar = {"log_likelihood": "log likelihood", "accuracy": "accuracy", "brier": "Brier", "ece": "ECE"}

@@ -13,15 +13,14 @@ import torch
 from dubio.core.isolation import isolated
 from dubio.core.settings import checked, plain
 from dubio.experiments.reports import summaries
-from dubio.experiments.tasks.base import Arm, Task
-from dubio.experiments.tasks.trial import Trial
+from dubio.experiments.tasks.base import Arm, Task, Trial
 from dubio.experiments.user_code.references import user_errors
 from dubio.inference import NUTS, sample
 from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import survey
 
-_MOST_PLOTTED = 24
+_MAX_PLOTTED = 24
 
 
 def _hashable_form(value: Any, within: tuple[int, ...] = ()) -> Any:
@@ -51,7 +50,7 @@ class SamplingArm(Arm):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling(Task, kind="sampling"):
+class SamplingTask(Task, kind="sampling"):
     """Summarises the posterior of a Pyro program, with the diagnostics of its draws.
 
     Args:
@@ -110,7 +109,7 @@ class Sampling(Task, kind="sampling"):
 
     def plot(self, results: pd.DataFrame, figure: Any) -> None:
         means = results.metric[results.metric.str.startswith("mean:")].unique()
-        labels = [metric.removeprefix("mean:") for metric in means[:_MOST_PLOTTED]]
+        labels = [metric.removeprefix("mean:") for metric in means[:_MAX_PLOTTED]]
         figure.set_figheight(max(2.5, 1.2 + 0.2 * len(labels)))
         axes = figure.subplots()
         for arm, colour, shift, rows in summaries.by_arm(results):

@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -45,7 +46,7 @@ class TrackedFile:
         return ((status := self.path.stat()).st_mtime_ns, status.st_size) if self.path.is_file() else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self.name, self.contents())
+        return _unpickled_file, (self.name, self.contents())
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -67,7 +68,7 @@ def unpacked(files: dict[str, bytes]) -> Path:
     return folder
 
 
-def _received(name: str, contents: bytes) -> TrackedFile:
+def _unpickled_file(name: str, contents: bytes) -> TrackedFile:
     return TrackedFile(name, unpacked({Path(name).name: contents}) / Path(name).name)
 
 
@@ -80,7 +81,25 @@ def relative_to(folders: Sequence[Path]) -> Iterator[None]:
         _FOLDERS.reset(token)
 
 
-def _found(value: Any) -> TrackedFile:
+def read_toml_text(path: Path, max_bytes: int, advice: str = "") -> str:
+    try:
+        if path.stat().st_size > max_bytes:
+            raise InputError(f"it is larger than the limit of {max_bytes // 2**20} MiB{advice}")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"it is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}") from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it is not valid TOML: {error}") from None
+
+
+def _located_file(value: Any) -> TrackedFile:
     if isinstance(value, TrackedFile):
         return value
     if not isinstance(value, str | PathLike):
@@ -96,4 +115,4 @@ def _found(value: Any) -> TrackedFile:
     raise ValueError(f"there is no file {paths[0]}" + (f"; {nearest(paths[0].name, beside)}" if beside else ""))
 
 
-UserFile = Annotated[TrackedFile, BeforeValidator(_found)]
+UserFile = Annotated[TrackedFile, BeforeValidator(_located_file)]

@@ -65,6 +65,12 @@ def attribute_of(module: Any, path: str) -> Any:
     return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module)
 
 
+def already_imported(name: str) -> Any:
+    """What "module:name" stands for in this process, or None."""
+    module, _, path = name.partition(":")
+    return attribute_of(sys.modules.get(module), path)
+
+
 def _is_settings(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, Settings)
 
@@ -97,8 +103,8 @@ class LazyCallable:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LazyCallable":
         """The copy of a stateful object shares no state with the one in the module."""
-        (twin := copy(self)).__wrapped__ = deepcopy(self.__wrapped__, memo)
-        return twin
+        (duplicate := copy(self)).__wrapped__ = deepcopy(self.__wrapped__, memo)
+        return duplicate
 
     def name_with_digest(self) -> str:
         """How the oldest results hold it. An environment's id stands alone."""
@@ -134,8 +140,10 @@ class UserCode:
             return {key: self._function(name) for key, name in value.items()}
         if is_name and type in options:
             return self._class(value)
-        if is_name and any(map(_is_settings, options)) and self._names_settings(value):
-            return value  # the short form of { kind = "module:Class" }
+        if is_name and any(map(_is_settings, options)):
+            self.module(value.partition(":")[0])
+            if _is_settings(already_imported(value)):  # or else it is a function, where the setting takes either
+                return value  # the short form of { kind = "module:Class" }
         if options == [Callable] or (is_name and Callable in options):
             return self._function(value)
         if is_name and (annotation is Any or torch.nn.Module in options):
@@ -171,17 +179,13 @@ class UserCode:
             return named | _installed_digest(value.__module__)
         return named  # which cover what the named module imports, and so the classes of its defaults
 
-    def _names_settings(self, name: str) -> bool:
-        """Or else it names a function, where a setting takes either."""
-        module, _, path = name.partition(":")
-        return _is_settings(attribute_of(self.module(module), path))
-
     def _function(self, name: Any) -> LazyCallable:
         function = LazyCallable(str(name))
         if not function.__name__ or not _MODULE_NAME.fullmatch(function.module):
             raise InputError(f'{name!r} should name a function as "module:function", such as "models:my_program"')
         self.module(function.module)
-        _ = function.__wrapped__
+        if isinstance(function.__wrapped__, type):
+            self._class_names.setdefault(function.__wrapped__, function.name)
         return function
 
     def _class(self, name: str) -> type:

@@ -9,7 +9,7 @@ from dubio.experiments.config.parsing import parse_config
 from dubio.experiments.problems.objectives import SyntheticObjective
 from dubio.experiments.reports.ranking import ranking
 from dubio.experiments.reports.summaries import curves, final_values
-from dubio.experiments.tasks.optimization import Optimization
+from dubio.experiments.tasks.optimization import OptimizationTask
 from tests.experiments.studies import LINEAR, table
 
 GRID = LINEAR + 'grid = { model.prior_variance = [1, 1e6], "model.intercept" = [true, false] }\n'
@@ -96,7 +96,7 @@ def test_intervals_over_seeds_are_students_and_gaps_are_paired(tmp_path):
     assert final_values(results, {"log_likelihood": "fit"}).fit["best"] == f"30 ± {(high - low) / 2:.0f}"
     low, high = stats.ttest_rel(a, scores["worse"]).confidence_interval()
     ranked = ranking(task.rank_by, results)
-    assert (ranked.arms, ranked.behind["worse"]) == (["best", "close", "worse"], f"1.00 ± {(high - low) / 2:.2f}")
+    assert (ranked.arms, ranked.gaps_to_best["worse"]) == (["best", "close", "worse"], f"1.00 ± {(high - low) / 2:.2f}")
     assert "cannot tell it from 1 of the other 2" in ranked.verdict
 
 
@@ -108,12 +108,12 @@ def test_the_report_claims_no_more_than_the_seeds_show(tmp_path):
     task = parse_config(LINEAR, "", tmp_path).tasks[0][0]
     assert "says nothing about luck" in ranking(task.rank_by, rows("log_likelihood", a=[2, 2, 2], b=[1, 1, 1])).verdict
     ranked = ranking(task.rank_by, rows("log_likelihood", a=[5, 0, 0], b=[4, 9, 9], diverged=[1, np.nan, np.nan]))
-    assert (ranked.behind["b"], "Only 1 of 3 seeds" in ranked.verdict) == ("1", True)
+    assert (ranked.gaps_to_best["b"], "Only 1 of 3 seeds" in ranked.verdict) == ("1", True)
 
     axes = Figure().subplots()
     curves(axes, pd.concat([rows("calibration", a=[0.1, 0.1]), rows("calibration", a=[0.9]).assign(step=1)]))
     assert axes.lines[0].get_ydata().tolist() == [0.1, 0.9]
 
-    task = Optimization(name="branin", objective=SyntheticObjective(name="branin"))
+    task = OptimizationTask(name="branin", objective=SyntheticObjective(name="branin"))
     results = pd.concat([rows("value", a=[1, np.nan], b=[1, 1]), rows("best", a=[1, 1], b=[1, 1])])
     assert task.table(results)["failed runs"].tolist() == ["50%", "0%"]

@@ -175,7 +175,7 @@ def test_classes_run_take_grids_and_overrides_and_come_back_from_the_resolved_co
     results = table(output).set_index(["arm", "metric"]).sort_index().value
     assert status == 0
     assert [results[f"guess (level={level})", "rmse"].item() for level in (1, 2)] == pytest.approx([3, 1])
-    assert (results["default", "best"] + results["default", "regret"]).tolist() == pytest.approx([7, 7])
+    assert results["default", "best"].to_numpy() + results["default", "regret"].to_numpy() == pytest.approx([7, 7])
     assert results["fast", "total"].tolist() == [-5, -10, -15]
     resolved = tomllib.loads((tmp_path / "runs/study/config.toml").read_text())
     assert resolved["task"][0]["arm"][0]["method"] == {"kind": "front:Renamed", "level": 1}
@@ -228,7 +228,7 @@ def test_a_fault_in_a_plot_spares_the_table_and_a_run_that_logs_nothing_fails(du
         ("front:Renamed", "absent:Guess", "method", "cannot import 'absent'"),
         ("front:Renamed", "./methods.py:Guess", "method", "should name a module"),
         ("method.level", "method.levle", "method", "did you mean 'level'?"),
-        ('"linear_regression" }', '"problems:Touchy" }', "arm 'exact'", "problems.py, line 76: KeyError"),
+        ('"linear_regression" }', '"problems:Touchy" }', "arm 'exact'", "problems.py, line 78: KeyError"),
         ('"problems:Fives", rows = 20', '"problems:Lopsided"', "task 'fives'", "must return just x, y"),
         ("rows = 20", "rows = -2", "task 'fives'", "Fives's load failed at problems.py, line 15"),
         ("problems:Count", "problems:Unranked", "task 'count'", "Unranked.rank_by cannot be"),

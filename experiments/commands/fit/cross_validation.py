@@ -1,4 +1,4 @@
-"""How a way of fitting does on rows that it has not seen."""
+"""Five-fold cross-validation, stratified for classes, and permutation importance (Breiman, 2001) on its folds."""
 
 import math
 from collections.abc import Callable
@@ -17,12 +17,12 @@ from dubio.inference.calibration.diagrams import Reliability
 
 FOLDS = 5
 _ENOUGH_ROWS = 200  # coverage is then known to about 2 points
-_MOST_ROWS = 10_000
+_MAX_ROWS = 10_000
 
-Fitter = Callable[[Tensor, Tensor], Posterior]
+FitFunction = Callable[[Tensor, Tensor], Posterior]
 
 
-def folds_of(y: Tensor, classifies: bool, seed: int, name: str) -> Tensor:
+def assign_folds(y: Tensor, classifies: bool, seed: int, name: str) -> Tensor:
     """Each row's fold. Classes are spread evenly, and the only row of a class is in none, as -1."""
     order = torch.randperm(len(y), generator=torch_stream(seed, name))
     if classifies:
@@ -32,17 +32,17 @@ def folds_of(y: Tensor, classifies: bool, seed: int, name: str) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Fold:
+class ValidationFold:
     posterior: Posterior
     x: Tensor
     y: Any  # values, or labels
-    guess: Tensor  # made without the inputs: the training mean, or the training shares of the classes
+    baseline: Tensor  # made without the inputs: the training mean, or the training shares of the classes
     predictive: Any
 
 
 @dataclass(frozen=True, eq=False)
-class HeldOut:
-    folds: list[Fold]
+class CrossValidation:
+    folds: list[ValidationFold]
 
     @property
     def rows(self) -> int:
@@ -52,10 +52,10 @@ class HeldOut:
     def classifies(self) -> bool:
         return isinstance(self.folds[0].predictive, ClassPredictive)
 
-    def pooled(self, read: Callable[[Fold], Tensor]) -> Tensor:
+    def pooled(self, read: Callable[[ValidationFold], Tensor]) -> Tensor:
         return torch.cat([read(fold) for fold in self.folds])
 
-    def mean(self, read: Callable[[Fold], Tensor]) -> Tensor:
+    def mean(self, read: Callable[[ValidationFold], Tensor]) -> Tensor:
         """The mean over rows of something that `read` gives as a mean over each fold's rows."""
         return torch.stack([len(fold.x) * read(fold) for fold in self.folds]).sum(0) / self.rows
 
@@ -66,8 +66,8 @@ class HeldOut:
     def metrics(self) -> dict[str, float]:
         if self.classifies:
             probs, truth = self.labels()
-            guesses = self.pooled(lambda fold: fold.guess.expand(len(fold.x), -1))
-            baseline = score(guesses, truth)
+            baselines = self.pooled(lambda fold: fold.baseline.expand(len(fold.x), -1))
+            baseline = score(baselines, truth)
             found = vars(score(probs, truth)) | {
                 "baseline_accuracy": baseline.accuracy,
                 "baseline_log_likelihood": baseline.log_likelihood,
@@ -76,7 +76,7 @@ class HeldOut:
             each = {fold: vars(score(fold.predictive, fold.y)) for fold in self.folds}
             found = {name: self.mean(lambda f, name=name: each[f][name]) for name in each[self.folds[0]]}  # type: ignore[misc]
             found["rmse"] = self.mean(lambda fold: each[fold]["rmse"] ** 2).sqrt()
-            found["baseline_rmse"] = self.pooled(lambda fold: fold.y - fold.guess).square().mean().sqrt()
+            found["baseline_rmse"] = self.pooled(lambda fold: fold.y - fold.baseline).square().mean().sqrt()
         return {name: float(value) for name, value in found.items()}
 
     def diagram(self) -> Reliability:
@@ -89,7 +89,7 @@ class HeldOut:
     def importance(self, columns: slice, seed: int) -> float:
         """How much worse the RMSE, or the Brier score, gets when these inputs are shuffled among the rows."""
 
-        def loss(fold: Fold, shuffled: bool) -> Tensor:
+        def loss(fold: ValidationFold, shuffled: bool) -> Tensor:
             # Small folds are repeated, so that one unlucky shuffle does not decide.
             rows = torch.arange(min(len(fold.x), 1000)).repeat(math.ceil(_ENOUGH_ROWS / len(fold.x)))
             x = fold.x[rows]
@@ -104,19 +104,19 @@ class HeldOut:
         return float(after - before if self.classifies else after.sqrt() - before.sqrt())
 
 
-def hold_out(
-    fit: Fitter, x: Tensor, y: Tensor, classes: tuple[Any, ...] | None, count: int | None, seed: int
-) -> HeldOut:
+def cross_validate(
+    fit: FitFunction, x: Tensor, y: Tensor, classes: tuple[Any, ...] | None, count: int | None, seed: int
+) -> CrossValidation:
     """Fit without each of `count` fifths of the rows in turn; by default, as many as hold enough rows."""
-    which, folds = folds_of(y, classes is not None, seed, "held out"), []
+    which, folds = assign_folds(y, classes is not None, seed, "held out"), []
     count = min(FOLDS, math.ceil(FOLDS * _ENOUGH_ROWS / len(y))) if count is None else count
     with progress("checking on held-out rows", count, "fit") as bar:
         for fold in range(count):
             test, train = (which == fold).nonzero()[:, 0], which != fold
-            if len(test := test[:: len(test) // _MOST_ROWS + 1]):
+            if len(test := test[:: len(test) // _MAX_ROWS + 1]):
                 posterior, seen = fit(x[train], y[train]), y[train, 0]
                 truth = y[test, 0] if classes is None else [classes[int(label)] for label in y[test, 0]]
-                guess = seen.mean() if classes is None else seen.long().bincount().double() / len(seen)
-                folds.append(Fold(posterior, x[test], truth, guess, posterior.predict(x[test])))
+                baseline = seen.mean() if classes is None else seen.long().bincount().double() / len(seen)
+                folds.append(ValidationFold(posterior, x[test], truth, baseline, posterior.predict(x[test])))
             bar.update()
-    return HeldOut(folds)
+    return CrossValidation(folds)

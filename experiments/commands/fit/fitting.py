@@ -15,7 +15,7 @@ from dubio.core.posterior import Posterior
 from dubio.core.progress import note
 from dubio.core.protocols import Method, Model
 from dubio.experiments.commands.arguments import named_settings, require_writable, write_page
-from dubio.experiments.commands.fit.cross_validation import folds_of, hold_out
+from dubio.experiments.commands.fit.cross_validation import assign_folds, cross_validate
 from dubio.experiments.tables.inputs import training_table
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.writing import to_csv
@@ -27,8 +27,8 @@ from dubio.inference.calibration.protocols import Recalibration
 from dubio.inference.fitting import default_model, fit_rows, laid_out, method_for
 from dubio.models import Auto
 
-_FEWEST_TO_CHECK = 10
-_MOST_CLASSES = 1000
+_MIN_ROWS_TO_VALIDATE = 10
+_MAX_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def fit_table(request: FitRequest) -> str:
     def fit(x: Tensor, y: Tensor) -> Posterior:
         if not recalibration:
             return fit_rows(model, method, x, y, layout, request.seed)
-        apart = folds_of(y, model.classifies, request.seed, "calibration") == 0
+        apart = assign_folds(y, model.classifies, request.seed, "calibration") == 0
         truth = y[apart] if layout.classes is None else [layout.classes[int(label)] for label in y[apart]]
         posterior = fit_rows(model, method, x[~apart], y[~apart], layout, request.seed)
         return calibrate(posterior, x[apart], truth, recalibration)
@@ -85,25 +85,25 @@ def fit_table(request: FitRequest) -> str:
         warnings.simplefilter("always", ConvergenceWarning)
         posterior = fit(x, y)
         # The fits that follow are thrown away, and would only say the same again.
-        doubts = [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
-        folds = request.folds if len(y) >= _FEWEST_TO_CHECK else 0
-        held_out = hold_out(fit, x, y, layout.classes, folds, request.seed)
+        caveats = [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
+        folds = request.folds if len(y) >= _MIN_ROWS_TO_VALIDATE else 0
+        held_out = cross_validate(fit, x, y, layout.classes, folds, request.seed)
         metrics = held_out.metrics() if held_out.folds else {}
-    summary, findings = _verdict(metrics, held_out.rows, bool(recalibration))
-    if any("no better than" in doubt for doubt in doubts):  # Auto says so by itself
+    summary, findings = _summary_and_caveats(metrics, held_out.rows, bool(recalibration))
+    if any("no better than" in caveat for caveat in caveats):  # Auto says so by itself
         findings = [finding for finding in findings if "no better than" not in finding]
-    doubts = [*dict.fromkeys(doubts), *findings]
+    caveats = [*dict.fromkeys(caveats), *findings]
     if weights := _stack_weights(posterior):
         notes.append(weights)
 
     posterior.save(request.out)
     note(f"saved {request.out}: {model.kind} on {counted(len(y), 'row')} of {listing(list(inputs.columns))}")
-    for text in (*filter(None, [weights]), summary, *(f"warning: {doubt}" for doubt in doubts)):
+    for text in (*filter(None, [weights]), summary, *(f"warning: {caveat}" for caveat in caveats)):
         note(text)
     if request.report:
         from dubio.experiments.commands.fit.report import render_fit_report
 
-        page = render_fit_report(request, posterior, inputs, held_out, metrics, summary, doubts, notes)
+        page = render_fit_report(request, posterior, inputs, held_out, metrics, summary, caveats, notes)
         write_page(request.report, page)
     counts = {"rows": len(y), "rows_left_out": left_out, "held_out_rows": held_out.rows}
     values = counts | {name: float(f"{value:.6g}") for name, value in metrics.items()}
@@ -122,7 +122,7 @@ def _model_for(model: Model | None, target: pd.Series, notes: list[str]) -> tupl
         if distinct == 2:
             notes.append(f"{name} has just two values; if they are classes, give --text {name}")
         return model, target
-    if distinct > _MOST_CLASSES or 2 * distinct > max(len(target), 10):
+    if distinct > _MAX_CLASSES or 2 * distinct > max(len(target), 10):
         raise InputError(f"the column {name} has {distinct} labels in {len(target)} rows, too many to be classes")
     if blanks := [label for label in target.unique() if str(label).lower() in ("na", "n/a", "nan", "null", "?")]:
         notes.append(f"{blanks[0]!r} counts as a class; if it stands for no value, give --blank {blanks[0]!r}")
@@ -136,25 +136,25 @@ def _stack_weights(posterior: Posterior) -> str:
     return f"the stack is {', '.join(shares)}" if shares else ""
 
 
-def _verdict(metrics: dict[str, float], rows: int, recalibrated: bool) -> tuple[str, list[str]]:
+def _summary_and_caveats(metrics: dict[str, float], rows: int, recalibrated: bool) -> tuple[str, list[str]]:
     """One sentence on the held-out scores, and what they give reason to doubt."""
     if not metrics:
-        return f"not checked on held-out rows, which takes {_FEWEST_TO_CHECK} rows and at least one fold", []
-    doubts, start = [], f"on {counted(rows, 'held-out row')}"
+        return f"not checked on held-out rows, which takes {_MIN_ROWS_TO_VALIDATE} rows and at least one fold", []
+    caveats, start = [], f"on {counted(rows, 'held-out row')}"
     if "accuracy" in metrics:
         if metrics["log_likelihood"] <= metrics["baseline_log_likelihood"] + 0.01:
-            doubts.append("the model is no better than the shares of the classes; the inputs may not tell them apart")
+            caveats.append("the model is no better than the shares of the classes; the inputs may not tell them apart")
         return (
             f"{start} the accuracy is {metrics['accuracy']:.1%} ({metrics['baseline_accuracy']:.1%} for the commonest "
             f"class), and confidence is off by {100 * metrics['ece']:.1f} points on average (ECE)"
-        ), doubts
+        ), caveats
     if metrics["rmse"] >= 0.99 * metrics["baseline_rmse"]:
-        doubts.append("the model is no better than the mean of the target; the inputs may say nothing about it")
+        caveats.append("the model is no better than the mean of the target; the inputs may say nothing about it")
     fewest, most = binom.interval(0.99, rows, 0.9)
     if not fewest <= round(metrics["coverage"] * rows) <= most and not recalibrated:
         fault = "narrow" if metrics["coverage"] < 0.9 else "wide"
-        doubts.append(f"the intervals are too {fault}, by more than chance explains; try --calibrate conformal")
+        caveats.append(f"the intervals are too {fault}, by more than chance explains; try --calibrate conformal")
     return (
         f"{start} the RMSE is {metrics['rmse']:.4g} ({metrics['baseline_rmse']:.4g} for the mean alone), "
         f"and the 90% intervals cover {metrics['coverage']:.1%}"
-    ), doubts
+    ), caveats

@@ -15,14 +15,14 @@ from dubio.core.columns.encoding import Column
 from dubio.core.errors import listing
 from dubio.core.posterior import Posterior
 from dubio.core.progress import progress
-from dubio.experiments.commands.fit.cross_validation import HeldOut
-from dubio.experiments.reports.pages import picture, render
-from dubio.experiments.reports.summaries import as_text
+from dubio.experiments.commands.fit.cross_validation import CrossValidation
+from dubio.experiments.reports.pages import render, svg_image
+from dubio.experiments.reports.summaries import name_ticks, short_label, shortened
 
 if TYPE_CHECKING:
     from dubio.experiments.commands.fit.fitting import FitRequest
 
-_MOST_POINTS, _MOST_SHUFFLED, _MOST_BARS, _MOST_LABELLED = 400, 100, 15, 12
+_MAX_POINTS, _MAX_SHUFFLED, _MAX_BARS, _MAX_LABELLED = 400, 100, 15, 12
 _MEANINGS = {
     "rmse": ("RMSE", "The typical error of the mean"),
     "baseline_rmse": ("RMSE of the mean alone", "The error without any inputs"),
@@ -42,23 +42,20 @@ def render_fit_report(
     request: "FitRequest",
     posterior: Posterior,
     inputs: pd.DataFrame,
-    held_out: HeldOut,
+    held_out: CrossValidation,
     metrics: dict[str, float],
     summary: str,
-    doubts: Sequence[str],
+    caveats: Sequence[str],
     notes: Sequence[str],
 ) -> str:
     columns = posterior._layout.columns or [Column(name, "number") for name in inputs.columns]
     pictures = {}
     if held_out.folds:
-        pictures["Predictions and reliability on held-out rows"] = picture(
-            partial(_fit, held_out, request.target), (9, 4)
-        )
-        if len(columns) <= _MOST_SHUFFLED:
-            height = 1.1 + 0.26 * min(len(columns), _MOST_BARS)
-            pictures["Which inputs matter"] = picture(
-                partial(_importance, held_out, columns, request.seed), (9, height)
-            )
+        draw = partial(_predictions_and_reliability, held_out, request.target)
+        pictures["Predictions and reliability on held-out rows"] = svg_image(draw, (9, 4))
+        if len(columns) <= _MAX_SHUFFLED:
+            size = (9, 1.1 + 0.26 * min(len(columns), _MAX_BARS))
+            pictures["Which inputs matter"] = svg_image(partial(_importance, held_out, columns, request.seed), size)
     scores = [
         (heading, format(metrics[name], ".1%" if name in _SHARES else ".4g"), meaning)
         for name, (heading, meaning) in _MEANINGS.items()
@@ -70,7 +67,7 @@ def render_fit_report(
         posterior=posterior,
         rows=len(inputs),
         summary=summary[0].upper() + summary[1:],
-        doubts=doubts,
+        caveats=caveats,
         notes=notes,
         scores=scores,
         pictures=pictures,
@@ -81,29 +78,25 @@ def render_fit_report(
 
 def _values(column: Column, values: pd.Series) -> str:
     if column.holds == "text":
-        return listing([_short(label) for label in column.categories])
+        return listing([shortened(label) for label in column.categories])
     if column.holds == "boolean":
         return f"true in {values.mean():.0%} of rows"
     spec = "%Y-%m-%d" if kind_of(values) == "date" else ".6g"
     return f"{values.min():{spec}} to {values.max():{spec}}"
 
 
-def _short(name: Any) -> str:
-    return str(name) if len(str(name)) <= 28 else f"{str(name)[:27]}…"
-
-
-def _fit(held_out: HeldOut, target: str, figure: Any) -> None:
+def _predictions_and_reliability(held_out: CrossValidation, target: str, figure: Any) -> None:
     left, right = figure.subplots(1, 2)
     if held_out.classifies:
         _confusion(held_out, left)
     else:
-        _predicted_against_observed(held_out, as_text(_short(target)), left)
+        _predicted_against_observed(held_out, short_label(target), left)
     held_out.diagram().plot(right)
 
 
-def _predicted_against_observed(held_out: HeldOut, target: str, axes: Any) -> None:
+def _predicted_against_observed(held_out: CrossValidation, target: str, axes: Any) -> None:
     points = held_out.pooled(lambda f: torch.stack([f.y, f.predictive.mean, *f.predictive.interval(0.9)], 1))
-    y, mean, low, high = points[:: len(points) // (_MOST_POINTS + 1) + 1].numpy().T
+    y, mean, low, high = points[:: len(points) // (_MAX_POINTS + 1) + 1].numpy().T
     inside = (low <= y) & (y <= high)
     axes.axline((mean[0], mean[0]), slope=1, color="0.6", linestyle="--", linewidth=1)
     axes.vlines(mean, low, high, color="C0", alpha=0.18, linewidth=1.2, label="90% interval")
@@ -113,30 +106,29 @@ def _predicted_against_observed(held_out: HeldOut, target: str, axes: Any) -> No
     axes.legend(loc="upper left", fontsize="small")
 
 
-def _confusion(held_out: HeldOut, axes: Any) -> None:
+def _confusion(held_out: CrossValidation, axes: Any) -> None:
     (probs, truth), classes = held_out.labels(), held_out.folds[0].predictive.classes
     counts = np.zeros((len(classes), len(classes)), int)
     np.add.at(counts, (truth.numpy(), probs.argmax(1).numpy()), 1)
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     axes.set(xlabel="predicted class", ylabel="true class", title="Held-out rows", xticks=[], yticks=[])
-    if len(classes) <= _MOST_LABELLED:
-        names = [as_text(_short(label)) for label in classes]
-        slanted = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 40 else {}
-        axes.set_xticks(range(len(names)), names, **slanted)
+    if len(classes) <= _MAX_LABELLED:
+        names = [short_label(label) for label in classes]
+        name_ticks(axes, names)
         axes.set_yticks(range(len(names)), names)
         for row, column in zip(*counts.nonzero(), strict=True):
             colour = "white" if shares[row, column] > 0.6 else "black"
             axes.text(column, row, counts[row, column], ha="center", va="center", color=colour)
 
 
-def _importance(held_out: HeldOut, columns: Sequence[Column], seed: int, figure: Any) -> None:
+def _importance(held_out: CrossValidation, columns: Sequence[Column], seed: int, figure: Any) -> None:
     found = {}
     with progress("shuffling inputs", len(columns), "column") as bar:
         for column, end in zip(columns, accumulate(len(column.features) for column in columns), strict=True):
             found[column.name] = held_out.importance(slice(end - len(column.features), end), seed)
             bar.update()
-    largest, axes = pd.Series(found).nlargest(_MOST_BARS)[::-1], figure.subplots()
-    axes.barh(range(len(largest)), largest, tick_label=[as_text(_short(name)) for name in largest.index])
+    largest, axes = pd.Series(found).nlargest(_MAX_BARS)[::-1], figure.subplots()
+    axes.barh(range(len(largest)), largest, tick_label=[short_label(name) for name in largest.index])
     loss = "Brier score" if held_out.classifies else "RMSE"
     axes.set(xlabel=f"rise in held-out {loss} when the column is shuffled", title="Which inputs the model relies on")

@@ -13,20 +13,20 @@ from dubio.agents.optimization.knowledge import prediction_columns
 from dubio.core.arrays import find_column, find_columns, loosely
 from dubio.core.columns.cells import Kind, as_label, kind_of
 from dubio.core.errors import InputError, counted, nearest
-from dubio.experiments.commands.suggest.infer_space import draft, not_a_factor
+from dubio.experiments.commands.suggest.infer_space import infer_space, not_a_factor
 from dubio.experiments.commands.suggest.request import SuggestRequest
 from dubio.experiments.problems.spaces import as_toml, read_space
-from dubio.experiments.tables.inputs import rows_text
+from dubio.experiments.tables.inputs import require_finite_column, rows_text
 from dubio.experiments.tables.reading import place, read_cells, typed_table
 
-_WORDS = {
+_STATUS_WORDS = {
     "done": "done ok complete completed finished success succeeded successful",
     "pending": "pending running planned queued todo inprogress",
     "failed": "failed fail failure error",
     "cancelled": "cancelled canceled skip skipped excluded",
 }
-_STATUSES = {word: status for status, words in _WORDS.items() for word in words.split()}
-Say = Callable[[str], None]
+_STATUSES = {word: status for status, words in _STATUS_WORDS.items() for word in words.split()}
+Log = Callable[[str], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +39,13 @@ class Campaign:
     pool: pd.DataFrame | None  # with the columns that only label its rows
 
 
-def read_campaign(request: SuggestRequest, say: Say) -> Campaign:
+def read_campaign(request: SuggestRequest, log: Log) -> Campaign:
     space, outcomes, path = read_space(request.space) if request.space else None, request.goals.outcomes, request.runs
-    pool, names = _read_pool(request, say) if request.pool else (None, list(space.factors) if space else [])
+    pool, names = _read_pool(request, log) if request.pool else (None, list(space.factors) if space else [])
     if shared := [name for name in names if name in outcomes]:
         raise InputError(f"{shared[0]!r} is both a factor and an outcome")
     cells = read_cells(path, [*(names if space else ()), *outcomes, *filter(None, [request.status])], request.reading)
-    results, statuses = _outcomes(cells, request, say)
+    results, statuses = _outcomes(cells, request, log)
     cells = cells.loc[statuses.index]
     if space is not None:
         kinds = {name: _kind(factor) for name, factor in space.factors.items()}
@@ -55,21 +55,21 @@ def read_campaign(request: SuggestRequest, say: Say) -> Campaign:
             advice = f"add it, or give --ignore {absent[0]!r} if it is not a factor"
             raise InputError(f"{request.pool} has a column {absent[0]!r} that {path} lacks; {advice}")
         settings = _settings(cells, request, {name: kind_of(pool[name]) for name in names})
-        _note_strangers(settings, pool, request, say)
+        _note_labels_outside_pool(settings, pool, request, log)
         # Earlier runs need not be in the pool, so the model must know their values, but they are not on offer.
-        space = Pool(_as_offered(pd.concat([pool[names], settings])))
+        space = Pool(known := _whole_numbers_as_int(pd.concat([pool[names], settings])))
         space._listed = (space._listed or [])[: len(pool[names].drop_duplicates())]
-        pool = pool.assign(**_as_offered(pd.concat([pool[names], settings]))[: len(pool)])
+        pool = pool.assign(**known[: len(pool)])
     else:
-        settings = _drafted_settings(cells, request, results.notna().any(axis=1), say)
-        space = draft(settings)
-        say(f"drafted this space; to change it, save it as a file and give --space:\n\n{as_toml(space)}\n")
-    settings = _within(space, settings, path, say)
+        settings = _inferred_settings(cells, request, results.notna().any(axis=1), log)
+        space = infer_space(settings)
+        log(f"drafted this space; to change it, save it as a file and give --space:\n\n{as_toml(space)}\n")
+    settings = _checked_against_space(space, settings, path, log)
     waiting = statuses == "pending"
     return Campaign(space, settings.join(results)[~waiting], settings[waiting], pool)
 
 
-def _outcomes(cells: pd.DataFrame, request: SuggestRequest, say: Say) -> tuple[pd.DataFrame, pd.Series]:
+def _outcomes(cells: pd.DataFrame, request: SuggestRequest, log: Log) -> tuple[pd.DataFrame, pd.Series]:
     """The outcomes and the status of every run that was not cancelled."""
     path, goals, cells = request.runs, request.goals, cells.copy()
     statuses = pd.Series(None, cells.index, dtype=object)
@@ -78,9 +78,8 @@ def _outcomes(cells: pd.DataFrame, request: SuggestRequest, say: Say) -> tuple[p
     if (position := find_column(name, list(cells.columns))) is not None and not ignored:
         for row, cell in cells.iloc[:, position].dropna().items():
             if (word := loosely(str(cell))) not in _STATUSES:
-                raise InputError(
-                    f"{place(path, row, cells.columns[position])}: {cell!r} is no status; {nearest(word, _WORDS)}"
-                )
+                at = place(path, row, cells.columns[position])
+                raise InputError(f"{at}: {cell!r} is no status; {nearest(word, _STATUS_WORDS)}")
             statuses[row] = _STATUSES[word]
     for outcome, position in find_columns(goals.outcomes, list(cells.columns)).items():
         # People also write the status where the number would be.
@@ -96,19 +95,17 @@ def _outcomes(cells: pd.DataFrame, request: SuggestRequest, say: Say) -> tuple[p
     if len(rows := statuses.index[(statuses == "pending") & ~blank]):
         raise InputError(f"{path} has a result in {rows_text(rows)}, marked pending; clear the mark or the result")
     if len(rows := statuses.index[(statuses == "failed") & ~blank]):
-        say(f"the outcome in {rows_text(rows)} is not used, because the run is marked as failed")
+        log(f"the outcome in {rows_text(rows)} is not used, because the run is marked as failed")
         results.loc[rows, list(goals.signs)] = np.nan
     if len(rows := statuses.index[blank & ~statuses.isin(["pending", "failed"])]):
-        statuses[rows], other = (
-            str(request.blank_outcome),
-            "failed" if request.blank_outcome == "pending" else "pending",
-        )
+        statuses[rows] = str(request.blank_outcome)
+        other = "failed" if request.blank_outcome == "pending" else "pending"
         advice = f"a status column or --blank-outcome {other} says otherwise"
-        say(f"a blank outcome counts as a {request.blank_outcome} run ({rows_text(rows)}), unless {advice}")
+        log(f"a blank outcome counts as a {request.blank_outcome} run ({rows_text(rows)}), unless {advice}")
     failed, pending = (int((statuses == status).sum()) for status in ("failed", "pending"))
     others = {"failed": failed, "pending": pending, "cancelled": int((~kept).sum())}
     counts = [counted(len(statuses) - failed - pending, "result"), *(f"{n} {word}" for word, n in others.items() if n)]
-    say(f"{path.name} has {', '.join(counts)}")
+    log(f"{path.name} has {', '.join(counts)}")
     return results, statuses
 
 
@@ -117,9 +114,8 @@ def _typed(
 ) -> pd.DataFrame:
     options = replace(request.reading, **changes)
     table = typed_table(cells, path, list(kinds), options, kinds=kinds, only_needed=True)[list(kinds)]
-    for name, column in table.items():
-        if kind_of(column) == "number" and len(rows := column.index[np.isinf(column)]):
-            raise InputError(f"{place(path, rows[0], name)} is infinite; correct it")
+    for _, column in table.items():
+        require_finite_column(column, path)
     return table
 
 
@@ -163,35 +159,37 @@ def _candidates(cells: pd.DataFrame, path: Path, request: SuggestRequest) -> tup
 
 
 def _factor_kinds(
-    table: pd.DataFrame, request: SuggestRequest, path: Path, measured: pd.Series | None, say: Say
+    table: pd.DataFrame, request: SuggestRequest, path: Path, measured: pd.Series | None, log: Log
 ) -> dict[str, Kind]:
-    insisted = table.columns[list(find_columns(request.reading.text or (), list(table.columns)).values())]
-    reasons = {name: None if name in insisted else not_a_factor(column, measured) for name, column in table.items()}
+    declared_text = table.columns[list(find_columns(request.reading.text or (), list(table.columns)).values())]
+    reasons = {
+        name: None if name in declared_text else not_a_factor(column, measured) for name, column in table.items()
+    }
     if None not in reasons.values():  # then the labels are all there is to choose by
         reasons = {name: None if reason and "label" in reason else reason for name, reason in reasons.items()}
     for name, reason in reasons.items():
         if reason:
-            say(f"the column {name!r} of {path.name} {reason}; it is not used as a factor")
+            log(f"the column {name!r} of {path.name} {reason}; it is not used as a factor")
     if None not in reasons.values():
         raise InputError(f"{path} has no column that could be a factor")
     return {name: kind_of(table[name]) for name, reason in reasons.items() if not reason}
 
 
-def _drafted_settings(cells: pd.DataFrame, request: SuggestRequest, measured: pd.Series, say: Say) -> pd.DataFrame:
+def _inferred_settings(cells: pd.DataFrame, request: SuggestRequest, measured: pd.Series, log: Log) -> pd.DataFrame:
     if len(cells) < 2:
         raise InputError(f"{request.runs} has too few runs to draft a space from; give --space FILE or --pool FILE")
     table, _ = _candidates(cells, request.runs, request)
-    return _settings(cells, request, _factor_kinds(table, request, request.runs, measured, say))
+    return _settings(cells, request, _factor_kinds(table, request, request.runs, measured, log))
 
 
-def _read_pool(request: Any, say: Say) -> tuple[pd.DataFrame, list[str]]:
+def _read_pool(request: Any, log: Log) -> tuple[pd.DataFrame, list[str]]:
     """The factors, beside the labels as the file has them; and the factors' names."""
     path = request.pool
     cells = read_cells(path, _shared_names(request), replace(request.reading, sheet=None))
     if cells.empty:
         raise InputError(f"{path} has no candidates")
     table, ignored = _candidates(cells, path, request)
-    settings = _settings(cells, request, _factor_kinds(table, request, path, None, say), path)
+    settings = _settings(cells, request, _factor_kinds(table, request, path, None, log), path)
     shown = [name for name in cells if name in table or name in ignored]
     return cells[shown].assign(**settings), list(settings)
 
@@ -208,24 +206,24 @@ def _shared_names(request: SuggestRequest) -> list[str]:
     return []
 
 
-def _note_strangers(settings: pd.DataFrame, pool: pd.DataFrame, request: SuggestRequest, say: Say) -> None:
+def _note_labels_outside_pool(settings: pd.DataFrame, pool: pd.DataFrame, request: SuggestRequest, log: Log) -> None:
     """A label that the pool spells differently would let a finished run be suggested again."""
     for name in (name for name, column in settings.items() if kind_of(column) == "text"):
         offered = {loosely(label).rstrip("."): label for label in pool[name].unique()}
         for row, label in settings[name][~settings[name].isin(pool[name])].drop_duplicates().items():
             twin = offered.get(loosely(label).rstrip("."))
             advice = f", and counts as different from its {twin!r}" if twin else ""
-            say(f"{place(request.runs, row, name)}: {label!r} is not in the pool{advice}")
+            log(f"{place(request.runs, row, name)}: {label!r} is not in the pool{advice}")
 
 
-def _as_offered(table: pd.DataFrame) -> pd.DataFrame:
+def _whole_numbers_as_int(table: pd.DataFrame) -> pd.DataFrame:
     whole = [
         name for name, c in table.items() if kind_of(c) == "number" and (c % 1 == 0).all() and c.abs().max() < 2**53
     ]
     return table.astype(dict.fromkeys(whole, int))
 
 
-def _within(space: Space, settings: pd.DataFrame, path: Path, say: Say) -> pd.DataFrame:
+def _checked_against_space(space: Space, settings: pd.DataFrame, path: Path, log: Log) -> pd.DataFrame:
     """The settings as the space's own values. Messages name the file's rows."""
     settings = settings.copy()
     for name, factor in space.factors.items():
@@ -242,7 +240,7 @@ def _within(space: Space, settings: pd.DataFrame, path: Path, say: Say) -> pd.Da
             if factor.log and len(rows := column.index[column <= 0]):
                 raise InputError(f"{place(path, rows[0], name)}: a log scale needs values above 0")
             if len(rows := column.index[~column.between(factor.low, factor.high)]):
-                say(f"{name} is outside its range in {rows_text(rows)}; such runs still inform the model")
+                log(f"{name} is outside its range in {rows_text(rows)}; such runs still inform the model")
     if len(rows := settings.index[~space._obeyed_by(space._read(settings)).numpy()]):
-        say(f"a constraint is broken in {rows_text(rows)}; such runs inform the model, and cannot be the best")
+        log(f"a constraint is broken in {rows_text(rows)}; such runs inform the model, and cannot be the best")
     return settings

@@ -1,4 +1,4 @@
-"""Telling a table's factors from its other columns, and drafting their ranges from the values that were used."""
+"""Telling a table's factors from its other columns, and inferring their ranges from the values that were used."""
 
 import itertools
 import math
@@ -38,7 +38,7 @@ def not_a_factor(column: pd.Series, measured: pd.Series | None = None) -> str | 
     return None
 
 
-def draft(table: pd.DataFrame) -> Space:
+def infer_space(table: pd.DataFrame) -> Space:
     """Ranges from the least to the greatest value, and a mixture where columns always add up to 1 or to 100."""
     mixtures = _mixtures(table)
     exact = {name for mixture in mixtures for name in mixture.factors}
@@ -47,7 +47,7 @@ def draft(table: pd.DataFrame) -> Space:
 
 def _factor(column: pd.Series, in_mixture: bool) -> Factor:
     if kind_of(column) != "number" or column.nunique() == 1:
-        return Category(tuple(sorted(map(plain, column.unique()))))
+        return Category(tuple(sorted(map(int_if_whole, column.unique()))))
     low, high = float(column.min()), float(column.max())
     log = not in_mixture and low > 0 and high >= _LOG_RATIO * low and column.median() < low + (high - low) / 5
     if (column % 1 == 0).all() and not (in_mixture and high <= 1):
@@ -59,7 +59,7 @@ def _factor(column: pd.Series, in_mixture: bool) -> Factor:
     return Real(low, high, log=bool(log))
 
 
-def plain(value: object) -> object:
+def int_if_whole(value: object) -> object:
     """Tables hold all numbers as floats."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -74,11 +74,8 @@ def _mixtures(table: pd.DataFrame) -> list[Mixture]:
         for total in (1, 100):
             sums = values[:, group].sum(1)
             # Rounded shares miss their total a little, but most rows hit it.
-            if (
-                used.isdisjoint(group)
-                and np.abs(sums / total - 1).max() < 0.021
-                and np.isclose(sums, total, 1e-3).mean() > 0.5
-            ):
+            adds_up = np.abs(sums / total - 1).max() < 0.021 and np.isclose(sums, total, 1e-3).mean() > 0.5
+            if adds_up and used.isdisjoint(group):
                 found.append(Mixture(tuple(names[i] for i in group), total=total))
                 used.update(group)
     return found

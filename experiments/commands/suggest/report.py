@@ -10,10 +10,10 @@ from matplotlib.ticker import MaxNLocator
 
 from dubio.agents import Category, Optimizer, Pool, Real
 from dubio.experiments.commands.suggest.request import SuggestRequest
-from dubio.experiments.reports.pages import picture, render
-from dubio.experiments.reports.summaries import as_text
+from dubio.experiments.reports.pages import render, svg_image
+from dubio.experiments.reports.summaries import name_ticks, short_label
 
-_MOST_SLICES, _MOST_BARS, _MOST_LEVELS = 6, 15, 15
+_MAX_SLICES, _MAX_BARS, _MAX_LEVELS = 6, 15, 15
 _GRID = 41
 
 
@@ -23,25 +23,23 @@ def render_report(
     goals, sections = request.goals, []
     if len(optimizer.results):
         caption = "Results in the table's order, then the suggestions with their 90% intervals."
-        sources = [picture(partial(_progress, optimizer, batch, name), (9, 3)) for name in goals.signs]
+        sources = [svg_image(partial(_progress, optimizer, batch, name), (9, 3)) for name in goals.signs]
         if len(goals.signs) > 1:
-            sources.append(picture(partial(_front, optimizer, batch), (9, 4)))
+            sources.append(svg_image(partial(_front, optimizer, batch), (9, 4)))
         sections.append(("Progress", caption, sources))
     if optimizer._known().complete:
         shares = optimizer.importance()
         caption = "Each factor's share of the variation in the predictions, with its interactions."
-        size = (9, 1.1 + 0.22 * min(len(shares), _MOST_BARS) * shares.shape[1])
-        sections.append(("Which factors matter", caption, [picture(partial(_importance, shares), size)]))
+        size = (9, 1.1 + 0.22 * min(len(shares), _MAX_BARS) * shares.shape[1])
+        sections.append(("Which factors matter", caption, [svg_image(partial(_importance, shares), size)]))
         for name in goals.signs:
-            view = _View(optimizer, batch, name, list(shares[name].sort_values(ascending=False, kind="stable").index))
-            sections.append((f"The fitted {name}", view.caption(), view.pictures()))
+            plots = _ResponsePlots(
+                optimizer, batch, name, list(shares[name].sort_values(ascending=False, kind="stable").index)
+            )
+            sections.append((f"The fitted {name}", plots.caption(), plots.pictures()))
     title = " and ".join(f"{'raising' if sign > 0 else 'lowering'} {name}" for name, sign in goals.signs.items())
     values = {"request": request, "batch": batch, "findings": findings, "notes": notes, "sections": sections}
     return render("suggest.html.j2", title=title[0].upper() + title[1:], **values)
-
-
-def _label(value: Any) -> str:
-    return as_text(text if len(text := str(value)) <= 24 else f"{text[:11]}…{text[-12:]}")
 
 
 def _progress(optimizer: Optimizer, batch: pd.DataFrame, name: str, figure: Any) -> None:
@@ -60,7 +58,7 @@ def _progress(optimizer: Optimizer, batch: pd.DataFrame, name: str, figure: Any)
         coming = len(values) + 1 + np.arange(len(batch))
         axes.vlines(coming, low, high, color="C1")
         axes.plot(coming, mean, "D", ms=4, color="C1", label="suggested")
-    axes.set(xlabel="run", ylabel=_label(name))
+    axes.set(xlabel="run", ylabel=short_label(name))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside right upper")
 
@@ -71,24 +69,24 @@ def _front(optimizer: Optimizer, batch: pd.DataFrame, figure: Any) -> None:
     axes.plot(results[across], results[up], "o", ms=4, color="0.65", label="result")
     axes.plot(front[across], front[up], "o", color="C0", label="Pareto front")
     axes.plot(batch[f"{across}_mean"], batch[f"{up}_mean"], "D", color="C1", label="suggested, as predicted")
-    axes.set(xlabel=_label(across), ylabel=_label(up))
+    axes.set(xlabel=short_label(across), ylabel=short_label(up))
     figure.legend(loc="outside right upper")
 
 
 def _importance(shares: pd.DataFrame, figure: Any) -> None:
-    shares = shares.loc[shares.max(axis=1).nlargest(_MOST_BARS).index[::-1]]
+    shares = shares.loc[shares.max(axis=1).nlargest(_MAX_BARS).index[::-1]]
     axes, height = figure.subplots(), 0.8 / shares.shape[1]
     bars = [
         axes.barh(np.arange(len(shares)) + 0.4 - height * (i + 0.5), 100 * shares[name], height)
         for i, name in enumerate(shares)
     ]
-    axes.set_yticks(range(len(shares)), [*map(_label, shares.index)])
+    axes.set_yticks(range(len(shares)), [*map(short_label, shares.index)])
     axes.set(xlabel="share of the variation (%)")
     if len(bars) > 1:
-        figure.legend(bars, [*map(_label, shares)], loc="outside right upper")
+        figure.legend(bars, [*map(short_label, shares)], loc="outside right upper")
 
 
-class _View:
+class _ResponsePlots:
     """One outcome's predictions around the run that is predicted to be best. `names` has the factors by importance."""
 
     def __init__(self, optimizer: Optimizer, batch: pd.DataFrame, outcome: str, names: list[str]) -> None:
@@ -107,12 +105,12 @@ class _View:
         )
 
     def pictures(self) -> list[str]:
-        names = self._names[:_MOST_SLICES]
+        names = self._names[:_MAX_SLICES]
         columns = 2 if len(names) in (2, 4) else min(len(names), 3)
         rows = -(-len(names) // max(columns, 1))
-        sources = [picture(partial(self._slices, names, rows, columns), (9, 2.7 * rows))] if names else []
+        sources = [svg_image(partial(self._slices, names, rows, columns), (9, 2.7 * rows))] if names else []
         if len(numeric := [name for name in self._names if isinstance(self._space.factors[name], Real)]) > 1:
-            sources.append(picture(partial(self._surface, *numeric[:2]), (9, 4.6)))
+            sources.append(svg_image(partial(self._surface, *numeric[:2]), (9, 4.6)))
         return sources
 
     def _levels(self, name: str) -> list[Any]:
@@ -151,20 +149,17 @@ class _View:
                 self._scale(axes, "x", name)
             else:
                 gains = self._optimizer._goals.signs[self._outcome] * table[ends[0]]
-                table = table.loc[gains.nlargest(_MOST_LEVELS).index]
+                table = table.loc[gains.nlargest(_MAX_LEVELS).index]
                 axes.vlines(range(len(table)), table[ends[1]], table[ends[2]], alpha=0.25, linewidth=7)
                 axes.plot(range(len(table)), table[ends[0]], "_", ms=14, mew=2)
-                slanted = (
-                    {"rotation": 40, "ha": "right", "fontsize": 7} if table[name].map(str).str.len().sum() > 28 else {}
-                )
-                axes.set_xticks(range(len(table)), [*map(_label, table[name])], **slanted)
-                axes.set(xlim=(-0.5, len(table) - 0.5), xlabel=_label(name))
+                name_ticks(axes, [*map(short_label, table[name])], room=28)
+                axes.set(xlim=(-0.5, len(table) - 0.5), xlabel=short_label(name))
                 tried = tried.map({value: position for position, value in enumerate(table[name])}).astype(float)
             axes.plot(tried, self._results[self._outcome], ".", color="0.45", ms=4)
         for axes in panels.flat[len(names) :]:
             axes.set_visible(False)
         for axes in panels[:, 0]:
-            axes.set_ylabel(_label(self._outcome))
+            axes.set_ylabel(short_label(self._outcome))
 
     def _surface(self, across: str, up: str, figure: Any) -> None:
         axes, mean = figure.subplots(), f"{self._outcome}_mean"
@@ -182,7 +177,7 @@ class _View:
             grid = table.unstack()
             painted = axes.contourf(grid.columns, grid.index, grid, 14, cmap=colours)
         averaged = ", averaged over the pool" if isinstance(self._space, Pool) else ""
-        figure.colorbar(painted, label=f"predicted {_label(self._outcome)}{averaged}")
+        figure.colorbar(painted, label=f"predicted {short_label(self._outcome)}{averaged}")
         marks = {"mec": "black", "clip_on": False}
         axes.plot(self._results[across], self._results[up], "o", ms=5, mfc="white", label="tried", **marks)
         axes.plot(self._batch[across], self._batch[up], "D", ms=7, mfc="C1", label="suggested", **marks)
@@ -192,6 +187,6 @@ class _View:
 
     def _scale(self, axes: Any, axis: str, name: str) -> None:
         factor: Any = self._space.factors[name]
-        axes.set(**{f"{axis}label": _label(name), f"{axis}scale": "log" if factor.log else "linear"})
+        axes.set(**{f"{axis}label": short_label(name), f"{axis}scale": "log" if factor.log else "linear"})
         if factor.step and factor.step % 1 == 0 and not factor.log:
             getattr(axes, f"{axis}axis").set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))

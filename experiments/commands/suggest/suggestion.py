@@ -11,7 +11,7 @@ from dubio.agents import Optimizer, Pool
 from dubio.core.errors import counted
 from dubio.experiments.commands.arguments import write_page
 from dubio.experiments.commands.suggest.campaign import Campaign, read_campaign
-from dubio.experiments.commands.suggest.infer_space import plain
+from dubio.experiments.commands.suggest.infer_space import int_if_whole
 from dubio.experiments.commands.suggest.request import SuggestRequest
 from dubio.experiments.tables.writing import to_csv
 
@@ -19,21 +19,21 @@ from dubio.experiments.tables.writing import to_csv
 def suggest_runs(request: SuggestRequest) -> str:
     notes: list[str] = []
 
-    def say(message: str) -> None:
+    def log(message: str) -> None:
         notes.append(message)
         print(f"dubio: {message}", file=sys.stderr)
 
-    campaign = read_campaign(request, say)
+    campaign = read_campaign(request, log)
     read = len(notes)
     optimizer = Optimizer(campaign.space, **request.goals.arguments(), **request.choices)
     optimizer.tell(campaign.finished)
     optimizer.add_pending(campaign.pending)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        batch = _tidied(optimizer.ask(request.n, replicates=request.replicates), campaign, request)
+        batch = _rounded_and_labelled(optimizer.ask(request.n, replicates=request.replicates), campaign, request)
         findings = _findings(optimizer, campaign, request)
     for message in [*findings, *dict.fromkeys(f"warning: {warning.message}" for warning in caught)]:
-        say(message)
+        log(message)
     if request.report:
         from dubio.experiments.commands.suggest.report import render_report
 
@@ -41,7 +41,7 @@ def suggest_runs(request: SuggestRequest) -> str:
     return to_csv(batch)
 
 
-def _tidied(batch: pd.DataFrame, campaign: Campaign, request: SuggestRequest) -> pd.DataFrame:
+def _rounded_and_labelled(batch: pd.DataFrame, campaign: Campaign, request: SuggestRequest) -> pd.DataFrame:
     """Predictions keep only the digits that their intervals support, and a pool's rows get their labels back."""
     for name in request.goals.outcomes:
         ends = [f"{name}_{suffix}" for suffix in ("mean", "lower", "upper")]
@@ -71,15 +71,15 @@ def _findings(optimizer: Optimizer, campaign: Campaign, request: SuggestRequest)
     else:
         best = front.to_dict("records")[0]
         found.append(f"best observed: {name} = {best[name]:.10g} in row {rows[0]}, at {_setting(best, campaign)}")
-    if len(goals.signs) == 1 and (hoped := optimizer.best_predicted()):
-        mean, low, high = (hoped[f"{name}_{suffix}"] for suffix in ("mean", "lower", "upper"))
+    if len(goals.signs) == 1 and (predicted := optimizer.best_predicted()):
+        mean, low, high = (predicted[f"{name}_{suffix}"] for suffix in ("mean", "lower", "upper"))
         digits = 2 - math.floor(math.log10(high - low)) if high > low else 6
         mean, low, high = (f"{round(value, digits):.12g}" for value in (mean, low, high))
-        found.append(f"best predicted: {name} = {mean} (90%: {low} to {high}), at {_setting(hoped, campaign)}")
+        found.append(f"best predicted: {name} = {mean} (90%: {low} to {high}), at {_setting(predicted, campaign)}")
     hint = str(optimizer.stopping_hint())
     return [*found, hint[0].lower() + hint[1:-1]]
 
 
 def _setting(row: dict[str, Any], campaign: Campaign) -> str:
-    values = {name: plain(row[name]) for name in campaign.space.factors}
+    values = {name: int_if_whole(row[name]) for name in campaign.space.factors}
     return ", ".join(f"{name} = {f'{v:.10g}' if isinstance(v, float) else v}" for name, v in values.items())
