@@ -142,7 +142,7 @@ HEAD = "temp,rate,cycles,solvent,y,status\n"
         ("--maximize y --space space.toml", HEAD + "20,1,1,Water,3,", "row 2, column 'solvent': 'Water' is not in"),
         ("--maximize y --space space.toml", HEAD + "20,1,1.5,water,3,", "row 2, column 'cycles': 1.5 is not a whole"),
         ("--maximize y --space space.toml", HEAD + ",1,1,water,3,", "row 2, column 'temp' is blank"),
-        ("--maximize y --space space.toml", HEAD + "20,1,1,water,inf,", "row 2, column 'y' is infinite"),
+        ("--maximize y --space space.toml", HEAD + "20,1,1,water,inf,", "row 2, column 'y': the value is infinite"),
         ("--maximize y --space space.toml", HEAD + "20,1,1,water,3,pending", "marked pending"),
         ("--maximize y --space space.toml", HEAD + "20,1,1,water,3,fialed", "did you mean 'failed'"),
         ("--maximize temp --space space.toml", HEAD, "both a factor and an outcome"),
