@@ -10,11 +10,11 @@ from scipy.sparse import csr_array
 Problem = tuple[Any, np.ndarray, float]
 
 
-def _rows(targets: np.ndarray, chances: np.ndarray) -> csr_array:
+def _rows(targets: np.ndarray, probs: np.ndarray) -> csr_array:
     """From `[S, A, K]` next states, and their probabilities."""
     states, actions, width = targets.shape
-    chances, starts = np.broadcast_to(chances, targets.shape).flatten(), np.arange(states * actions + 1) * width
-    matrix = csr_array((chances, targets.astype(np.int32).ravel(), starts.astype(np.int32)), (states * actions, states))
+    probs, starts = np.broadcast_to(probs, targets.shape).flatten(), np.arange(states * actions + 1) * width
+    matrix = csr_array((probs, targets.astype(np.int32).ravel(), starts.astype(np.int32)), (states * actions, states))
     matrix.sum_duplicates()
     return matrix
 
@@ -29,13 +29,13 @@ def grid(side: int, discount: float = 0.99, slip: float = 0.2, rewards: str = "c
     steps = ((0, -1), (1, 0), (0, 1), (-1, 0))
     moves = np.stack([(row + i).clip(0, side - 1) * side + (column + j).clip(0, side - 1) for i, j in steps], 1)
     targets = moves[:, (np.arange(4)[:, None] + [0, 1, 3]) % 4]
-    chances = np.array([1 - slip, slip / 2, slip / 2])
+    probs = np.array([1 - slip, slip / 2, slip / 2])
     if rewards == "random":
-        return _rows(targets, chances), rng.normal(size=(states, 1)).repeat(4, 1), discount
+        return _rows(targets, probs), rng.normal(size=(states, 1)).repeat(4, 1), discount
     over = np.append(np.flatnonzero(rng.random(states) < 0.02 * (rewards == "pits")), states - 1)
-    paid = (targets == states - 1) @ chances if rewards == "pits" else np.full((states, 4), -1.0)
+    paid = (targets == states - 1) @ probs if rewards == "pits" else np.full((states, 4), -1.0)
     targets[over], paid[over] = over[:, None, None], 0
-    return _rows(targets, chances), paid, discount
+    return _rows(targets, probs), paid, discount
 
 
 def shuffled(problem: Problem, seed: int = 0) -> Problem:
@@ -74,8 +74,8 @@ def savings(levels: int, discount: float = 0.96) -> Problem:
     wealth, income = np.linspace(0, 20, levels), np.array([0.1, 1.0])
     consumed = (1.03 * wealth[:, None] + income).reshape(-1, 1) - wealth
     targets = np.broadcast_to(2 * np.arange(levels)[:, None] + [0, 1], (2 * levels, levels, 2))
-    chances = np.tile([[0.9, 0.1], [0.1, 0.9]], (levels, 1))[:, None]
-    return _rows(targets, chances), np.where(consumed > 0, np.log(consumed.clip(1e-300)), -np.inf), discount
+    probs = np.tile([[0.9, 0.1], [0.1, 0.9]], (levels, 1))[:, None]
+    return _rows(targets, probs), np.where(consumed > 0, np.log(consumed.clip(1e-300)), -np.inf), discount
 
 
 FAMILIES: dict[str, Callable[[], Problem]] = {

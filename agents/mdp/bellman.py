@@ -16,7 +16,7 @@ _ONE = np.uint64(1)
 _signed: Any = np.int64
 LONG_ROW = 16
 _SLOW_CONTRACTION = 0.85  # the share of an error that a sweep leaves
-_PREFETCH_AHEAD = np.uint64(12)  # rows
+_AHEAD = np.uint64(12)  # rows that are prefetched
 
 
 @inner
@@ -108,10 +108,8 @@ def backup_with_elimination(
                     count += np.uint64(q_bounds[state, action] > floor)
             q_bounds[state, incumbent[state]] = floor
         for k in range(count):
-            if k + _PREFETCH_AHEAD < count:
-                coming = np.uint64(
-                    indptr[states[k + _PREFETCH_AHEAD] * np.uint64(actions) + candidates[k + _PREFETCH_AHEAD]]
-                )
+            if k + _AHEAD < count:
+                coming = np.uint64(indptr[states[k + _AHEAD] * np.uint64(actions) + candidates[k + _AHEAD]])
                 _prefetch(targets, coming)
                 _prefetch(probs, coming)
                 _prefetch(probs, coming + np.uint64(7))
@@ -144,11 +142,8 @@ def gauss_seidel(table: Any, values: Any, policy: Any, margin: float, backwards:
             choice = action if q > best else choice
             best = max(best, q)
         better = best > incumbent + margin
-        policy[state], changed, incumbent = (
-            choice if better else current,
-            changed + better,
-            best if better else incumbent,
-        )
+        policy[state], changed = choice if better else current, changed + better
+        incumbent = best if better else incumbent
         largest = max(largest, abs(incumbent - values[state]))
         values[state] = incumbent
     return largest, changed
@@ -188,7 +183,7 @@ def longest_rows(table: Any, edges: Any) -> int:
 
 
 @scalar_loop
-def relative_value_sweeps(
+def relative_sweeps(
     chain: Any, discount: float, values: Any, spare: Any, gain: float, feedback: float, goal: float, max_sweeps: int
 ) -> tuple[float, int]:
     """Sweeps `values = r - gain + discount P values` until the changes span at most `goal`, or shrink too slowly.
@@ -202,9 +197,8 @@ def relative_value_sweeps(
     while done < max_sweeps and goal < span <= allowed:
         low, high, total = 0.0, 0.0, 0.0
         for state in range(len(old)):
-            value = (
-                rewards[state] - gain + discount * expectation(targets, probs, row_starts[state], row_ends[state], old)
-            )
+            mean = expectation(targets, probs, row_starts[state], row_ends[state], old)
+            value = rewards[state] - gain + discount * mean
             change = value - old[state]
             new[state], low, high, total = value, min(low, change), max(high, change), total + change
         old, new, span, done, gain = new, old, high - low, done + 1, gain + feedback * total / len(old)

@@ -34,10 +34,8 @@ def policy_evaluation(
     from scipy.sparse import csr_array
 
     bounds = ErrorBounds(mdp, tolerance)
-    method, probs = (
-        checked(method, Literal["auto", "direct", "iterative"], "method"),
-        action_probs(policy, mdp._table.rewards, mdp._numbering),
-    )
+    method = checked(method, Literal["auto", "direct", "iterative"], "method")
+    probs = action_probs(policy, mdp._table.rewards, mdp._numbering)
     rows = np.flatnonzero(probs)
     mixing = csr_array((probs.ravel()[rows], (rows // mdp.actions, rows)), shape=(mdp.states, probs.size))
     matrix, rewards = mixing @ mdp._table.matrix(), mixing @ mdp._table.rewards.ravel()

@@ -60,7 +60,7 @@ class _ModifiedPolicyIteration:
     ) -> None:
         self._table, self._discount, self._bounds, self._submit = table, discount, bounds, submit
         states, actions = table.rewards.shape
-        self.values, self._before, self._screened_at = np.zeros((3, states))
+        self.values, self._previous, self._last_backed_up = np.zeros((3, states))
         self.policy, (self._chain, entries, self._longest) = table.rewards.argmax(1), PolicyChain.allocate(table)
         self._q_bounds, self._drift, self._sweep_cost = table.rewards.copy(), 0.0, entries + states
         block = actions * (1 + 1024 // actions)
@@ -79,10 +79,10 @@ class _ModifiedPolicyIteration:
 
     def certify(self) -> bool:
         """One exact Bellman backup, which improves the policy and bounds the error."""
-        rise, size = bellman.max_increase(self._screened_at, self.values)
+        rise, size = bellman.max_increase(self._last_backed_up, self.values)
         self._drift += self._discount * (max(rise, 0.0) if self._bounds.can_end else rise)
         self._drift += 4 * EPSILON * (size + abs(self._drift))
-        self._before, self.values = self.values, self._before
+        self._previous, self.values = self.values, self._previous
         if self.rounds:
             low, high, self._changed, work = self._back_up()
         else:  # from values of 0, the backup is the best reward
@@ -100,7 +100,7 @@ class _ModifiedPolicyIteration:
 
     def _back_up(self) -> tuple[float, float, int, int]:
         """Each state's result is its own, so the number of threads changes nothing."""
-        state = self._before, self.values, self.policy, self._q_bounds, self._drift
+        state = self._previous, self.values, self.policy, self._q_bounds, self._drift
         back_up = partial(bellman.backup_with_elimination, *self._arrays, self._discount, *state)
         if self._submit is None:
             return back_up(self._parts[0])
@@ -131,28 +131,28 @@ class _ModifiedPolicyIteration:
         rows = np.arange(len(self.policy)) * self._table.rewards.shape[1] + self.policy
         self.values[:] = solve_exactly(self._table.matrix()[rows], self._chain.rewards, self._discount, self.values)
         total = self.values.sum()
-        self._best_total, self._non_improvements = (
-            max(self._best_total, total),
-            self._non_improvements + (not total > self._best_total),
-        )
+        self._non_improvements += not total > self._best_total
+        self._best_total = max(self._best_total, total)
 
     def _evaluate(self) -> None:
         """Partial policy evaluation. The fewer actions are still changing, the more accurate it is."""
-        states, span, most = len(self.values), self._span, 1 + _WORK_IN_A_CALL // self._sweep_cost
+        states, span, max_steps = len(self.values), self._span, 1 + _WORK_IN_A_CALL // self._sweep_cost
         goal = span * min(0.1, 3 * self._changed / states) / self._effort
         if goal < 100 * self._goal:  # the last few sweeps cost less than another round
             goal = 0.4 * self._goal
         if self._fast_mixing:
-            spare, feedback = (self.values, 0.5) if self._in_place else (self._before, 1.0)
-            mean_change = float(np.subtract(self.values, self._before, out=self._before).sum()) / states
+            spare, feedback = (self.values, 0.5) if self._in_place else (self._previous, 1.0)
+            mean_change = float(np.subtract(self.values, self._previous, out=self._previous).sum()) / states
             gain = (0.0, 0.0) if self._bounds.can_end else (self._discount * mean_change, feedback)
-            span, done = bellman.relative_value_sweeps(
-                self._arrays[1], self._discount, self.values, spare, *gain, goal, most
+            span, done = bellman.relative_sweeps(
+                self._arrays[1], self._discount, self.values, spare, *gain, goal, max_steps
             )
-            self._work, self._fast_mixing = self._work + done * self._sweep_cost, done == most or span <= goal
+            self._work, self._fast_mixing = self._work + done * self._sweep_cost, done == max_steps or span <= goal
         if not self._fast_mixing:
             steps = self._effort * max(6, len(self._table.targets) // self._sweep_cost) * (1 if self._changed else 4)
-            _, done = self._bicgstab.improve(self._chain, self._discount, self.values, goal / span, min(steps, most))
+            _, done = self._bicgstab.improve(
+                self._chain, self._discount, self.values, goal / span, min(steps, max_steps)
+            )
             self._work += 6 * (done + 1) * self._sweep_cost  # a step takes as long as six sweeps
 
 
@@ -163,7 +163,7 @@ class _OrderedGaussSeidel:
         self._order, _ = reachability.backward_bfs(table, np.argsort(-values, kind="stable"), together=False)
         self._table, self._ranks = reachability.reordered(table, self._order, discount)
         self._chain, entries, _ = PolicyChain.allocate(self._table)
-        self._bicgstab, self._most = BiCGSTAB(len(values), entries), 1 + _WORK_IN_A_CALL // (entries + len(values))
+        self._bicgstab, self._max_steps = BiCGSTAB(len(values), entries), 1 + _WORK_IN_A_CALL // (entries + len(values))
 
     def improve(self, all_values: np.ndarray, all_policy: np.ndarray, goal: float, effort: int, evaluate: bool) -> None:
         """Six rounds at most, in place. Without `evaluate`, they only sweep over all actions."""
@@ -180,9 +180,8 @@ class _OrderedGaussSeidel:
         all_values[:], all_policy[:] = values[self._ranks], policy[self._ranks]
 
     def _evaluate(self, values: np.ndarray, goal: float, changed: int, effort: int) -> None:
-        first, last, done = bellman.chain_gauss_seidel(self._chain, values, goal, min(10 * effort, self._most))
+        first, last, done = bellman.chain_gauss_seidel(self._chain, values, goal, min(10 * effort, self._max_steps))
         if last > max(goal, first * 0.93**done):
             reduction = max(goal / last, min(0.1, changed / len(values)) / effort)
-            self._bicgstab.improve(
-                self._chain, 1.0, values, reduction, min((8 if changed else 32) * effort, self._most)
-            )
+            steps = min((8 if changed else 32) * effort, self._max_steps)
+            self._bicgstab.improve(self._chain, 1.0, values, reduction, steps)

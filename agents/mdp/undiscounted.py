@@ -25,9 +25,8 @@ def _can_terminate(matrix: Any) -> np.ndarray:
 
 def _improper_states(matrix: Any, ends: np.ndarray) -> np.ndarray:
     """The states from which a chain never reaches one of those that can end."""
-    _, depths = reachability.backward_bfs(
-        Table.of(matrix, np.zeros((len(ends), 1))), np.flatnonzero(ends), together=True
-    )
+    chain = Table.of(matrix, np.zeros((len(ends), 1)))
+    _, depths = reachability.backward_bfs(chain, np.flatnonzero(ends), together=True)
     return np.flatnonzero(depths < 0)
 
 

@@ -34,11 +34,8 @@ class _SuccessorBlock:
         joint = predicted[branches.arrivals] * branches.likelihoods
         probs = joint.sum(1)
         self.branches, self.possible = branches, probs > _NEGLIGIBLE
-        self.joint, self.probs, self.actions = (
-            joint[self.possible],
-            probs[self.possible],
-            branches.actions[self.possible],
-        )
+        self.joint, self.probs = joint[self.possible], probs[self.possible]
+        self.actions = branches.actions[self.possible]
 
     @cached_property
     def lower(self) -> tuple[np.ndarray, np.ndarray]:
@@ -90,7 +87,7 @@ class Lookahead:
         count = len(self._rewards)
         return self._rewards + self._discount * sum(np.bincount(f.actions, f.lower[0], count) for f in self._blocks)
 
-    def conditional_plan(self, action: int) -> ConditionalPlan:
+    def plan(self, action: int) -> ConditionalPlan:
         """This action, with the best vector to follow after each observation."""
         links = []
         for block in self._blocks:
@@ -108,15 +105,14 @@ class Lookahead:
         (support, belief), values = self.point, self.lower_values()
         if values[action := int(values.argmax())] <= self.point.lower() + margin:
             return None
-        future, conditional_plan = np.zeros(support.transitions.shape[0]), self.conditional_plan(action)
-        for target, arrivals, likelihoods, chosen in conditional_plan.links:
+        future, plan = np.zeros(support.transitions.shape[0]), self.plan(action)
+        for target, arrivals, likelihoods, chosen in plan.links:
             future += np.bincount(arrivals.ravel(), (likelihoods * target.lower.vectors[chosen]).ravel(), len(future))
         part, transitions = support.by_action[action]
-        successors = [target.lower.alphas[position] for target, position in conditional_plan.successors()]
+        successors = [target.lower.alphas[position] for target, position in plan.successors()]
         vector = support.rewards[action] + self._discount * (transitions @ future[part])
-        support.lower.add(
-            alpha := AlphaVector(support.states, vector, action, successors, belief), support.upper.points
-        )
+        alpha = AlphaVector(support.states, vector, action, successors, belief)
+        support.lower.add(alpha, support.upper.points)
         return alpha
 
     def backup_upper(self, position: int, q_bounds: np.ndarray) -> tuple[int, np.ndarray]:

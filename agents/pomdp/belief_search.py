@@ -107,9 +107,7 @@ class BeliefSearch:
         controller = FiniteStateController([support for support in self._index.supports if "lower" in vars(support)])
         for position, point in controller.nodes():
             lookahead = self._lookahead(point)
-            controller.add_node(
-                point.support, position, lookahead.conditional_plan(int(lookahead.lower_values().argmax()))
-            )
+            controller.add_node(point.support, position, lookahead.plan(int(lookahead.lower_values().argmax())))
             yield
             if controller.links > _MAX_LINKS:
                 return

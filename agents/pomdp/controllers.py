@@ -36,9 +36,9 @@ class FiniteStateController:
             if alpha.witness is not None
         ]
 
-    def add_node(self, support: Support, position: int, conditional_plan: ConditionalPlan) -> None:
-        part = support.by_action[conditional_plan.action][0]
-        for target, arrivals, likelihoods, chosen in conditional_plan.links:
+    def add_node(self, support: Support, position: int, plan: ConditionalPlan) -> None:
+        part = support.by_action[plan.action][0]
+        for target, arrivals, likelihoods, chosen in plan.links:
             if target not in self._starts:  # a support that was first met just now
                 self._starts[target] = len(self.values)
                 self.values = np.append(self.values, target.lower.vectors)
@@ -48,8 +48,8 @@ class FiniteStateController:
                 (self._futures - part.start + arrivals[rows, columns], sources, likelihoods[rows, columns])
             )
             self.links += len(rows)
-        self._nodes[support, position] = conditional_plan.action, conditional_plan.successors()
-        self._groups[support, conditional_plan.action].append(
+        self._nodes[support, position] = plan.action, plan.successors()
+        self._groups[support, plan.action].append(
             (self._starts[support] + position * len(support.states), self._futures)
         )
         self._futures += part.stop - part.start

@@ -109,9 +109,8 @@ def witness(vector: np.ndarray, others: np.ndarray, tolerance: float) -> tuple[n
     """
     margins, (count, size) = vector - others, others.shape
     belief, weights, scale = np.zeros(size), np.zeros(count), np.abs(margins).max() or 1.0
-    solve_matrix_game(
-        margins / scale, np.empty((size + 1, count + 1)), np.empty(count + size, np.int64), belief, weights
-    )
+    tableau, basis = np.empty((size + 1, count + 1)), np.empty(count + size, np.int64)
+    solve_matrix_game(margins / scale, tableau, basis, belief, weights)
     mixture = weights @ others / weights.sum()
     return None if (vector - mixture).max() <= tolerance else belief, mixture
 

@@ -67,10 +67,8 @@ def simulate(
     with progress("simulating", len(returns) * steps) as bar:
         for first in range(0, len(returns), batch):
             totals = returns[first : first + batch]
-            states, beliefs = (
-                rng.choice(size, len(totals), p=pomdp._start),
-                np.tile(pomdp._start, (len(totals), 1)),
-            )
+            states = rng.choice(size, len(totals), p=pomdp._start)
+            beliefs = np.tile(pomdp._start, (len(totals), 1))
             for step in range(steps):
                 actions = act(beliefs, step)
                 totals += pomdp.discount**step * pomdp._rewards[states, actions]

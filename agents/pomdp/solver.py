@@ -71,9 +71,8 @@ def point_based(
 
     with single_threaded_blas(), progress("planning", most, "backup") as bar:
         blind = initial_bounds.blind_policy_bound(pomdp, lambda: past(0.2))
-        index = SupportIndex(
-            pomdp, blind, initial_bounds.fast_informed_bound(pomdp, lambda: past(0.5)), lambda: past(0.99)
-        )
+        informed = initial_bounds.fast_informed_bound(pomdp, lambda: past(0.5))
+        index = SupportIndex(pomdp, blind, informed, lambda: past(0.99))
         state = BeliefSearch(index, tolerance, rng)
         work, history = getattr(state, search)(), [(0, state.lower, state.upper)]
         while not (state.converged or state.backups == most or index.timed_out()):

@@ -37,10 +37,10 @@ class KalmanChunk(NamedTuple):
 class FilterOutputs(NamedTuple):
     """Arrays to fill. An empty one is not wanted."""
 
-    mean: np.ndarray  # [T, N]
-    covariance: np.ndarray  # [T, N, N]
-    residuals: np.ndarray  # [T, M], which starts as NaN
-    gain: np.ndarray  # [T, N, M], which starts as zeros
+    mean: np.ndarray = np.empty((0, 0))  # [T, N]
+    covariance: np.ndarray = np.empty((0, 0, 0))  # [T, N, N]
+    residuals: np.ndarray = np.empty((0, 0))  # [T, M], which starts as NaN
+    gain: np.ndarray = np.empty((0, 0, 0))  # [T, N, M], which starts as zeros
 
 
 class SmootherTape(NamedTuple):

@@ -49,10 +49,8 @@ def hmm_smoother(model: HiddenMarkov, y: Any) -> StateProbabilities:
     log_emissions = _log_emissions(model, y)
     filtered, log_likelihood = _filter(model, log_emissions)
     # The backward pass is the forward one, reversed in time and with the transitions transposed.
-    backward = _forward_pass(model.transitions.numpy(), np.zeros(log_emissions.shape[1]), log_emissions[::-1].copy())[
-        0
-    ][::-1]
-    return StateProbabilities(torch.from_numpy(filtered + backward).softmax(1), log_likelihood)
+    reverse, _ = _forward_pass(model.transitions.numpy(), np.zeros(len(model.initial)), log_emissions[::-1].copy())
+    return StateProbabilities(torch.from_numpy(filtered + reverse[::-1]).softmax(1), log_likelihood)
 
 
 def _log_emissions(model: HiddenMarkov, y: Any) -> np.ndarray:
@@ -62,9 +60,8 @@ def _log_emissions(model: HiddenMarkov, y: Any) -> np.ndarray:
 
 
 def _filter(model: HiddenMarkov, log_emissions: np.ndarray) -> tuple[np.ndarray, Tensor]:
-    predicted, log_evidence = _forward_pass(
-        model.transitions.T.contiguous().numpy(), model.initial.log().numpy(), log_emissions
-    )
+    matrix = model.transitions.T.contiguous().numpy()
+    predicted, log_evidence = _forward_pass(matrix, model.initial.log().numpy(), log_emissions)
     if not np.isfinite(log_evidence).all():
         step = np.argmin(np.isfinite(log_evidence))
         raise InputError(f"y is impossible at step {step}: no state that the chain can be in there emits it")
@@ -73,11 +70,8 @@ def _filter(model: HiddenMarkov, log_emissions: np.ndarray) -> tuple[np.ndarray,
 
 def _forward_pass(matrix: np.ndarray, belief: np.ndarray, log_emissions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The log belief before each step's observation `[T, S]`, and the log probability of that observation `[T]`."""
-    log_priors, log_evidence, length = (
-        np.empty_like(log_emissions),
-        np.empty(len(log_emissions)),
-        max(1, _CHUNK_WORK // matrix.size),
-    )
+    log_priors, log_evidence = np.empty_like(log_emissions), np.empty(len(log_emissions))
+    length = max(1, _CHUNK_WORK // matrix.size)
     with progress("filtering", len(log_emissions)) as bar:
         for start in range(0, len(log_emissions), length):
             rows = slice(start, start + length)

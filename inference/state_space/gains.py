@@ -8,7 +8,8 @@ from torch import Tensor
 
 from dubio.core.errors import InputError, listing
 from dubio.core.settings import Count, checked
-from dubio.inference.state_space.recursion import FilterState, allocate, filter_outputs, run_filter
+from dubio.inference.state_space.filter_loop import FilterOutputs
+from dubio.inference.state_space.recursion import FilterState, allocate, run_filter
 from dubio.models.state_space import LinearGaussian
 
 _RICCATI_ARRAYS = ("transition", "transition_cov", "observation", "observation_cov")
@@ -33,11 +34,11 @@ def kalman_gains(model: LinearGaussian, steps: int) -> Gains:
     """
     FilterState.first(model)
     steps, size = checked(steps, Count, "steps"), model._states
-    outputs = filter_outputs(
+    outputs = FilterOutputs(
         covariance=allocate(steps, size, size), gain=allocate(steps, size, model._sensors, fill=0.0)
     )
     centred = replace(model, initial_mean=0.0, control=None, transition_offset=None, observation_offset=None)
-    run_filter(centred, FilterState.first(centred), np.zeros((steps, model._sensors)), None, outputs)
+    run_filter(centred, np.zeros((steps, model._sensors)), None, outputs)
     return Gains(torch.from_numpy(outputs.gain), torch.from_numpy(outputs.covariance))
 
 

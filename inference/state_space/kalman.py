@@ -13,8 +13,8 @@ from dubio.core.randomness import numpy_stream
 from dubio.core.records import Record
 from dubio.core.settings import Count, checked
 from dubio.inference.state_space import recursion
-from dubio.inference.state_space.filter_loop import SmootherTape
-from dubio.inference.state_space.recursion import FilterState, allocate, filter_outputs, run_filter
+from dubio.inference.state_space.filter_loop import FilterOutputs, SmootherTape
+from dubio.inference.state_space.recursion import FilterState, allocate, run_filter
 from dubio.inference.state_space.series import Forecast, Series, forecast
 from dubio.models.state_space import LinearGaussian
 
@@ -48,9 +48,7 @@ class States(Series, Record, kind="kalman_states"):
         paths, rng = allocate(checked(n, Count, "the number of draws"), *self.mean.shape), numpy_stream(seed, "paths")
         self._end.require_determined("posterior over paths", throughout=True)
         tapes: list[SmootherTape] = []
-        run_filter(
-            self.model, FilterState.first(self.model), self._y, self._controls, filter_outputs(mean=paths[0]), tapes
-        )
+        run_filter(self.model, self._y, self._controls, FilterOutputs(mean=paths[0]), tapes)
         paths[1:] = paths[0]
         recursion.sample(tapes, paths, rng)
         return torch.from_numpy(paths)
@@ -96,14 +94,13 @@ def _run(model: LinearGaussian, y: Any, controls: Any, *, smoothed: bool) -> Sta
     start, rows = FilterState.first(model), model._observations(y)
     steps, size, moves = len(rows), model._states, model._controls(controls, len(rows) - 1, spare=1)
     covariance, mean, residuals = allocate(steps, size, size), allocate(steps, size), np.full_like(rows, np.nan)
+    outputs = FilterOutputs(mean=mean, residuals=residuals)
     if smoothed:
         tapes: list[SmootherTape] = []
-        end = run_filter(model, start, rows, moves, filter_outputs(mean=mean, residuals=residuals), tapes)
+        end = run_filter(model, rows, moves, outputs, tapes, start)
         end.require_determined("smoothed state", throughout=True)
         recursion.smooth(tapes, mean, covariance)
     else:
-        end = run_filter(
-            model, start, rows, moves, filter_outputs(mean=mean, covariance=covariance, residuals=residuals)
-        )
+        end = run_filter(model, rows, moves, outputs._replace(covariance=covariance), state=start)
     errors = torch.from_numpy(residuals if rows.shape[1] > 1 or np.ndim(y) == 2 else residuals[:, 0])
     return States(torch.from_numpy(mean), torch.from_numpy(covariance), 0, errors, model, rows, moves, end)

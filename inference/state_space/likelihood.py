@@ -17,10 +17,10 @@ from dubio.core.records import Record
 from dubio.core.settings import Count, checked
 from dubio.inference.lbfgs import minimise
 from dubio.inference.state_space.parameters import Parameterisation, array_parameters, named_parameters
-from dubio.inference.state_space.recursion import FilterState, filter_outputs, run_filter
+from dubio.inference.state_space.recursion import FilterState, run_filter
 from dubio.models.state_space import LinearGaussian
 
-_FINITE_DIFFERENCE = 1e-5
+_STEP = 1e-5  # of the central differences
 _MIN_GAIN = 1e-6  # a gain in log likelihood that is not worth another restart
 _ROUNDS = 12
 _LOG_VARIANCE_JUMPS = (3, 8, 13, 20, 30, 45)
@@ -85,14 +85,11 @@ def maximum_likelihood(
 
 class _Likelihood:
     def __init__(self, parameters: Parameterisation, y: Any, controls: Any) -> None:
-        self._parameters, self._axes, first = (
-            parameters,
-            np.eye(len(parameters.start)),
-            parameters.model(parameters.start),
-        )
+        self._parameters, self._axes = parameters, np.eye(len(parameters.start))
+        first = parameters.model(parameters.start)
         start, self._y = FilterState.first(first), first._observations(y)
         self._controls = first._controls(controls, len(self._y) - 1, spare=1)
-        end = run_filter(first, start, self._y, self._controls, filter_outputs())
+        end = run_filter(first, self._y, self._controls, state=start)
         spent = (len(start.root) - start.proper) - (len(end.root) - end.proper)
         self._readings = int(np.isfinite(self._y).sum()) - spent
         if self._readings < len(self._axes):
@@ -107,9 +104,7 @@ class _Likelihood:
         try:
             with np.errstate(all="ignore"):
                 model, rows = self._parameters.model(point), self._y if y is None else y
-                return -run_filter(
-                    model, FilterState.first(model), rows, self._controls, filter_outputs()
-                ).log_likelihood
+                return -run_filter(model, rows, self._controls).log_likelihood
         except (InputError, np.linalg.LinAlgError):
             return math.inf
 
@@ -120,9 +115,8 @@ class _Likelihood:
             before, point = value, self._lbfgs(point, value)
             value = self.loss(point)
             # The gradient in a log variance vanishes as that tends to zero, whether or not a larger one is better.
-            for trial in [
-                point + jump * axis for axis in self._axes[self._parameters.logarithmic] for jump in _LOG_VARIANCE_JUMPS
-            ]:
+            log_axes = self._axes[self._parameters.logarithmic]
+            for trial in [point + jump * axis for axis in log_axes for jump in _LOG_VARIANCE_JUMPS]:
                 if (found := self.loss(trial)) < value - _MIN_GAIN:
                     value, point = found, trial
             if before - value < _MIN_GAIN + 1e-11 * self._readings or self.fits_exactly(point, value):
@@ -146,12 +140,8 @@ class _Likelihood:
 
         def mean_loss(at: np.ndarray) -> tuple[float, np.ndarray]:
             centre = origin + units * at
-            differences = [
-                self.loss(centre + step) - self.loss(centre - step) for step in _FINITE_DIFFERENCE * units * self._axes
-            ]
-            return (self.loss(centre) - value) / self._readings, np.array(differences) / (
-                2 * _FINITE_DIFFERENCE * self._readings
-            )
+            rises = [self.loss(centre + step) - self.loss(centre - step) for step in _STEP * units * self._axes]
+            return (self.loss(centre) - value) / self._readings, np.array(rises) / (2 * _STEP * self._readings)
 
         found = minimise(mean_loss, np.zeros(len(origin)), iterations=100, tolerance=1e-13, description="fitting")
         return origin + units * found.point

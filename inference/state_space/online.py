@@ -13,7 +13,7 @@ from dubio.core.arrays import as_tensor
 from dubio.core.distributions.gaussian import Gaussian
 from dubio.core.errors import InputError, counted, nearest
 from dubio.core.records import Record
-from dubio.inference.state_space.recursion import FilterState, filter_outputs, run_filter
+from dubio.inference.state_space.recursion import FilterState, run_filter
 from dubio.inference.state_space.series import Forecast, forecast
 from dubio.models.state_space.linear_gaussian import AXES, TRANSITION_AXES, LinearGaussian
 
@@ -47,9 +47,8 @@ class KalmanFilter(Record, kind="kalman_filter"):
             raise InputError(f"a step reads {counted(model._sensors, 'number')}, but y has {row.size}")
         row = model._observations(row.reshape(1, -1))
         applied = None if controls is None else as_tensor(controls, "controls").view(1, -1)
-        self._filter_state = run_filter(
-            model, self._filter_state, row, model._controls(applied, min(self.steps, 1)), filter_outputs()
-        )
+        moves = model._controls(applied, min(self.steps, 1))
+        self._filter_state = run_filter(model, row, moves, state=self._filter_state)
         return self
 
     @property

@@ -15,7 +15,7 @@ from dubio.models.state_space.linear_gaussian import AXES, LinearGaussian
 _COVARIANCES = ("transition_cov", "observation_cov")
 
 
-class _ParameterBlock(NamedTuple):
+class _Parameter(NamedTuple):
     start: np.ndarray
     logarithmic: np.ndarray  # which entries are the logarithm of a positive number
     value: Callable[[np.ndarray], Any]
@@ -24,7 +24,7 @@ class _ParameterBlock(NamedTuple):
 @dataclass(frozen=True)
 class Parameterisation:
     build: Callable[..., LinearGaussian]
-    blocks: dict[str, _ParameterBlock]
+    blocks: dict[str, _Parameter]
 
     @property
     def start(self) -> np.ndarray:
@@ -88,13 +88,13 @@ def named_parameters(build: Any, learn: Any, bounds: Mapping[str, tuple[float, f
     )
 
 
-def _free(start: np.ndarray, scale: np.ndarray) -> _ParameterBlock:
-    return _ParameterBlock(
+def _free(start: np.ndarray, scale: np.ndarray) -> _Parameter:
+    return _Parameter(
         np.zeros(start.size), np.zeros(start.size, bool), lambda z: start + scale * z.reshape(start.shape)
     )
 
 
-def _bounded(name: str, start: np.ndarray, limits: Any) -> _ParameterBlock:
+def _bounded(name: str, start: np.ndarray, limits: Any) -> _Parameter:
     low, high = checked(limits, tuple[float, float], f"the bounds of {name} (use math.inf for an open end)")
     if not ((low < start) & (start < high)).all():
         raise InputError(f"{name} starts at {start.tolist()}, which is not strictly between {low} and {high}")
@@ -108,10 +108,10 @@ def _bounded(name: str, start: np.ndarray, limits: Any) -> _ParameterBlock:
         return edge + side * np.exp(z) if one_sided else low + (high - low) * (1 + np.tanh(z)) / 2
 
     point = np.log(side * (start - edge)) if one_sided else np.arctanh(2 * (start - low) / (high - low) - 1)
-    return _ParameterBlock(np.ravel(point), np.full(start.size, one_sided), value)
+    return _Parameter(np.ravel(point), np.full(start.size, one_sided), value)
 
 
-def _covariance(start: np.ndarray, name: str) -> _ParameterBlock:
+def _covariance(start: np.ndarray, name: str) -> _Parameter:
     """Log variances; and unless it is diagonal, the rows of a root of the correlations, before they get length 1."""
     active = np.flatnonzero(start.diagonal())
     block, size = np.ix_(active, active), len(active)
@@ -132,4 +132,4 @@ def _covariance(start: np.ndarray, name: str) -> _ParameterBlock:
         return result
 
     point = np.concatenate([2 * np.log(sd), (root / root.diagonal()[:, None])[below]])
-    return _ParameterBlock(point, np.arange(len(point)) < size, value)
+    return _Parameter(point, np.arange(len(point)) < size, value)

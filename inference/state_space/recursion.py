@@ -18,6 +18,7 @@ from dubio.native.quads import pad, padded
 
 MAX_ENTRIES = 2**28  # in one result, which is then 2 GiB
 _CHUNK_ENTRIES = 2**20
+_NO_OUTPUTS = FilterOutputs()
 _NO_TAPE = SmootherTape(np.empty(0, np.int64), np.empty((0, 0)), np.empty((0, 0, 0)), np.empty((0, 0, 0)))
 
 
@@ -61,11 +62,6 @@ def allocate(*shape: int, fill: float | None = None) -> np.ndarray:
     return np.empty(shape) if fill is None else np.full(shape, fill)
 
 
-def filter_outputs(**arrays: np.ndarray) -> FilterOutputs:
-    ranks = zip(FilterOutputs._fields, (2, 3, 2, 3), strict=True)
-    return FilterOutputs(*(arrays[name] if name in arrays else np.empty((0,) * rank) for name, rank in ranks))
-
-
 def _bar(description: str, total: int, long: bool) -> Any:
     return progress(description, total) if long else nullcontext()
 
@@ -88,13 +84,14 @@ def _chunk(model: LinearGaussian, y: np.ndarray, controls: np.ndarray | None, st
 
 def run_filter(
     model: LinearGaussian,
-    state: FilterState,
     y: np.ndarray,
     controls: np.ndarray | None,
-    outputs: FilterOutputs,
+    outputs: FilterOutputs = _NO_OUTPUTS,
     tapes: list[SmootherTape] | None = None,
+    state: FilterState | None = None,
 ) -> FilterState:
-    """Filter the further steps `y` `[T, M]`. `controls` has a row for each move, so none that leads into step 0."""
+    """Filter `y` `[T, M]` from `state`, or from the prior. `controls` has a row for each move, so none into step 0."""
+    state = state or FilterState.first(model)
     model._require_steps(state.steps + len(y))
     size, top, done, skipped = model._states, padded(model._states), 0, int(state.steps == 0)
     longest = max(16, _CHUNK_ENTRIES // (top + model._sensors) ** 2)

@@ -11,7 +11,8 @@ from torch import Tensor
 from dubio.core.distributions.gaussian import Gaussian
 from dubio.core.errors import InputError, counted
 from dubio.core.settings import Count, Fraction, Whole, checked
-from dubio.inference.state_space.recursion import FilterState, allocate, filter_outputs, run_filter
+from dubio.inference.state_space.filter_loop import FilterOutputs
+from dubio.inference.state_space.recursion import FilterState, allocate, run_filter
 from dubio.models.state_space import LinearGaussian
 
 if TYPE_CHECKING:
@@ -76,9 +77,9 @@ def forecast(model: LinearGaussian, state: FilterState, steps: int, controls: An
     steps, size, start = checked(steps, Count, "steps"), model._states, state.steps
     state.require_determined("forecast")
     moves = model._controls(controls, steps - (start == 0))
-    states = filter_outputs(covariance=allocate(steps, size, size), mean=allocate(steps, size))
+    states = FilterOutputs(covariance=allocate(steps, size, size), mean=allocate(steps, size))
     covariance = allocate(steps, model._sensors, model._sensors)
-    run_filter(model, state, allocate(steps, model._sensors, fill=np.nan), moves, states)
+    run_filter(model, allocate(steps, model._sensors, fill=np.nan), moves, states, state=state)
     matrix, noise, offset = (
         model._slots(name, start, start + steps) for name in ("observation", "observation_cov", "observation_offset")
     )

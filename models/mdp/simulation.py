@@ -85,10 +85,12 @@ def _zero_value_states(outcomes: Outcomes, probs: np.ndarray) -> np.ndarray:
     (_, targets, move_probs, rewards), entry_rewards, terminates, _ = outcomes
     rows, (states, actions) = outcomes.table.rows(), rewards.shape
     taken = (probs.ravel()[rows] > 0) & (move_probs > 0)
-    paying = np.unique(rows[taken & ((entry_rewards if len(entry_rewards) else rewards.ravel()[rows]) != 0)] // actions)
+    rewarding = np.unique(
+        rows[taken & ((entry_rewards if len(entry_rewards) else rewards.ravel()[rows]) != 0)] // actions
+    )
     onward = taken & ~terminates if len(terminates) else taken
     backwards = csr_array((move_probs[onward], (targets[onward], rows[onward] // actions)), (states, states))
-    return np.isinf(dijkstra(backwards, indices=paying, unweighted=True, min_only=True))
+    return np.isinf(dijkstra(backwards, indices=rewarding, unweighted=True, min_only=True))
 
 
 def checked_count(value: Any, name: str) -> int:

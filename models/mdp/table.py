@@ -127,11 +127,11 @@ def normalised(matrix: Any, used: np.ndarray) -> Any:
 def reward_numbers(rewards: Any) -> Any:
     """As `numbers`. Repeated entries are right for probabilities, so rewards are easily built with the same ones."""
     if is_sparse(rewards) and rewards.format in ("coo", "csr", "csc"):
-        paid = rewards.copy()
-        paid.eliminate_zeros()
-        entries = paid.nnz
-        paid.sum_duplicates()
-        if paid.nnz < entries:
+        nonzero = rewards.copy()
+        nonzero.eliminate_zeros()
+        entries = nonzero.nnz
+        nonzero.sum_duplicates()
+        if nonzero.nnz < entries:
             warn(
                 "the sparse rewards have several entries in the same place, which were added up, not averaged; "
                 "give each place once, or pass the mean rewards [states, actions]",

@@ -85,11 +85,9 @@ def _tables(source: Any, states: int, actions: int, first: SpaceOffsets) -> tupl
         )
     shape = states * actions, states
     whole = normalised(csr_array((probs, targets.astype(np.int32), indptr), shape), np.ones((states, actions), bool))
-    rewards = np.bincount(rows, np.where(whole.data > 0, entry_rewards, 0) * whole.data, shape[0]).reshape(
-        states, actions
-    )
+    weighted = np.where(whole.data > 0, entry_rewards, 0) * whole.data
+    rewards = np.bincount(rows, weighted, shape[0]).reshape(states, actions)
     on = (terminates == 0) & (whole.data > 0)
     continuing = csr_array((whole.data[on], (rows[on], whole.indices[on])), shape)  # which sums repeated entries
-    return Table.of(continuing, rewards), Outcomes(
-        Table.of(whole, rewards), entry_rewards, terminates != 0, np.zeros(states, bool)
-    )
+    outcomes = Outcomes(Table.of(whole, rewards), entry_rewards, terminates != 0, np.zeros(states, bool))
+    return Table.of(continuing, rewards), outcomes

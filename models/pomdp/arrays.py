@@ -59,11 +59,15 @@ def expected_rewards(rewards: Any, transitions: Any, emissions: Any, states: Nam
     if rewards.ndim > 2:
         moves = transitions.tocoo()
         rows, arrivals, weights = moves.row, moves.col.astype(np.int64), moves.data
-        paid = rewards.reshape(*transitions.shape, -1)[rows, arrivals]
+        entry_rewards = rewards.reshape(*transitions.shape, -1)[rows, arrivals]
         if rewards.ndim == 4:
             emitted = emissions[arrivals * len(actions) + rows % len(actions)].tocoo()
-            rows, weights, paid = rows[emitted.row], weights[emitted.row] * emitted.data, paid[emitted.coords]
-        rewards = np.bincount(rows, weights * paid.ravel()).reshape(full[:2])
+            rows, weights, entry_rewards = (
+                rows[emitted.row],
+                weights[emitted.row] * emitted.data,
+                entry_rewards[emitted.coords],
+            )
+        rewards = np.bincount(rows, weights * entry_rewards.ravel()).reshape(full[:2])
     for state, action in np.argwhere(~(np.abs(rewards) < 1e200))[:1]:
         raise InputError(
             f"the reward for state {states[state]!r} and action {actions[action]!r} is {rewards[state, action]}; "

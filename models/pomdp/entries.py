@@ -122,15 +122,15 @@ class RewardEntries:
             if observed:
                 emitted = emissions[arrivals[part]].tocoo()
                 part, weights, seen = part[emitted.row], weights[emitted.row] * emitted.data, emitted.col
-            paid = self._latest(tables, np.stack([actions[part], states[part], moves.col[part], seen], 1))
-            np.add.at(result, moves.row[part], weights * paid)
+            entry_rewards = self._latest(tables, np.stack([actions[part], states[part], moves.col[part], seen], 1))
+            np.add.at(result, moves.row[part], weights * entry_rewards)
         return result.reshape(self._shape)
 
     def _latest(self, tables: dict[tuple[bool, ...], Any], cells: np.ndarray) -> np.ndarray:
-        paid, latest = np.zeros(len(cells)), np.zeros(len(cells), np.int64)
+        entry_rewards, latest = np.zeros(len(cells)), np.zeros(len(cells), np.int64)
         for given, (keys, values, order) in tables.items():
             wanted = cells @ (np.array(self._strides) * given)
             at = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
             newer = (keys[at] == wanted) & (order[at] > latest)
-            paid[newer], latest[newer] = values[at[newer]], order[at[newer]]
-        return paid
+            entry_rewards[newer], latest[newer] = values[at[newer]], order[at[newer]]
+        return entry_rewards
