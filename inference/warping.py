@@ -36,7 +36,7 @@ class Warp(Record, kind="warp"):
     _nodes: ClassVar[int] = 20
 
     @classmethod
-    def straight(cls, y: Tensor) -> Self:
+    def affine(cls, y: Tensor) -> Self:
         units, zero = Units.of(y), y.new_zeros(1)
         return cls(units.shift, units.scale, zero, zero, zero, zero + 1)
 
@@ -47,13 +47,13 @@ class Warp(Record, kind="warp"):
         return cls(anchor.reshape(1), width.reshape(1), u.amin(0) - 0.5, u.amax(0) + 0.5, units.shift, units.scale)
 
     @property
-    def bends(self) -> bool:
+    def is_nonlinear(self) -> bool:
         return bool((self.high > self.low).any())
 
     @cached_property
     def quadrature(self) -> tuple[Tensor, Tensor]:
         """Nodes and weights for averages over N(0, 1). Through a straight line, two are exact."""
-        nodes, weights = np.polynomial.hermite_e.hermegauss(self._nodes if self.bends else 2)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(self._nodes if self.is_nonlinear else 2)
         return torch.from_numpy(nodes), torch.from_numpy(weights / weights.sum())
 
     def _curve(self, u: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,9 +17,13 @@ __all__ = ["Auto"]
 class Auto(Model, kind="auto"):
     """A linear model, a Gaussian process and two kinds of network ensemble, stacked by their held-out log score.
 
-    The target is transformed where that helps. `effort` counts the work, and None is 10; or give about how many
-    `seconds` it may take, after which the same seed may give another result. The posterior's `hyperparameters` hold
-    the weights and the held-out scores, and it warns if it is no better than the mean.
+    The target is transformed where that helps. The posterior's `hyperparameters` hold the weights and the held-out
+    scores, and it warns if it is no better than the mean.
+
+    Args:
+        effort: Counts the work, about in proportion to the time. None is 10.
+        seconds: About how long it may take, in place of `effort`. The same seed may then give another result.
+        task: "regression" or "classification".
     """
 
     effort: Count | None = None

@@ -1,7 +1,8 @@
 """Greedy information gain, `I(S) = log det(I + N^-1 K_SS) / 2`, without the candidates' full covariance.
 
 Adding x gains `log(1 + var(x) / noise(x)) / 2`, and lowers every variance by a rank-one update. Gains only ever
-shrink, so an old gain bounds the new one, and only candidates that might still be the best are brought up to date.
+shrink, so an old gain bounds the new one, and only candidates that might still be the best are brought up to date:
+Minoux's (1978) lazy greedy algorithm, here on blocks of candidates.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch import Tensor
 from dubio.core.progress import progress
 from dubio.core.protocols import Belief, JointlyGaussian
 from dubio.core.randomness import torch_stream
+from dubio.core.records import is_users
 from dubio.core.scaling import Scaling
 
 Covariance = Callable[[Tensor, Tensor], Tensor]  # of two sets of candidates, given by position
@@ -21,8 +23,8 @@ _FIRST_BLOCK, _LARGEST_BLOCK, _JOINT_BLOCK = 256, 8192, 256
 _LEAST_NOISE = 1e-10  # of the largest variance; without noise, one label would hold infinite information
 
 
-class Output:
-    """One Gaussian output's law over the candidates, given the picks so far."""
+class GaussianOutput:
+    """One Gaussian output's distribution over the candidates, given the picks so far."""
 
     def __init__(self, covariance: Covariance, variance: Tensor, noise: Tensor) -> None:
         self._covariance, self._variance = covariance, variance
@@ -48,7 +50,7 @@ class Output:
         self._picks = torch.cat([self._picks, row])
 
 
-def greedy(outputs: list[Output], count: int, n: int) -> tuple[Tensor, Tensor]:
+def lazy_greedy(outputs: list[GaussianOutput], count: int, n: int) -> tuple[Tensor, Tensor]:
     """`n` of `count` candidates, and what each gained in nats. Outputs are independent, so their gains add up."""
 
     def gains(rows: Tensor) -> Tensor:
@@ -58,8 +60,8 @@ def greedy(outputs: list[Output], count: int, n: int) -> tuple[Tensor, Tensor]:
     with progress("selecting", n, "row") as bar:
         for _ in range(n):
             stale, best, size = bounds.clone(), -torch.inf, _FIRST_BLOCK
-            while len(rivals := (stale > best).nonzero()[:, 0]):
-                rows = rivals[stale[rivals].topk(min(size, len(rivals))).indices]
+            while len(contenders := (stale > best).nonzero()[:, 0]):
+                rows = contenders[stale[contenders].topk(min(size, len(contenders))).indices]
                 bounds[rows], stale[rows] = gains(rows).minimum(bounds[rows]), -torch.inf
                 best, size = max(best, float(bounds[rows].max())), 2 * size
             picks.append(pick := bounds.argmax()[None])
@@ -71,22 +73,22 @@ def greedy(outputs: list[Output], count: int, n: int) -> tuple[Tensor, Tensor]:
     return torch.cat(picks), torch.cat(gained)
 
 
-def outputs_of(belief: Belief, scaling: Scaling, candidates: Tensor, seed: int) -> list[Output]:
+def outputs_of(belief: Belief, scaling: Scaling, candidates: Tensor, seed: int) -> list[GaussianOutput]:
     """Exact for a Gaussian belief. Any other is matched by the Gaussian with the covariance of its draws."""
     x = scaling.x.to_model(candidates)
     predictives = [belief.predict(block) for block in x.split(_LARGEST_BLOCK)]
     variance, noise = (
         torch.cat([getattr(p, f"{kind}_variance") for p in predictives]) for kind in ("epistemic", "aleatoric")
     )
-    if callable(between := getattr(belief, "covariance", None)):
-        return [Output(lambda a, b: between(x[a], x[b]), variance[:, 0], noise[:, 0])]
     if isinstance(belief, JointlyGaussian):
+        if not is_users(type(belief)) and (between := getattr(belief, "covariance", None)):
+            return [GaussianOutput(lambda a, b: between(x[a], x[b]), variance[:, 0], noise[:, 0])]
         joint = belief.joint
 
         def from_joint(a: Tensor, b: Tensor) -> Tensor:
             return torch.cat([joint(x[torch.cat([b, rows])])[1][len(b) :, : len(b)] for rows in a.split(_JOINT_BLOCK)])
 
-        return [Output(from_joint, variance[:, 0], noise[:, 0])]
+        return [GaussianOutput(from_joint, variance[:, 0], noise[:, 0])]
     functions = belief.draw(_DRAWS, torch_stream(seed, "information"))
 
     def deviations(rows: Tensor) -> Tensor:
@@ -97,4 +99,6 @@ def outputs_of(belief: Belief, scaling: Scaling, candidates: Tensor, seed: int) 
         return lambda a, b: deviations(a)[..., column].T @ deviations(b)[..., column]
 
     variance = torch.cat([deviations(rows).square().sum(0) for rows in torch.arange(len(x)).split(1024)])
-    return [Output(from_draws(column), variance[:, column], noise[:, column]) for column in range(variance.shape[1])]
+    return [
+        GaussianOutput(from_draws(column), variance[:, column], noise[:, column]) for column in range(variance.shape[1])
+    ]

@@ -53,10 +53,20 @@ def learn_actively(
     test: tuple[Any, Any] | None = None,
     seed: int = 0,
 ) -> ActiveRun:
-    """Buys `budget` labels: `initial` at random, and then `batch` at a time by `rule`, fitting afresh after each.
+    """Pool-based active learning: buys labels a few at a time, and fits afresh after each batch.
 
-    `labels` is a function from a list of row positions to their labels, or all the labels, of which only those
-    bought are used. `test` is a pair `x, y` to score each fit on. The random start depends on the seed alone.
+    Args:
+        model: What is fitted.
+        candidates: The unlabelled rows `[N, D]`, or a table.
+        labels: A function from a list of row positions to their labels; or all the labels, of which only those bought
+            are used.
+        budget: How many labels to buy in all.
+        batch: How many are bought between fits.
+        initial: How many are first bought at random.
+        rule: As in `select`.
+        method: How the model is fitted. None is its default.
+        test: A pair `x, y` to score each fit on, if any.
+        seed: Fixes every random choice. The random start depends on nothing else.
     """
     import pandas as pd
 

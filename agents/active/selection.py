@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from dubio.agents.active.information import greedy, outputs_of
+from dubio.agents.active.information import lazy_greedy, outputs_of
 from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.errors import InputError, warn
 from dubio.core.posterior import Posterior
@@ -17,7 +17,7 @@ from dubio.models import LocalGP
 
 Rule = Literal["information_gain", "uncertainty", "heteroscedastic", "entropy", "bald", "random"]
 _LARGEST_GREEDY_BATCH = 5000
-_SHARPNESS = 3
+_POWER = 3
 
 
 def rule_for(model: Model, rule: Rule | None, classifies: bool | None = None) -> Rule:
@@ -34,13 +34,22 @@ def rule_for(model: Model, rule: Rule | None, classifies: bool | None = None) ->
 
 
 def select(posterior: Posterior, candidates: Any, n: int = 1, rule: Rule | None = None, *, seed: int = 0) -> Tensor:
-    """The row positions of the `n` candidates most worth a label, best first.
+    """The row positions of the candidates most worth a label, best first.
 
-    For regression, "information_gain" (the default) picks greedily, each row for what it adds to the earlier picks.
-    "uncertainty" ranks by the variance of the noise-free function, and "heteroscedastic" by that over the noise's.
-    For a classifier, "entropy" (the default, also called "uncertainty") ranks by the label's entropy. A ranking can
-    put neighbours in one batch. "bald" (or "information_gain") scores the part of that entropy which is about the
-    model; it takes the best row, and draws the others in proportion to the cubes of their scores.
+    For regression, "information_gain" picks greedily, each row for what it adds to the earlier picks (MacKay 1992).
+    "uncertainty" ranks by the variance of the noise-free function, and "heteroscedastic" by that over the noise's. For
+    a classifier, "entropy" (also called "uncertainty") ranks by the label's entropy. A ranking can put neighbours in
+    one batch. "bald" (or "information_gain") scores the part of that entropy which is about the model (Houlsby et al.
+    2011). It draws a batch in proportion to the cubes of the scores, as the power sampling of Kirsch et al. (2023)
+    does, but always takes the best row.
+
+    Args:
+        posterior: What `dubio.fit` returned.
+        candidates: Unlabelled rows `[N, D]`, laid out as the training inputs were.
+        n: How many to pick.
+        rule: One of the above, or "random". None is "information_gain" for regression ("uncertainty" for `LocalGP`),
+            and "entropy" for a classifier.
+        seed: Fixes what is random in the rule.
     """
     if not isinstance(posterior, Posterior):
         raise InputError(f"select takes a posterior from dubio.fit, not a {type(posterior).__name__}")
@@ -55,7 +64,7 @@ def select(posterior: Posterior, candidates: Any, n: int = 1, rule: Rule | None 
     if classifies:
         predictive: Any = as_predictive(posterior.predict(rows))
         by_entropy = chosen in ("entropy", "uncertainty")
-        return _top(predictive.entropy if by_entropy else _shaken(predictive.mutual_information, seed), n)
+        return _top(predictive.entropy if by_entropy else _power_sampling_keys(predictive.mutual_information, seed), n)
     picks = _for_regression(posterior, rows, n, chosen, seed)
     best = posterior.predict(rows[picks[:1]])
     if (best.epistemic_variance <= 1e-20 * best.aleatoric_variance).all():
@@ -74,9 +83,9 @@ def _for_regression(posterior: Posterior, rows: Tensor, n: int, rule: Rule, seed
             raise InputError(f'information gain picks at most {_LARGEST_GREEDY_BATCH:,} rows; use rule="uncertainty"')
         try:
             outputs = [output for pair in posterior._beliefs() for output in outputs_of(*pair, rows, seed)]
-        except InputError as error:  # the model has no joint law
+        except InputError as error:  # the model has no joint distribution
             raise InputError(f'information gain needs function draws; use rule="uncertainty" ({error})') from None
-        return greedy(outputs, len(rows), n)[0]
+        return lazy_greedy(outputs, len(rows), n)[0]
     predictive = posterior.predict(rows)
     variance = predictive.epistemic_variance.reshape(len(rows), -1)
     if rule == "heteroscedastic":
@@ -85,12 +94,12 @@ def _for_regression(posterior: Posterior, rows: Tensor, n: int, rule: Rule, seed
     return _top((variance / predictive.variance.reshape(len(rows), -1).mean(0)).sum(1), n)
 
 
-def _shaken(scores: Tensor, seed: int) -> Tensor:
+def _power_sampling_keys(scores: Tensor, seed: int) -> Tensor:
     """Keys that put the best first, and draw the rest in proportion to a power of their scores.
 
-    The top of a plain ranking is often many copies of one doubt, and can teach less than random rows.
+    The top of a plain ranking is often many near copies of one row, and can teach less than random rows.
     """
     if not scores.max() > 1e-12:
         raise InputError('BALD needs a posterior whose draws disagree, and these do not; use rule="entropy"')
-    waits = torch.empty_like(scores).exponential_(generator=torch_stream(seed, "select"))
-    return (_SHARPNESS * scores.log() - waits.log()).index_fill(0, scores.argmax(), torch.inf)
+    exponentials = torch.empty_like(scores).exponential_(generator=torch_stream(seed, "select"))
+    return (_POWER * scores.log() - exponentials.log()).index_fill(0, scores.argmax(), torch.inf)

@@ -15,9 +15,9 @@ _Numbers = Annotated[tuple[Finite, ...], Field(min_length=1), BeforeValidator(pl
 
 
 class Arms(Settings, ABC):
-    @abstractmethod
     def _bandit_options(self) -> dict[str, Any]:
         """What a `Bandit` is told about these arms."""
+        return {}
 
     @abstractmethod
     def _rounds(self, steps: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
@@ -29,7 +29,11 @@ class Arms(Settings, ABC):
 
 @dataclass(frozen=True)
 class BernoulliArms(Arms, kind="bernoulli_arms"):
-    """Each arm pays 1 with its probability, and otherwise 0."""
+    """Each arm pays 1 with its probability, and otherwise 0.
+
+    Args:
+        probabilities: One for each arm.
+    """
 
     probabilities: Annotated[tuple[Discount, ...], Field(min_length=1), BeforeValidator(plain)]
 
@@ -45,14 +49,16 @@ class BernoulliArms(Arms, kind="bernoulli_arms"):
 
 @dataclass(frozen=True)
 class GaussianArms(Arms, kind="gaussian_arms"):
-    """Each arm pays its mean plus Gaussian noise, whose sd the bandit has to learn."""
+    """Each arm pays its mean plus Gaussian noise, whose sd the bandit has to learn.
+
+    Args:
+        means: One for each arm.
+        noise_sd: The noise's sd.
+    """
 
     means: _Numbers
     _: KW_ONLY
     noise_sd: NonNegative = 1.0
-
-    def _bandit_options(self) -> dict[str, Any]:
-        return {}
 
     def _rounds(self, steps: int, rng: np.random.Generator) -> tuple[np.ndarray, None]:
         return np.array([self.means]), None
@@ -60,10 +66,14 @@ class GaussianArms(Arms, kind="gaussian_arms"):
 
 @dataclass(frozen=True)
 class ProcessArms(Arms, kind="process_arms"):
-    """`count` arms along [0, 1], whose means are drawn from a Gaussian process with a unit RBF kernel.
+    """Arms along [0, 1], whose means are drawn from a Gaussian process with a unit RBF kernel.
 
-    The bandit knows that prior and the noise, so the information-gain bound applies. At a `lengthscale` of 0 the arms
-    are independent.
+    The bandit knows that prior and the noise, so the information-gain bound applies.
+
+    Args:
+        count: How many arms.
+        lengthscale: The kernel's. At 0 the arms are independent.
+        noise_sd: The sd of a reward about its mean.
     """
 
     count: Annotated[Count, Field(le=2000)] = 50
@@ -87,7 +97,12 @@ class ProcessArms(Arms, kind="process_arms"):
 
 @dataclass(frozen=True)
 class ContextualArms(Arms, kind="contextual_arms"):
-    """Each round shows a standard normal context, and arm k pays `weights[k] . context` plus Gaussian noise."""
+    """Each round shows a standard normal context, and arm k pays `weights[k] . context` plus Gaussian noise.
+
+    Args:
+        weights: `[K, D]`: a row for each arm.
+        noise_sd: The noise's sd.
+    """
 
     weights: Annotated[tuple[_Numbers, ...], Field(min_length=1), BeforeValidator(plain)]
     _: KW_ONLY

@@ -34,7 +34,11 @@ MOST_ARMS = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class EpsilonGreedy(BanditPolicy, kind="epsilon_greedy"):
-    """A random arm with probability `epsilon`, and otherwise the arm with the best mean. At 1 it is uniform play."""
+    """Mostly the arm with the best mean, and sometimes a random one (Sutton and Barto 2018, chapter 2).
+
+    Args:
+        epsilon: The probability of a random arm. At 1 it is uniform play.
+    """
 
     epsilon: Discount = 0.1
 
@@ -43,11 +47,19 @@ class EpsilonGreedy(BanditPolicy, kind="epsilon_greedy"):
 
 
 class Bandit(Record, kind="bandit_agent"):
-    """Chooses among `arms`, a count or a list of names, by `policy`: `Thompson` (default), `UCB` or `EpsilonGreedy`.
+    """A Bayesian multi-armed bandit, which chooses arms and learns from their rewards.
 
-    `rewards` are "gaussian", with a `noise_sd` that is learned unless given, or "bernoulli". `covariance` `[K, K]` is a
-    zero-mean Gaussian prior that lets arms inform each other. With a `model`, every pull has a context, and each arm
-    has its own posterior from context to reward; a classifier makes the rewards Bernoulli.
+    Args:
+        arms: How many, or a list of their names.
+        policy: `Thompson`, `UCB` or `EpsilonGreedy`. None is `Thompson()`.
+        rewards: "gaussian", or "bernoulli" for rewards of 0 or 1.
+        noise_sd: The sd of a Gaussian reward about its mean. None learns it.
+        covariance: `[K, K]`: a zero-mean Gaussian prior on the means, which lets arms inform each other. It needs
+            `noise_sd`.
+        model: Makes it contextual: every pull has a context, and each arm has its own posterior from context to reward.
+            A classifier makes the rewards Bernoulli.
+        method: How that is fitted. None is the model's default.
+        seed: Fixes every random choice.
     """
 
     def __init__(
@@ -104,7 +116,7 @@ class Bandit(Record, kind="bandit_agent"):
         return CorrelatedBeliefs(matrix, noise_sd)
 
     def choose(self, context: Any = None) -> Any:
-        """The arm to pull next. Several may be chosen before their rewards arrive."""
+        """The arm to pull next, given the `context` `[D]` if there is a model. Several may be out at once."""
         beliefs, row = self._beliefs, self._context(context)
         if len(unexplored := beliefs.unexplored()):
             position = unexplored[(beliefs.counts + self._waiting)[unexplored].argmin()]
@@ -116,7 +128,7 @@ class Bandit(Record, kind="bandit_agent"):
         return self._arms[position]
 
     def update(self, arm: Any, reward: float, context: Any = None) -> None:
-        """Learn from one pull, whoever chose it."""
+        """Learn from the `reward` of one pull of `arm` in its `context`, whoever chose it."""
         if np.ndim(arm) or arm not in self._positions:
             raise InputError(f"there is no arm {arm!r}; {nearest(str(arm), map(str, self._arms[:50]))}")
         value = reward if isinstance(reward, float) else as_tensor(reward, "the reward").squeeze().numpy()
@@ -128,7 +140,7 @@ class Bandit(Record, kind="bandit_agent"):
         self._waiting[position] = max(0, self._waiting[position] - 1)
 
     def summary(self, context: Any = None) -> "pd.DataFrame":
-        """For each arm: its `pulls`, and the `mean` and `sd` of its expected reward, blank until all are explored."""
+        """Each arm's `pulls`, and the `mean` and `sd` of its expected reward in `context`, once all are explored."""
         import pandas as pd
 
         row = self._context(context)
@@ -136,7 +148,7 @@ class Bandit(Record, kind="bandit_agent"):
         return pd.DataFrame({"pulls": self._beliefs.counts, "mean": mean, "sd": sd}, index=self._arms, copy=True)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file, from which `dubio.load` resumes exactly, by going through the pulls again."""
+        """Write one file at `path`, from which `dubio.load` resumes exactly, by going through the pulls again."""
         storage.save(self, path)
 
     def _state(self) -> dict[str, Any]:

@@ -41,18 +41,18 @@ class BetaBeliefs(ArmBeliefs):
 
     def __init__(self, arms: int) -> None:
         super().__init__(arms)
-        self._wins = np.zeros(arms)
+        self._successes = np.zeros(arms)
 
     def update(self, arm: int, reward: float, context: Context) -> None:
         super().update(arm, reward, context)
-        self._wins[arm] += reward
+        self._successes[arm] += reward
 
     def moments(self, context: Context) -> tuple[np.ndarray, np.ndarray]:
-        mean = (self._wins + 1) / (self.counts + 2)
+        mean = (self._successes + 1) / (self.counts + 2)
         return mean, np.sqrt(mean * (1 - mean) / (self.counts + 3))
 
     def sample(self, context: Context, rng: np.random.Generator) -> np.ndarray:
-        return rng.beta(self._wins + 1, self.counts - self._wins + 1)
+        return rng.beta(self._successes + 1, self.counts - self._successes + 1)
 
 
 class NormalBeliefs(ArmBeliefs):
@@ -64,9 +64,9 @@ class NormalBeliefs(ArmBeliefs):
 
     def update(self, arm: int, reward: float, context: Context) -> None:
         super().update(arm, reward, context)
-        surprise = reward - self._means[arm]
-        self._means[arm] += surprise / self.counts[arm]
-        self._squares += surprise * (reward - self._means[arm])
+        residual = reward - self._means[arm]  # Welford's update
+        self._means[arm] += residual / self.counts[arm]
+        self._squares += residual * (reward - self._means[arm])
 
     def unexplored(self) -> np.ndarray:
         if self._noise_sd is not None:
@@ -74,17 +74,17 @@ class NormalBeliefs(ArmBeliefs):
         # Rewards that have never varied may be coarse, not certain, so every arm keeps a growing share of pulls.
         return np.flatnonzero(self.counts < (2 if self._squares else 2 + math.log1p(self.counts.sum())))
 
-    def _spare(self) -> int:
+    def _degrees_of_freedom(self) -> int:
         return int(self.counts.sum()) - len(self.counts)
 
     def moments(self, context: Context) -> tuple[np.ndarray, np.ndarray]:
-        noise_sd = math.sqrt(self._squares / self._spare()) if self._noise_sd is None else self._noise_sd
+        noise_sd = math.sqrt(self._squares / self._degrees_of_freedom()) if self._noise_sd is None else self._noise_sd
         return self._means, noise_sd / np.sqrt(self.counts)
 
     def sample(self, context: Context, rng: np.random.Generator) -> np.ndarray:
         mean, sd = self.moments(context)
         if self._noise_sd is None:
-            sd = sd * math.sqrt(self._spare() / rng.chisquare(self._spare()))
+            sd = sd * math.sqrt(self._degrees_of_freedom() / rng.chisquare(self._degrees_of_freedom()))
         return rng.normal(mean, sd)
 
 
@@ -98,7 +98,7 @@ class CorrelatedBeliefs(ArmBeliefs):
         self._noise_sd = noise_sd
 
     def update(self, arm: int, reward: float, context: Context) -> None:
-        """Potter's rank-one update."""
+        """Potter's square-root form of the Kalman update."""
         super().update(arm, reward, context)
         row = self._root[arm].copy()
         column, total = self._root @ row, row @ row + self._noise_sd**2
@@ -129,7 +129,9 @@ class ModelBeliefs(ArmBeliefs):
         posterior, fitted = self._posteriors.get(arm, (None, 0))
         if self._model.classifies:
             self._beta.update(arm, reward, None)
-        if len(rows) >= max(self._least(len(context)), 0 if self._flat(arm) else _GROWTH * fitted):
+        if len(rows) >= max(
+            self._fewest_rows(len(context)), 0 if self._has_constant_rewards(arm) else _GROWTH * fitted
+        ):
             x, y = torch.tensor(rows, dtype=torch.float64).split(len(context), 1)
             if not self._model.classifies or y.min() < y.max():
                 seed = derive(self._seed, arm, len(rows))
@@ -140,16 +142,18 @@ class ModelBeliefs(ArmBeliefs):
         super().update(arm, reward, context)
 
     @staticmethod
-    def _least(width: int) -> int:
+    def _fewest_rows(width: int) -> int:
         return min(width, 10) + 4
 
     def unexplored(self) -> np.ndarray:
         if self._model.classifies:
             return super().unexplored()
         few = self.counts < math.sqrt(self.counts.sum())
-        return np.flatnonzero([a not in self._posteriors or (few[a] and self._flat(a)) for a in range(len(few))])
+        return np.flatnonzero(
+            [a not in self._posteriors or (few[a] and self._has_constant_rewards(a)) for a in range(len(few))]
+        )
 
-    def _flat(self, arm: int) -> bool:
+    def _has_constant_rewards(self, arm: int) -> bool:
         """Equal rewards are fitted as free of noise, which could rule the arm out for good."""
         return all(row[-1] == self._rows[arm][0][-1] for row in self._rows[arm])
 

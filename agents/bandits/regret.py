@@ -61,9 +61,15 @@ def play(
     method: Method | None = None,
     seed: int = 0,
 ) -> BanditRun:
-    """Lets a `Bandit` pull simulated `arms`. One seed gives every policy the same arms, contexts and luck.
+    """Lets a `Bandit` pull simulated arms, and measures its regret.
 
-    `model` and `method` are for `ContextualArms`, where the default is linear regression.
+    Args:
+        arms: `BernoulliArms`, `GaussianArms`, `ProcessArms` or `ContextualArms`.
+        steps: How many pulls.
+        policy: As in `Bandit`.
+        model: For `ContextualArms`. None is linear regression.
+        method: How that is fitted. None is the model's default.
+        seed: One seed gives every policy the same arms, contexts and noise.
     """
     if not isinstance(arms, Arms):
         raise not_one_of(Arms, arms, "the arms")
@@ -71,7 +77,7 @@ def play(
         raise InputError(f"steps cannot be {steps:,}: the limit is {_MOST_STEPS:,}")
     require_context_for(arms, model, method)
     means, contexts = arms._rounds(steps, numpy_stream(seed, "arms"))
-    means, luck = np.broadcast_to(means, (steps, means.shape[1])), numpy_stream(seed, "rewards")
+    means, noise = np.broadcast_to(means, (steps, means.shape[1])), numpy_stream(seed, "rewards")
     options: dict[str, Any] = arms._bandit_options() | ({"model": model} if model else {})
     bandit = Bandit(means.shape[1], policy=policy, method=method, seed=seed, **options)
     pulled, rewards = np.zeros(steps, int), np.zeros(steps)
@@ -79,7 +85,7 @@ def play(
         for step in range(steps):
             context = None if contexts is None else contexts[step]
             pulled[step] = arm = bandit.choose(context)
-            rewards[step] = reward = arms._reward(means[step, arm], luck)
+            rewards[step] = reward = arms._reward(means[step, arm], noise)
             bandit.update(arm, reward, context)
             bar.update()
     bound = None
@@ -105,7 +111,7 @@ def greedy_information(covariance: np.ndarray, noise_sd: float, steps: int) -> n
 
 
 def regret_bound(covariance: np.ndarray, noise_sd: float, steps: int, policy: UCB) -> np.ndarray:
-    """`b_T sqrt(8 T G_T / log(1 + 1 / noise))`, for prior variances of at most 1."""
+    """`b_T sqrt(8 T G_T / log(1 + 1 / noise))` (Srinivas et al. 2010), for prior variances up to 1."""
     times = np.arange(1, steps + 1)
     multipliers = np.array([policy._multiplier(step, len(covariance)) for step in times.tolist()])
     information = greedy_information(covariance, noise_sd, steps) / (1 - 1 / math.e)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from dubio.agents.optimization.acquisitions import ExpectedImprovement
-from dubio.agents.optimization.fronts import undominated
 from dubio.agents.optimization.knowledge import CampaignModels
+from dubio.agents.optimization.pareto import undominated
 from dubio.agents.optimization.runs import Runs
 from dubio.agents.optimization.search import CandidateSearch
 from dubio.core.errors import counted
@@ -32,34 +32,30 @@ class StoppingHint:
         return f"{'Consider stopping' if self.stop else 'Keep going'}: {self.reason}."
 
 
-def stopping_hint(known: CampaignModels, search: CandidateSearch, initial: int) -> StoppingHint:
-    """Stopping takes both a record that has stood for some runs and a model that expects little more."""
-    runs, space = known.runs, known.runs.space
+def stopping_hint(campaign: CampaignModels, search: CandidateSearch, initial: int) -> StoppingHint:
+    """Stopping takes both a best result that has stood for some runs and a model that expects little more."""
+    runs, space = campaign.runs, campaign.runs.space
     if space._listed is not None and not len(space._untried(search.tried)):
         return StoppingHint(True, f"all {len(space._listed):,} settings have been tried")
     patience = min(max(5, 2 * len(space.factors)), 15)
     if len(runs.settings) < initial + patience:
         return StoppingHint(False, f"it is too early to judge from {counted(len(runs.settings), 'run')}")
-    if not known.complete:
+    if not campaign.complete:
         return StoppingHint(False, "fewer than two runs have given a result")
     if not runs.valid().any():
         return StoppingHint(False, "no run has met the limits and constraints yet")
     if len(runs.goals.gains(runs.values[runs.valid()]).unique(dim=0)) == 1:
         return StoppingHint(False, "the results that count are all the same, so they point nowhere yet")
     idle, single = _runs_since_progress(runs), len(runs.goals.signs) == 1
-    record = "the best result" if single else "the Pareto front"
-    history = f"{record} has not clearly improved for {counted(idle, 'run')}"
+    best = "the best result" if single else "the Pareto front"
+    history = f"{best} has not clearly improved for {counted(idle, 'run')}"
     if idle < patience * len(runs.goals.signs):
-        return StoppingHint(
-            False, f"{record} improved " + (f"{counted(idle, 'run')} ago" if idle else "in the last run")
-        )
+        return StoppingHint(False, f"{best} improved " + (f"{counted(idle, 'run')} ago" if idle else "in the last run"))
     if not single:
         return StoppingHint(True, history)
     name = runs.goals.outcomes[0]
-    fit, (setting, log_gain) = (
-        known.fits[name],
-        known.choose(ExpectedImprovement(over="predicted"), search, len(runs.settings) + 1),
-    )
+    fit = campaign.fits[name]
+    setting, log_gain = campaign.choose(ExpectedImprovement(over="predicted"), search, len(runs.settings) + 1)
     measured = runs.values[:, 0][~runs.values[:, 0].isnan()]
     spread, unit = float(measured.std()), fit.unit_near(float(fit.mean(space._features([setting]))))
     gain = math.exp(log_gain) * unit
@@ -84,15 +80,15 @@ def _runs_since_progress(runs: Runs) -> int:
     return len(runs.settings) - 1 - int(rows[last])
 
 
-def importance(known: CampaignModels) -> dict[str, list[float]]:
-    """Total Sobol indices of each outcome's predicted mean, by Jansen's estimator: shuffle one factor at a time."""
-    space, generator = known.runs.space, torch_stream(known.seed, "shuffle")
-    features = space._cube.to_user(space._sample(_SAMPLE, derive(known.seed, "importance")))
+def importance(campaign: CampaignModels) -> dict[str, list[float]]:
+    """Total Sobol indices of each outcome's predicted mean, by Jansen's (1999) estimator on shuffled factors."""
+    space, generator = campaign.runs.space, torch_stream(campaign.seed, "shuffle")
+    features = space._cube.to_user(space._sample(_SAMPLE, derive(campaign.seed, "importance")))
     other = features[torch.randperm(_SAMPLE, generator=generator)]
     widths = torch.tensor([factor._bounds().shape[1] for factor in space.factors.values()])
     owner = torch.arange(len(widths)).repeat_interleave(widths)
     shares = {}
-    for name, fit in known.fits.items():
+    for name, fit in campaign.fits.items():
         means = fit.mean(features)
         changes = [
             (fit.mean(torch.where(owner == i, other, features)) - means).square().mean() for i in range(len(widths))

@@ -16,7 +16,14 @@ class Constraint(Settings, ABC):
 
 @dataclass(frozen=True)
 class LinearConstraint(Constraint, kind="linear_constraint"):
-    """A weighted sum of factors, in their own units: `LinearConstraint({"acid": 1, "base": 2}, at_most=10)`."""
+    """A weighted sum of factors, in their own units: `LinearConstraint({"acid": 1, "base": 2}, at_most=10)`.
+
+    Args:
+        weights: Each factor's coefficient.
+        at_least: The least that the sum may be, if any.
+        at_most: The most, if any.
+        equals: Its exact value, in place of those two.
+    """
 
     weights: dict[str, Finite]
     _: KW_ONLY
@@ -42,7 +49,12 @@ class LinearConstraint(Constraint, kind="linear_constraint"):
 
 @dataclass(frozen=True)
 class Mixture(Constraint, kind="mixture_constraint"):
-    """Factors that add up to `total`, such as fractions or percentages."""
+    """Factors with a fixed sum, such as fractions or percentages.
+
+    Args:
+        factors: Their names.
+        total: Their sum.
+    """
 
     factors: tuple[str, ...]
     _: KW_ONLY

@@ -25,7 +25,7 @@ def space_filling(
     """The next `n` new settings of a Sobol sequence, after its first `skip`. A small grid gives its nearest."""
     if isinstance(space, Pool):
         return _from_pool(space, n, taken, preferred, seed)
-    design = space._spread(skip + 4 * n + 256, seed)[skip:]
+    design = space._sobol(skip + 4 * n + 256, seed)[skip:]
     if preferred is not None:
         design = [design[i] for i in (~preferred(space._points(design))).byte().argsort(stable=True).tolist()]
     if space._listed is None:
@@ -45,7 +45,7 @@ def space_filling(
 def _from_pool(
     pool: Any, n: int, taken: Sequence[Setting], preferred: Callable[[Tensor], Tensor] | None, seed: int
 ) -> list[Setting]:
-    """Mitchell's best candidate: of a few random rows, the farthest from the runs so far.
+    """Mitchell's (1991) best candidate: of a few random rows, the farthest from the runs so far.
 
     A pool may fill only a sliver of its box, and is often densest where its maker expects the most.
     """

@@ -53,9 +53,13 @@ class Factor(Settings, ABC):
 
 @dataclass(frozen=True)
 class Real(Factor, kind="real"):
-    """Any number from `low` to `high`, or with `step` only `low`, `low + step` and so on.
+    """Any number in a range.
 
-    With `log`, it is searched and modelled on a logarithmic scale.
+    Args:
+        low: The least value.
+        high: The greatest value.
+        log: Whether it is searched and modelled on a logarithmic scale.
+        step: Offers only `low`, `low + step` and so on. None is continuous.
     """
 
     low: Finite
@@ -134,7 +138,11 @@ class Real(Factor, kind="real"):
 
 @dataclass(frozen=True)
 class Integer(Real, kind="integer"):
-    """Any whole number from `low` to `high`, both included."""
+    """Any whole number in a range, both ends included.
+
+    Args:
+        step: Offers only `low`, `low + step` and so on.
+    """
 
     low: Whole
     high: Whole
@@ -153,7 +161,11 @@ class Integer(Real, kind="integer"):
 
 @dataclass(frozen=True)
 class Category(Factor, kind="category"):
-    """One of `values`, which have no order."""
+    """A choice with no order, which the model sees one-hot encoded.
+
+    Args:
+        values: Distinct texts, numbers or truth values.
+    """
 
     values: tuple[Any, ...]
 

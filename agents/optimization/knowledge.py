@@ -1,4 +1,4 @@
-"""What the models make of the runs so far: predictions, and the choice of one more setting."""
+"""The models of a campaign's outcomes: their predictions, and the choice of one more setting."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext
-from dubio.agents.optimization.fronts import hypervolume_gain, undominated
 from dubio.agents.optimization.goals import Goals
 from dubio.agents.optimization.outcomes import OutcomeModel
+from dubio.agents.optimization.pareto import hypervolume_gain, undominated
 from dubio.agents.optimization.runs import Runs
 from dubio.agents.optimization.search import CandidateSearch
 from dubio.agents.optimization.spaces import Setting
@@ -62,8 +62,8 @@ class CampaignModels:
             columns.update(zip(ends, fit.summary(features).T, strict=True))
             if name in goals.signs:
                 position, sign = goals.outcomes.index(name), goals.signs[name]
-                record = float(gains[:, position].max()) if len(gains) else -math.inf
-                chance = fit.chance_between(features, *sorted((sign * record, sign * math.inf)), strictly=True)
+                best = float(gains[:, position].max()) if len(gains) else -math.inf
+                chance = fit.chance_between(features, *sorted((sign * best, sign * math.inf)), strictly=True)
                 columns[f"{name}_p_improve"] = chance
         if goals.limits and self.complete and settings:
             columns["p_feasible"] = self.chance_within_limits(features)

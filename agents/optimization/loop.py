@@ -14,10 +14,14 @@ from dubio.core.settings import Count, checked
 
 
 def minimize(f: Callable[..., Any], space: Space, budget: int, **options: Any) -> Optimizer:
-    """Evaluates `f` at `budget` settings, or at all of them if there are fewer. `options` go to `Optimizer`.
+    """Minimises a plain function by Bayesian optimisation, and returns the `Optimizer`: see its `best_observed()`.
 
-    `f` takes the factors as keywords, or else one dictionary of them. It returns a number; NaN or None is a failed
-    run. The result is the optimizer, with the outcome named "value": see its `best_observed()`.
+    Args:
+        f: Takes the factors as keywords, or else one dictionary of them. It returns a number, which is named "value";
+            NaN or None is a failed run.
+        space: The `Space` or `Pool` of settings.
+        budget: How many to evaluate. A smaller space is evaluated in full.
+        **options: Passed to `Optimizer`.
     """
     import pandas as pd
 

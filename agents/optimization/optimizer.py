@@ -10,10 +10,10 @@ import torch
 from dubio.agents.optimization import advice, design
 from dubio.agents.optimization.acquisitions import UCB, Acquisition
 from dubio.agents.optimization.from_botorch import as_acquisition
-from dubio.agents.optimization.fronts import undominated
 from dubio.agents.optimization.goals import Goals, Limits, Names
 from dubio.agents.optimization.knowledge import CampaignModels, prediction_columns
 from dubio.agents.optimization.outcomes import OutcomeFitter, default_model
+from dubio.agents.optimization.pareto import undominated
 from dubio.agents.optimization.runs import Runs
 from dubio.agents.optimization.search import CandidateSearch
 from dubio.agents.optimization.spaces import Setting, Space
@@ -37,12 +37,23 @@ _OPTIONS = ("model", "method", "tuned", "acquisition", "initial", "random_every"
 
 
 class Optimizer(Record, kind="optimizer"):
-    """Suggests settings in `space` that make the columns in `maximize` large and those in `minimize` small.
+    """Bayesian optimisation by ask and tell: it suggests the settings to run next.
 
-    `limits` keeps measured outcomes in ranges: `{"impurity": (None, 2.0)}`. The first `initial` runs fill the space.
-    After them, `model` is fitted by `method` to each objective, and `acquisition` chooses; every `random_every`-th
-    run is picked at random instead. With `repeats`, a setting that has a result may be suggested again.
-    A suggestion depends only on the seed, the results and the runs still pending.
+    A batch is chosen greedily, one setting at a time (Wilson, Hutter and Deisenroth 2018). A suggestion depends only on
+    the seed, the results and the runs still pending.
+
+    Args:
+        space: The `Space` or `Pool` of settings.
+        maximize: The name of the outcome to make large, or several.
+        minimize: Likewise, to make small.
+        limits: Ranges for measured outcomes, in their units: `{"impurity": (None, 2.0)}`.
+        model: The regression model of each objective. None is a Matérn Gaussian process on a power transform of it.
+        method: How that is fitted. None is the model's default.
+        acquisition: An `Acquisition`, or a class of BoTorch's (see `FromBoTorch`). None is `ExpectedImprovement()`.
+        initial: How many runs fill the space before a model chooses. None is 4 to 16, by the size of the space.
+        random_every: Every so many runs, one is picked at random. None is never.
+        repeats: Whether a setting that has a result may be suggested again.
+        seed: Fixes every random choice.
     """
 
     def __init__(
@@ -84,16 +95,16 @@ class Optimizer(Record, kind="optimizer"):
         They count as pending until they are told or cancelled.
         """
         n, replicates = checked(n, Count, "n"), checked(replicates, Count, "replicates")
-        n, runs, known = self._on_offer(n), self._runs, self._known()
+        n, runs, campaign = self._on_offer(n), self._runs, self._known()
         if n * replicates > _LARGEST_BATCH:
             raise InputError(f"cannot suggest {n * replicates:,} runs at once; the limit is {_LARGEST_BATCH:,}")
         done, chosen = len(runs.settings) + len(runs.pending), []
         if self._starting():
-            preferred = known.likely_to_work if len(runs.settings) >= self._initial else None
+            preferred = campaign.likely_to_work if len(runs.settings) >= self._initial else None
             chosen = design.space_filling(self._space, n, self._taken(), done, preferred, derive(self._seed, "design"))
         with progress("choosing", n, "setting") as bar:
             while len(chosen) < n:
-                chosen.append(self._next(known, chosen, done + len(chosen) + 1))
+                chosen.append(self._next(campaign, chosen, done + len(chosen) + 1))
                 bar.update()
         batch = [setting for setting in chosen for _ in range(replicates)]
         table = self._predicted(batch)
@@ -101,7 +112,7 @@ class Optimizer(Record, kind="optimizer"):
         return table
 
     def tell(self, results: "pd.DataFrame") -> None:
-        """Add runs: a DataFrame with the settings and the outcomes. Other columns are ignored.
+        """Add `results`: a DataFrame with the settings and the outcomes. Other columns are ignored.
 
         A blank objective marks a failed run. It is not imputed or repeated, and suggestions keep away from failures.
         """
@@ -109,11 +120,11 @@ class Optimizer(Record, kind="optimizer"):
         self._campaign = None
 
     def add_pending(self, settings: "pd.DataFrame") -> None:
-        """Note runs that are under way, but did not come from `ask`."""
+        """Note `settings` that are under way, but did not come from `ask`."""
         self._runs.pending += self._space._read(settings)
 
     def cancel(self, settings: "pd.DataFrame") -> None:
-        """Withdraw pending runs that will not be done. Their settings are on offer again."""
+        """Withdraw pending `settings` that will not be run. They are on offer again."""
         before = list(self._runs.pending)
         if rows := self._runs.release(self._space._read(settings)):
             self._runs.pending = before
@@ -130,7 +141,7 @@ class Optimizer(Record, kind="optimizer"):
         return self._space._table(self._runs.pending)
 
     def predict(self, settings: "pd.DataFrame") -> "pd.DataFrame":
-        """The settings, then for each outcome `NAME_mean`, and `NAME_lower` to `NAME_upper`: a 90% interval.
+        """The `settings`, then for each outcome `NAME_mean`, and `NAME_lower` to `NAME_upper`: a 90% interval.
 
         `NAME_p_improve` is the chance of beating the best observed value, and `p_feasible` that of being within the
         limits. All are about one new measurement, and are blank until there are two results.
@@ -153,14 +164,14 @@ class Optimizer(Record, kind="optimizer"):
         None if there is no model yet, or if no setting is more likely than not to be within the limits.
         """
         self._require_one_objective()
-        if not (known := self._known()).complete:
+        if not (campaign := self._known()).complete:
             return None
 
         def acceptable(points: torch.Tensor) -> torch.Tensor:
-            within = known.chance_within_limits(self._space._cube.to_user(points)) >= 0.5
-            return within & known.likely_to_work(points) if known.likely_to_work else within
+            within = campaign.chance_within_limits(self._space._cube.to_user(points)) >= 0.5
+            return within & campaign.likely_to_work(points) if campaign.likely_to_work else within
 
-        setting, _ = known.choose(
+        setting, _ = campaign.choose(
             UCB(multiplier=0), CandidateSearch(self._space, preferred=acceptable), 1, limited=False
         )
         best = self._predicted([setting]).to_dict("records")[0]
@@ -168,9 +179,9 @@ class Optimizer(Record, kind="optimizer"):
 
     def stopping_hint(self) -> advice.StoppingHint:
         """Whether more runs seem worth their cost, and why."""
-        known = self._known()
+        campaign = self._known()
         return advice.stopping_hint(
-            known, CandidateSearch(self._space, self._tried(), (), known.likely_to_work), self._initial
+            campaign, CandidateSearch(self._space, self._tried(), (), campaign.likely_to_work), self._initial
         )
 
     def importance(self) -> "pd.DataFrame":
@@ -184,17 +195,18 @@ class Optimizer(Record, kind="optimizer"):
         return pd.DataFrame(shares, index=list(self._space.factors), columns=self._goals.outcomes, dtype=float)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file, from which `dubio.load` resumes exactly."""
+        """Write one file at `path`, from which `dubio.load` resumes exactly."""
         storage.save(self, path)
 
     @cached_property
     def _fitters(self) -> dict[str, OutcomeFitter]:
         space, seed, tuned = self._space, self._seed, self._tuned
         fitters = {
-            n: OutcomeFitter(space, default_model(space), Exact(), 1.0, seed, widen=True) for n in self._goals.outcomes
+            n: OutcomeFitter(space, default_model(space), Exact(), 1.0, seed, inflate=True)
+            for n in self._goals.outcomes
         }
         for name, sign in self._goals.signs.items():
-            fitters[name] = OutcomeFitter(space, self._model, self._method, sign, seed, warp=tuned, widen=tuned)
+            fitters[name] = OutcomeFitter(space, self._model, self._method, sign, seed, warp=tuned, inflate=tuned)
         return fitters
 
     def _known(self) -> CampaignModels:
@@ -227,17 +239,17 @@ class Optimizer(Record, kind="optimizer"):
         warn(f"only {counted(left, 'untried setting')} left, so fewer than {n} are suggested", UserWarning)
         return left
 
-    def _next(self, known: CampaignModels, chosen: list[Setting], step: int) -> Setting:
+    def _next(self, campaign: CampaignModels, chosen: list[Setting], step: int) -> Setting:
         if self._random_every and step % self._random_every == 0:
             return design.at_random(self._space, self._taken() + chosen, derive(self._seed, step))
         pending = list(dict.fromkeys(self._runs.pending + chosen))
-        search = CandidateSearch(self._space, self._tried(), pending, known.likely_to_work)
-        return known.choose(self._acquisition, search, step)[0]
+        search = CandidateSearch(self._space, self._tried(), pending, campaign.likely_to_work)
+        return campaign.choose(self._acquisition, search, step)[0]
 
     def _predicted(self, settings: list[Setting]) -> "pd.DataFrame":
-        known = self._known()
+        campaign = self._known()
         with threads_for(max(len(settings), len(self._runs.settings))):
-            return self._space._table(settings, known.predictions(settings))
+            return self._space._table(settings, campaign.predictions(settings))
 
     def _require_one_objective(self) -> None:
         if len(self._goals.signs) > 1:
@@ -245,9 +257,9 @@ class Optimizer(Record, kind="optimizer"):
 
     def _state(self) -> dict[str, Any]:
         runs = self._runs
-        record = {"settings": runs.settings, "values": runs.values.squeeze(1).tolist(), "pending": runs.pending}
+        history = {"settings": runs.settings, "values": runs.values.squeeze(1).tolist(), "pending": runs.pending}
         options = {name: getattr(self, f"_{name}") for name in ("space", *_OPTIONS)}
-        return self._goals.arguments() | options | record
+        return self._goals.arguments() | options | history
 
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> "Optimizer":

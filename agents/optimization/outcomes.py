@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from dubio.agents.optimization.surrogates.base import Surrogate
 
 LEVEL = 0.9
-_FIRST_MILESTONE = 8
-_MOST_WIDENING = 3.0
+_FIRST_CHECKPOINT = 8
+_MOST_INFLATION = 3.0
 _DRAWS = 120
 _PENDING_LENGTHSCALE = 0.2  # of the cube's diagonal, for a model with no covariance between points
 
@@ -40,30 +40,30 @@ def default_model(space: Space) -> Model:
 
 @dataclass(frozen=True, eq=False)
 class OutcomeModel:
-    """A posterior over `warp` of `turn` times an outcome, at a space's features. BoTorch sees that in `standard`."""
+    """A posterior over `warp(orientation * outcome)` at a space's features. BoTorch sees that in `standard` units."""
 
     posterior: Posterior
-    turn: float
+    orientation: float
     warp: YeoJohnsonWarp | None
     standard: Units
-    widening: float = 1.0  # of the variances that are reported
+    inflation: float = 1.0  # of the variances that are reported
 
     def _predict(self, features: Tensor) -> Any:
         predictive = self.posterior.predict(features)
-        if self.widening == 1:
+        if self.inflation == 1:
             return predictive
-        return GaussianMixture(predictive.mean[None], self.widening * predictive.variance, 0.0)
+        return GaussianMixture(predictive.mean[None], self.inflation * predictive.variance, 0.0)
 
     def _target(self, value: float) -> float:
-        turned = torch.tensor([self.turn * value], dtype=torch.float64)
-        return float(self.warp.to_model(turned) if self.warp else turned)
+        oriented = torch.tensor([self.orientation * value], dtype=torch.float64)
+        return float(self.warp.to_model(oriented) if self.warp else oriented)
 
     def _outcome(self, targets: Tensor) -> Tensor:
-        return self.turn * (self.warp.to_user(targets) if self.warp else targets)
+        return self.orientation * (self.warp.to_user(targets) if self.warp else targets)
 
     def _mean(self, predictive: Any) -> Tensor:
         if self.warp is None:
-            return self.turn * predictive.mean
+            return self.orientation * predictive.mean
         nodes, weights = self.warp.quadrature
         return self._outcome(predictive.mean + predictive.variance.sqrt() * nodes) @ weights[:, None]
 
@@ -95,7 +95,7 @@ class OutcomeModel:
         return abs(float(ends.diff())) / 0.02
 
     def believing(self, features: Tensor) -> "OutcomeModel | None":
-        """As if runs at these settings had come out as predicted, if there is an exact update."""
+        """The kriging believer: as if runs at these settings had come out as predicted. None with no exact update."""
         if not self.posterior._offers(Conjugate):
             return None
         return replace(self, posterior=self.posterior.condition(features, self.posterior.predict(features).mean))
@@ -108,7 +108,7 @@ class OutcomeModel:
 class OutcomeFitter:
     """Fits one outcome, whose rows only ever grow. `sign` is 1 to maximise it and -1 to minimise it.
 
-    A fit starts from the fit to the rows up to the last milestone (8, 12, 18, ... rows), not from whichever came
+    A fit starts from the fit to the rows up to the last checkpoint (8, 12, 18, ... rows), not from whichever came
     before. So it depends on the rows alone, and a campaign resumes exactly from its table.
     """
 
@@ -121,40 +121,44 @@ class OutcomeFitter:
         seed: int,
         *,
         warp: bool = False,
-        widen: bool = False,
+        inflate: bool = False,
     ) -> None:
         self._model, self._method, self._sign, self._seed = model, method, sign, seed
         # Built-in models fit the negated outcome when minimising, so that both directions give the same picks.
         # A user's code or a given mean speaks of the outcome as it is.
         own = model._has_own_program or model._holds_own_code() or uses_own_class([model, method])
-        self._turn = 1.0 if own or getattr(model, "mean", None) is not None else sign
+        self._orientation = 1.0 if own or getattr(model, "mean", None) is not None else sign
         # Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster.
-        self._extent = space._cube.to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
-        self._warp, self._tuned = warp, len(space.factors) + 3 if widen else 0
-        self._milestone: tuple[int, OutcomeModel] | None = None
+        self._reference = space._cube.to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))
+        self._warp, self._hyperparameters = warp, len(space.factors) + 3 if inflate else 0
+        self._checkpoint: tuple[int, OutcomeModel] | None = None
 
     def __call__(self, features: Tensor, values: Tensor) -> OutcomeModel | None:
         """None until two of the `values` `[N]` are not blank."""
-        x, y = features[~values.isnan()], self._turn * values[~values.isnan(), None]
+        x, y = features[~values.isnan()], self._orientation * values[~values.isnan(), None]
         if len(y) < 2:
             return None
-        rows = _FIRST_MILESTONE
+        rows = _FIRST_CHECKPOINT
         if len(y) < rows or self._model._has_own_program:  # a program's methods start afresh
             return self._fit(x, y, None)
         while rows + rows // 2 <= len(y):
             rows += rows // 2
-        if self._milestone is None or self._milestone[0] != rows:
-            self._milestone = rows, self._fit(x[:rows], y[:rows], None)
-        return self._milestone[1] if rows == len(y) else self._fit(x, y, self._milestone[1].posterior)
+        if self._checkpoint is None or self._checkpoint[0] != rows:
+            self._checkpoint = rows, self._fit(x[:rows], y[:rows], None)
+        return self._checkpoint[1] if rows == len(y) else self._fit(x, y, self._checkpoint[1].posterior)
 
     def _fit(self, x: Tensor, y: Tensor, start: Posterior | None) -> OutcomeModel:
         warp = YeoJohnsonWarp.of(y) if self._warp else None
         y = warp.to_model(y) if warp else y
         with threads_for(len(y)):
-            posterior = refit(self._model, self._method, x, y, derive(self._seed, len(y)), start, self._extent)
+            posterior = refit(self._model, self._method, x, y, derive(self._seed, len(y)), start, self._reference)
         units = Units.of(y)
-        # Hyperparameters that were tuned on a few runs flatter them. This is Akaike's final prediction error.
-        widening = min((len(y) + self._tuned) / max(len(y) - self._tuned, 1), _MOST_WIDENING)
+        # Hyperparameters that were tuned on a few runs overfit them. This is Akaike's (1970) final prediction error.
+        inflation = min((len(y) + self._hyperparameters) / max(len(y) - self._hyperparameters, 1), _MOST_INFLATION)
         return OutcomeModel(
-            posterior, self._turn, warp, Units(units.shift, units.scale * self._sign * self._turn), widening
+            posterior,
+            self._orientation,
+            warp,
+            Units(units.shift, units.scale * self._sign * self._orientation),
+            inflation,
         )

@@ -15,7 +15,7 @@ from dubio.core.errors import InputError, nearest
 
 _SWEEPS = 200
 _PARTIAL_LISTS_UP_TO = 2_000_000
-_SOLVED_EXACTLY = 24  # points that rounding lost, for which an integer program is solved
+_MOST_MILPS = 24  # points that rounding made infeasible, for each of which an integer program is solved
 _WEIGHING_ERROR = 0.02  # of an equality's largest term: 0.33 + 0.33 + 0.33, as a lab writes it down, is 1
 
 
@@ -34,7 +34,7 @@ class FeasibleRegion:
         self._low, self._high = np.array([[factor.low, factor._top()] for factor in self.factors], float).T
         self._stepped = np.array([factor.step is not None for factor in self.factors])
         self._slack = 1e-12 * np.abs(self.matrix) @ np.maximum(np.abs(self._low), np.abs(self._high))
-        if (inside := self._solved((self._low + self._high) / 2)) is None:
+        if (inside := self._nearest_by_milp((self._low + self._high) / 2)) is None:
             raise InputError("no setting obeys all the constraints; check them against the factors' ranges and steps")
         self._example = inside
 
@@ -53,7 +53,7 @@ class FeasibleRegion:
         at_limit = (np.minimum(totals - self.lower, self.upper - totals) < margin) & (self.lower < self.upper)
         on_edge = ~self.holds(values) & (at_limit.any(1) | ((moved == self._low) | (moved == self._high)).any(1))
         share = np.where(on_edge, quantiles ** (1 / len(self.factors)), 1.0)
-        return self._middle + share[:, None] * (moved - self._middle)
+        return self._centre + share[:, None] * (moved - self._centre)
 
     @cached_property
     def share(self) -> float:
@@ -63,7 +63,7 @@ class FeasibleRegion:
         return float(self.holds(np.array(columns, float).T).mean())
 
     @cached_property
-    def _middle(self) -> np.ndarray:
+    def _centre(self) -> np.ndarray:
         """A point well inside: the mean of the projected corners of the box."""
         ends = np.random.default_rng(0).integers(2, size=(512, len(self.factors)))
         corners = self._low + ends * (self._high - self._low)
@@ -83,10 +83,10 @@ class FeasibleRegion:
             result[:, k] = rounded
             result[:, k] = np.where(self._reachable(result, free), rounded, other)
             result = self._projected(result, free)
-        lost = np.flatnonzero(~self.holds(result))
-        result[lost] = self._example
-        for row in lost[: _SOLVED_EXACTLY if len(lost) > len(values) / 2 else 0]:
-            if (solution := self._solved(values[row])) is not None:
+        infeasible = np.flatnonzero(~self.holds(result))
+        result[infeasible] = self._example
+        for row in infeasible[: _MOST_MILPS if len(infeasible) > len(values) / 2 else 0]:
+            if (solution := self._nearest_by_milp(values[row])) is not None:
                 result[row] = solution
         return result
 
@@ -115,12 +115,12 @@ class FeasibleRegion:
         return ((most >= self.lower - self._slack) & (least <= self.upper + self._slack)).all(1)
 
     def _projected(self, values: np.ndarray, free: np.ndarray) -> np.ndarray:
-        """Projects onto each constraint in turn. A factor that has reached its bound leaves the rest to the others."""
+        """Alternating projections onto the constraints. A factor at its bound leaves the rest to the others."""
         values, reach = np.clip(values, self._low, self._high), free * (self._high - self._low) ** 2
         # Aiming just inside an inequality keeps it true whatever the order in which its terms are added.
         margins = np.minimum(0.1 * self._slack, (self.upper - self.lower) / 2)
         for _ in range(_SWEEPS):
-            settled = True
+            converged = True
             for weights, low, high, margin, slack in zip(
                 self.matrix, self.lower, self.upper, margins, self._slack, strict=True
             ):
@@ -129,12 +129,12 @@ class FeasibleRegion:
                 direction = weights * reach * np.where(gaps * weights > 0, values < self._high, values > self._low)
                 rate = (direction @ weights)[:, None]
                 values = np.clip(values + gaps * direction / np.where(rate > 0, rate, np.inf), self._low, self._high)
-                settled &= not ((np.abs(gaps) > 0.01 * slack) & (rate > 0)).any()
-            if settled:
+                converged &= not ((np.abs(gaps) > 0.01 * slack) & (rate > 0)).any()
+            if converged:
                 break
         return values
 
-    def _solved(self, target: np.ndarray) -> np.ndarray | None:
+    def _nearest_by_milp(self, target: np.ndarray) -> np.ndarray | None:
         """The valid setting nearest to `target` `[K]`, by an integer program over steps and absolute distances."""
         from scipy.optimize import Bounds, LinearConstraint, milp
 

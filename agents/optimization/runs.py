@@ -1,4 +1,4 @@
-"""A campaign's record: the runs that have come back, and those that are still out."""
+"""A campaign's runs: those that have come back, and those that are still out."""
 
 from typing import Any
 

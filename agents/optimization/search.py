@@ -39,7 +39,7 @@ class CandidateSearch:
             if self.pending and not isinstance(space, Pool):
                 order = order[(self._clearance(space._listed_points[offered])[order] <= 1).byte().argsort(stable=True)]
             return space._listed[offered[order[0]]], float(values[order[0]])
-        far = self._ranked(score, space._spread(_SOBOL_SAMPLES + len(self.pending), derive(seed, "spread")))
+        far = self._ranked(score, space._sobol(_SOBOL_SAMPLES + len(self.pending), derive(seed, "spread")))
         near = self._ranked(score, space._nearest(_around(incumbents, seed)))
         numeric = torch.tensor([isinstance(factor, Real) for factor in space._owners])
         found = self._refined(score, far[:_FAR_STARTS] + near[:_NEAR_STARTS], numeric)

@@ -32,7 +32,9 @@ _LEAST_SHARE = 0.03
 class Space(Record, kind="space"):
     """Every combination of the named factors: `Space({"temp": Real(20, 100), "solvent": Category([...])})`.
 
-    `constraints` are `LinearConstraint`s and `Mixture`s. Every suggestion obeys them, steps included.
+    Args:
+        factors: A `Real`, `Integer` or `Category` for each name.
+        constraints: `LinearConstraint`s and `Mixture`s. Every suggestion obeys them, steps included.
     """
 
     factors: Mapping[str, Factor]
@@ -115,7 +117,7 @@ class Space(Record, kind="space"):
         blocks = self._cube.to_user(points).split([factor._bounds().shape[1] for factor in factors], 1)
         return self._repaired([factor._nearest(block.numpy()) for factor, block in zip(factors, blocks, strict=True)])
 
-    def _spread(self, count: int, seed: int) -> list[Setting]:
+    def _sobol(self, count: int, seed: int) -> list[Setting]:
         """The first `count` points of a space-filling sequence.
 
         Points that break a constraint are passed over, which keeps it uniform; or moved, if too few would remain.
@@ -133,7 +135,7 @@ class Space(Record, kind="space"):
     def _sample(self, count: int, seed: int) -> Tensor:
         """`count` valid points of the cube, spread evenly. A small space gives some more than once."""
         if self._listed is None:
-            return self._points(self._spread(count, seed))
+            return self._points(self._sobol(count, seed))
         rows = torch.randperm(max(count, len(self._listed)), generator=torch.Generator().manual_seed(seed))
         return self._listed_points[rows[:count] % len(self._listed)]
 
@@ -196,7 +198,11 @@ class Space(Record, kind="space"):
 
 
 class Pool(Space, kind="pool"):
-    """Only the settings in the rows of a DataFrame. Columns of text or truth values are categories."""
+    """Only the settings in the rows of a table.
+
+    Args:
+        candidates: A DataFrame with no blanks. Columns of text or truth values are categories.
+    """
 
     def __init__(self, candidates: Any) -> None:
         if not is_table(candidates) or candidates.empty:

@@ -11,7 +11,7 @@ from dubio.core.protocols import Belief, Functions
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
 from dubio.inference.auto.blend import Blend
-from dubio.inference.auto.members import GaussianMember, Moments, NetworkMember
+from dubio.inference.auto.members import GaussianMember, MemberMoments, NetworkMember
 from dubio.inference.warping import Warp, WarpedMixture
 
 
@@ -24,7 +24,7 @@ class Stack(Record, kind="stack"):
     blend: Blend
     report: dict[str, float]
 
-    def predictive(self, members: Moments) -> WarpedMixture:
+    def predictive(self, members: MemberMoments) -> WarpedMixture:
         parts = (*self.blend.mixture(members), self.blend.shares[:, None])
         return WarpedMixture(self.warp, *(part[..., None] for part in parts))
 
@@ -49,7 +49,9 @@ class StackedBelief(Belief, kind="stacked_belief"):
     stacks: tuple[Stack, ...]  # one for each target
 
     def predict(self, x: Tensor) -> RegressionPredictive:
-        each = [stack.predictive(Moments.stacked([one.moments(x) for one in stack.members])) for stack in self.stacks]
+        each = [
+            stack.predictive(MemberMoments.stacked([one.moments(x) for one in stack.members])) for stack in self.stacks
+        ]
         return joined(each)
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.records import Record
-from dubio.inference.auto.members import Moments
+from dubio.inference.auto.members import MemberMoments
 from dubio.inference.lbfgs import minimise
 
 _SCALES, _SHARES = (0.7, 1.0, 2.0), (0.4, 0.55, 0.05)  # of the noise's components, before the data
@@ -18,7 +18,7 @@ _LEAST_NOISE = 1e-10
 _NEGLIGIBLE = 0.005  # a weight not worth the cost of predicting with its member
 
 
-def most_probable(log_likelihood: Callable[[Tensor], Tensor], size: int) -> Tensor:
+def map_estimate(log_likelihood: Callable[[Tensor], Tensor], size: int) -> Tensor:
     """The mode of `size` parameters with standard normal priors."""
 
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
@@ -50,13 +50,13 @@ class Blend(Record, kind="blend"):
     floor: float  # added to each component's variance
 
     @classmethod
-    def fitted(cls, held_out: Moments, excess: Tensor, z: Tensor, floor: float, favour: Tensor) -> "Blend":
-        """`favour` is the log prior weights. `excess` is variance that only the held-out means have."""
-        count, floor = len(favour), max(floor, _LEAST_NOISE)
+    def fitted(cls, held_out: MemberMoments, excess: Tensor, z: Tensor, floor: float, log_prior: Tensor) -> "Blend":
+        """`log_prior` is the log prior weights. `excess` is variance that only the held-out means have."""
+        count, floor = len(log_prior), max(floor, _LEAST_NOISE)
 
         def unpacked(parameters: Tensor) -> "Blend":
             logits, spreads, noises, level, shares, offsets, scales = parameters.split([*[count] * 3, 1, 3, 3, 3])
-            weights = (favour + 2 * logits).softmax(0)
+            weights = (log_prior + 2 * logits).softmax(0)
             shares = (z.new_tensor(_SHARES).log() + shares).softmax(0)
             offsets, scales = 0.3 * (offsets - shares @ offsets), z.new_tensor(_SCALES) * (0.4 * scales).exp()
             size = (shares @ (offsets.square() + scales.square())).sqrt()
@@ -69,9 +69,9 @@ class Blend(Record, kind="blend"):
             each = GaussianMixture(means, latent + blend.weights.square() @ excess, noises)._log_probs(z)
             return (each + blend.shares.log()[:, None]).logsumexp(0).sum()
 
-        return unpacked(most_probable(score, 3 * count + 10))
+        return unpacked(map_estimate(score, 3 * count + 10))
 
-    def mixture(self, members: Moments) -> tuple[Tensor, Tensor, Tensor]:
+    def mixture(self, members: MemberMoments) -> tuple[Tensor, Tensor, Tensor]:
         """The components' means `[J, N]`, the epistemic variance `[N]`, and the components' noise `[J, N]`."""
         means, noises = self.around(self.weights @ members.mean, self.noise_weights @ members.noise)
         return means, self.spreads @ members.epistemic, noises
@@ -88,6 +88,6 @@ def lattice_step(y: Tensor) -> float:
     return float(distinct.diff().min()) if 1 < len(distinct) <= len(y) / 2 else 0.0
 
 
-def spike_floor(step: float) -> float:
+def variance_floor(step: float) -> float:
     """The least variance at which no density exceeds 1 / step, and so none claims more than certainty."""
     return step**2 / (2 * math.pi)

@@ -18,7 +18,7 @@ _SHARPNESS = 2.5  # a step makes 85% of its rise between its two quantiles
 Values = Callable[[Tensor], Tensor]  # [S or 1, N, D] to [S, N]
 
 
-class Moments(NamedTuple):
+class MemberMoments(NamedTuple):
     """Each is `[N]`, or `[members, N]` for all members of a stack."""
 
     mean: Tensor
@@ -26,7 +26,7 @@ class Moments(NamedTuple):
     noise: Tensor
 
     @classmethod
-    def stacked(cls, each: list["Moments"]) -> Self:
+    def stacked(cls, each: list["MemberMoments"]) -> Self:
         return cls(*map(torch.stack, zip(*each, strict=True)))
 
 
@@ -36,9 +36,11 @@ class GaussianMember(Record, kind="gaussian_member"):
 
     posterior: Posterior
 
-    def moments(self, x: Tensor) -> Moments:
+    def moments(self, x: Tensor) -> MemberMoments:
         predictive = self.posterior.predict(x)
-        return Moments(predictive.mean[:, 0], predictive.epistemic_variance[:, 0], predictive.aleatoric_variance[:, 0])
+        return MemberMoments(
+            predictive.mean[:, 0], predictive.epistemic_variance[:, 0], predictive.aleatoric_variance[:, 0]
+        )
 
     def draw(self, count: int, generator: torch.Generator, weight: float, spread: float) -> tuple[Values, Values]:
         """Functions with `weight` times the mean and `spread` times the epistemic variance; and the noise."""
@@ -52,8 +54,11 @@ class GaussianMember(Record, kind="gaussian_member"):
 
 
 @dataclass(frozen=True, eq=False)
-class Steps(Record, kind="steps"):
-    """Adds soft steps between each column's quantiles, with which a network can learn thresholds as trees do."""
+class SoftSteps(Record, kind="steps"):
+    """Adds soft steps between each column's quantiles, with which a network can learn thresholds as trees do.
+
+    It is a smooth form of the piecewise linear encoding of Gorishniy, Rubachev and Babenko (2022).
+    """
 
     columns: Tensor
     centres: Tensor
@@ -77,20 +82,20 @@ class NetworkMember(Record, kind="network_member"):
     """An ensemble. For regression it is read as the Gaussian process with its networks' mean and covariance."""
 
     belief: NetworkBelief
-    steps: Steps
+    steps: SoftSteps
 
     def each(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Every network's values and noise variances, `[K, N, L]`."""
         parts = [torch.broadcast_tensors(*self.belief.each(self.steps(rows))) for rows in x.split(2**15)]
         return torch.cat([values for values, _ in parts], 1), torch.cat([noise for _, noise in parts], 1)
 
-    def moments(self, x: Tensor, used: Tensor | None = None) -> Moments:
+    def moments(self, x: Tensor, used: Tensor | None = None) -> MemberMoments:
         """From the networks that `used` `[K, N]` marks for each row, or from all."""
         values, noise = (part[..., 0] for part in self.each(x))
         used = torch.ones_like(values) if used is None else used
         mean = (used * values).sum(0) / used.sum(0)
         epistemic = (used * (values - mean).square()).sum(0) / (used.sum(0) - 1)
-        return Moments(mean, epistemic, (used * noise).sum(0) / used.sum(0))
+        return MemberMoments(mean, epistemic, (used * noise).sum(0) / used.sum(0))
 
     def draw(self, count: int, generator: torch.Generator, weight: float, spread: float) -> tuple[Values, Values]:
         size = len(self.belief.members)

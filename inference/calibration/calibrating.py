@@ -11,19 +11,23 @@ from dubio.core.errors import InputError, counted, warn
 from dubio.core.posterior import Posterior
 from dubio.core.protocols import Belief
 from dubio.core.settings import kinds_of, not_one_of
-from dubio.inference.calibration.classes import ClassesCalibrated, Temperature
+from dubio.inference.calibration.classes import CalibratedClassifier, Temperature
 from dubio.inference.calibration.diagrams import as_predictive
 from dubio.inference.calibration.protocols import ForClasses, ForRegression, Recalibration
-from dubio.inference.calibration.residuals import RegressionCalibrated, VarianceScaling
+from dubio.inference.calibration.residuals import CalibratedRegressor, VarianceScaling
 from dubio.inference.fitting import digest
 
 MIN_ROWS = 5
 
 
 def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None = None) -> Posterior:
-    """A new posterior, corrected on rows that `posterior` was not fitted to. It predicts, draws and saves as any other.
+    """A new posterior whose confidence matches held-out rows. It predicts, draws and saves as any other.
 
-    `method=None` is `VarianceScaling()` for regression and `Temperature()` for classes. Each target is corrected alone.
+    Args:
+        posterior: What `dubio.fit` returned.
+        x: At least 5 rows that it was not fitted to.
+        y: Their targets or labels. Each target is corrected alone.
+        method: The recalibration. None is `VarianceScaling()` for regression and `Temperature()` for classes.
     """
     if not isinstance(posterior, Posterior):
         raise InputError(f"calibrate takes what dubio.fit returned, not a {type(posterior).__name__}")
@@ -40,7 +44,7 @@ def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None
     if classifies:
         classes = posterior._layout.classes or tuple(range(found[0].probs.shape[1]))
         labels = replace(found[0], classes=classes)._positions(y)
-        corrected: list[Belief] = [ClassesCalibrated(fitted[0][0], chosen._for_classes(found[0].probs, labels))]
+        corrected: list[Belief] = [CalibratedClassifier(fitted[0][0], chosen._for_classes(found[0].probs, labels))]
         targets = labels.double()[:, None]
     else:
         if found[0]._discrete:
@@ -53,7 +57,7 @@ def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None
         if not all(predictive.variance.isfinite().all() for predictive in found):
             raise InputError("these predictions have no finite variance by which to measure their residuals")
         corrected = [
-            RegressionCalibrated(belief, chosen._for_regression(predictive, scaling.y.to_model(own)))
+            CalibratedRegressor(belief, chosen._for_regression(predictive, scaling.y.to_model(own)))
             for (belief, scaling), predictive, own in zip(fitted, found, targets.split(widths, 1), strict=True)
         ]
     if digest(rows, targets) == posterior._layout.digest:

@@ -17,18 +17,21 @@ _TINY = 1e-300
 
 @dataclass(frozen=True, kw_only=True)
 class Temperature(ForClasses, kind="temperature"):
-    """`softmax(log p / T)`, with the T of highest held-out likelihood. The likeliest class stays the same."""
+    """Temperature scaling (Guo et al. 2017): `softmax(log p / T)`, with the T of highest held-out likelihood.
+
+    The logits are those of the averaged prediction. The likeliest class stays the same.
+    """
 
     def _for_classes(self, probs: Tensor, labels: Tensor) -> ClassCorrection:
         if (probs.argmax(1) == labels).all():
             warn("every held-out row is classified rightly, so no temperature is best; it stays 1. Use more rows")
-            return Tempered(1.0)
+            return TemperatureMap(1.0)
         logits = probs.clamp_min(_TINY).log()
-        return Tempered(best_factor(lambda t: float(torch.nn.functional.cross_entropy(logits / t, labels))))
+        return TemperatureMap(best_factor(lambda t: float(torch.nn.functional.cross_entropy(logits / t, labels))))
 
 
 @dataclass(frozen=True)
-class Tempered(ClassCorrection, kind="tempered"):
+class TemperatureMap(ClassCorrection, kind="tempered"):
     temperature: float
 
     def __call__(self, probs: Tensor) -> Tensor:
@@ -40,7 +43,13 @@ class Tempered(ClassCorrection, kind="tempered"):
 
 @dataclass(frozen=True, kw_only=True)
 class Binning(ForClasses, kind="binning"):
-    """Each class's probability becomes that class's frequency in its bin; then they are scaled to sum to 1."""
+    """Histogram binning (Zadrozny and Elkan 2001): each class's probability becomes its frequency in its bin.
+
+    Unlike theirs, the bins have equal widths and one imagined row each. The classes are then scaled to sum to 1.
+
+    Args:
+        bins: How many, up to 1,000.
+    """
 
     bins: Bins = 10
 
@@ -49,11 +58,11 @@ class Binning(ForClasses, kind="binning"):
         # One imagined row at each bin's middle fills empty bins, and keeps any class from becoming impossible.
         middles = ((torch.arange(self.bins, dtype=torch.float64) + 0.5) / self.bins)[:, None].repeat(1, probs.shape[1])
         counts = torch.ones_like(middles).scatter_add(0, which, torch.ones_like(hits))
-        return Binned(middles.scatter_add(0, which, hits) / counts)
+        return HistogramMap(middles.scatter_add(0, which, hits) / counts)
 
 
 @dataclass(frozen=True, eq=False)
-class Binned(ClassCorrection, kind="binned"):
+class HistogramMap(ClassCorrection, kind="binned"):
     frequencies: Tensor  # [bins, C]
 
     def __call__(self, probs: Tensor) -> Tensor:
@@ -62,17 +71,17 @@ class Binned(ClassCorrection, kind="binned"):
 
 
 @dataclass(frozen=True, eq=False)
-class ClassesCalibrated(Belief, kind="classes_calibrated"):
+class CalibratedClassifier(Belief, kind="classes_calibrated"):
     base: Belief
     correction: ClassCorrection
 
-    def _before(self, x: Tensor) -> ClassPredictive:
+    def _uncalibrated(self, x: Tensor) -> ClassPredictive:
         predictive = as_predictive(self.base.predict(x))
         assert isinstance(predictive, ClassPredictive)
         return predictive
 
     def predict(self, x: Tensor) -> ClassPredictive:
-        before = self._before(x)
+        before = self._uncalibrated(x)
         probs = self.correction(before.probs)
         # Labels say how large the entropy should be, but not how it divides: the epistemic share is kept.
         share = before.mutual_information / before.entropy.clamp_min(_TINY)
@@ -84,7 +93,7 @@ class ClassesCalibrated(Belief, kind="classes_calibrated"):
         def evaluate(x: Tensor) -> tuple[Tensor, Tensor]:
             # Each draw moves mass between classes at the rates that take the old mean to the new.
             # The move is linear, so the draws average to the corrected probabilities.
-            before, draws = at_points(lambda rows: self._before(rows).probs, x), functions(x)[0]
+            before, draws = at_points(lambda rows: self._uncalibrated(rows).probs, x), functions(x)[0]
             draws = torch.cat([1 - draws, draws], -1) if draws.shape[-1] == 1 else draws  # of a Bernoulli site
             gain = self.correction(before.flatten(0, 1)).reshape(before.shape) - before
             leaving, arriving = draws * (-gain).clamp_min(0) / before.clamp_min(_TINY), gain.clamp_min(0)

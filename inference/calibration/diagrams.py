@@ -53,10 +53,15 @@ class Reliability:
 
 
 def reliability(predictive: Any, y: Any, bins: int = 10) -> Reliability:
-    """The reliability diagram of `predictive` on held-out `y`. It may also be an array `[N, C]` of probabilities.
+    """The reliability diagram (DeGroot and Fienberg 1983) of predictions on held-out rows.
 
-    Classes: the confidence in the likeliest class, in `bins` equal bins, against the accuracy in each.
-    Regression: the central intervals at the middles of those bins, against their coverage over all targets.
+    Classes: the confidence in the likeliest class, against the accuracy in each bin. Regression: the central intervals
+    at the middles of the bins, against their coverage over all targets.
+
+    Args:
+        predictive: What `posterior.predict` returned, or class probabilities `[N, C]`.
+        y: The true targets or labels.
+        bins: How many equal bins divide 0 to 1.
     """
     bins, predictive = checked(bins, Bins, "bins"), as_predictive(predictive)
     if isinstance(predictive, ClassPredictive):

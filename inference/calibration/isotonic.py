@@ -14,15 +14,17 @@ from dubio.inference.calibration.protocols import (
     RegressionCorrection,
     interpolate,
 )
-from dubio.inference.calibration.residual_law import ResidualLaw
-from dubio.inference.calibration.residuals import Reshaped, residuals
+from dubio.inference.calibration.residual_distribution import ResidualDistribution
+from dubio.inference.calibration.residuals import EmpiricalResiduals, residuals
 
 
 @dataclass(frozen=True, kw_only=True)
 class Isotonic(ForClasses, ForRegression, kind="isotonic"):
-    """Classes: a rising map for each class's probability, after which they are scaled to sum to 1.
+    """A rising map from what was claimed to what was observed.
 
+    Classes: one map for each class's probability, after which they are scaled to sum to 1 (Zadrozny and Elkan 2002).
     Regression: the standardised residual takes its held-out distribution, which corrects bias, skew and tails.
+    Kuleshov, Fenner and Ermon (2018) map the cdf instead, which is the same for a Gaussian, but for the smoothing.
     """
 
     def _for_classes(self, probs: Tensor, labels: Tensor) -> ClassCorrection:
@@ -36,14 +38,14 @@ class Isotonic(ForClasses, ForRegression, kind="isotonic"):
             # Flat pieces at both ends hold the map's value outside the held-out range.
             knots.append(torch.tensor([-1, *line.X_thresholds_, 2], dtype=torch.float64))
             values.append(torch.tensor([line.y_thresholds_[0], *line.y_thresholds_, line.y_thresholds_[-1]]))
-        return Mapped(tuple(knots), tuple(values))
+        return IsotonicMap(tuple(knots), tuple(values))
 
     def _for_regression(self, predictive: RegressionPredictive, y: Tensor) -> RegressionCorrection:
-        return Reshaped(tuple(ResidualLaw.of(column) for column in residuals(predictive, y).T))
+        return EmpiricalResiduals(tuple(ResidualDistribution.of(column) for column in residuals(predictive, y).T))
 
 
 @dataclass(frozen=True, eq=False)
-class Mapped(ClassCorrection, kind="mapped"):
+class IsotonicMap(ClassCorrection, kind="mapped"):
     knots: Sequence[Tensor]  # for each class
     values: Sequence[Tensor]
 

@@ -13,26 +13,24 @@ from dubio.core.records import Record
 from dubio.core.settings import Settings
 
 
-class Correction(Record):
+class ClassCorrection(Record, ABC):
     def hyperparameters(self) -> dict[str, Tensor]:
         return {}
 
-
-class ClassCorrection(Correction, ABC):
     @abstractmethod
     def __call__(self, probs: Tensor) -> Tensor:
         """Corrected probabilities `[N, C]`."""
 
 
-class RegressionCorrection(Correction, ABC):
-    """It gives the standardised residual `(y - mean) / sd` of each output a new law."""
+class RegressionCorrection(Record, ABC):
+    """It gives the standardised residual `(y - mean) / sd` of each output a new distribution."""
 
     @abstractmethod
     def __call__(self, predictive: RegressionPredictive) -> RegressionPredictive: ...
 
     @abstractmethod
     def moments(self) -> tuple[Tensor, Tensor]:
-        """The mean and the standard deviation of that law, `[L]`."""
+        """The mean and the standard deviation of that distribution, `[L]`."""
 
 
 class Recalibration(Settings):
@@ -64,7 +62,7 @@ def at_points(read: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The broken line through two or more points, with its end pieces continued, and its slope."""
+    """The piecewise linear function through two or more points, with its end pieces continued, and its slope."""
     piece = torch.bucketize(x.detach().contiguous(), knots[1:-1].contiguous())
     slope = (values.diff() / knots.diff())[piece]
     return values[piece] + slope * (x - knots[piece]), slope

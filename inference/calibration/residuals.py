@@ -1,4 +1,4 @@
-"""Recalibrated regression: a new law for the standardised residual `(y - mean) / sd`."""
+"""Recalibrated regression: a new distribution for the standardised residual `(y - mean) / sd`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from dubio.inference.calibration.protocols import (
     at_points,
     best_factor,
 )
-from dubio.inference.calibration.residual_law import ResidualLaw, ResidualPredictive
+from dubio.inference.calibration.residual_distribution import ResidualDistribution, ResidualPredictive
 
 
 def residuals(predictive: RegressionPredictive, y: Tensor) -> Tensor:
@@ -29,24 +29,24 @@ def residuals(predictive: RegressionPredictive, y: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class VarianceScaling(ForRegression, kind="variance_scaling"):
-    """Stretches each prediction about its mean, by the one factor of highest held-out likelihood."""
+    """Stretches each prediction about its mean, by the one factor of highest held-out likelihood (Levi et al. 2022)."""
 
     def _for_regression(self, predictive: RegressionPredictive, y: Tensor) -> RegressionCorrection:
         factors = residuals(predictive, y).square().mean(0).sqrt()
         if type(predictive) is GaussianMixture and len(predictive._means) == 1:
-            return Stretched(factors)
+            return ScaledResiduals(factors)
         for output, start in enumerate(factors.tolist()):
 
             def loss(factor: float, output: int = output) -> float:
-                stretched = Stretched(torch.full_like(factors, factor))(predictive)
+                stretched = ScaledResiduals(torch.full_like(factors, factor))(predictive)
                 return -float(stretched.log_prob(y)[:, output].mean())
 
             factors[output] = best_factor(loss, start)
-        return Stretched(factors)
+        return ScaledResiduals(factors)
 
 
 @dataclass(frozen=True, eq=False)
-class Stretched(RegressionCorrection, kind="stretched"):
+class ScaledResiduals(RegressionCorrection, kind="stretched"):
     factors: Tensor  # [L], on the standard deviation
 
     def __call__(self, predictive: RegressionPredictive) -> RegressionPredictive:
@@ -61,21 +61,23 @@ class Stretched(RegressionCorrection, kind="stretched"):
 
 @dataclass(frozen=True, kw_only=True)
 class Conformal(ForRegression, kind="conformal"):
-    """Split-conformal intervals, `mean ± q sd`, where q is a rank among the n held-out `|y - mean| / sd`.
+    """Split-conformal intervals (Lei et al. 2018), `mean ± q sd`: q is a rank among the held-out `|y - mean| / sd`.
 
-    If new rows are exchangeable with those, an interval covers with probability from `level` to `level + 1 / (n + 1)`,
-    however wrong the model is. The density and quantiles follow a smoothed form of the same residuals.
+    If new rows are exchangeable with those n, an interval covers with probability from `level` to `level + 1 / (n +
+    1)`, however wrong the model is. The density and quantiles follow a smoothed form of the same residuals.
     """
 
     def _for_regression(self, predictive: RegressionPredictive, y: Tensor) -> RegressionCorrection:
         if len(y) < 9:
             warn(f"{len(y)} held-out rows cannot vouch for a 90% interval; that takes 9", UserWarning)
-        return Reshaped(tuple(ResidualLaw.conformal(column) for column in residuals(predictive, y).T))
+        return EmpiricalResiduals(
+            tuple(ResidualDistribution.conformal(column) for column in residuals(predictive, y).T)
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Reshaped(RegressionCorrection, kind="reshaped"):
-    laws: Sequence[ResidualLaw]  # one for each output
+class EmpiricalResiduals(RegressionCorrection, kind="reshaped"):
+    laws: Sequence[ResidualDistribution]  # one for each output
 
     def __call__(self, predictive: RegressionPredictive) -> RegressionPredictive:
         fields = (predictive.mean, predictive.epistemic_variance, predictive.aleatoric_variance)
@@ -83,30 +85,30 @@ class Reshaped(RegressionCorrection, kind="reshaped"):
         return joined([ResidualPredictive(*output) for output in outputs])
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        means, sds = torch.tensor([law.moments for law in self.laws], dtype=torch.float64).T
+        means, sds = torch.tensor([distribution.moments for distribution in self.laws], dtype=torch.float64).T
         return means, sds
 
 
 @dataclass(frozen=True, eq=False)
-class RegressionCalibrated(Belief, kind="regression_calibrated"):
+class CalibratedRegressor(Belief, kind="regression_calibrated"):
     """Held-out rows cannot tell the epistemic variance from the aleatoric, so both are scaled alike."""
 
     base: Belief
     correction: RegressionCorrection
 
-    def _before(self, x: Tensor) -> RegressionPredictive:
+    def _uncalibrated(self, x: Tensor) -> RegressionPredictive:
         predictive = self.base.predict(x)
         assert isinstance(predictive, RegressionPredictive)
         return predictive
 
     def predict(self, x: Tensor) -> RegressionPredictive:
-        return self.correction(self._before(x))
+        return self.correction(self._uncalibrated(x))
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:
         functions, (shift, stretch) = self.base.draw(count, generator), self.correction.moments()
 
         def mean_and_sd(rows: Tensor) -> Tensor:
-            before = self._before(rows)
+            before = self._uncalibrated(rows)
             return torch.stack([before.mean, before.variance.sqrt()], -1)
 
         def evaluate(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -49,10 +49,16 @@ class ClassScores(Scores):
 
 
 def score(predictive: Any, y: Any, *, level: float = 0.9, bins: int = 10) -> Any:
-    """How well `predictive`, or an array `[N, C]` of class probabilities, foretold the held-out `y`.
+    """How well predictions foretold held-out rows. Gneiting and Raftery (2007) define the proper scores.
 
-    Regression: `log_likelihood`, `rmse`, `crps`, and the `coverage` and `width` of the intervals at `level`.
-    Classes: `log_likelihood`, `accuracy`, `brier`, and the `ece` over `bins` equal bins of confidence.
+    Regression: `log_likelihood`, `rmse`, `crps`, and the `coverage` and `width` of intervals. Classes:
+    `log_likelihood`, `accuracy`, `brier` and `ece`.
+
+    Args:
+        predictive: What `posterior.predict` returned, or class probabilities `[N, C]`.
+        y: The true targets or labels.
+        level: The probability of the central intervals.
+        bins: How many equal bins of confidence the `ece` has.
     """
     predictive = as_predictive(predictive)
     if isinstance(predictive, ClassPredictive):
@@ -78,8 +84,8 @@ def crps(predictive: RegressionPredictive, y: Tensor) -> Tensor:
     if type(predictive) is GaussianMixture and len(predictive._means) <= _PAIRWISE_COMPONENTS:
         # E|Y - y| - E|Y - Y'| / 2
         means, variances = torch.broadcast_tensors(predictive._means, predictive._sds**2)
-        apart = [_mean_size(means - m, variances + v).mean(0) for m, v in zip(means, variances, strict=True)]
-        return _mean_size(means - y, variances).mean(0) - torch.stack(apart).mean(0) / 2
+        apart = [_mean_absolute(means - m, variances + v).mean(0) for m, v in zip(means, variances, strict=True)]
+        return _mean_absolute(means - y, variances).mean(0) - torch.stack(apart).mean(0) / 2
     if predictive._discrete:
         low, high = predictive.interval(1 - 1e-6)
         if (count := int((high - low).max())) <= _WHOLE_NUMBERS:
@@ -91,7 +97,7 @@ def crps(predictive: RegressionPredictive, y: Tensor) -> Tensor:
     return _crps_by_quadrature(predictive, y)
 
 
-def _mean_size(mean: Tensor, variance: Tensor) -> Tensor:
+def _mean_absolute(mean: Tensor, variance: Tensor) -> Tensor:
     """E|X| for X ~ N(mean, variance)."""
     z = mean / (2 * variance).sqrt()
     return mean * z.erf() + (2 * variance / math.pi).sqrt() * (-z * z).exp()

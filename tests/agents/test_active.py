@@ -10,14 +10,14 @@ import torch
 
 import dubio
 from dubio import agents, inference, models
-from dubio.agents.active.information import Output, greedy, outputs_of
+from dubio.agents.active.information import GaussianOutput, lazy_greedy, outputs_of
 from dubio.core.distributions.predictive import ClassPredictive
 from tests.checks import check_close, double
 from tests.examples import line
 
 
 def from_matrix(covariance, noise):
-    return [Output(lambda a, b: covariance[a][:, b], covariance.diagonal(), noise)]
+    return [GaussianOutput(lambda a, b: covariance[a][:, b], covariance.diagonal(), noise)]
 
 
 def information(covariance, noise, rows):
@@ -47,7 +47,7 @@ def test_greedy_gains_shrink_add_up_to_the_information_and_are_near_the_best(see
     rng = np.random.default_rng(seed)
     root, noise = torch.from_numpy(rng.normal(size=(10, 5))), torch.from_numpy(rng.uniform(0.1, 3, 10))
     covariance = root @ root.T
-    picks, gains = greedy(from_matrix(covariance, noise), 10, 4)
+    picks, gains = lazy_greedy(from_matrix(covariance, noise), 10, 4)
     assert picks.tolist() == dense_greedy(covariance, noise, 4)
     assert (gains.diff() <= 0).all()
     assert gains.min() >= 0
@@ -75,7 +75,7 @@ def test_a_hundred_of_a_hundred_thousand_never_needs_more_than_a_thin_block():
     (output,), blocks = outputs_of(*fitted(models.GaussianProcess())._beliefs()[0], candidates, 0), []
     covariance = output._covariance
     output._covariance = lambda a, b: blocks.append((len(a), len(b))) or covariance(a, b)
-    assert len(greedy([output], 100_000, 100)[0].unique()) == 100
+    assert len(lazy_greedy([output], 100_000, 100)[0].unique()) == 100
     assert max(a * b for a, b in blocks) < 1e6
     assert sum(a for a, _ in blocks) < 0.3 * 100 * 100_000
 

@@ -11,7 +11,7 @@ from botorch.utils.multi_objective import Hypervolume, is_non_dominated
 import dubio
 from dubio import agents, inference, models
 from dubio.agents import Optimizer, Real, Space
-from dubio.agents.optimization.fronts import hypervolume_gain, undominated
+from dubio.agents.optimization.pareto import hypervolume_gain, undominated
 from tests.checks import check_close
 
 SQUARE = Space({"a": Real(0, 1), "b": Real(0, 1)})

@@ -46,7 +46,7 @@ def test_the_start_covers_every_range_evenly():
 def test_a_mixture_holds_from_the_first_design_on(count, step):
     names, peak = list("abcdef"[:count]), np.array([0.6, 0.4, 0, 0, 0, 0][:count])
     space = Space(dict.fromkeys(names, Real(0, 1, step=step)), constraints=[Mixture(names)])
-    results = campaign(space, [10, 2, 1, 1, 1, 1, 1, 1], lambda table: -((table[names] - peak) ** 2).sum(axis=1))
+    results = campaign(space, [10, 2] + [1] * 2 * count, lambda table: -((table[names] - peak) ** 2).sum(axis=1))
     shares = results[names].to_numpy()
     assert np.abs(shares.sum(1) - 1).max() < 1e-11
     assert shares.min() >= 0
@@ -84,7 +84,7 @@ def test_random_constraints_on_steps_agree_with_brute_force(seed):
     valid = {tuple(row) for row in grid if row @ weights[0] == totals[0] and row @ weights[1] <= totals[1]}
     space = Space(dict.fromkeys("abcd", Integer(0, 6)), constraints=rules)
     assert set(space._listed) == valid
-    found = set(space._spread(64, 0))
+    found = set(space._sobol(64, 0))
     assert found <= valid
     assert len(found) >= min(len(valid), 20) / 2
 

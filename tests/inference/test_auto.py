@@ -11,8 +11,8 @@ from dubio import agents
 from dubio.core.randomness import normal, torch_stream
 from dubio.inference.auto import stacking
 from dubio.inference.auto.blend import Blend
-from dubio.inference.auto.candidates import Plan
-from dubio.inference.auto.members import Moments
+from dubio.inference.auto.candidates import CrossValidation
+from dubio.inference.auto.members import MemberMoments
 from dubio.models import Auto
 from tests.agents.worlds import Corridor
 from tests.checks import check_close, double
@@ -70,17 +70,17 @@ def test_through_a_warp_the_density_the_quantiles_the_moments_and_the_draws_agre
 def test_the_blend_of_two_independent_errors_weighs_them_by_precision():
     z, first, second = normal(torch_stream(0), 3, 4000)
     means, zeros = torch.stack([z + first, z + 2 * second]), torch.zeros(2, 4000).double()
-    members = Moments(means, zeros, zeros + double([[1], [4]]))
+    members = MemberMoments(means, zeros, zeros + double([[1], [4]]))
     blend = Blend.fitted(members, zeros, z, 0.0, zeros[:, 0])
     check_close(blend.weights, [0.8, 0.2], atol=4 * 0.4 / 4000**0.5)
     check_close(blend.noise_weights @ double([1, 4]), 0.8, rtol=4 * (2 / 4000) ** 0.5)
 
 
 def test_the_held_out_predictions_of_the_linear_model_are_those_of_refits():
-    plan, z = Plan(double(X[:12]), 1, 0), double(X[:12, :1] + RNG.normal(size=(12, 1)))
-    member, held_out, _ = plan._linear(z)
+    validation, z = CrossValidation(double(X[:12]), 1, 0), double(X[:12, :1] + RNG.normal(size=(12, 1)))
+    member, held_out, _ = validation._linear_member(z)
     belief, scaling = member.posterior._beliefs()[0]
-    design, y = np.c_[np.ones(12), scaling.x.to_model(plan.x)], scaling.y.to_model(z)[:, 0].numpy()
+    design, y = np.c_[np.ones(12), scaling.x.to_model(validation.x)], scaling.y.to_model(z)[:, 0].numpy()
     covariance = design * belief.prior_variances.numpy() @ design.T + float(belief.noise) * np.eye(12)
     expected = covariance[0, 1:] @ np.linalg.solve(covariance[1:, 1:], y[1:])
     check_close(held_out.mean[0], scaling.y.to_user(expected), rtol=1e-6)
@@ -135,9 +135,9 @@ def test_a_large_table_holds_the_same_rows_out_of_every_member():
 def test_a_budget_in_seconds_buys_the_effort_that_a_first_fit_shows_to_be_affordable(monkeypatch, seconds, effort):
     clock, fit = [0.0], stacking._stack
 
-    def a_second_for_each_effort(plan, y):
-        clock[0] += plan.effort
-        return fit(plan, y)
+    def a_second_for_each_effort(validation, y):
+        clock[0] += validation.effort
+        return fit(validation, y)
 
     monkeypatch.setattr(stacking, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(stacking, "_stack", a_second_for_each_effort)

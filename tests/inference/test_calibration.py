@@ -158,8 +158,10 @@ def test_draws_agree_with_predict_and_have_gradients(name, method):
             ((values - predictive.mean) ** 2, predictive.epistemic_variance),
             (functions.noise_variance(QUERY), predictive.aleatoric_variance),
         ]
+    # A rare class's mean rests on tail draws that a sample may lack. Bernstein's bound adds the range for those.
+    slack = 4 / count if name == "classes" else 1e-9
     for samples, expected in averages:
-        assert ((samples.mean(0) - expected).abs() <= 4 * samples.std(0) / count**0.5 + 1e-9).all()
+        assert ((samples.mean(0) - expected).abs() <= 4 * samples.std(0) / count**0.5 + slack).all()
     assert torch.autograd.gradcheck(posterior.draw(2), double([[[0.31]], [[-0.77]]]).requires_grad_(), atol=1e-4)
 
 

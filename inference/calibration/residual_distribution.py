@@ -1,4 +1,4 @@
-"""The law of a standardised residual, learned from held-out rows, and the predictive that it gives."""
+"""The distribution of a standardised residual, learned from held-out rows, and the predictive that it gives."""
 
 import math
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 @dataclass(frozen=True, eq=False)
-class ResidualLaw(Record, kind="residual_law"):
-    """The residual is `g(Z)` for a standard normal Z, and g is the rising broken line from `scores` to `knots`.
+class ResidualDistribution(Record, kind="residual_law"):
+    """The residual is `g(Z)` for a standard normal Z, where g rises piecewise linearly from `scores` to `knots`.
 
     `sizes` are the sorted held-out absolute residuals, where intervals are conformal.
     """
@@ -71,27 +71,29 @@ class ResidualLaw(Record, kind="residual_law"):
 class ResidualPredictive(RegressionPredictive):
     """`y = mean + sd * residual`, for one output whose uncalibrated moments are given."""
 
-    def __init__(self, law: ResidualLaw, mean: Tensor, epistemic: Tensor, aleatoric: Tensor) -> None:
-        self._law, self._centre, self._epistemic, self._aleatoric = law, mean, epistemic, aleatoric
+    def __init__(self, distribution: ResidualDistribution, mean: Tensor, epistemic: Tensor, aleatoric: Tensor) -> None:
+        self._residual, self._centre, self._epistemic, self._aleatoric = distribution, mean, epistemic, aleatoric
         self._sd = (epistemic + aleatoric).sqrt()
 
     def _flattened(self) -> "ResidualPredictive":
-        return ResidualPredictive(self._law, self._centre[..., 0], self._epistemic[..., 0], self._aleatoric[..., 0])
+        return ResidualPredictive(
+            self._residual, self._centre[..., 0], self._epistemic[..., 0], self._aleatoric[..., 0]
+        )
 
     @property
     def mean(self) -> Tensor:
-        return self._centre + self._law.moments[0] * self._sd
+        return self._centre + self._residual.moments[0] * self._sd
 
     @property
     def epistemic_variance(self) -> Tensor:
-        return self._law.moments[1] ** 2 * self._epistemic
+        return self._residual.moments[1] ** 2 * self._epistemic
 
     @property
     def aleatoric_variance(self) -> Tensor:
-        return self._law.moments[1] ** 2 * self._aleatoric
+        return self._residual.moments[1] ** 2 * self._aleatoric
 
     def _score(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        return interpolate((y - self._centre) / self._sd, self._law.knots, self._law.scores)
+        return interpolate((y - self._centre) / self._sd, self._residual.knots, self._residual.scores)
 
     def _log_probs(self, y: Tensor) -> Tensor:
         z, slope = self._score(y)
@@ -102,10 +104,10 @@ class ResidualPredictive(RegressionPredictive):
 
     def _quantile(self, probability: float) -> Tensor:
         z = ndtri(torch.tensor(probability, dtype=torch.float64))
-        return self._centre + self._sd * interpolate(z, self._law.scores, self._law.knots)[0]
+        return self._centre + self._sd * interpolate(z, self._residual.scores, self._residual.knots)[0]
 
     def _interval(self, level: float) -> tuple[Tensor, Tensor]:
-        if (sizes := self._law.sizes) is None:
+        if (sizes := self._residual.sizes) is None:
             return super()._interval(level)
         # The allowance keeps a product such as 100 * 0.55 = 55.00000000000001 from rounding up.
         rank = max(math.ceil((len(sizes) + 1) * level - 1e-9), 1)

@@ -20,9 +20,9 @@ def undominated(gains: Tensor) -> Tensor:
 def hypervolume_gain(front: Tensor, seed: int) -> Callable[[Tensor], Tensor]:
     """From standardised values `[..., M]` to the volume that they would add to what `front` `[K, M]` dominates.
 
-    The volume is integrated along rays from a reference corner, so any number of objectives is affordable, and no C++
-    is compiled, as it is for BoTorch's log hypervolume. It is relative to the front's own box. Behind the front it
-    goes on falling with the distance, which leaves a slope to climb.
+    It is the hypervolume scalarisation of Golovin and Zhang (2020), averaged over fixed rays from a reference point.
+    So any number of objectives is affordable, and no C++ is compiled, as it is for BoTorch's log hypervolume. Unlike
+    theirs, it is relative to the front's own box, and goes on falling behind the front, which leaves a gradient.
     """
     (worst, best), count = front.aminmax(dim=0), front.shape[1]
     span = (best - worst).clamp_min(1)
