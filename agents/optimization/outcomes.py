@@ -155,10 +155,5 @@ class OutcomeFitter:
         units = Units.of(y)
         # Hyperparameters that were tuned on a few runs overfit them. This is Akaike's (1970) final prediction error.
         inflation = min((len(y) + self._hyperparameters) / max(len(y) - self._hyperparameters, 1), _MOST_INFLATION)
-        return OutcomeModel(
-            posterior,
-            self._orientation,
-            warp,
-            Units(units.shift, units.scale * self._sign * self._orientation),
-            inflation,
-        )
+        standard = Units(units.shift, units.scale * self._sign * self._orientation)
+        return OutcomeModel(posterior, self._orientation, warp, standard, inflation)

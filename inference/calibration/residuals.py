@@ -63,8 +63,8 @@ class ScaledResiduals(RegressionCorrection, kind="stretched"):
 class Conformal(ForRegression, kind="conformal"):
     """Split-conformal intervals (Lei et al. 2018), `mean ± q sd`: q is a rank among the held-out `|y - mean| / sd`.
 
-    If new rows are exchangeable with those n, an interval covers with probability from `level` to `level + 1 / (n +
-    1)`, however wrong the model is. The density and quantiles follow a smoothed form of the same residuals.
+    If new rows are exchangeable with n such rows, an interval covers with a probability that is between `level` and
+    `level + 1 / (n + 1)`, however wrong the model is. The density and quantiles follow the same residuals, smoothed.
     """
 
     def _for_regression(self, predictive: RegressionPredictive, y: Tensor) -> RegressionCorrection:
