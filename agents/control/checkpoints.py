@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from dubio.agents.control.protocols import Agent, Learner
+from dubio.agents.control.protocols import Agent
 from dubio.core import storage
 from dubio.core.errors import InputError, listing
 from dubio.core.records import Record
@@ -26,7 +26,7 @@ class Checkpoint(Record, kind="checkpoint"):
     step: int
     _settings: dict[str, Any]
     _history: dict[str, Any]
-    learner: dict[str, Any]
+    _learner: dict[str, Any]
 
     def __repr__(self) -> str:
         return f"Checkpoint(agent={self._settings['agent']['kind']}, step={self.step})"
@@ -53,7 +53,7 @@ def _wrappers(env: gymnasium.Env) -> list[str]:
     return [type(env).__name__] * changes + _wrappers(env.env)
 
 
-class Keeper:
+class Checkpointer:
     """Writes a run's checkpoints to one path, and reads the last one back."""
 
     def __init__(
@@ -63,17 +63,17 @@ class Keeper:
         if not self.path.parent.is_dir():
             raise InputError(f"cannot keep a checkpoint at {path}: there is no folder {self.path.parent}")
         spec = env.spec
-        world = {
+        environment = {
             "name": spec.id if spec else type(env.unwrapped).__name__,
             "options": spec.kwargs if spec else {},
             "time_limit": spec.max_episode_steps if spec else None,
             "shapes": [gymnasium.spaces.flatdim(space) for space in (env.observation_space, env.action_space)],
             "wrappers": _wrappers(env),
         }
-        self._settings = _plain({"agent": to_table(agent), "environment": world, **run})
+        self._settings = _plain({"agent": to_table(agent), "environment": environment, **run})
         self._step, self._due = 0, 0.0
 
-    def resume(self, learner: Learner, steps: int) -> tuple[int, dict[str, Any]] | None:
+    def resume(self, learner: Any, steps: int) -> tuple[int, dict[str, Any]] | None:
         """Restore `learner`, and give the step and the history, if there is a checkpoint."""
         if not self.path.exists():
             return None
@@ -85,11 +85,11 @@ class Keeper:
             raise InputError(f"{self.path} is from a run with another {listing(changed)}; choose another path")
         if stored.step > steps:
             raise InputError(f"{self.path} is already at step {stored.step}, which is past steps={steps}")
-        learner.restore(stored.learner)
+        learner.restore(stored._learner)
         self._step = stored.step
         return stored.step, stored._history
 
-    def offer(self, step: int, last: bool, learner: Learner, history: dict[str, Any]) -> None:
+    def offer(self, step: int, last: bool, learner: Any, history: dict[str, Any]) -> None:
         """An episode has ended. When checkpoints are written has no effect on the run."""
         began = time.monotonic()
         if last or (began >= self._due if self._every is None else step - self._step >= self._every):

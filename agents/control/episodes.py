@@ -1,8 +1,9 @@
 """A learner's transitions in one environment or in a vector of them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from inspect import signature
 from itertools import count
 from typing import Any
 
@@ -12,8 +13,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from dubio.agents.control.protocols import Learner, Setup, Transition
+from dubio.agents.control.raw import RawActions
 from dubio.core.errors import InputError
 from dubio.core.randomness import derive
+from dubio.core.records import is_users
 
 Environment = str | gymnasium.Env | VectorEnv
 
@@ -61,6 +64,32 @@ class EnvironmentFault(InputError):
     """An observation or reward that no agent can use. The loop adds the step."""
 
 
+class ActionFault(InputError):
+    """A choice that stands for no action. The loop adds the agent and the step."""
+
+
+def decoder(learner: Any, actions: Any) -> Callable[[Any], Any]:
+    """From choices to actions. Only those that come from a user's code are checked."""
+
+    def decode(choice: Any) -> Any:
+        try:
+            return actions.decode(choice)
+        except InputError as error:
+            raise ActionFault(error) from None
+
+    return decode if is_users(type(learner)) or isinstance(actions, RawActions) else actions.action
+
+
+def takes_env_index(hook: Callable[..., Any], others: int) -> bool:
+    return len(signature(hook).parameters) > others
+
+
+def _hooks(learner: Any) -> tuple[Callable[[int], None], Callable[[Any, int], Any]]:
+    """`reset` and `act`, as if both took `env_index`."""
+    reset = learner.reset if takes_env_index(learner.reset, 0) else lambda _: learner.reset()
+    return reset, learner.act if takes_env_index(learner.act, 1) else lambda state, _: learner.act(state)
+
+
 def _encoded(setup: Setup, observation: Any, reward: Any = 0.0) -> tuple[Any, float]:
     try:
         return setup.observations.encode(observation), finite_reward(reward)
@@ -68,51 +97,64 @@ def _encoded(setup: Setup, observation: Any, reward: Any = 0.0) -> tuple[Any, fl
         raise EnvironmentFault(error) from None
 
 
-def in_one(env: gymnasium.Env, learner: Learner, setup: Setup, seed: int, first_episode: int) -> Iterator[Transition]:
+def single_transitions(
+    env: gymnasium.Env, learner: Learner, setup: Setup, seed: int, first_episode: int
+) -> Iterator[Transition]:
     """Each episode has a seed of its own, so a run can resume between any two."""
+    (reset, act), decode = _hooks(learner), decoder(learner, setup.actions)
     for episode in count(first_episode):
         state, _ = _encoded(setup, env.reset(seed=episode_seed(seed, "training", episode))[0])
-        learner.reset(0)
+        reset(0)
         terminated = truncated = False
         while not (terminated or truncated):
-            choice = learner.act(state, 0)
-            observation, paid, terminated, truncated, _info = env.step(setup.actions.action(choice))
+            choice = act(state, 0)
+            observation, paid, terminated, truncated, _info = env.step(decode(choice))
             following, reward = _encoded(setup, observation, paid)
             yield Transition(state, choice, reward, following, bool(terminated), bool(truncated))
             state = following
 
 
-def in_several(env: VectorEnv, learner: Learner, setup: Setup, seed: int) -> Iterator[Transition]:
+def vector_transitions(env: VectorEnv, learner: Learner, setup: Setup, seed: int) -> Iterator[Transition]:
     """Whatever the mode of resetting, no transition joins the end of an episode to the start of the next."""
     mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-    lanes, space = range(env.num_envs), env.single_action_space
-    states: list[Any] = [None] * env.num_envs  # None while a lane waits for its next episode
+    (reset, act), decode, space = _hooks(learner), decoder(learner, setup.actions), env.single_action_space
+    states: list[Any] = [None] * env.num_envs  # None while a member waits for its next episode
     actions: list[Any] = [None] * env.num_envs
 
     def begin(batch: Any, starting: Any) -> None:
-        for lane, observation in enumerate(iterate(env.observation_space, batch)):
-            if starting[lane]:
-                states[lane], _ = _encoded(setup, observation)
-                learner.reset(lane)
+        for env_index, observation in enumerate(iterate(env.observation_space, batch)):
+            if starting[env_index]:
+                states[env_index], _ = _encoded(setup, observation)
+                reset(env_index)
 
     begin(env.reset(seed=episode_seed(seed, "training", 0))[0], [True] * env.num_envs)
     while True:
         waiting = [state is None for state in states]
-        live = [lane for lane in lanes if not waiting[lane]]
-        choices = learner.act_in([states[lane] for lane in live], live) if live else []
-        for lane, choice in zip(live, choices, strict=True):
-            actions[lane] = setup.actions.action(choice)
+        live = [env_index for env_index in range(env.num_envs) if not waiting[env_index]]
+        choices = [act(states[env_index], env_index) for env_index in live]
+        for env_index, choice in zip(live, choices, strict=True):
+            actions[env_index] = decode(choice)
         batch: Any = create_empty_array(space, env.num_envs)
         batch = concatenate(space, actions, batch)
         batch, rewards, terminated, truncated, info = env.step(batch)
         observations, ended = list(iterate(env.observation_space, batch)), np.logical_or(terminated, truncated)
-        for lane, choice in zip(live, choices, strict=True):
-            last = info["final_obs"][lane] if ended[lane] and mode is AutoresetMode.SAME_STEP else observations[lane]
-            following, reward = _encoded(setup, last, rewards[lane])
-            yield Transition(
-                states[lane], choice, reward, following, bool(terminated[lane]), bool(truncated[lane]), lane
+        for env_index, choice in zip(live, choices, strict=True):
+            last = (
+                info["final_obs"][env_index]
+                if ended[env_index] and mode is AutoresetMode.SAME_STEP
+                else observations[env_index]
             )
-            states[lane] = None if ended[lane] else following
+            following, reward = _encoded(setup, last, rewards[env_index])
+            yield Transition(
+                states[env_index],
+                choice,
+                reward,
+                following,
+                bool(terminated[env_index]),
+                bool(truncated[env_index]),
+                env_index,
+            )
+            states[env_index] = None if ended[env_index] else following
         if mode is AutoresetMode.DISABLED and ended.any():
             batch = env.reset(options={"reset_mask": ended.copy()})[0]
         if any(starting := waiting if mode is AutoresetMode.NEXT_STEP else ended):

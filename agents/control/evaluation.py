@@ -22,24 +22,30 @@ def evaluate(
     max_steps: int = 10_000,
     discount: float = 1.0,
 ) -> Tensor:
-    """The total reward of each of `episodes` fresh episodes. One that outlasts `max_steps` is cut off, and warns.
+    """The return `[episodes]` of a policy in each of some fresh episodes, whose seeds are never those of training.
 
-    Their seeds are never those of training. `policy.reset()`, if there is one, is called before each.
+    Args:
+        policy: A function from observation to action. Its `reset()`, if it has one, is called before each episode.
+        env: An id or a Gymnasium environment.
+        episodes: How many to run.
+        seed: The source of the episodes' seeds.
+        max_steps: An episode that outlasts this is cut off, with a warning.
+        discount: The reward of step t counts `discount**t` times.
     """
     if not callable(policy):
         raise InputError(f"the policy cannot be {policy!r:.80}: it should be a function, such as run.policy")
     episodes, max_steps = checked(episodes, Count, "episodes"), checked(max_steps, Count, "max_steps")
     discount, returns, cut = checked(discount, Discount, "discount"), [], 0
-    with opened(env) as world, progress("evaluating", episodes, "episode") as bar:
-        if not isinstance(world, gymnasium.Env):
+    with opened(env) as environment, progress("evaluating", episodes, "episode") as bar:
+        if not isinstance(environment, gymnasium.Env):
             raise InputError("evaluation needs a single environment or an id, not a vector environment")
         for episode in range(episodes):
-            observation, total = world.reset(seed=episode_seed(seed, "evaluation", episode))[0], 0.0
+            observation, total = environment.reset(seed=episode_seed(seed, "evaluation", episode))[0], 0.0
             if hasattr(policy, "reset"):
                 policy.reset()
             for step in range(max_steps):
                 try:
-                    observation, reward, terminated, truncated, _ = world.step(policy(observation))
+                    observation, reward, terminated, truncated, _ = environment.step(policy(observation))
                     total += discount**step * finite_reward(reward)
                 except InputError as error:
                     raise InputError(

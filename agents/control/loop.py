@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -14,10 +15,22 @@ from gymnasium.spaces import flatdim
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from dubio.agents.control.checkpoints import Keeper
-from dubio.agents.control.episodes import Environment, EnvironmentFault, in_one, in_several, opened, spaces_of
+from dubio.agents.control.checkpoints import Checkpointer
+from dubio.agents.control.episodes import (
+    ActionFault,
+    Environment,
+    EnvironmentFault,
+    decoder,
+    opened,
+    single_transitions,
+    spaces_of,
+    takes_env_index,
+    vector_transitions,
+)
 from dubio.agents.control.evaluation import evaluate
-from dubio.agents.control.protocols import Agent, Learner, Policy, Setup, Transition
+from dubio.agents.control.external import run_external
+from dubio.agents.control.protocols import Agent, ExternalLearner, Learner, Policy, Setup, Transition
+from dubio.agents.control.raw import RawActions
 from dubio.core.errors import InputError, listing, warn
 from dubio.core.progress import progress
 from dubio.core.randomness import derive
@@ -26,9 +39,13 @@ from dubio.core.settings import Count, checked, not_one_of
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """`returns` holds the total reward of each finished training episode, and `steps` the step at which it ended.
+    """What training gives.
 
-    `evaluations` maps each step at which the policy was evaluated to its returns.
+    Args:
+        returns: The total reward of each finished training episode.
+        steps: The step at which each of those ended.
+        policy: What was learned.
+        evaluations: The returns of the policy at each step at which it was evaluated.
     """
 
     returns: Tensor
@@ -70,17 +87,21 @@ def train(
     checkpoint: str | PathLike[str] | None = None,
     checkpoint_every: int | None = None,
 ) -> Run:
-    """Let `agent` learn for `steps` steps in `env`: an id, a Gymnasium environment or a vector of them.
+    """Let an agent learn in an environment.
 
-    `callback(episode)` is called when an episode ends, and stops the run by returning True.
-
-    Every `evaluate_every` steps the policy is scored on the same `evaluation_episodes` episodes, those of
-    `evaluate(..., seed=evaluation_seed)`, which is `seed` by default. They run in `evaluation_env`, or else in `env`
-    between its episodes.
-
-    `checkpoint` is a file, written between episodes at least `checkpoint_every` steps apart (by default, as often as
-    a twentieth of the time allows). If it exists, the run goes on from it exactly as if it had never stopped,
-    provided that `env` keeps nothing from one episode to the next, which rules out wrappers that normalise.
+    Args:
+        agent: Any `Agent`.
+        env: An id, a Gymnasium environment or a vector of them.
+        steps: The number of transitions, over all members of a vector.
+        seed: The source of the agent's and the episodes' randomness.
+        callback: Is given an `Episode` when one ends, and stops the run by returning True.
+        evaluate_every: The steps between evaluations of the policy, always on the same episodes. None makes none.
+        evaluation_episodes: The episodes in each evaluation.
+        evaluation_env: Where they run. None uses `env`, between its episodes.
+        evaluation_seed: Their seed, as in `evaluate`. None uses `seed`.
+        checkpoint: A file that is written between episodes. If it exists, the run goes on from it exactly as if it had
+            never stopped, provided that `env` keeps nothing between episodes, which rules out wrappers that normalise.
+        checkpoint_every: The least steps between checkpoints. None spends a twentieth of the time on them.
     """
     if not isinstance(agent, Agent):
         raise not_one_of(Agent, agent, "the agent")
@@ -89,96 +110,135 @@ def train(
     episodes = checked(evaluation_episodes, Count, "evaluation_episodes")
     if checked(checkpoint_every, Count | None, "checkpoint_every") and checkpoint is None:
         raise InputError("checkpoint_every needs checkpoint=, the path of the file")
-    derive(judged_by := seed if evaluation_seed is None else evaluation_seed)
+    derive(evaluation_seed := seed if evaluation_seed is None else evaluation_seed)
     with ExitStack() as stack:
-        world = stack.enter_context(opened(env))
-        judge = world if evaluation_env is None else stack.enter_context(opened(evaluation_env))
-        several = isinstance(world, VectorEnv)
-        if several and checkpoint is not None:
+        train_env = stack.enter_context(opened(env))
+        eval_env = train_env if evaluation_env is None else stack.enter_context(opened(evaluation_env))
+        vector = isinstance(train_env, VectorEnv)
+        if vector and checkpoint is not None:
             raise InputError("a checkpoint needs a single environment: the episodes of a vector do not end together")
-        if every and isinstance(judge, VectorEnv):
+        if every and isinstance(eval_env, VectorEnv):
             raise InputError("evaluate_every with a vector environment needs evaluation_env=, a single one or an id")
-        lanes = world.num_envs if several else 1
-        setup = Setup(*agent._spaces(*spaces_of(world)), steps, derive(seed, "agent"), lanes)
-        if every and [*map(flatdim, spaces_of(judge))] != [*map(flatdim, spaces_of(world))]:
-            raise InputError(f"evaluation_env has other spaces than env: {listing(spaces_of(judge))}")
-        training = _Training(agent.learner(setup), lambda policy: evaluate(policy, judge, episodes, judged_by))
-        keeper = None
+        observations, actions = agent._spaces(*spaces_of(train_env))
+        setup = Setup(observations, actions, steps, derive(seed, "agent"), train_env.num_envs if vector else 1)
+        if every and [*map(flatdim, spaces_of(eval_env))] != [*map(flatdim, spaces_of(train_env))]:
+            raise InputError(f"evaluation_env has other spaces than env: {listing(spaces_of(eval_env))}")
+        learner = _new_learner(agent, setup, vector, checkpoint is not None)
+        score = partial(evaluate, env=eval_env, episodes=episodes, seed=evaluation_seed)
+        training = _Training(learner, setup, callback, every, score, eval_env is not train_env)
         if checkpoint is not None:
             run = {"seed": seed, "evaluate_every": every, "evaluation_episodes": every and episodes}
-            run["evaluation_seed"] = None if judged_by == seed else judged_by
-            keeper = Keeper(checkpoint, checkpoint_every, agent, world, run)
-            training.resume(keeper, steps)
-        if several:
-            transitions = in_several(world, training.learner, setup, seed)
-        else:
-            transitions = in_one(world, training.learner, setup, seed, len(training.returns))
-        bar = stack.enter_context(progress(f"training {type(agent).__name__}", steps - training.step))
-        for total in training.episodes(transitions, setup, every, judge is not world, bar):
-            bar.set_postfix_str(f"return {total:.4g}", refresh=False)
-            episode = Episode(len(training.returns), training.step, total, training.learner)
-            verdict = callback(episode) if callback else None
-            stop = verdict is True or verdict is np.True_
-            if keeper:
-                keeper.offer(training.step, stop or training.step == steps, training.learner, training.history)
-            if stop:
-                break
-        if keeper and not keeper.path.exists():
-            warn(f"no checkpoint was written to {keeper.path}, because no episode ended in time", UserWarning)
+            run["evaluation_seed"] = None if evaluation_seed == seed else evaluation_seed
+            training.resume(Checkpointer(checkpoint, checkpoint_every, agent, train_env, run))
+        training.run(type(agent).__name__, train_env, seed)
+        if checkpoint is not None and not Path(checkpoint).exists():
+            warn(f"no checkpoint was written to {checkpoint}, because no episode ended in time", UserWarning)
         return training.finished()
 
 
-class _Training:
-    """A learner and what it has earned."""
+def _new_learner(agent: Agent, setup: Setup, vector: bool, checkpoints: bool) -> Any:
+    """The agent's learner, unless it lacks something that this run needs."""
+    learner, name = agent.learner(setup), type(agent).__name__
+    if not isinstance(learner, Learner | ExternalLearner):
+        raise InputError(f"{name}.learner should give an agents.Learner, not {learner!r:.80}")
+    if isinstance(learner, ExternalLearner):
+        if vector or checkpoints:
+            raise InputError(f"{name} runs its own loop, so it takes neither a vector environment nor a checkpoint")
+    elif setup.num_envs > 1 and not (takes_env_index(learner.act, 1) and takes_env_index(learner.reset, 0)):
+        raise InputError(f"for a vector environment, {name}'s learner needs act(state, env_index) and reset(env_index)")
+    elif checkpoints and not (hasattr(learner, "snapshot") and hasattr(learner, "restore")):
+        raise InputError(f"for checkpoints, {name}'s learner must define snapshot() and restore(snapshot)")
+    return learner
 
-    def __init__(self, learner: Learner, score: Callable[[Policy], Tensor]) -> None:
-        self.learner, self.step, self._score = learner, 0, score
-        self.returns: list[float] = []
+
+def _policy_of(learner: Learner) -> Policy:
+    if not isinstance(policy := learner.policy(), Policy):
+        raise InputError(f"{type(learner).__name__}.policy should give an agents.Policy, not {policy!r:.80}")
+    return policy
+
+
+class _Training:
+    """A learner, what it has earned, and all that is due after each of its steps."""
+
+    def __init__(
+        self,
+        learner: Any,
+        setup: Setup,
+        callback: Callable[[Episode], Any] | None,
+        evaluate_every: int | None,
+        score: Callable[[Policy], Tensor],
+        separate_env: bool,
+    ) -> None:
+        self._learner, self._setup, self._callback, self._every = learner, setup, callback, evaluate_every
+        self._score, self._scores_mid_episode = score, separate_env and learner._policy_is_a_copy
+        self.step, self.totals, self._last_step = 0, [0.0] * setup.num_envs, setup.steps
+        self._returns: list[float] = []
         self._ends: list[int] = []
         self._evaluations: dict[int, Tensor] = {}
         self._unscored: dict[int, Policy] = {}
+        self._checkpointer: Checkpointer | None = None
 
     @property
-    def history(self) -> dict[str, Any]:
-        return {"returns": self.returns, "ends": self._ends, "evaluations": self._evaluations}
+    def over(self) -> bool:
+        return self.step >= self._last_step
 
-    def resume(self, keeper: Keeper, steps: int) -> None:
-        if found := keeper.resume(self.learner, steps):
+    def resume(self, checkpointer: Checkpointer) -> None:
+        self._checkpointer = checkpointer
+        if found := checkpointer.resume(self._learner, self._setup.steps):
             self.step, history = found
-            self.returns, self._ends = list(history["returns"]), list(history["ends"])
+            self._returns, self._ends = list(history["returns"]), list(history["ends"])
             self._evaluations = history["evaluations"]
 
-    def episodes(
-        self, transitions: Iterator[Transition], setup: Setup, every: int | None, score_at_once: bool, bar: Any
-    ) -> Iterator[float]:
-        """Learn from each transition, and yield an episode's total reward when it ends."""
-        totals = [0.0] * setup.lanes
-        while self.step < setup.steps:
+    def run(self, name: str, env: Any, seed: int) -> None:
+        learner, setup = self._learner, self._setup
+        try:
+            with progress(f"training {name}", setup.steps - self.step) as self._bar:
+                if isinstance(learner, ExternalLearner):
+                    run_external(env, learner, seed, self, decoder(learner, RawActions(env.action_space)))
+                elif isinstance(env, VectorEnv):
+                    self._learn_from(vector_transitions(env, learner, setup, seed))
+                else:
+                    self._learn_from(single_transitions(env, learner, setup, seed, len(self._returns)))
+        except EnvironmentFault as error:
+            raise InputError(f"the environment failed at step {self.step}: {error}") from None
+        except ActionFault as error:
+            raise InputError(f"{name} chose no valid action at step {self.step}: {error}") from None
+        except FloatingPointError as error:
+            raise FloatingPointError(f"at step {self.step}, {error}") from error
+
+    def _learn_from(self, transitions: Iterator[Transition]) -> None:
+        while self.step < self._last_step:
             self.step += 1
-            try:
-                transition = next(transitions)
-                self.learner.update(transition)
-            except EnvironmentFault as error:
-                raise InputError(f"the environment failed at step {self.step}: {error}") from None
-            except FloatingPointError as error:
-                raise FloatingPointError(f"at step {self.step}, {error}") from error
-            totals[transition.lane] += transition.reward
-            ended = transition.terminated or transition.truncated
-            if every and self.step % every == 0:
-                self._unscored[self.step] = self.learner.policy()
-            if self._unscored and (ended or score_at_once):
-                self._score_waiting()
-            bar.update()
-            if ended:
-                self.returns.append(totals[transition.lane])
-                self._ends.append(self.step)
-                totals[transition.lane] = 0.0
-                yield self.returns[-1]
+            self._learner.update(transition := next(transitions))
+            self.record(transition.reward, transition.terminated or transition.truncated, transition.env_index)
+
+    def record(self, reward: float, ended: bool, env_index: int) -> None:
+        self.totals[env_index] += reward
+        if self._every and self.step % self._every == 0:
+            self._unscored[self.step] = _policy_of(self._learner)
+        if self._unscored and (ended or self._scores_mid_episode):
+            self._score_waiting()
+        self._bar.update()
+        if ended:
+            total, self.totals[env_index] = self.totals[env_index], 0.0
+            self._end_episode(total)
+
+    def _end_episode(self, total: float) -> None:
+        self._returns.append(total)
+        self._ends.append(self.step)
+        self._bar.set_postfix_str(f"return {total:.4g}", refresh=False)
+        if self._callback:
+            verdict = self._callback(Episode(len(self._returns), self.step, total, self._learner))
+            if verdict is True or verdict is np.True_:
+                self._last_step = self.step
+        if self._checkpointer:
+            history = {"returns": self._returns, "ends": self._ends, "evaluations": self._evaluations}
+            self._checkpointer.offer(self.step, self.over, self._learner, history)
 
     def finished(self) -> Run:
         self._score_waiting()
-        returns, ends = torch.tensor(self.returns, dtype=torch.float64), torch.tensor(self._ends, dtype=torch.long)
-        return Run(returns, ends, self.learner.policy(), self._evaluations)
+        returns, ends = torch.tensor(self._returns, dtype=torch.float64), torch.tensor(self._ends, dtype=torch.long)
+        return Run(returns, ends, _policy_of(self._learner), self._evaluations)
 
     def _score_waiting(self) -> None:
         self._evaluations |= {step: self._score(policy) for step, policy in self._unscored.items()}

@@ -1,94 +1,152 @@
 """What the one interaction loop asks of every agent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from gymnasium import Space
+from gymnasium import Env, Space
 
-from dubio.agents.control.spaces import Actions, Observations, actions_of
+from dubio.agents.control.raw import RawActions, RawObservations
+from dubio.agents.control.spaces import Observations, actions_of
 from dubio.core import storage
 from dubio.core.records import Record
 from dubio.core.settings import Settings
 
 
 class Transition(NamedTuple):
-    """States are what `Setup.observations.encode` gives, and `choice` is what the learner's `act` returned."""
+    """One step, as a learner is told of it.
+
+    Args:
+        state: What `act` was given.
+        choice: What `act` returned.
+        reward: What the step paid.
+        next_state: The state that followed, at the end of an episode too.
+        terminated: Whether the task ended. Only this stops bootstrapping.
+        truncated: Whether a time limit ended the episode. Both can be true.
+        env_index: The member of a vector environment, from 0.
+    """
 
     state: Any
     choice: Any
     reward: float
     next_state: Any
-    terminated: bool  # only this stops bootstrapping
-    truncated: bool = False  # a time limit; both can be true
-    lane: int = 0  # which member of a vector environment
+    terminated: bool
+    truncated: bool = False
+    env_index: int = 0
 
 
-class Setup(NamedTuple):
-    """What a learner is told before its first step."""
+@dataclass(frozen=True, eq=False)
+class Setup(Record, kind="agent_setup"):
+    """What a learner is told before its first step. A policy can hold it, and is saved with it.
 
-    observations: Any  # from `Agent._spaces`
-    actions: Actions
-    steps: int  # the length of the whole run, for schedules
+    Args:
+        observations: `observations.space` is their Gymnasium space, and `observations.size` the length of a state.
+        actions: `actions.space` is their Gymnasium space. `actions.size` is the number of discrete actions, or else
+            the length of a choice.
+        steps: The length of the whole run, for schedules.
+        seed: The source of all the learner's randomness.
+        num_envs: The number of members of a vector environment, or 1.
+    """
+
+    observations: Any
+    actions: Any
+    steps: int
     seed: int
-    lanes: int = 1
+    num_envs: int = 1
+
+    def encode(self, observation: Any) -> Any:
+        """The state for an `observation`: a flat float64 array, with one-hot columns for whatever is discrete."""
+        return self.observations.encode(observation)
+
+    def decode(self, choice: Any) -> Any:
+        """The environment's action for a `choice`: an index from 0, or for a Box a flat array in [-1, 1]."""
+        return self.actions.decode(choice)
 
 
 class Policy(Record, ABC):
-    """A fixed function from an observation to an action that the environment accepts."""
+    """A fixed function from an observation to an action that the environment accepts.
+
+    A subclass's attributes are what is saved: arrays, tensors, plain values, a `Setup` or an agent, and lists and dicts
+    of those. Hold a torch module as its `state_dict()`, or define `__getstate__` and `__setstate__`.
+    """
 
     @abstractmethod
-    def __call__(self, observation: Any) -> Any: ...
+    def __call__(self, observation: Any) -> Any:
+        """The action for an `observation`, both as the environment has them."""
 
     def reset(self) -> None:
         """Call this when an episode begins: a policy with a memory forgets the last one."""
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file that `dubio.load` opens."""
+        """Write one file at `path`, which `dubio.load` opens."""
         storage.save(self, path)
 
 
-class Learner(ABC):
-    """An agent at work: the only thing in dubio that changes as data arrive."""
+class Learner(Record, ABC):
+    """An agent at work, which changes as data arrive. Define `act`, `update` and `policy`.
 
-    def reset(self, lane: int) -> None:  # noqa: B027  (most learners keep nothing of an episode)
-        """A new episode begins."""
+    For checkpoints, also define `snapshot()`, which is called between episodes and gives a dict of arrays, tensors and
+    plain values; and `restore(snapshot)`, which makes a new learner go on exactly from it. Lists come back as tuples.
+    """
 
-    @abstractmethod
-    def act(self, state: Any, lane: int) -> Any:
-        """An index from 0 for discrete actions, or else a flat array in [-1, 1]."""
+    _policy_is_a_copy = True
 
-    def act_in(self, states: Sequence[Any], lanes: Sequence[int]) -> Sequence[Any]:
-        """The choices in several members of a vector environment. All their transitions then follow, in order."""
-        return [self.act(state, lane) for state, lane in zip(states, lanes, strict=True)]
+    def reset(self, env_index: int) -> None:
+        """An episode begins in the environment `env_index`. A learner for one environment may omit that argument."""
 
     @abstractmethod
-    def update(self, transition: Transition) -> None: ...
+    def act(self, state: Any, env_index: int) -> Any:
+        """The choice in `state`. `Setup.encode` and `Setup.decode` say what those are.
+
+        A learner that omits the argument `env_index` is refused vector environments. In those, each member acts, and
+        then their transitions follow in the same order.
+        """
+
+    @abstractmethod
+    def update(self, transition: Transition) -> None:
+        """Learn from one `transition`."""
 
     @abstractmethod
     def policy(self) -> Policy:
         """A copy of what has been learned. Asking for it never changes what the learner does next."""
 
-    @abstractmethod
-    def snapshot(self) -> dict[str, Any]:
-        """Between episodes, all that `restore` needs: arrays, records and plain values. Keys are a file format."""
+
+class ExternalLearner(Record, ABC):
+    """A learner that runs its own loop, as those of other libraries do. It has no checkpoints or vector environments.
+
+    The global generators of torch, NumPy and Python are seeded while it learns, and restored afterwards.
+    """
+
+    _policy_is_a_copy = True
 
     @abstractmethod
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        """Make this new learner go on exactly as the one in the snapshot would. Lists come back as tuples."""
+    def learn(self, env: Env) -> None:
+        """Take `setup.steps` steps in `env`, which seeds its own episodes and ends this call at any further step."""
+
+    @abstractmethod
+    def policy(self) -> Policy:
+        """A copy of what has been learned. It is also asked for from within the environment's `step`."""
 
 
 class Agent(Settings, ABC):
-    """An agent's settings."""
+    """An agent's settings. To write one, subclass this as a frozen dataclass, and define `learner`.
 
-    def _spaces(self, observations: Space, actions: Space) -> tuple[Any, Actions]:
-        """A record with `encode(observation)`, and the actions. Spaces that the agent cannot use are refused here."""
-        return Observations.of(observations), actions_of(actions)
+    Attributes:
+        raw_spaces: If true, states and choices are the environment's own observations and actions, in any spaces.
+    """
+
+    raw_spaces: ClassVar[bool] = False
 
     @abstractmethod
-    def learner(self, setup: Setup) -> Learner: ...
+    def learner(self, setup: Setup) -> Learner | ExternalLearner:
+        """A new learner for the run that `setup` describes."""
+
+    def _spaces(self, observations: Space, actions: Space) -> tuple[Any, Any]:
+        """The `observations` and `actions` of a `Setup`. Spaces that the agent cannot use are refused here."""
+        if self.raw_spaces:
+            return RawObservations(observations), RawActions(actions)
+        return Observations.of(observations), actions_of(actions)
 
     def _holds_own_code(self) -> bool:
         values = [getattr(self, field.name) for field in fields(self)]

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from dubio.agents.control.raw import member_of
 from dubio.core.errors import InputError
 from dubio.core.records import Record
 
@@ -119,6 +120,18 @@ class BoxActions(Record, kind="box_actions"):
     def size(self) -> int:
         return self.low.size
 
+    @property
+    def space(self) -> spaces.Box:
+        return spaces.Box(self.low, self.high, dtype=self.low.dtype.type)
+
+    @cached_property
+    def _choices(self) -> spaces.Box:
+        return spaces.Box(-1, 1, (self.size,), np.float64)
+
+    def decode(self, choice: Any) -> Any:
+        """`action`, for a choice that has yet to be checked."""
+        return self.action(member_of(self._choices, choice))
+
     @cached_property
     def _edges(self) -> tuple[np.ndarray, np.ndarray]:
         return self.low.astype(np.float64).ravel(), self.high.astype(np.float64).ravel()
@@ -142,6 +155,17 @@ class DiscreteActions(Record, kind="discrete_actions"):
 
     size: int
     start: int
+
+    @property
+    def space(self) -> spaces.Discrete:
+        return spaces.Discrete(self.size, start=self.start)
+
+    @cached_property
+    def _choices(self) -> spaces.Discrete:
+        return spaces.Discrete(self.size)
+
+    def decode(self, choice: Any) -> Any:
+        return self.action(member_of(self._choices, choice))
 
     def features(self, scores: Tensor) -> Tensor:
         return torch.nn.functional.one_hot(scores.argmax(-1), self.size).to(scores)

@@ -97,7 +97,8 @@ class MPC(ModelBased, kind="mpc"):
             return outlook, learned.capped(outlook.ends) if learned else None
 
         with torch.no_grad():
-            return self.planner._plan(lambda plans: Outlook.returns(*prospects(plans)).mean(0), guess, rng), prospects
+            plan = self.planner._checked_plan(lambda plans: Outlook.returns(*prospects(plans)).mean(0), guess, rng)
+        return plan, prospects
 
     def _first_guess(self, actions: Actions) -> Tensor:
         return torch.zeros(self.planner.horizon, actions.size, dtype=torch.float64)
@@ -143,7 +144,7 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
         return f"Policy({self._agent})"
 
 
-class _Lane(NamedTuple):
+class _WarmStart(NamedTuple):
     episode: int
     guess: Tensor
 
@@ -154,17 +155,22 @@ class _Learner(Learner):
         self._journal = Journal(setup.observations.size, setup.actions)
         self._world: World | None = None
         self._value: Regression | None = None
-        self._lanes: dict[int, _Lane] = {}
+        self._warm_starts: dict[int, _WarmStart] = {}
         self._episodes = 0
         self._optimism = agent.optimism if agent.exploration == "optimism" else 0.0
 
-    def reset(self, lane: int) -> None:
-        self._lanes[lane] = _Lane(self._episodes, self._agent._first_guess(self._setup.actions))
+    def reset(self, env_index: int) -> None:
+        self._warm_starts[env_index] = _WarmStart(self._episodes, self._agent._first_guess(self._setup.actions))
         self._episodes += 1
 
-    def act(self, state: Any, lane: int) -> Any:
-        agent, seen, seed, (episode, guess) = self._agent, len(self._journal), self._setup.seed, self._lanes[lane]
-        generator = torch_stream(seed, "acting", seen, lane)
+    def act(self, state: Any, env_index: int) -> Any:
+        agent, seen, seed, (episode, guess) = (
+            self._agent,
+            len(self._journal),
+            self._setup.seed,
+            self._warm_starts[env_index],
+        )
+        generator = torch_stream(seed, "acting", seen, env_index)
         if seen < agent.random_steps:
             plan = 2 * torch.rand(guess[:1].shape, generator=generator, dtype=torch.float64) - 1
             return first_choice(self._setup.actions, plan)
@@ -176,7 +182,7 @@ class _Learner(Learner):
         simulator = Simulator(agent, self._world, agent.particles, draw, shared=thompson, optimism=self._optimism)
         plan, _ = agent._planned(simulator, self._value, state, guess, generator)
         if agent.warm_start:
-            self._lanes[lane] = _Lane(episode, torch.cat([plan[1:], torch.zeros_like(plan[:1])]))
+            self._warm_starts[env_index] = _WarmStart(episode, torch.cat([plan[1:], torch.zeros_like(plan[:1])]))
         return first_choice(self._setup.actions, plan)
 
     def update(self, transition: Transition) -> None:

@@ -11,31 +11,35 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from dubio.core.errors import InputError
+from dubio.core.records import is_users
 from dubio.core.settings import Count, Fraction, Positive, Settings
 
 Objective = Callable[[Tensor], Tensor]  # plans [C, H, A] to scores [C]
-_PERSISTENCES = (0.95, 0.8, -0.3)  # correlations of a perturbation from one step to the next
-_FIRST_SIZES = (1.5, 1.0, 0.7, 0.25, 0.08)  # in turn with those, so that every pair occurs
+_ROUNDING = 1e-6
+_BETAS = (0.5, 0.8)  # Adam's: a search is too short for the usual long averages
+_AUTOCORRELATIONS = (0.95, 0.8, -0.3)  # correlations of a perturbation from one step to the next
+_INITIAL_SCALES = (1.5, 1.0, 0.7, 0.25, 0.08)  # in turn with those, so that every pair occurs
 
 
 @lru_cache(maxsize=8)
-def _smoothers(horizon: int) -> np.ndarray:
+def _ar1_factors(horizon: int) -> np.ndarray:
     steps = np.arange(horizon)
-    return np.stack([np.linalg.cholesky(rate ** np.abs(steps[:, None] - steps)) for rate in _PERSISTENCES])
+    return np.stack([np.linalg.cholesky(rate ** np.abs(steps[:, None] - steps)) for rate in _AUTOCORRELATIONS])
 
 
 def perturbations(count: int, guess: Tensor, generator: torch.Generator) -> np.ndarray:
     """Standard normal `[count, H, A]`. Some dynamics average out what is not slow, and others need quick changes."""
-    kinds, (horizon, size) = len(_PERSISTENCES), guess.shape
+    kinds, (horizon, size) = len(_AUTOCORRELATIONS), guess.shape
     # NumPy's stream, unlike torch's, begins the same however long it is: more candidates include the fewer.
     rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
     white = rng.standard_normal((-(-count // kinds), kinds, horizon, size))
-    return (_smoothers(horizon) @ white).reshape(-1, horizon, size)[:count]
+    return (_ar1_factors(horizon) @ white).reshape(-1, horizon, size)[:count]
 
 
 def _around(guess: Tensor, noise: np.ndarray) -> np.ndarray:
     """The guess, and plans at several distances from it: useful actions may be extreme, or a sliver of the range."""
-    sizes = np.resize(_FIRST_SIZES, len(noise))
+    sizes = np.resize(_INITIAL_SCALES, len(noise))
     sizes[0] = 0
     return (guess.numpy() + sizes[:, None, None] * noise).clip(-1, 1)
 
@@ -54,8 +58,33 @@ class Planner(Settings, ABC):
     horizon: Annotated[Count, Field(le=2000)] = 20
 
     @abstractmethod
-    def _plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
-        """The best plan `[H, A]` found, starting from `guess`."""
+    def plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
+        """The best plan `[H, A]` that it finds, in [-1, 1]. All tensors are float64, and gradients are off.
+
+        Args:
+            objective: Maps plans `[C, H, A]` to their predicted returns `[C]`, the same at every call. It is
+                differentiable under `torch.enable_grad()`.
+            guess: `[H, A]`: the last plan moved on by a step, or zeros.
+            generator: The source of all its randomness.
+        """
+
+    def _checked_plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
+        if not is_users(type(self)):
+            return self.plan(objective, guess, generator)
+        name, shape = type(self).__name__, list(guess.shape)
+
+        def checked_objective(plans: Tensor) -> Tensor:
+            if list((plans := torch.as_tensor(plans)).shape[1:]) != shape:
+                raise InputError(f"{name} should score plans [C, {str(shape)[1:]}, not {list(plans.shape)}")
+            return objective(plans.double().clamp(-1, 1))  # an action out of bounds cannot be taken
+
+        plan = self.plan(checked_objective, guess.clone(), generator)
+        if not isinstance(plan, Tensor | np.ndarray) or list(plan.shape) != shape:
+            raise InputError(f"{name}.plan should give a tensor {shape}, not {getattr(plan, 'shape', plan)!r:.80}")
+        plan = torch.as_tensor(plan).detach().double()
+        if not (reach := float(plan.abs().max())) <= 1 + _ROUNDING:
+            raise InputError(f"{name}.plan should give choices in [-1, 1], but one has the size {reach:g}")
+        return plan.clamp(-1, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +93,7 @@ class RandomShooting(Planner, kind="random_shooting"):
 
     candidates: Count = 256
 
-    def _plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
+    def plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
         plans = torch.from_numpy(_around(guess, perturbations(self.candidates, guess, generator)))
         return plans[_ranking(objective(plans))[0]]
 
@@ -80,7 +109,7 @@ class CrossEntropy(Planner, kind="cross_entropy"):
     iterations: Count = 4
     elite: Fraction = 0.15
 
-    def _plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
+    def plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
         noise = np.split(perturbations(self.iterations * max(3, self.candidates), guess, generator), self.iterations)
         mean, plans = guess.numpy(), _around(guess, noise[0])
         for fresh in noise[1:]:
@@ -104,19 +133,19 @@ class GradientAscent(Planner, kind="gradient_ascent"):
     iterations: Count = 12
     learning_rate: Positive = 0.3
 
-    def _plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
+    def plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
         plans = torch.from_numpy(_around(guess, perturbations(self.candidates, guess, generator)))
-        momentum, squares, best, record = torch.zeros_like(plans), torch.zeros_like(plans), guess, -torch.inf
-        for step in range(1, self.iterations + 2):
-            with torch.inference_mode(False), torch.enable_grad():
-                plans = plans.clone().requires_grad_()
+        adam = torch.optim.Adam([plans.requires_grad_()], betas=_BETAS, eps=1e-300, maximize=True)
+        best, best_score = guess, -torch.inf
+        for step in range(self.iterations + 1):
+            with torch.enable_grad():
                 scores = objective(plans)
-                if (top := float(scores.detach()[first := _ranking(scores)[0]])) > record:
-                    best, record = plans.detach()[first], top
-                if step > self.iterations or not scores.requires_grad:  # nothing is yet known to depend on the plan
+                if (top := float(scores.detach()[first := _ranking(scores)[0]])) > best_score:
+                    best, best_score = plans.detach()[first].clone(), top
+                if step == self.iterations or not scores.requires_grad:  # nothing is yet known to depend on the plan
                     break
-                slopes = torch.autograd.grad(scores.sum(), plans)[0].nan_to_num(0, 0, 0)
-            momentum, squares = momentum.lerp(slopes, 0.5), squares.lerp(slopes.square(), 0.2)
-            direction = momentum / (1 - 0.5**step) / (squares / (1 - 0.8**step)).sqrt().clamp_min(1e-300)
-            plans = (plans.detach() + self.learning_rate * (1 - (step - 1) / self.iterations) * direction).clamp(-1, 1)
+                plans.grad = torch.autograd.grad(scores.sum(), plans)[0].nan_to_num(0, 0, 0)
+            adam.param_groups[0]["lr"] = self.learning_rate * (1 - step / self.iterations)
+            adam.step()
+            plans.detach().clamp_(-1, 1)
         return best

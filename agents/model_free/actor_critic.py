@@ -29,7 +29,7 @@ class OnlineLearner(StochasticLearner):
 
     def update(self, transition: Transition) -> None:
         self.count(transition)
-        (x, draw), rate = self.acted[transition.lane], self.rate
+        (x, draw), rate = self.acted[transition.env_index], self.rate
         target = self.one_step_target(self.critic, transition)
 
         outputs = self.actor.forward_one(x)

@@ -75,7 +75,7 @@ class NetworkLearner(Learner, ABC):
         self.normaliser, self.scale = Normaliser(setup.observations.space), ValueScale(agent.discount)
         self.parts: dict[str, Any] = {"normaliser": self.normaliser, "scale": self.scale}
         self.rng, self.step = numpy_stream(setup.seed, "learning"), 0
-        self._windows: list[Any] = [None] * setup.lanes
+        self._windows: list[Any] = [None] * setup.num_envs
 
     def network(self, name: str, outputs: int, *, choices: int = 0, members: int = 1) -> Network:
         """A new network on the states, and on this many `choices`, which checkpoints keep under `name`."""
@@ -101,17 +101,17 @@ class NetworkLearner(Learner, ABC):
     def rate(self) -> float:
         return self.agent.learning_rate * self.annealing
 
-    def reset(self, lane: int) -> None:
-        self._windows[lane] = None
+    def reset(self, env_index: int) -> None:
+        self._windows[env_index] = None
 
-    def inputs(self, state: np.ndarray, lane: int) -> np.ndarray:
-        """Take in the state in which `lane` is to act, and give what the networks see."""
+    def inputs(self, state: np.ndarray, env_index: int) -> np.ndarray:
+        """Take in the state in which `env_index` is to act, and give what the networks see."""
         self.normaliser.observe(state)
-        self._windows[lane] = window(self._windows[lane], state, self.memory)
-        return self.normaliser(self._windows[lane])
+        self._windows[env_index] = window(self._windows[env_index], state, self.memory)
+        return self.normaliser(self._windows[env_index])
 
     def next_inputs(self, transition: Transition) -> np.ndarray:
-        return self.normaliser(window(self._windows[transition.lane], transition.next_state, self.memory))
+        return self.normaliser(window(self._windows[transition.env_index], transition.next_state, self.memory))
 
     def one_step_target(self, critic: Network, transition: Transition) -> float:
         """For a critic whose first output is the value of a state."""

@@ -47,8 +47,8 @@ class ReplayLearner(NetworkLearner, ABC):
         self.parts["replay"] = self.replay
         self.warmup = min(setup.steps // 10, 500) if agent.warmup is None else agent.warmup
 
-    def act(self, state: np.ndarray, lane: int) -> Any:
-        x, size = self.inputs(state, lane), self.setup.actions.size
+    def act(self, state: np.ndarray, env_index: int) -> Any:
+        x, size = self.inputs(state, env_index), self.setup.actions.size
         if self.step >= self.warmup:
             return self.explore(x)
         return self.rng.uniform(-1, 1, size) if self._continuous else int(self.rng.integers(size))

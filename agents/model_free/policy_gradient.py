@@ -67,7 +67,7 @@ class A2C(StochasticAgent, kind="a2c"):
     trace_decay: Discount = 0.9
 
     def learner(self, setup: Setup) -> "GradientLearner":
-        return GradientLearner(self, setup, Plan(self.n_step, self.n_step * setup.lanes, self.trace_decay))
+        return GradientLearner(self, setup, Plan(self.n_step, self.n_step * setup.num_envs, self.trace_decay))
 
 
 class Plan(NamedTuple):
@@ -90,7 +90,7 @@ class Stretch(NamedTuple):
 
 
 class StochasticLearner(NetworkLearner):
-    """It acts by a draw from its actor, and keeps each lane's last inputs and draw in `acted`."""
+    """It acts by a draw from its actor, and keeps each environment's last inputs and draw in `acted`."""
 
     agent: StochasticAgent
 
@@ -100,10 +100,10 @@ class StochasticLearner(NetworkLearner):
         self.actor = self.network("actor", self.distribution.outputs)
         self.acted: dict[int, tuple] = {}
 
-    def act(self, state: np.ndarray, lane: int) -> Any:
-        x = self.inputs(state, lane)
+    def act(self, state: np.ndarray, env_index: int) -> Any:
+        x = self.inputs(state, env_index)
         choice, draw = self.distribution.draw(self.actor.forward_one(x), self.rng)
-        self.acted[lane] = (x, draw)
+        self.acted[env_index] = (x, draw)
         return choice
 
 
@@ -113,19 +113,19 @@ class GradientLearner(StochasticLearner):
         self._plan = plan
         self.critic = self.network("critic", 1) if plan.baseline == "value" else None
         self.parts["spread"] = self.spread = RecentSpread()
-        self._open: list[list[tuple]] = [[] for _ in range(setup.lanes)]
-        self._times, self._mean_return = [0] * setup.lanes, 0.0
+        self._open: list[list[tuple]] = [[] for _ in range(setup.num_envs)]
+        self._times, self._mean_return = [0] * setup.num_envs, 0.0
         self._closed: list[Stretch] = []
 
-    def reset(self, lane: int) -> None:
-        super().reset(lane)
-        self._times[lane] = 0
+    def reset(self, env_index: int) -> None:
+        super().reset(env_index)
+        self._times[env_index] = 0
 
     def update(self, transition: Transition) -> None:
         self.count(transition)
-        lane, steps = transition.lane, self._open[transition.lane]
-        steps.append((*self.acted[lane], transition.reward, self._times[lane]))
-        self._times[lane] += 1
+        env_index, steps = transition.env_index, self._open[transition.env_index]
+        steps.append((*self.acted[env_index], transition.reward, self._times[env_index]))
+        self._times[env_index] += 1
         if transition.terminated or transition.truncated or len(steps) == self._plan.longest:
             states, draws, rewards, times = map(np.array, zip(*steps, strict=True))
             following = self.next_inputs(transition)

@@ -73,20 +73,20 @@ class Replay:
         links, choices = np.zeros((0, 3), np.int64), np.zeros((0, choice_size), np.float32)
         self._stored: tuple[np.ndarray, ...] = (frames, links, choices, np.zeros(0))
         self._written = 0
-        self._latest: dict[int, int] = {}  # each lane's last frame, while its episode goes on
+        self._latest: dict[int, int] = {}  # each environment's last frame, while its episode goes on
 
     def __len__(self) -> int:
         return min(self._written, self._capacity)
 
     def add(self, transition: Transition) -> None:
-        """A lane's transitions must follow one another until one is terminated or truncated."""
-        before = self._latest.pop(transition.lane, -1)
+        """An environment's transitions must follow one another until one is terminated or truncated."""
+        before = self._latest.pop(transition.env_index, -1)
         if before <= max(self._written - self._capacity, -1):
             before = self._write(transition.state, -1, False, 0, 0.0)
         number = self._write(transition.next_state, before, transition.terminated, transition.choice, transition.reward)
         self._stored[1][before % self._capacity, _AFTER] = number
         if not (transition.terminated or transition.truncated):
-            self._latest[transition.lane] = number
+            self._latest[transition.env_index] = number
 
     def sample(self, rows: int, rng: np.random.Generator, units: np.ndarray, scale: ValueScale) -> Batch:
         """Transitions drawn with replacement. `units` are a `Normaliser`'s."""

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
+from dubio.agents.control.baselines import Controller
 from dubio.agents.control.protocols import Policy, Setup, Transition
-from dubio.agents.control.spaces import Actions, BoxActions, Observations
+from dubio.agents.control.raw import EncodedAndRaw, RawActions
+from dubio.agents.control.spaces import actions_of
 from dubio.agents.model_free.base import NetworkAgent, NetworkLearner
 from dubio.agents.model_free.policies import NetworkPolicy
-from dubio.core.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,36 +26,10 @@ class SemiGradientTD(NetworkAgent, kind="semi_gradient_td"):
     policy: Callable[[Any], Any]
 
     def _spaces(self, observations: Space, actions: Space) -> tuple[Any, Any]:
-        flat, known = super()._spaces(observations, actions)
-        return _WithRaw(flat), _AsGiven(known, actions)
+        return EncodedAndRaw(super()._spaces(observations, actions)[0]), RawActions(actions)
 
     def learner(self, setup: Setup) -> "ValueLearner":
-        own = not isinstance(self.policy, Policy)
-        if setup.lanes > 1 and (hasattr(self.policy, "reset") if own else getattr(self.policy, "memory", 1) > 1):
-            raise InputError("SemiGradientTD: a policy with a memory can follow only one environment at a time")
         return ValueLearner(self, setup)
-
-
-class _WithRaw(NamedTuple):
-    """The given policy needs the observation as it came."""
-
-    flat: Observations
-
-    def encode(self, observation: Any) -> tuple[np.ndarray, Any]:
-        return self.flat.encode(observation), observation
-
-
-class _AsGiven(NamedTuple):
-    known: Actions
-    space: Any
-
-    def action(self, choice: Any) -> Any:
-        action = choice
-        if isinstance(self.known, BoxActions) and np.size(choice) == self.known.size:
-            action = np.asarray(choice, self.space.dtype).reshape(self.space.shape)
-        if not self.space.contains(action):
-            raise InputError(f"SemiGradientTD: the policy chose {choice!r:.80}, which is not in {self.space}")
-        return action
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,9 +42,16 @@ class EvaluatedPolicy(Policy, kind="evaluated_policy"):
     def __repr__(self) -> str:
         return f"EvaluatedPolicy({self._agent.policy!r})"
 
+    @cached_property
+    def _controller(self) -> Controller:
+        return Controller(self._agent.policy)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._state()
+
     def __call__(self, observation: Any) -> Any:
         self._values._inputs(observation, remember=True)
-        return self._agent.policy(observation)
+        return self._controller.act(observation)
 
     def value(self, observation: Any) -> float:
         """The estimate of the discounted return from this observation."""
@@ -76,37 +59,32 @@ class EvaluatedPolicy(Policy, kind="evaluated_policy"):
 
     def reset(self) -> None:
         self._values.reset()
-        _reset(self._agent.policy)
-
-
-def _reset(policy: Any) -> None:
-    if hasattr(policy, "reset"):
-        policy.reset()
+        self._controller.reset()
 
 
 class ValueLearner(NetworkLearner):
     agent: SemiGradientTD
 
     def __init__(self, agent: SemiGradientTD, setup: Setup) -> None:
-        actions = cast(_AsGiven, setup.actions).known
-        super().__init__(agent, setup._replace(observations=setup.observations.flat, actions=actions))
-        # A copy, so that an evaluation in the middle of an episode cannot disturb its memory.
-        self._policy = replace(agent.policy) if isinstance(agent.policy, Policy) else agent.policy
+        observations, actions = setup.observations.encoded, actions_of(setup.actions.space)
+        super().__init__(agent, replace(setup, observations=observations, actions=actions))
+        self._controllers = Controller.for_each_env(agent.policy, setup.num_envs)
+        self._policy_is_a_copy = not self._controllers[0].shared
         self.critic = self.network("critic", 1)
         self._acted: dict[int, np.ndarray] = {}
 
-    def reset(self, lane: int) -> None:
-        super().reset(lane)
-        _reset(self._policy)
+    def reset(self, env_index: int) -> None:
+        super().reset(env_index)
+        self._controllers[env_index].reset()
 
-    def act(self, state: tuple[np.ndarray, Any], lane: int) -> Any:
-        self._acted[lane] = self.inputs(state[0], lane)
-        return self._policy(state[1])
+    def act(self, state: tuple[np.ndarray, Any], env_index: int) -> Any:
+        self._acted[env_index] = self.inputs(state[0], env_index)
+        return self._controllers[env_index].act(state[1])
 
     def update(self, transition: Transition) -> None:
         self.count(transition)
         target = self.one_step_target(self.critic, transition._replace(next_state=transition.next_state[0]))
-        self.critic.backward_one(self.critic.forward_one(self._acted[transition.lane]) - target)
+        self.critic.backward_one(self.critic.forward_one(self._acted[transition.env_index]) - target)
         self.critic.step(self.rate)
 
     def policy(self) -> Policy:

@@ -65,7 +65,7 @@ class CountingLearner(Learner):
         self.counts = Counts(setup.observations.size, setup.actions.size, agent.discount, first_value)
         self._notes: dict[str, Any] = {}  # whatever else a snapshot needs
 
-    def act(self, state: int, lane: int) -> int:
+    def act(self, state: int, env_index: int) -> int:
         return self.counts.choose(state, 0.0, self._rng.random())
 
     def _record(self, transition: Transition, spare_edges: int = 0) -> tuple[int, int]:
@@ -76,7 +76,7 @@ class CountingLearner(Learner):
 
     def policy(self) -> Policy:
         values = torch.from_numpy(self.counts.estimated_values())
-        return TablePolicy(values, self._setup.observations, self._setup.actions)  # type: ignore[arg-type]
+        return TablePolicy(values, self._setup.observations, self._setup.actions)
 
     def snapshot(self) -> dict[str, Any]:
         return {"counts": self.counts.snapshot(), "random": self._rng.bit_generator.state, **self._notes}
@@ -91,7 +91,7 @@ class _GreedyLearner(CountingLearner):
         super().__init__(agent, setup, first_value)
         self._tries = self.counts.pairs["count"].reshape(-1, setup.actions.size)
 
-    def act(self, state: int, lane: int) -> int:
+    def act(self, state: int, env_index: int) -> int:
         epsilon = exploration_rate(self._agent.epsilon, sum(self._tries[state].tolist()) + 1)
         return self.counts.choose(state, epsilon, self._rng.random())
 

@@ -51,11 +51,11 @@ class _Sampler(CountingLearner):
         }
         self._notes["seen"] = np.zeros(self.counts.end, bool)
 
-    def act(self, state: int, lane: int) -> int:
+    def act(self, state: int, env_index: int) -> int:
         self._meet(state)
         if self._notes["steps"] >= self._notes["due"]:
             self._draw_all()
-        return super().act(state, lane)
+        return super().act(state, env_index)
 
     def update(self, transition: Transition) -> None:
         (pair, count), notes = self._record(transition, _GUESSES), self._notes

@@ -1,7 +1,7 @@
 """Agents that move a table of values towards each step's reward plus the value of what followed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from dubio.agents.control.protocols import Learner, Policy, Setup, Transition
+from dubio.agents.control.raw import EncodedAndRaw
 from dubio.agents.control.spaces import DiscreteActions
 from dubio.agents.tabular.tables import (
     DiscountBelowOne,
@@ -103,7 +104,7 @@ class TD0(TabularAgent, kind="td0"):
 
     def _spaces(self, observations: gymnasium.Space, actions: gymnasium.Space) -> tuple[Any, DiscreteActions]:
         states, choices = super()._spaces(observations, actions)
-        return _WithObservations(states), choices
+        return EncodedAndRaw(states), choices
 
     def learner(self, setup: Setup) -> Learner:
         return _Evaluator(self, setup)
@@ -142,7 +143,7 @@ class _QLearner(_TableLearner):
     def __init__(self, agent: QLearning | OptimisticQLearning, setup: Setup, first_value: float) -> None:
         super().__init__(agent, setup, setup.actions.size, first_value)
 
-    def act(self, state: int, lane: int) -> int:
+    def act(self, state: int, env_index: int) -> int:
         epsilon = exploration_rate(self._agent.epsilon, sum(self.counts[state].tolist()) + 1)
         return epsilon_greedy(self.values[state], epsilon, self._rng.random())
 
@@ -150,7 +151,7 @@ class _QLearner(_TableLearner):
         self._learn(transition.state, transition.choice, transition.next_state, transition)
 
     def policy(self) -> Policy:
-        return TablePolicy(self._estimates(), self._setup.observations, self._setup.actions)  # type: ignore[arg-type]
+        return TablePolicy(self._estimates(), self._setup.observations, self._setup.actions)
 
 
 class _OptimisticLearner(_QLearner):
@@ -159,7 +160,7 @@ class _OptimisticLearner(_QLearner):
         # How often each error has changed its sign (Kesten's rule). It is odd while the error is positive.
         self._turns, self._reward_max = np.zeros_like(self.counts), agent.reward_max
 
-    def act(self, state: int, lane: int) -> int:
+    def act(self, state: int, env_index: int) -> int:
         counts = self.counts[state].tolist()
         if self._agent.retry and 2 * (min(counts) + 1) < sum(counts) ** (2 / 3):
             return counts.index(min(counts))
@@ -186,16 +187,6 @@ class _OptimisticLearner(_QLearner):
     def restore(self, snapshot: dict[str, Any]) -> None:
         super().restore(snapshot)
         self._turns, self._reward_max = snapshot["turns"].copy(), snapshot["reward_max"]
-
-
-class _WithObservations:
-    """The user's policy is shown the observation itself, so that goes along with its number."""
-
-    def __init__(self, states: States) -> None:
-        self.states, self.size = states, states.size
-
-    def encode(self, observation: Any) -> tuple[int, Any]:
-        return self.states.encode(observation), observation
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -235,14 +226,14 @@ def _choice(agent: TD0, actions: Any, observation: Any, rng: np.random.Generator
 
 class _Evaluator(_TableLearner):
     def __init__(self, agent: TD0, setup: Setup) -> None:
-        super().__init__(agent, setup, 1, 0.0)
+        super().__init__(agent, replace(setup, observations=setup.observations.encoded), 1, 0.0)
 
-    def act(self, state: tuple[int, Any], lane: int) -> int:
+    def act(self, state: tuple[int, Any], env_index: int) -> int:
         return _choice(self._agent, self._setup.actions, state[1], self._rng)
 
     def update(self, transition: Transition) -> None:
         self._learn(transition.state[0], 0, transition.next_state[0], transition)
 
     def policy(self) -> Policy:
-        states, actions, _, seed, *_ = self._setup
-        return FollowedPolicy(self._estimates()[:, 0], self._agent, states.states, actions, seed)  # type: ignore[arg-type]
+        setup = self._setup
+        return FollowedPolicy(self._estimates()[:, 0], self._agent, setup.observations, setup.actions, setup.seed)

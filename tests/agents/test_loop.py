@@ -15,7 +15,6 @@ from dubio import agents
 from dubio.agents.control.protocols import Agent, Learner, Policy
 from dubio.agents.control.spaces import Observations
 from dubio.core.randomness import numpy_stream
-from dubio.core.records import KINDS
 
 
 class Counting(gymnasium.Env):
@@ -48,19 +47,19 @@ class Remembered(Policy):
 
 class Recording(Learner):
     def __init__(self, setup):
-        self.rng, self.rows, self.open = numpy_stream(setup.seed), [], [False] * setup.lanes
+        self.rng, self.rows, self.open = numpy_stream(setup.seed), [], [False] * setup.num_envs
 
-    def reset(self, lane):
-        assert not self.open[lane]
-        self.open[lane] = True
+    def reset(self, env_index):
+        assert not self.open[env_index]
+        self.open[env_index] = True
 
-    def act(self, state, lane):
-        assert self.open[lane]
+    def act(self, state, env_index):
+        assert self.open[env_index]
         return int(self.rng.integers(2))
 
     def update(self, t):
-        self.open[t.lane] = not (t.terminated or t.truncated)
-        self.rows.append((t.state[0], t.choice, t.reward, t.next_state[0], t.terminated, t.truncated, t.lane))
+        self.open[t.env_index] = not (t.terminated or t.truncated)
+        self.rows.append((t.state[0], t.choice, t.reward, t.next_state[0], t.terminated, t.truncated, t.env_index))
 
     def policy(self):
         return Remembered(tuple(self.rows))
@@ -73,22 +72,19 @@ class Recording(Learner):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recorder(Agent, kind="recorder"):
+class Recorder(Agent):
     discount: float = 0.9
 
     def learner(self, setup):
         return Recording(setup)
 
 
-del KINDS["recorder"]  # other tests go through every registered agent
-
-
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("copies", [1, 3])
 def test_a_vector_environment_never_joins_two_episodes(mode, copies):
     run = agents.train(Recorder(), SyncVectorEnv([Counting] * copies, autoreset_mode=mode), steps=200)
-    state, choice, reward, following, terminated, truncated, lane = np.array(run.policy.rows).T
-    assert (len(state), set(lane)) == (200, set(range(copies)))
+    state, choice, reward, following, terminated, truncated, env_index = np.array(run.policy.rows).T
+    assert (len(state), set(env_index)) == (200, set(range(copies)))
     assert (following == state + 1).all()
     assert (reward == 5 + choice).all()
     assert (truncated == (following == 6)).all()

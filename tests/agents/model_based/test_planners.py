@@ -22,7 +22,7 @@ THOROUGH = [
 
 
 def planned(planner, objective, size=1):
-    return planner._plan(objective, torch.zeros(planner.horizon, size, dtype=torch.float64), torch_stream(0))
+    return planner.plan(objective, torch.zeros(planner.horizon, size, dtype=torch.float64), torch_stream(0))
 
 
 def given(env=None, **settings):
@@ -87,7 +87,7 @@ def test_shooting_that_covers_every_sequence_is_exhaustive_search():
 @pytest.mark.parametrize("planner", [agents.RandomShooting, agents.CrossEntropy, agents.GradientAscent])
 def test_a_warm_start_is_never_made_worse(planner):
     guess = torch.linspace(-0.9, 0.9, 20, dtype=torch.float64)[:, None]
-    assert torch.equal(planner()._plan(lambda plans: -(plans - guess).abs().sum((1, 2)), guess, torch_stream(0)), guess)
+    assert torch.equal(planner().plan(lambda plans: -(plans - guess).abs().sum((1, 2)), guess, torch_stream(0)), guess)
 
 
 @pytest.mark.parametrize("planner", [agents.RandomShooting, agents.CrossEntropy, agents.GradientAscent])
