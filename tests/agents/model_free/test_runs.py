@@ -14,6 +14,7 @@ import dubio
 from dubio import agents
 from dubio.agents.model_free.networks import NativeNetwork
 from tests.agents.model_free.small_tasks import Point, Spot, best_move, learner_of
+from tests.agents.test_baselines import Clock, Counter
 
 SMALL = {"hidden": (16, 16)}
 AGENTS = [
@@ -148,11 +149,17 @@ def test_a_network_that_gives_nan_stops_the_run():
 
 
 def test_td_refuses_a_policy_that_does_not_fit():
-    with pytest.raises(dubio.InputError, match=r"chose 2, which is not in Discrete"):
+    with pytest.raises(dubio.InputError, match="SemiGradientTD chose no valid action at step 1: 2 is not in Discrete"):
         agents.train(agents.SemiGradientTD(policy=lambda x: 2), Point(True), 10)
-    remembering = agents.train(agents.DQN(memory=2), Point(True), 10).policy
-    with pytest.raises(dubio.InputError, match="one environment at a time"):
-        agents.train(agents.SemiGradientTD(policy=remembering), gymnasium.vector.SyncVectorEnv([Point] * 2), 10)
+
+
+def test_td_follows_a_policy_with_a_memory_in_each_member_of_a_vector():
+    run = agents.train(
+        agents.SemiGradientTD(policy=Counter()),
+        gymnasium.vector.SyncVectorEnv([lambda: Clock(spaces.Box(0, 9, (1,)))] * 2),
+        20,
+    )
+    assert run.returns.tolist() == [5] * 4
 
 
 def test_actions_of_any_shape_and_with_an_entry_that_cannot_vary():
