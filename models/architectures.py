@@ -99,7 +99,15 @@ class Dense(Architecture):
         return normal(torch_stream(seed, "weights"), count, self.size)
 
 
-class OwnModule(Architecture):
+def evaluation_copy(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    module = copy.deepcopy(module).to(device, dtype).eval()
+    for part in module.modules():
+        if isinstance(part, torch.nn.RNNBase):  # cuDNN differentiates these only in training mode
+            part.train().dropout = 0.0
+    return module
+
+
+class ModuleArchitecture(Architecture):
     """The trainable parameters of a user's module. It always runs in evaluation mode, so it is a fixed function."""
 
     input_axis = 1
@@ -107,7 +115,7 @@ class OwnModule(Architecture):
     def __init__(self, module: torch.nn.Module, input_shape: tuple[int, ...] | None) -> None:
         self._module, self._input_shape = module, input_shape
         self._copies: dict[tuple[torch.device, torch.dtype], torch.nn.Module] = {}
-        self._probes: dict[int, Tensor] = {}
+        self._checked: dict[int, Tensor] = {}
         if any(map(torch.nn.parameter.is_lazy, module.parameters())):
             raise InputError("the module has lazy layers; call it once on some rows before passing it in")
         free = {name: tuple(value.shape) for name, value in module.named_parameters() if value.requires_grad}
@@ -116,16 +124,18 @@ class OwnModule(Architecture):
         self._names, self.shapes = list(free), list(free.values())
         self._units = [math.prod(shape[1:]) ** -0.5 for shape in self.shapes]
         self._convolves = any(len(shape) > 2 for shape in self.shapes)
-        self._maps = not any(isinstance(part, torch.nn.RNNBase) for part in module.modules())  # vmap lacks their rules
+        self._supports_vmap = not any(
+            isinstance(part, torch.nn.RNNBase) for part in module.modules()
+        )  # vmap lacks their rules
 
-    def probed(self, inputs: int) -> Tensor:
+    def checked_outputs(self, inputs: int) -> Tensor:
         """Its outputs `[3, outputs]` for some rows of this width, once it has proved to be a function of each row."""
-        if inputs in self._probes:
-            return self._probes[inputs]
+        if inputs in self._checked:
+            return self._checked[inputs]
         weights, x = self._flat(self._module), normal(torch_stream(0), 3, inputs)
         try:
             with isolated():
-                together, alone = self._one(weights, x), self._one(weights, x[:2])
+                together, alone = self._call(weights, x), self._call(weights, x[:2])
         except (RuntimeError, AttributeError, IndexError, ValueError) as error:
             raise InputError(
                 f"the module does not turn a batch of shape {(3, *(self._input_shape or (inputs,)))} into a tensor of "
@@ -137,8 +147,8 @@ class OwnModule(Architecture):
             with warnings.catch_warnings(action="ignore"):
                 self.bound(weights.expand(2, -1))(x[None, :1])
         except RuntimeError:  # it branches on a value, say
-            self._maps = False
-        return self._probes.setdefault(inputs, together)
+            self._supports_vmap = False
+        return self._checked.setdefault(inputs, together)
 
     def bound(self, weights: Tensor) -> Forward:
         self._copy(weights.device, weights.dtype)  # it cannot be made under vmap
@@ -146,11 +156,11 @@ class OwnModule(Architecture):
         def forward(x: Tensor) -> Tensor:
             x = x.expand(len(weights), -1, -1)
             if x.shape[1] == 0:
-                return x.new_zeros(len(weights), 0, self.probed(x.shape[2]).shape[1])
+                return x.new_zeros(len(weights), 0, self.checked_outputs(x.shape[2]).shape[1])
             # On a CPU, a batch of convolutions with different weights is slower than taking turns.
-            if self._maps and len(weights) > 1 and (x.is_cuda or x.shape[1] == 1 or not self._convolves):
-                return torch.vmap(self._one)(weights, x)
-            return torch.stack([self._one(*pair) for pair in zip(weights, x, strict=True)])
+            if self._supports_vmap and len(weights) > 1 and (x.is_cuda or x.shape[1] == 1 or not self._convolves):
+                return torch.vmap(self._call)(weights, x)
+            return torch.stack([self._call(*pair) for pair in zip(weights, x, strict=True)])
 
         return forward
 
@@ -169,7 +179,7 @@ class OwnModule(Architecture):
         pairs = zip(self._names, self._units, strict=True)
         return torch.cat([module.get_parameter(name).detach().double().flatten() / unit for name, unit in pairs])
 
-    def _one(self, weights: Tensor, x: Tensor) -> Tensor:
+    def _call(self, weights: Tensor, x: Tensor) -> Tensor:
         pieces = zip(self._names, weights.split(self.sizes), self.shapes, self._units, strict=True)
         values = {name: piece.reshape(shape) * unit for name, piece, shape, unit in pieces}
         rows = x.reshape(len(x), *(self._input_shape or (-1,)))
@@ -178,9 +188,5 @@ class OwnModule(Architecture):
 
     def _copy(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         if (device, dtype) not in self._copies:
-            module = copy.deepcopy(self._module).to(device, dtype).requires_grad_(False).eval()
-            for part in module.modules():
-                if isinstance(part, torch.nn.RNNBase):  # cuDNN differentiates these only in training mode
-                    part.train().dropout = 0.0
-            self._copies[device, dtype] = module
+            self._copies[device, dtype] = evaluation_copy(self._module, device, dtype).requires_grad_(False)
         return self._copies[device, dtype]

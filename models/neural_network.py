@@ -14,7 +14,7 @@ from dubio.core.errors import InputError
 from dubio.core.protocols import BuiltInModel
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Count, Positive
-from dubio.models.architectures import Architecture, Dense, OwnModule
+from dubio.models.architectures import Architecture, Dense, ModuleArchitecture
 from dubio.models.linear import LOG_NOISE_PRIOR
 
 WEAK_PRIOR_SCALE = 10.0  # for methods that stop early, and so need little else
@@ -24,13 +24,20 @@ LEAST_NOISE = 1e-6
 
 @dataclass(frozen=True, kw_only=True)
 class NeuralNetwork(BuiltInModel, kind="neural_network"):
-    """A network with SiLU layers of the widths in `hidden`, or your own torch `module`. Its default is `Ensemble`.
+    """A Bayesian neural network (MacKay, 1992; Neal, 1996), of SiLU layers or your own torch module.
 
-    With `heteroscedastic`, it also predicts the noise variance at each input. Several targets share one network.
-    A module gets each row reshaped to `input_shape`, such as (channels, height, width), and gives a value for each
-    target, a logit for each class, or the targets' means followed by their noise scales before a softplus.
-    `prior_scale` is the sd of each weight on standardised data, in units of its usual starting size; None leaves it
-    to the method. `noise_variance` is in your units; None means learned.
+    Its default method is `Ensemble`. Several targets share one network.
+
+    Args:
+        hidden: The widths of the hidden layers. With none it is linear regression.
+        heteroscedastic: Whether it also predicts the noise variance at each input (Nix and Weigend, 1994).
+        task: "regression" or "classification".
+        module: A `torch.nn.Module` in place of `hidden`. For each row it gives a value for each target, a logit for
+            each class, or the targets' means followed by their noise scales before a softplus.
+        input_shape: The shape in which `module` gets a row, such as (channels, height, width). None is flat.
+        prior_scale: The sd of each weight on standardised data, in units of its usual starting size. None leaves it
+            to the method.
+        noise_variance: A known constant noise variance, in your units. None means learned.
     """
 
     hidden: tuple[Count, ...] = (50,)
@@ -84,7 +91,7 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
     def _widths(self, x: Tensor, y: Tensor | None) -> tuple[int, ...]:
         hidden = self.hidden if self.module is None else ()
         if y is None and self.module is not None:
-            return x.shape[1], self._own.probed(x.shape[1]).shape[1]
+            return x.shape[1], self._module_architecture.checked_outputs(x.shape[1]).shape[1]
         if self.classifies:
             return x.shape[1], *hidden, 2 if y is None else max(int(y.max()) + 1, 2)
         targets = 1 if y is None or y.ndim == 1 else y.shape[1]
@@ -93,16 +100,16 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
     def _architecture(self, widths: tuple[int, ...]) -> Architecture:
         if self.module is None:
             return Dense(widths)
-        if (found := (outputs := self._own.probed(widths[0])).shape[1]) != widths[-1]:
+        if (found := (outputs := self._module_architecture.checked_outputs(widths[0])).shape[1]) != widths[-1]:
             each = "class" if self.classifies else "mean and noise scale" if self.heteroscedastic else "target"
             raise InputError(f"the module gives {found} outputs for a row, but needs {widths[-1]}: one for each {each}")
         if self.classifies and torch.allclose(outputs.sum(1), outputs.new_ones(())):
             raise InputError("the module gives probabilities, but a classifier needs logits; remove its last softmax")
-        return self._own
+        return self._module_architecture
 
     @cached_property
-    def _own(self) -> OwnModule:
-        return OwnModule(self.module, self.input_shape)
+    def _module_architecture(self) -> ModuleArchitecture:
+        return ModuleArchitecture(self.module, self.input_shape)
 
     def _given_noise(self, scaling: Scaling) -> Tensor | None:
         return None if self.noise_variance is None else self.noise_variance / scaling.y.scale**2

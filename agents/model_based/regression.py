@@ -1,4 +1,4 @@
-"""One thing that an agent learns about its world, and functions drawn from what it has learned."""
+"""A learned model of one outcome (dynamics, reward, termination or value), and functions drawn from it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubio.agents.model_based import network_loops
-from dubio.agents.model_based.network_loops import Networks
+from dubio.agents.model_based.network_loops import NativeEnsemble
 from dubio.core.posterior import Draws, Posterior
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import balanced_choice, torch_stream
@@ -18,6 +18,7 @@ from dubio.inference.fitting import refit
 from dubio.inference.networks.belief import NetworkBelief
 from dubio.models.architectures import Dense
 from dubio.models.neural_network import LEAST_NOISE
+from dubio.native.dense import CHUNK
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +46,8 @@ class Regression(Record, kind="regression_of_outcomes"):
         return cls(None, torch.zeros(len(values), dtype=torch.bool), values, values.expand(2, -1))
 
     @cached_property
-    def networks(self) -> Networks | None:
-        """The members in the form that the native loops take, if they are plain networks."""
+    def networks(self) -> NativeEnsemble | None:
+        """The members as the native loops take them, if they are plain networks."""
         if self.posterior is None:
             return None
         belief, scaling = self.posterior._beliefs()[0]
@@ -68,7 +69,7 @@ class Regression(Record, kind="regression_of_outcomes"):
             factor = belief.noise_factor * (halves - 1)
             noise[:, :1] = (belief.noise + LEAST_NOISE * factor) @ spread
             noise[:, 1] = factor @ spread
-        return Networks(
+        return NativeEnsemble(
             torch.cat([block.flatten(1) for block in blocks], 1).float().numpy(),
             np.array([*belief.widths[:-1], blocks[-1].shape[2]]),
             torch.stack([scaling.x.shift, 1 / scaling.x.scale]).numpy(),
@@ -77,7 +78,7 @@ class Regression(Record, kind="regression_of_outcomes"):
         )
 
 
-class Drawn:
+class ParticleFunctions:
     """A function for each of S particles: each its own, or with `shared` the same one for all.
 
     Plain networks run natively unless a gradient is wanted. `native=False` is their twin, which any posterior takes.
@@ -107,7 +108,9 @@ class Drawn:
         shape = (*x.shape[:2], len(source.varies))
         if self._networks is not None and not x.requires_grad:
             results = np.empty(shape), np.empty(shape)
-            network_loops.apply(self._networks, self._members, x.contiguous().numpy(), *results)
+            network_loops.apply(
+                self._networks, self._members, x.contiguous().numpy(), *results, self._networks.workspace()
+            )
             return torch.from_numpy(results[0]), torch.from_numpy(results[1])
         if source.posterior is None or self._draws is None:
             return source.constants.expand(shape), x.new_zeros(shape)
@@ -127,7 +130,7 @@ class Drawn:
         """The one target `[S, N]`, no higher than it has been: a planner would wait for ever for a better prize."""
         return self(x)[0][..., 0].clamp_max(self._source.span[1, 0])
 
-    def rolled(self, starts: Tensor, actions: Tensor, shocks: Tensor, box: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def rollout(self, starts: Tensor, actions: Tensor, shocks: Tensor, box: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Trajectory sampling, where the first D targets are the change of state.
 
         From `starts` `[N, D]`, with `actions` `[H, N, A]` and `shocks` `[S, H, D]`, and staying within `box` `[2, D]`:
@@ -138,7 +141,8 @@ class Drawn:
             x = np.empty((particles, horizon, count, size + actions.shape[2]))
             x[:, 0, :, :size], x[..., size:] = starts.numpy(), actions.numpy()
             values, ends = np.empty((*x.shape[:3], len(self._source.varies))), np.empty((particles, count, size))
-            network_loops.roll(self._networks, self._members, shocks.numpy(), box.numpy(), x, values, ends)
+            scratch = np.empty((CHUNK, values.shape[3])), self._networks.workspace()
+            network_loops.rollout(self._networks, self._members, shocks.numpy(), box.numpy(), x, values, ends, *scratch)
             return torch.from_numpy(x), torch.from_numpy(values), torch.from_numpy(ends)
         states, inputs, outputs = starts.expand(particles, count, size), [], []
         for action, shock in zip(actions, shocks.unbind(1), strict=True):

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from dubio.agents.control.spaces import DiscreteActions
 from dubio.agents.model_based.known import as_taken, called
-from dubio.agents.model_based.regression import Drawn, Regression
+from dubio.agents.model_based.regression import ParticleFunctions, Regression
 from dubio.agents.model_based.world import ModelBased, World
 from dubio.core.randomness import derive, normal
 
 _NEGLIGIBLE = 1e-3  # a chance of ending below which the last reward is taken to be the usual one
-_DOUBT, _MOST_DOUBT = 0.01, 0.25  # chances of ending, a step: in a corner of the range of states seen, and far outside
+_HAZARD, _MAX_HAZARD = 0.01, 0.25  # chances of ending, a step: in a corner of the range of states seen, and far outside
 
 
 class Outlook(NamedTuple):
@@ -37,15 +37,16 @@ class Outlook(NamedTuple):
 
 
 def _widened(span: Tensor) -> Tensor:
-    """What is imagined stays within a range's width of it, so that a wild extrapolation cannot compound."""
+    """Simulated states stay within a range's width of it, so that extrapolation errors cannot compound."""
     return 2 * span - span.flip(0)
 
 
 class Simulator:
-    """Each particle keeps one function drawn from the posterior, and gets fresh noise at every step.
+    """Trajectory sampling, TS-infinity in Chua et al. (2018): a particle keeps one function drawn from the posterior.
 
-    With `shared` they all keep the same one. `optimism` pays for what a step would teach. A `wary` simulator
-    counts states as possible ends, the more so the further out they lie among those seen, if all ends are bad.
+    Unlike theirs, all plans meet the same noise, and states are clipped to a box around those seen. With `shared`, all
+    particles keep the same function. `optimism` weighs a bonus for information gain. If all terminations are bad, a
+    `wary` simulator adds a chance of one at each state, the larger the further out that lies among those seen.
     """
 
     def __init__(
@@ -64,8 +65,8 @@ class Simulator:
         # A column that has never varied has no known effect, so what is learned always sees its one value.
         held = None if agent.dynamics or (low < high).all() else low.where(low == high, torch.nan)
 
-        def drawn(source: Regression, name: str) -> Drawn:
-            return Drawn(source, particles, derive(seed, name), shared=shared, held=held, native=native)
+        def drawn(source: Regression, name: str) -> ParticleFunctions:
+            return ParticleFunctions(source, particles, derive(seed, name), shared=shared, held=held, native=native)
 
         self.agent, self.world, self.particles, self.drawn, self._optimism = agent, world, particles, drawn, optimism
         self._steps = drawn(world.steps, "steps")
@@ -88,9 +89,9 @@ class Simulator:
         def outlook(plans: Tensor) -> Outlook:
             actions = self._features(plans).transpose(0, 1)
             if not self.agent.dynamics:
-                return self._judged(*self._steps.rolled(starts, actions, shocks, box))
-            x, ends = self._followed(self.agent.dynamics, starts, actions)
-            return self._judged(x, self._steps(x.flatten(1, 2))[0].unflatten(1, x.shape[1:3]), ends)
+                return self._with_rewards(*self._steps.rollout(starts, actions, shocks, box))
+            x, ends = self._known_rollout(self.agent.dynamics, starts, actions)
+            return self._with_rewards(x, self._steps(x.flatten(1, 2))[0].unflatten(1, x.shape[1:3]), ends)
 
         return outlook
 
@@ -99,62 +100,62 @@ class Simulator:
         x = torch.cat([states, self._features(choices)], 2)
         values, sds = self._steps(x)
         if self.agent.dynamics:
-            ends = self._next(self.agent.dynamics, x.flatten(0, 1)).reshape(states.shape)
+            ends = self._known_step(self.agent.dynamics, x.flatten(0, 1)).reshape(states.shape)
         else:
             moves = values[..., : self._size].addcmul(sds[..., : self._size], normal(generator, *states.shape))
             ends = (states + moves).clamp(*_widened(self.world.seen))
-        return self._judged(x[:, None], values[:, None], ends)
+        return self._with_rewards(x[:, None], values[:, None], ends)
 
     def _features(self, choices: Tensor) -> Tensor:
         features = self.world.actions.features(choices)
         if choices.requires_grad and isinstance(self.world.actions, DiscreteActions):
             soft = choices.softmax(-1)
-            return features + (soft - soft.detach())  # the best action is taken, with the slope of a blend
+            return features + (soft - soft.detach())  # the best action is taken, with a straight-through gradient
         return features
 
-    def _next(self, dynamics: Callable[..., Any], x: Tensor) -> Tensor:
+    def _known_step(self, dynamics: Callable[..., Any], x: Tensor) -> Tensor:
         states, actions = x[:, : self._size], as_taken(self.world.actions, x[:, self._size :])
         return called(dynamics, "dynamics(states, actions)", self._size, states, actions)
 
-    def _followed(self, dynamics: Callable[..., Any], starts: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def _known_rollout(self, dynamics: Callable[..., Any], starts: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         states, inputs = starts.expand(actions.shape[1], -1), []
         for action in actions:
             inputs.append(torch.cat([states, action], 1))
-            states = self._next(dynamics, inputs[-1])
+            states = self._known_step(dynamics, inputs[-1])
         return torch.stack(inputs).expand(self.particles, -1, -1, -1), states.expand(self.particles, -1, -1)
 
-    def _given(self, function: Callable[..., Any], name: str, x: Tensor, ends: Tensor) -> Tensor:
+    def _known_function(self, function: Callable[..., Any], name: str, x: Tensor, ends: Tensor) -> Tensor:
         following = torch.cat([x[:, 1:, :, : self._size], ends[:, None]], 1).flatten(0, 2)
         rows = x.flatten(0, 2)
         arguments = rows[:, : self._size], as_taken(self.world.actions, rows[:, self._size :]), following
         return called(function, f"{name}(states, actions, next_states)", None, *arguments).reshape(len(x), -1)
 
-    def _judged(self, x: Tensor, values: Tensor, ends: Tensor) -> Outlook:
+    def _with_rewards(self, x: Tensor, values: Tensor, ends: Tensor) -> Outlook:
         agent, rows, values = self.agent, x.flatten(1, 2), values.flatten(1, 2)
-        rewards = self._given(agent.reward, "reward", x, ends) if agent.reward else values[..., -1]
+        rewards = self._known_function(agent.reward, "reward", x, ends) if agent.reward else values[..., -1]
         if self._optimism:
-            rewards = rewards + self._optimism * self.world.reward_scale * self._information(rows, values)
+            rewards = rewards + self._optimism * self.world.reward_scale * self._information_gain(rows, values)
         if agent.termination:
-            ending = self._given(agent.termination, "termination", x, ends).clamp(0, 1)
+            ending = self._known_function(agent.termination, "termination", x, ends).clamp(0, 1)
         elif self._ending:
-            ending = self._chance_of_ending(self._ending(rows)[0][..., 0])
+            ending = self._termination_probability(self._ending(rows)[0][..., 0])
         else:
             return Outlook(rewards.reshape(x.shape[:3]), agent.discount, ends)
         if self._last_reward:
-            rewards = rewards.lerp(self._paid_at_the_end(self._last_reward, rows, ending), ending)
-        goes_on = 1 - ending
+            rewards = rewards.lerp(self._terminal_reward(self._last_reward, rows, ending), ending)
+        survival = 1 - ending
         if self._wary:
-            doubt = self._doubt(rows[..., : self._size])
-            rewards, goes_on = rewards.lerp(self.world.last_rewards.min(), doubt), goes_on * (1 - doubt)
-        return Outlook(rewards.reshape(x.shape[:3]), (agent.discount * goes_on).reshape(x.shape[:3]), ends)
+            hazard = self._novelty_hazard(rows[..., : self._size])
+            rewards, survival = rewards.lerp(self.world.last_rewards.min(), hazard), survival * (1 - hazard)
+        return Outlook(rewards.reshape(x.shape[:3]), (agent.discount * survival).reshape(x.shape[:3]), ends)
 
-    def _chance_of_ending(self, values: Tensor) -> Tensor:
+    def _termination_probability(self, values: Tensor) -> Tensor:
         posterior = self.world.ending and self.world.ending.posterior
         if posterior and posterior.model.classifies:
             return (values - math.log(self.world.repeats)).sigmoid()
         return values.clamp(0, 1)
 
-    def _paid_at_the_end(self, last_reward: Drawn, rows: Tensor, ending: Tensor) -> Tensor:
+    def _terminal_reward(self, last_reward: ParticleFunctions, rows: Tensor, ending: Tensor) -> Tensor:
         paid = self.world.last_rewards
         if paid.min() == paid.max() or not len(near := (ending > _NEGLIGIBLE).any(0).nonzero()[:, 0]):
             return paid.mean()
@@ -162,14 +163,16 @@ class Simulator:
         predicted = last_reward.capped(x) if can_wait else last_reward(x)[0][..., 0]
         return paid.mean().expand_as(ending).index_copy(1, near, predicted)
 
-    def _information(self, rows: Tensor, values: Tensor) -> Tensor:
+    def _information_gain(self, rows: Tensor, values: Tensor) -> Tensor:
         """About the nats that a step would give of each target. Two draws differ by twice the epistemic variance."""
         others, sds = (part.roll(-1, 0) for part in self._steps(rows.roll(1, 0)))
         ratios = ((values - others) / sds.where(sds > 0, torch.inf)).square() / 2
         return ratios.log1p().sum(2) / (2 * max(1, int(self.world.steps.varies.sum())))
 
-    def _doubt(self, states: Tensor) -> Tensor:
-        """It grows smoothly from the middle of the range, so that there is always a way back to lean towards."""
+    def _novelty_hazard(self, states: Tensor) -> Tensor:
+        """It grows smoothly from the middle of the range, so that there is always a gradient back towards it."""
         low, high = self.world.seen
         places = (states - (low + high) / 2) * (2 / (high - low).where(high > low, torch.inf))
-        return (places.square() @ torch.full_like(low, _DOUBT / max(1, int((high > low).sum())))).clamp_max(_MOST_DOUBT)
+        return (places.square() @ torch.full_like(low, _HAZARD / max(1, int((high > low).sum())))).clamp_max(
+            _MAX_HAZARD
+        )

@@ -1,6 +1,5 @@
 """A user's torch module in front of a network's layers."""
 
-import copy
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from dubio.core.errors import InputError
 from dubio.core.isolation import isolated
 from dubio.core.randomness import normal, torch_stream
+from dubio.models.architectures import evaluation_copy
 
 
 def is_recurrent(module: Any) -> bool:
@@ -19,10 +19,7 @@ class Encoder:
     """A float32 copy of `module`, which gets each state in this `shape`. It runs in evaluation mode."""
 
     def __init__(self, module: nn.Module, shape: tuple[int, ...], device: torch.device) -> None:
-        self._module, self._shape = copy.deepcopy(module).to(device, torch.float32).eval(), shape
-        for part in self._module.modules():
-            if isinstance(part, nn.RNNBase):  # cuDNN differentiates these only in training mode
-                part.train().dropout = 0.0
+        self._module, self._shape = evaluation_copy(module, device, torch.float32), shape
         self.parameters = [value for value in self._module.parameters() if value.requires_grad]
         self.sizes, self._device = [value.numel() for value in self.parameters], device
 

@@ -1,4 +1,4 @@
-"""The networks that all these agents train, and their native form.
+"""The networks that all these agents train, and their native implementation.
 
 An agent works out its loss's derivative in a network's few outputs, and the network does the rest. So each algorithm
 is written once, in float32 NumPy, whether its networks run natively or in torch.
@@ -17,11 +17,13 @@ from torch import Tensor
 
 from dubio.agents.model_free import passes
 from dubio.agents.model_free.passes import AVERAGE, GRADIENT, TARGET, WEIGHTS
-from dubio.inference.networks.products import WIDTH
+from dubio.native.adam import BETA2, adam_step, lerp
+from dubio.native.dense import bias_units, unit_count, workspace
+from dubio.native.products import WIDTH
 
 AVERAGING = 30.0  # the average of the weights spans about one in this many of the steps so far
 _LAST_LAYER = 0.1  # small first outputs: a flat policy, and values near their common level
-_WORTH_A_THREAD = 3_000_000  # multiplications in a pass
+_MIN_WORK_PER_THREAD = 3_000_000  # multiplications in a pass
 
 
 def initial_weights(widths: tuple[int, ...], members: int, rng: np.random.Generator) -> np.ndarray:
@@ -58,11 +60,11 @@ class Network(ABC):
         """The outputs `[K, B, L]` of all members, or of the first `members`. Derivatives are of the last call."""
 
     @abstractmethod
-    def backward(self, by_outputs: np.ndarray) -> None:
+    def backward(self, upstream: np.ndarray) -> None:
         """Set the gradient of a loss, from its derivative `[K, B, L]` in the outputs."""
 
     @abstractmethod
-    def by_choices(self, by_outputs: np.ndarray, size: int) -> np.ndarray:
+    def by_choices(self, upstream: np.ndarray, size: int) -> np.ndarray:
         """The loss's derivative `[B, size]` in the choices."""
 
     @abstractmethod
@@ -77,16 +79,16 @@ class Network(ABC):
         """`forward` for one member and one state: `[D]` to `[L]`."""
         return self.forward(state[None])[0, 0]
 
-    def backward_one(self, by_outputs: np.ndarray) -> None:
+    def backward_one(self, upstream: np.ndarray) -> None:
         """`backward` after `forward_one`."""
-        self.backward(by_outputs[None, None])
+        self.backward(upstream[None, None])
 
     def differentiable(self, weights: Tensor, states: Tensor, choices: Tensor | None = None) -> Tensor:
         """`forward` in torch, for any flat `weights` `[P]`, such as a row of `state`. Not for an encoder."""
         x = states if choices is None else torch.cat([states.to(choices), choices], 1)
         return dense(weights.view(self.members, -1), self.widths, x)
 
-    def _counted(self) -> float:
+    def _count_step(self) -> float:
         """Count a step, and give its share of the average."""
         self.steps += 1
         return AVERAGING / (self.steps + AVERAGING - 1)
@@ -107,70 +109,67 @@ class NativeNetwork(Network):
         self._state = np.zeros((6, weights.size), np.float32)
         self._state[[WEIGHTS, TARGET, AVERAGE]] = weights.ravel()
         self.state = torch.from_numpy(self._state)
-        self._rows = list(self._state.reshape(6, *weights.shape))
-        self._units, self._room, self._parts = sum(widths) + len(widths) - 1, 0, 1
-        self._one_values, self._one_slopes = np.zeros((2, self._units), np.float32)
+        self._flat_rows, self._rows = list(self._state), list(self._state.reshape(6, *weights.shape))
+        self._units, self._capacity, self._parts = unit_count(widths), 0, 1
+        self._one_values, self._one_deltas = np.zeros((2, self._units), np.float32)
 
     def forward(
         self, states: np.ndarray, choices: np.ndarray | None = None, *, target: bool = False, members: int | None = None
     ) -> np.ndarray:
         x = states if choices is None else np.concatenate((states, choices), 1)
         x = self._checked(x, (len(x), self.widths[0]))
-        if len(x) > self._room:
-            self._make_room(len(x))
+        if len(x) > self._capacity:
+            self._allocate(len(x))
         outputs = np.empty((members or self.members, len(x), self.widths[-1]), np.float32)
         weights = self._rows[TARGET if target else WEIGHTS][: len(outputs)]
-        self._shape, worth = outputs.shape, len(x) * weights.size // _WORTH_A_THREAD
+        self._shape, worth = outputs.shape, len(x) * weights.size // _MIN_WORK_PER_THREAD
         self._parts = min(worth, torch.get_num_threads()) if worth > 1 else 1
         self._run(passes.forward, weights, self._widths, x, self._values, outputs)
         return outputs
 
-    def backward(self, by_outputs: np.ndarray) -> None:
-        self._pull_back(by_outputs, 0)
+    def backward(self, upstream: np.ndarray) -> None:
+        self._backpropagate(upstream, 0)
         gradient = self._rows[GRADIENT]
         self._run(
-            passes.gather_gradient, gradient, self._widths, self._values, self._slopes, self._shape[1], self._lists
+            passes.weight_gradient, gradient, self._widths, self._values, self._deltas, self._shape[1], self._scratch
         )
 
-    def by_choices(self, by_outputs: np.ndarray, size: int) -> np.ndarray:
-        self._pull_back(by_outputs, size)
-        return self._slopes[: self._shape[0], self.widths[0] - size : self.widths[0], : self._shape[1]].sum(0).T
+    def by_choices(self, upstream: np.ndarray, size: int) -> np.ndarray:
+        self._backpropagate(upstream, size)
+        return self._deltas[: self._shape[0], self.widths[0] - size : self.widths[0], : self._shape[1]].sum(0).T
 
     def forward_one(self, state: np.ndarray) -> np.ndarray:
         state = self._checked(state, self.widths[:1])
-        passes.forward_one(self._state[WEIGHTS], self._widths, state, self._one_values)
+        passes.forward_one(self._flat_rows[WEIGHTS], self._widths, state, self._one_values)
         return self._one_values[-self.widths[-1] :].copy()
 
-    def backward_one(self, by_outputs: np.ndarray) -> None:
-        by_outputs, state = self._checked(by_outputs, self.widths[-1:]), self._state
-        passes.backward_one(
-            state[WEIGHTS], self._widths, by_outputs, self._one_values, self._one_slopes, state[GRADIENT]
-        )
+    def backward_one(self, upstream: np.ndarray) -> None:
+        upstream, state = self._checked(upstream, self.widths[-1:]), self._flat_rows
+        passes.backward_one(state[WEIGHTS], self._widths, upstream, self._one_values, self._one_deltas, state[GRADIENT])
 
     def step(self, rate: float) -> None:
-        recent = self._counted()
-        passes.adam(self._state, rate, self.steps, recent)
+        share, (weights, gradient, first, second, _, average) = self._count_step(), self._flat_rows
+        adam_step(weights, gradient, first, second, rate, self.steps, BETA2)
+        lerp(average, weights, share)
 
     def move_target(self, share: float) -> None:
-        passes.blend(self._state[TARGET], self._state[WEIGHTS], np.float32(share))
+        lerp(self._flat_rows[TARGET], self._flat_rows[WEIGHTS], float(share))
 
     @staticmethod
     def _checked(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         assert values.shape == shape, "native loops do not check their bounds"
         return np.ascontiguousarray(values, np.float32)
 
-    def _pull_back(self, by_outputs: np.ndarray, inputs: int) -> None:
-        self._lists = np.empty((self._parts, self._units), np.int64)
-        by_outputs, weights = self._checked(by_outputs, self._shape), self._rows[WEIGHTS][: self._shape[0]]
-        self._run(passes.backward, weights, self._widths, by_outputs, self._values, self._slopes, inputs, self._lists)
+    def _backpropagate(self, upstream: np.ndarray, inputs: int) -> None:
+        self._scratch = np.empty((self._parts, self._units), np.int64)
+        upstream, weights = self._checked(upstream, self._shape), self._rows[WEIGHTS][: self._shape[0]]
+        self._run(passes.backward, weights, self._widths, upstream, self._values, self._deltas, inputs, self._scratch)
 
-    def _make_room(self, rows: int) -> None:
+    def _allocate(self, rows: int) -> None:
         # Each unit gets an odd number of whole cache lines, or all units would compete for the same few.
-        self._room = (-(-rows // WIDTH) | 1) * WIDTH
-        size = 2 * self.members * self._units * self._room
-        memory = torch.zeros(size, dtype=torch.float32, device="cpu")  # torch aligns it to a cache line
-        self._values, self._slopes = memory.numpy().reshape(2, self.members, self._units, self._room)
-        self._values[:, np.cumsum(self._widths[:-1] + 1) - 1] = 1
+        self._capacity = (-(-rows // WIDTH) | 1) * WIDTH
+        self._values, self._deltas = workspace(2, self.members, self._units, self._capacity)
+        self._values[:, bias_units(self._widths)] = 1
 
     @cached_property
     def _pool(self) -> ThreadPoolExecutor:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from dubio.agents.model_free.encoders import Encoder
 from dubio.agents.model_free.networks import Network, dense
-from dubio.agents.model_free.passes import AVERAGE, EPSILON, GRADIENT, MEMORY, MOMENTUM, TARGET, WEIGHTS
-from dubio.inference.networks.trainer import repeatable
+from dubio.agents.model_free.passes import AVERAGE, GRADIENT, TARGET, WEIGHTS
+from dubio.inference.networks.trainer import deterministic_cudnn
+from dubio.native.adam import BETA2, torch_adam_step
 
 
 class TorchNetwork(Network):
@@ -20,8 +21,10 @@ class TorchNetwork(Network):
     ) -> None:
         self.widths, self.members, self._split = widths, len(weights), weights.size
         self._encoders = {WEIGHTS: encoder, TARGET: copy.deepcopy(encoder)} if encoder else {}
-        self._own = encoder.parameters if encoder else []
-        flat = torch.cat([torch.from_numpy(weights).to(device).flatten(), *(p.detach().flatten() for p in self._own)])
+        self._encoder_parameters = encoder.parameters if encoder else []
+        flat = torch.cat(
+            [torch.from_numpy(weights).to(device).flatten(), *(p.detach().flatten() for p in self._encoder_parameters)]
+        )
         self.state = flat.new_zeros(6, len(flat))
         for row in (WEIGHTS, TARGET, AVERAGE):
             self.state[row] = flat
@@ -30,7 +33,7 @@ class TorchNetwork(Network):
         self, states: np.ndarray, choices: np.ndarray | None = None, *, target: bool = False, members: int | None = None
     ) -> np.ndarray:
         row = TARGET if target else WEIGHTS
-        with torch.set_grad_enabled(not target), repeatable():
+        with torch.set_grad_enabled(not target), deterministic_cudnn(self.state.device):
             self._layers = self.state[row, : self._split].detach().requires_grad_()
             x = self._encoders[row](self._tensor(states)) if self._encoders else self._tensor(states)
             if choices is not None:
@@ -42,21 +45,17 @@ class TorchNetwork(Network):
             raise FloatingPointError("a network's output is not finite; check the encoder, or lower the learning_rate")
         return outputs
 
-    def backward(self, by_outputs: np.ndarray) -> None:
-        pieces = self._derivatives([self._layers, *self._own], by_outputs)
+    def backward(self, upstream: np.ndarray) -> None:
+        pieces = self._derivatives([self._layers, *self._encoder_parameters], upstream)
         self.state[GRADIENT] = torch.cat([piece.flatten() for piece in pieces])
 
-    def by_choices(self, by_outputs: np.ndarray, size: int) -> np.ndarray:
-        return self._derivatives([self._choices], by_outputs)[0].cpu().numpy()
+    def by_choices(self, upstream: np.ndarray, size: int) -> np.ndarray:
+        return self._derivatives([self._choices], upstream)[0].cpu().numpy()
 
     def step(self, rate: float) -> None:
-        recent = self._counted()
-        weights, gradient, first, second, _, average = self.state
-        first.lerp_(gradient, 1 - MOMENTUM)
-        second.lerp_(gradient.square(), 1 - MEMORY)
-        spread = (second / (1 - MEMORY**self.steps)).sqrt_().add_(EPSILON)
-        weights.addcdiv_(first, spread, value=-rate / (1 - MOMENTUM**self.steps))
-        average.lerp_(weights, recent)
+        share, (weights, gradient, first, second, _, average) = self._count_step(), self.state
+        torch_adam_step(weights, gradient, first, second, rate, self.steps, BETA2)
+        average.lerp_(weights, share)
         self._load(WEIGHTS)
 
     def move_target(self, share: float) -> None:
@@ -69,13 +68,13 @@ class TorchNetwork(Network):
         self._load(TARGET)
 
     def _load(self, row: int) -> None:
-        if self._own:
+        if self._encoder_parameters:
             self._encoders[row].load(self.state[row, self._split :])
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         # A copy, since an encoder may work in place.
         return torch.from_numpy(np.array(values, np.float32, order="C")).to(self.state.device)
 
-    def _derivatives(self, inputs: list, by_outputs: np.ndarray) -> tuple[Tensor, ...]:
-        with repeatable():
-            return torch.autograd.grad(self._outputs, inputs, self._tensor(by_outputs), materialize_grads=True)
+    def _derivatives(self, inputs: list, upstream: np.ndarray) -> tuple[Tensor, ...]:
+        with deterministic_cudnn(self.state.device):
+            return torch.autograd.grad(self._outputs, inputs, self._tensor(upstream), materialize_grads=True)

@@ -28,20 +28,11 @@ def torch_adam_step(
     parameters: Tensor, gradient: Tensor, first: Tensor, second: Tensor, rate: float, step: int, beta2: float
 ) -> None:
     """The same for tensors. Unlike this function of torch's, its class `Adam` imports Dynamo, which takes a second."""
-    done = torch.tensor(step - 1.0, dtype=torch.float32, device="cpu")
-    settings: dict[str, Any] = {"amsgrad": False, "weight_decay": 0.0, "maximize": False, "foreach": False}
+    arrays, done = (parameters, gradient, first, second), parameters.new_full((), step - 1, dtype=torch.float32)
+    settings: dict[str, Any] = {"lr": rate, "beta1": BETA1, "beta2": beta2, "eps": EPSILON, "weight_decay": 0.0}
+    fused = all(array.is_contiguous() for array in arrays)  # that kernel ignores strides
     adam(
-        [parameters],
-        [gradient],
-        [first],
-        [second],
-        [],
-        [done],
-        lr=rate,
-        beta1=BETA1,
-        beta2=beta2,
-        eps=EPSILON,
-        **settings,
+        [parameters], [gradient], [first], [second], [], [done], fused=fused, amsgrad=False, maximize=False, **settings
     )
 
 

@@ -15,7 +15,7 @@ from dubio.models.architectures import Architecture, Forward
 from dubio.models.neural_network import NeuralNetwork, mean_and_noise
 
 _BLOCK = 2**14  # rows times networks that are evaluated at a time
-_NUDGE = 2.0**-10
+_DIFFERENCE_STEP = 2.0**-10
 
 
 def forward(network: Architecture, weights: Tensor, centre: Tensor | None = None) -> Forward:
@@ -23,11 +23,11 @@ def forward(network: Architecture, weights: Tensor, centre: Tensor | None = None
     if centre is None:
         return network.bound(weights)
     # A difference, since forward-mode derivatives are missing for many layers. In float64 its rounding is 1e-12.
-    middle, nudged = network.bound(centre[None]), network.bound(centre + _NUDGE * (weights - centre))
+    middle, perturbed = network.bound(centre[None]), network.bound(centre + _DIFFERENCE_STEP * (weights - centre))
 
     def linearised(x: Tensor) -> Tensor:
         base = middle(x.flatten(0, 1)[None])[0].unflatten(0, x.shape[:2])
-        return base + (nudged(x) - base) / _NUDGE
+        return base + (perturbed(x) - base) / _DIFFERENCE_STEP
 
     return linearised
 

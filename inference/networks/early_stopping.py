@@ -1,4 +1,4 @@
-"""Training that stops where held-out rows say so, and takes the size of the noise from their errors."""
+"""Early stopping on held-out rows, whose errors also give the noise variance."""
 
 import math
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from dubio.models.neural_network import mean_and_noise
 
 BATCH_SIZE, LEARNING_RATE = 128, 0.05
 _CHECKS, _PATIENCE = 40, 400  # in a full run; steps
-_MOST_HELD_OUT = 2000  # rows for each member
+_MAX_HELD_OUT = 2000  # rows for each member
 _SHRINKAGE_ROWS = 15  # with this many rows, half of a heteroscedastic network's noise is a constant
 
 
@@ -27,7 +27,7 @@ class Noise(NamedTuple):
     factor: Tensor
 
 
-class Stop(NamedTuple):
+class EarlyStop(NamedTuple):
     loss: float
     step: int
     parameters: Tensor  # [K, P + L]
@@ -44,21 +44,21 @@ def fold_counts(members: int, rows: int, seed: int, folds: int = 5) -> Tensor:
     return ((fold != torch.arange(members)[:, None] % folds) | (rows == 1)).double()
 
 
-class HeldOut:
-    """The rows that each member does not train on: `x` `[K, M, D]` and `y`, of which those in `real` are no padding."""
+class ValidationRows:
+    """Each member's held-out rows: `x` `[K, M, D]` and `y`, with a `mask` that is false in padding."""
 
     def __init__(self, trainer: Trainer) -> None:
         unseen = (trainer.counts == 0).to(trainer.x.device)
-        most = min(int(unseen.sum(1).max()), _MOST_HELD_OUT)
+        most = min(int(unseen.sum(1).max()), _MAX_HELD_OUT)
         rows = unseen.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
-        self.x, self.y, self.real = trainer.x[rows], trainer.y[rows], unseen.gather(1, rows)
+        self.x, self.y, self.mask = trainer.x[rows], trainer.y[rows], unseen.gather(1, rows)
         self._trainer = trainer
 
     def score(self, parameters: Tensor) -> tuple[float, Noise]:
         """The mean held-out loss, and the noise that achieves it."""
         trainer, model, rows = self._trainer, self._trainer.model, len(self._trainer.x)
         function = trainer.network.bound(parameters[:, : trainer.network.size])
-        outputs, y = in_blocks(function, len(parameters), self.x)[self.real].double(), self.y[self.real].double()
+        outputs, y = in_blocks(function, len(parameters), self.x)[self.mask].double(), self.y[self.mask].double()
         given = None if trainer.given_noise is None else trainer.given_noise.to(y).expand(y.shape[1])
         plain = Noise(y.new_ones(y.shape[1]) if given is None else given, y.new_zeros(y.shape[1]))
         if len(y) == 0:
@@ -81,10 +81,10 @@ def may_overfit(trainer: Trainer) -> bool:
     return trainer.model.prior_scale is None and not linear
 
 
-def train(trainer: Trainer, steps: int, learning_rate: float, name: str) -> Stop:
+def train(trainer: Trainer, steps: int, learning_rate: float, name: str) -> EarlyStop:
     """The members' averaged parameters at the step where they did best, together, on their held-out rows."""
-    held_out, rates, stops_early = HeldOut(trainer), cosine_rates(learning_rate, steps), may_overfit(trainer)
-    best = Stop(math.inf, 0, trainer.average.clone(), held_out.score(trainer.average)[1])
+    held_out, rates, stops_early = ValidationRows(trainer), cosine_rates(learning_rate, steps), may_overfit(trainer)
+    best = EarlyStop(math.inf, 0, trainer.average.clone(), held_out.score(trainer.average)[1])
     with progress(f"training for {name}", steps) as bar:
         step = 0
         while step < steps and not (stops_early and step > 2 * best.step + _PATIENCE):
@@ -94,7 +94,7 @@ def train(trainer: Trainer, steps: int, learning_rate: float, name: str) -> Stop
             bar.update(length)
             if stops_early or step == steps:
                 loss, noise = held_out.score(trainer.average)
-                best = Stop(loss, step, trainer.average.clone(), noise) if loss < best.loss else best
+                best = EarlyStop(loss, step, trainer.average.clone(), noise) if loss < best.loss else best
     if not (math.isfinite(best.loss) and trainer.parameters.isfinite().all()):
         warn(f"do not trust this {name} fit: training diverged; lower its learning_rate, or look at the module")
     return best

@@ -20,11 +20,17 @@ _SAMPLED_ROWS = 500
 
 @dataclass(frozen=True, kw_only=True)
 class Ensemble(Method, kind="ensemble"):
-    """`members` networks, each started elsewhere and trained towards its MAP by at most `steps` steps of Adam.
+    """A deep ensemble (Lakshminarayanan, Pritzel and Blundell, 2017): networks trained from different starts.
 
-    Each member holds out other rows: a fold, or with `bootstrap` those that its resample misses. Their errors
-    decide when training stops and how large the noise is, so that intervals do not rest on training errors.
-    `steps=None` is 2,400 up to 2,000 rows, and grows as their square root beyond.
+    Unlike theirs, each member holds out some rows. Their errors decide when training stops and how large the noise is,
+    so that intervals do not rest on training errors. There is a prior on the weights, and no adversarial training.
+
+    Args:
+        members: The number of networks.
+        steps: The most steps of Adam. None is 2,400 up to 2,000 rows, and grows as their square root beyond.
+        batch_size: The rows in each member's minibatch.
+        learning_rate: The peak of a cosine schedule, for weights that start at about N(0, 1).
+        bootstrap: Whether a member trains on a resample and holds out the rows that it misses, instead of a fold.
     """
 
     members: Count = 5
@@ -51,12 +57,12 @@ def fit_ensemble(method: Ensemble, model: NeuralNetwork, data: Data, seed: int, 
     trainer = Trainer(model, data, counts, weights, method.batch_size, seed)
     best = train(trainer, steps, method.learning_rate, "Ensemble")
     belief = network_belief(model, widths, best.parameters[:, : weights.shape[1]], *best.noise)
-    return belief if model.classifies or model.noise_variance else _less_disagreement(belief, data.x, counts)
+    return belief if model.classifies or model.noise_variance else _without_member_variance(belief, data.x, counts)
 
 
-def _less_disagreement(belief: NetworkBelief, x: Tensor, counts: Tensor) -> NetworkBelief:
-    """One member's held-out errors include its own quirks. The mixture averages those out, and then adds them again as
-    epistemic variance, so they leave the noise twice. They are measured where members trained, which understates them.
+def _without_member_variance(belief: NetworkBelief, x: Tensor, counts: Tensor) -> NetworkBelief:
+    """One member's held-out errors include its own variance. The mixture averages that out, and then adds it again as
+    epistemic variance, so it leaves the noise twice. It is measured where members trained, which understates it.
     """
     rows = slice(None, None, len(x) // _SAMPLED_ROWS + 1)
     (values, noise), seen = belief.each(x[rows]), (counts[:, rows, None] > 0).double()

@@ -12,26 +12,29 @@ from dubio.core.randomness import derive
 from dubio.inference.networks.curvature import diagonal_curvature
 from dubio.inference.networks.early_stopping import Noise, default_steps
 from dubio.inference.networks.trainer import Trainer
-from dubio.inference.networks.validation import Rehearsal, draw_count, shocks
+from dubio.inference.networks.validation import ValidationFit, antithetic_normals, draw_count
 from dubio.inference.programs.approximation import Approximation, RunningMoments
 from dubio.inference.samplers.sgld import SGLD
 from dubio.models.neural_network import SAMPLING_PRIOR_SCALE, NeuralNetwork
 
 _THIN, _WINDOWS = 4, 3
 _STABLE = 0.4  # step times the largest curvature; at 2 a chain explodes
-_LONGEST_DRIFT = 3.0  # in a coordinate's own sds
+_MAX_DRIFT = 3.0  # in a coordinate's own sds
 _FULL_UP_TO = 300
 
 
 @fits(SGLD, NeuralNetwork)
 def fit_chains(method: SGLD, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
-    """Each chain starts from a trained network of its own. They share no mode, so a running Gaussian takes one."""
+    """Welling and Teh (2011), with a diagonal preconditioner fixed in the warm-up, and limits on the step and drift.
+
+    Each chain starts from a trained network of its own. They share no mode, so a running Gaussian takes one.
+    """
     copies, thin = method.chains if method.keep == "draws" else 1, method.thin or _THIN
     steps = min(default_steps(len(data.x)), (method.warmup + method.draws) * thin)
-    run = Rehearsal(model, data, seed, "SGLD", copies=copies, steps=steps, batch_size=method.batch_size)
-    size, count = run.network.size, draw_count(run.network.size, copies * method.draws)
-    run.trainer.precision[:size] = (model.prior_scale or SAMPLING_PRIOR_SCALE) ** -2
-    chains, kept = _Chains(method, run, seed), []
+    fit = ValidationFit(model, data, seed, "SGLD", copies=copies, steps=steps, batch_size=method.batch_size)
+    size, count = fit.network.size, draw_count(fit.network.size, copies * method.draws)
+    fit.trainer.precision[:size] = (model.prior_scale or SAMPLING_PRIOR_SCALE) ** -2
+    chains, kept = _LangevinChains(method, fit, seed), []
     with progress("SGLD", (method.warmup + method.draws) * thin) as bar:
         for _ in range(_WINDOWS):
             chains.tune()
@@ -42,7 +45,7 @@ def fit_chains(method: SGLD, model: NeuralNetwork, data: Data, seed: int, start:
         # Snapshots are evenly spaced in the sum of the steps, so that their plain average weighs each by its step.
         sizes = chains.next_steps(method.draws * thin)
         due = np.diff(np.floor(np.cumsum(sizes) / sum(sizes) * -(-count // copies) + 1e-9), prepend=0)
-        moments = [RunningMoments(size, size <= _FULL_UP_TO) for _ in run.weights] if method.keep == "gaussian" else []
+        moments = [RunningMoments(size, size <= _FULL_UP_TO) for _ in fit.weights] if method.keep == "gaussian" else []
         for number, (step, snapshots) in enumerate(zip(sizes, due, strict=True)):
             chains.move(step)
             kept += [chains.points[:, :size].clone()] * int(snapshots) if snapshots else []
@@ -58,18 +61,18 @@ def fit_chains(method: SGLD, model: NeuralNetwork, data: Data, seed: int, start:
             return draws[member] if member else draws[:copies].flatten(0, 1), None
         gaussian = Approximation.from_covariance(moments[member].mean, moments[member].covariance + 1e-30)
         mean, sd, factor = (torch.from_numpy(part).to(draws.device) for part in gaussian)
-        noise = shocks(run.generator, wanted, size).to(mean)
+        noise = antithetic_normals(fit.generator, wanted, size).to(mean)
         return mean + (noise @ factor.T if factor.shape[1] else noise * sd), mean
 
-    return run.judged(sample, count).belief()
+    return fit.evaluate(sample, count).belief()
 
 
-class _Chains:
+class _LangevinChains:
     """Steps are in units of `sds`, which the warm-up takes from the curvature."""
 
-    def __init__(self, method: SGLD, run: Rehearsal, seed: int) -> None:
-        self._method, self._trainer, self._noise = method, run.trainer, run.stop.noise
-        self.points, self._sds = run.stop.parameters.clone(), run.trainer.free.expand_as(run.stop.parameters).clone()
+    def __init__(self, method: SGLD, fit: ValidationFit, seed: int) -> None:
+        self._method, self._trainer, self._noise = method, fit.trainer, fit.stop.noise
+        self.points, self._sds = fit.stop.parameters.clone(), fit.trainer.free.expand_as(fit.stop.parameters).clone()
         self._generator = torch.Generator(self.points.device).manual_seed(derive(seed, "langevin"))
         self._done, self._limit = 0, np.inf
 
@@ -80,7 +83,7 @@ class _Chains:
                 diagonal_curvature(trainer, member, point[:size], self._noise_at(point[size:]))
                 for member, point in enumerate(self.points)
             ]
-            # A unit that is idle now may wake, so each weight is taken to be at least as stiff as its layer's mean.
+            # An inactive unit may become active, so each weight gets at least its layer's mean curvature.
             curvatures = torch.stack(each) + trainer.network.layer_means(torch.stack(each))
             self._sds[:, :size] = (curvatures + trainer.precision[:size]).rsqrt()
             self._sds[:, size:] = trainer.free[size:] * trainer.sizes[:, None].rsqrt()
@@ -92,8 +95,8 @@ class _Chains:
 
     def move(self, step: float) -> None:
         trainer = self._trainer
-        force = trainer.gradient(self.points, trainer.batches(1)[:, 0]) * trainer.sizes[:, None] * self._sds
-        drift = (-step * force).clamp_(-_LONGEST_DRIFT, _LONGEST_DRIFT)
+        gradient = trainer.gradient(self.points, trainer.batches(1)[:, 0]) * trainer.sizes[:, None] * self._sds
+        drift = (-step * gradient).clamp_(-_MAX_DRIFT, _MAX_DRIFT)
         self.points.addcmul_(self._sds, drift.add_(self._normal(), alpha=(2 * step) ** 0.5))
 
     def _normal(self) -> Tensor:

@@ -11,22 +11,26 @@ from dubio.core.protocols import Belief, Data
 from dubio.inference.approximations.point import MAP, Laplace
 from dubio.inference.networks.belief import network_belief
 from dubio.inference.networks.curvature import diagonal_curvature, last_layer_curvature
-from dubio.inference.networks.validation import Rehearsal, most_doubtful, shocks
+from dubio.inference.networks.validation import ValidationFit, antithetic_normals, most_uncertain
 from dubio.models.neural_network import NeuralNetwork
 
 _WIDEST_LAST_LAYER = 4096
-_TIGHTENINGS = (1, 4, 16, 64, 256, 1024, 4096)
+_PRECISION_FACTORS = (1, 4, 16, 64, 256, 1024, 4096)
 
 
 @fits(MAP, NeuralNetwork)
 def fit_mode(method: MAP, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
-    run = Rehearsal(model, data, seed, "MAP")
-    return network_belief(model, run.trainer.widths, run.weights[:1], *run.stop.noise)
+    fit = ValidationFit(model, data, seed, "MAP")
+    return network_belief(model, fit.trainer.widths, fit.weights[:1], *fit.stop.noise)
 
 
 @fits(Laplace, NeuralNetwork)
 def fit_laplace(method: Laplace, model: NeuralNetwork, data: Data, seed: int, start: Belief | None) -> Belief:
-    """The precision is the curvature plus the prior's. An unknown prior is the evidence's, tightened if need be."""
+    """MacKay (1992), over the last layer (Kristiadi et al., 2020) or a linearised network (Immer et al., 2021).
+
+    The precision is the Gauss-Newton matrix plus the prior's. An unknown prior precision maximises the evidence, and,
+    unlike theirs, is then raised if held-out rows ask. The centre is the early stop, and not an exact mode.
+    """
     network, diagonal = model._architecture(model._widths(data.x, data.y)), method.structure == "diagonal"
     first = 0 if diagonal else network.last_layer
     if not diagonal and network.size - first > _WIDEST_LAST_LAYER:
@@ -34,31 +38,31 @@ def fit_laplace(method: Laplace, model: NeuralNetwork, data: Data, seed: int, st
             f"the last layer has {network.size - first:,} weights, and the limit is {_WIDEST_LAST_LAYER:,}; "
             'use Laplace(structure="diagonal")'
         )
-    run = Rehearsal(model, data, seed, "Laplace")
+    fit = ValidationFit(model, data, seed, "Laplace")
 
     @cache
     def spectrum(member: int) -> tuple[Tensor, Tensor | None, Tensor | float]:
-        arguments = run.trainer, member, run.weights[member], run.stop.noise
+        arguments = fit.trainer, member, fit.weights[member], fit.stop.noise
         values, vectors = (
             (diagonal_curvature(*arguments), None) if diagonal else torch.linalg.eigh(last_layer_curvature(*arguments))
         )
         values = values.clamp_min(0)
-        prior = model.prior_scale**-2 if model.prior_scale else _by_evidence(values, run.weights[member, first:])
+        prior = model.prior_scale**-2 if model.prior_scale else _evidence_precision(values, fit.weights[member, first:])
         return values, vectors, prior
 
-    def sample(tightening: float, member: int, count: int) -> tuple[Tensor, Tensor | None]:
-        (values, vectors, prior), centre = spectrum(member), run.weights[member].double()
-        offsets = shocks(run.generator, count, len(values)).to(values) * (values + tightening * prior).rsqrt()
+    def sample(factor: float, member: int, count: int) -> tuple[Tensor, Tensor | None]:
+        (values, vectors, prior), centre = spectrum(member), fit.weights[member].double()
+        offsets = antithetic_normals(fit.generator, count, len(values)).to(values) * (values + factor * prior).rsqrt()
         if vectors is None:
             # The Gaussian is the posterior of the linearised network; in the real one its draws would fit nothing.
             return centre + offsets, centre
         return centre + torch.nn.functional.pad(offsets @ vectors.T, (first, 0)), None
 
-    tightenings = _TIGHTENINGS[:1] if model.prior_scale else _TIGHTENINGS
-    return most_doubtful(run.judged(partial(sample, tightening), method.draws) for tightening in tightenings)
+    factors = _PRECISION_FACTORS[:1] if model.prior_scale else _PRECISION_FACTORS
+    return most_uncertain(fit.evaluate(partial(sample, factor), method.draws) for factor in factors)
 
 
-def _by_evidence(curvatures: Tensor, weights: Tensor) -> Tensor:
+def _evidence_precision(curvatures: Tensor, weights: Tensor) -> Tensor:
     """MacKay's fixed point for the prior precision, with one more weight of size 1 to keep it finite."""
     precision = curvatures.new_ones(())
     for _ in range(50):

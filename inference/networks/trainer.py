@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +15,17 @@ from dubio.core.devices import CPU
 from dubio.core.protocols import Data
 from dubio.core.randomness import numpy_stream, torch_stream
 from dubio.inference.networks import backprop
-from dubio.inference.networks.backprop import AVERAGING, EPSILON, MEMORY, MOMENTUM, SPIKE
+from dubio.inference.networks.backprop import AVERAGE, AVERAGING, BETA2, CLIP, GRADIENT, PARAMETERS
 from dubio.models.architectures import Dense
 from dubio.models.linear import LOG_NOISE_PRIOR
 from dubio.models.neural_network import LEAST_NOISE, WEAK_PRIOR_SCALE, NeuralNetwork, mean_and_noise
+from dubio.native.adam import BETA1, torch_adam_step
 
 _GRID = 2.0**-11  # of a standard deviation
-_WORTH_A_THREAD, _MOST_IN_A_CALL = 10**7, 4 * 10**9  # multiplications in a forward pass, over all of a call's steps
+_MIN_WORK_PER_THREAD, _MAX_WORK_PER_CALL = (
+    10**7,
+    4 * 10**9,
+)  # multiplications in a forward pass, over all of a call's steps
 
 
 def on_grid(values: Tensor) -> Tensor:
@@ -38,9 +44,18 @@ def row_losses(model: NeuralNetwork, outputs: Tensor, y: Tensor, noise: Tensor) 
 
 
 @contextmanager
-def repeatable() -> Iterator[None]:
-    """Left to itself, cuDNN picks algorithms that add in a random order."""
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+def deterministic_cudnn(device: torch.device) -> Iterator[None]:
+    """Left to itself, cuDNN picks algorithms that add in a random order, and rounds to TF32.
+
+    `cudnn.flags` would read `allow_tf32`, which raises once a user has set an `fp32_precision`.
+    """
+    cudnn: Any = torch.backends.cudnn
+    wanted: list[tuple[Any, str, Any]] = [(cudnn, "deterministic", True), (cudnn, "benchmark", False)]
+    wanted += [(operation, "fp32_precision", "ieee") for operation in (cudnn.conv, cudnn.rnn)]
+    with ExitStack() as restoring:
+        for owner, flag, value in wanted if device.type == "cuda" else ():
+            restoring.callback(setattr, owner, flag, getattr(owner, flag))
+            setattr(owner, flag, value)
         yield
 
 
@@ -49,10 +64,21 @@ class Trainer:
 
     A member's parameters are its weights and then its log noise variances, in float32 on the data's device. Its loss
     is minus the log joint of `model.program`, divided by its number of rows.
+
+    It follows Adam (Kingma and Ba, 2015), with these departures: gradients are clipped against their recent norm, the
+    first moment is not corrected for its bias, which adds to the warm-up, and the answer is a running average of the
+    iterates (Polyak and Juditsky, 1992).
     """
 
     def __init__(
-        self, model: NeuralNetwork, data: Data, counts: Tensor, weights: Tensor, batch_size: int, seed: int
+        self,
+        model: NeuralNetwork,
+        data: Data,
+        counts: Tensor,
+        weights: Tensor,
+        batch_size: int,
+        seed: int,
+        dropout: float = 0.0,
     ) -> None:
         self.model, self.counts, self.widths = model, counts, model._widths(data.x, data.y)
         self.network = model._architecture(self.widths)
@@ -60,15 +86,15 @@ class Trainer:
         self.x, self.y = (on_grid(values).to(data.device, torch.float32).contiguous() for values in (data.x, data.y))
         self.sizes = counts.sum(1).to(self.x)
         self.batch_size = min(batch_size, int(counts.sum(1).max()))
-        self.given_noise, self.steps, self.dropout = model._given_noise(data.scaling), 0, 0.0
+        self.given_noise, self.steps, self.dropout = model._given_noise(data.scaling), 0, dropout
 
         size, targets = self.network.size, data.y.shape[1]
         self.centre, self.precision, self.free = self.x.new_zeros(3, size + targets)
         self.centre[size:], self.precision[size:] = LOG_NOISE_PRIOR[0], LOG_NOISE_PRIOR[1] ** -2
         self.precision[:size], self.free[:size] = (model.prior_scale or WEAK_PRIOR_SCALE) ** -2, 1
         self.free[size:] = self.given_noise is None
-        self._state = self.x.new_zeros(len(counts), 5, size + targets)
-        self.parameters, self.average = self._state[:, 0], self._state[:, 4]
+        self._state = self.x.new_zeros(5, len(counts), size + targets)
+        self.parameters, self.average = self._state[PARAMETERS], self._state[AVERAGE]
         self.parameters[:, :size] = weights
         self.parameters[:, size:] = -1.0 if self.given_noise is None else self.given_noise.log()
         self.average.copy_(self.parameters)
@@ -94,22 +120,38 @@ class Trainer:
         batches = self.batches(len(rates))
         if self.native:
             # Ctrl-C is heard only between native calls.
-            length = max(1, _MOST_IN_A_CALL // (batches[:, 0].size * self.network.size))
+            length = max(1, _MAX_WORK_PER_CALL // (batches[:, 0].size * self.network.size))
             for part in (slice(first, first + length) for first in range(0, len(rates), length)):
-                self._run(self._state, np.ascontiguousarray(batches[:, part]), rates[part])
+                self._run(self._state.numpy(), np.ascontiguousarray(batches[:, part]), rates[part])
                 self.steps += len(rates[part])
             return
         for rate, rows in zip(rates.tolist(), torch.from_numpy(batches).to(self.x.device).unbind(1), strict=True):
             self.steps += 1
-            adam_step(self._state, self._by_autograd(self.parameters, rows), rate, self.steps)
+            self.update(self._state, self._autograd_gradient(self.parameters, rows), rate, self.steps)
+
+    def update(self, state: Tensor, gradient: Tensor, rate: float, step: int) -> None:
+        """Clip the `gradient` `[K, P]`, take a step of Adam on any `state` `[5, K, P]`, and move its average."""
+        if self.native:
+            state[GRADIENT], array = gradient, state.numpy()
+            for member in range(len(gradient)):
+                backprop.update(array, member, rate, step)
+            return
+        parameters, _, first, second, average = state.unbind()
+        if step > 1:
+            recent = second.sum(1, keepdim=True) / (1 - BETA2 ** (step - 1))
+            gradient = gradient * (CLIP * (recent / (gradient.square().sum(1, keepdim=True) + 1e-30)).sqrt()).clamp_max(
+                1
+            )
+        torch_adam_step(parameters, gradient, first, second, rate * (1 - BETA1**step), step, BETA2)
+        average.lerp_(parameters, AVERAGING / (step + AVERAGING - 1))
 
     def gradient(self, parameters: Tensor, rows: np.ndarray) -> Tensor:
         """Of each member's loss on its `rows` `[K, B]`, at any `parameters`. Training's own state is not touched."""
         if not self.native:
-            return self._by_autograd(parameters, torch.from_numpy(rows).to(self.x.device))
-        state = parameters[:, None].repeat(1, 2, 1)
-        self._run(state, np.ascontiguousarray(rows[:, None]), np.zeros(0))
-        return state[:, 1]
+            return self._autograd_gradient(parameters, torch.from_numpy(rows).to(self.x.device))
+        state = torch.stack([parameters, parameters])
+        self._run(state.numpy(), np.ascontiguousarray(rows[:, None]), np.zeros(0))
+        return state[GRADIENT]
 
     def losses(self, parameters: Tensor, rows: Tensor) -> Tensor:
         weights, log_noise = parameters.split([self.network.size, self.y.shape[1]], 1)
@@ -118,19 +160,22 @@ class Trainer:
         prior = 0.5 * (self.precision * (parameters - self.centre).square()).sum(1)
         return row_losses(self.model, outputs, self.y[rows], log_noise.exp()[:, None]).mean(1) + prior / self.sizes
 
-    def _by_autograd(self, parameters: Tensor, rows: Tensor) -> Tensor:
-        with torch.enable_grad(), repeatable():
+    def _autograd_gradient(self, parameters: Tensor, rows: Tensor) -> Tensor:
+        with torch.enable_grad(), deterministic_cudnn(self.x.device):
             parameters = parameters.detach().requires_grad_()
             return torch.autograd.grad(self.losses(parameters, rows).sum(), parameters)[0] * self.free
 
-    def _run(self, state: Tensor, batches: np.ndarray, rates: np.ndarray) -> None:
+    @cached_property
+    def _problem(self) -> backprop.TrainingProblem:
         assert isinstance(self.network, Dense)
         kind = backprop.PREDICTED_NOISE if self.model.heteroscedastic else backprop.CONSTANT_NOISE
-        problem = backprop.Problem(
+        repeats = [count for width in self.widths[:-1] for count in (width, 1)]
+        return backprop.TrainingProblem(
             x=self.x.numpy(),
             y=self.y.numpy(),
+            sizes=self.sizes.numpy(),
             widths=np.array(self.widths),
-            scales=np.array(self.network.scales, np.float32),
+            scales=np.repeat(np.append(self.network.scales, 1), [*repeats, self.widths[-1]]).astype(np.float32),
             likelihood=backprop.CLASSES if self.model.classifies else kind,
             least_noise=LEAST_NOISE,
             centre=self.centre.numpy(),
@@ -138,29 +183,23 @@ class Trainer:
             free=self.free.numpy(),
             dropout=float(self.dropout),
         )
-        arrays, sizes, keys = state.numpy(), self.sizes.numpy(), np.zeros(batches.shape[:2], np.int64)
-        keys = self._rng.integers(2**32, size=keys.shape) if self.dropout else keys
 
-        def work(members: slice) -> None:
-            backprop.run(problem, arrays[members], batches[members], sizes[members], rates, self.steps, keys[members])
+    @cached_property
+    def _workspace(self) -> tuple[np.ndarray, ...]:
+        return self._problem.workspace(self.batch_size)
 
-        workers = min(len(state), torch.get_num_threads(), batches.size * self.network.size // _WORTH_A_THREAD)
-        if workers < 2:
-            return work(slice(None))
-        with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(work, [slice(member, member + 1) for member in range(len(state))]))
+    def _run(self, state: np.ndarray, batches: np.ndarray, rates: np.ndarray) -> None:
+        assert batches.shape[::2] == (state.shape[1], self.batch_size), "native loops do not check their bounds"
+        problem, shape = self._problem, batches.shape[:2]
+        keys = self._rng.integers(2**32, size=shape) if self.dropout else np.zeros(shape, np.int64)
+        workers = min(len(batches), torch.get_num_threads(), batches.size * self.network.size // _MIN_WORK_PER_THREAD)
 
+        def train(member: int) -> None:
+            work = self._workspace if workers < 2 else problem.workspace(self.batch_size)
+            backprop.run(problem, state, member, batches[member], rates, self.steps, keys[member], work)
 
-def adam_step(state: Tensor, gradient: Tensor, rate: float, step: int) -> None:
-    """On a `state` as in `backprop.run`. It is written out, as importing torch.optim takes longer than a small fit."""
-    parameters, _, momentum, squares, average = state.unbind(1)
-    if step > 1:
-        usual = squares.sum(1, keepdim=True) / (1 - MEMORY ** (step - 1))
-        gradient = gradient * (SPIKE * (usual / (gradient.square().sum(1, keepdim=True) + 1e-30)).sqrt()).clamp_max(1)
-    momentum.lerp_(gradient, 1 - MOMENTUM)
-    squares.lerp_(gradient.square(), 1 - MEMORY)
-    parameters.addcdiv_(momentum, (squares / (1 - MEMORY**step)).sqrt_().add_(EPSILON), value=-rate)
-    average.lerp_(parameters, AVERAGING / (step + AVERAGING - 1))
+        with ThreadPoolExecutor(workers) if workers > 1 else nullcontext() as pool:
+            list((pool.map if pool else map)(train, range(len(batches))))
 
 
 def cosine_rates(peak: float, steps: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from dubio.core.randomness import normal, torch_stream
 from dubio.core.scaling import Scaling
 from dubio.inference.networks.curvature import diagonal_curvature, last_layer_curvature
 from dubio.inference.networks.early_stopping import Noise
-from dubio.inference.networks.swag import Summary
+from dubio.inference.networks.swag import IterateMoments
 from dubio.inference.networks.trainer import Trainer, cosine_rates, row_losses
 from dubio.models import NeuralNetwork
 from tests.checks import check_close, double
@@ -58,22 +58,15 @@ def test_bayes_by_backprop_finds_the_mean_and_the_inverse_diagonal_of_the_precis
 @pytest.mark.parametrize(
     ("method", "effective"),
     [
-        (inference.NUTS(warmup=200, draws=256), 200),
-        (inference.MALA(warmup=300, draws=500), 200),
         (inference.SGLD(chains=16, warmup=50, draws=400), 200),
         (inference.SGLD(warmup=50, draws=1000, decay=0, step=0.1, keep="gaussian"), 80),
     ],
-    ids=["nuts", "mala", "sgld", "sgld_gaussian"],
+    ids=["sgld", "sgld_gaussian"],
 )
 def test_chains_match_the_closed_form(method, effective):
     draws = weights(method)
     assert (np.abs(draws.mean(0) - MEAN) < 4 * SD / effective**0.5).all()
     check_close(np.cov(draws.T) / np.outer(SD, SD), COVARIANCE / np.outer(SD, SD), atol=4 * (2 / effective) ** 0.5)
-
-
-def test_chains_that_have_not_met_say_so():
-    with pytest.warns(dubio.ConvergenceWarning, match="disagree about the predictions"):
-        weights(inference.MALA(warmup=0, draws=50, step=1e-6))
 
 
 def test_under_a_weak_prior_the_best_constant_noise_is_the_mean_squared_residual():
@@ -113,7 +106,7 @@ def test_the_curvature_is_the_mean_square_of_the_score(settings):
 
 def test_swag_draws_have_the_mean_of_the_iterates_and_half_of_each_covariance():
     iterates = normal(torch_stream(0), 12, 4).cumsum(0).numpy()
-    summary = Summary(double(iterates[:1]), rank=5)
+    summary = IterateMoments(double(iterates[:1]), rank=5)
     for iterate in iterates[1:]:
         summary.add(double(iterate[None]))
     deviations = (iterates - iterates.cumsum(0) / np.arange(1, 13)[:, None])[-5:]

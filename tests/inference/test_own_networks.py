@@ -1,7 +1,9 @@
 """Users' own torch modules."""
 
 import copy
+from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,9 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import dubio
-from dubio import inference
-from dubio.inference.networks import validation as rehearsal
+from dubio import agents, inference
+from dubio.inference.networks import validation
+from dubio.inference.networks.trainer import deterministic_cudnn
 from dubio.models import NeuralNetwork
 from tests.checks import check_close, double
 
@@ -63,7 +66,6 @@ def test_the_first_member_starts_as_the_module_itself_and_the_others_elsewhere(b
         inference.SGLD(chains=1, warmup=10, draws=25),
         inference.SWAG(steps=100, learning_rate=0.01),
         inference.Dropout(steps=150, rate=0.05),
-        inference.NUTS(chains=1, warmup=100, draws=200, max_tree_depth=6),
     ],
     ids=lambda method: method.kind,
 )
@@ -82,7 +84,7 @@ def test_each_method_fits_a_module_and_leaves_it_as_it_was(method):
 
 
 def test_laplace_on_a_frozen_body_is_bayesian_regression_on_its_features(monkeypatch):
-    monkeypatch.setattr(rehearsal, "default_steps", lambda rows: 5)  # the variance does not depend on the mode
+    monkeypatch.setattr(validation, "default_steps", lambda rows: 5)  # the variance does not depend on the mode
     body = nn.Sequential(nn.Linear(4, 3), nn.Tanh()).requires_grad_(False)
     x, y = ((values - values.mean(0)) / values.std(0) for values in (X, Y))
     model = NeuralNetwork(module=nn.Sequential(body, nn.Linear(3, 1)), prior_scale=1.0, noise_variance=0.5)
@@ -127,3 +129,22 @@ def test_a_convolutional_network_reads_digits_and_needs_its_module_to_be_opened(
 def test_a_module_that_does_not_fit_is_named(settings, message):
     with pytest.raises(dubio.InputError, match=message):
         dubio.fit(NeuralNetwork(**settings()), X, Y > 0)
+
+
+@pytest.mark.parametrize("precisions", [("ieee", "tf32"), ("tf32", "ieee")], ids=str)
+def test_torchs_precision_flags_do_not_stop_a_fit_and_are_left_as_they_were(precisions, monkeypatch, request):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    for operation, precision in zip((cudnn.conv, cudnn.rnn), precisions, strict=True):
+        request.addfinalizer(partial(setattr, operation, "fp32_precision", operation.fp32_precision))
+        operation.fp32_precision = precision
+
+    def flags():
+        return cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cudnn.benchmark, cudnn.deterministic
+
+    before = flags()
+    dubio.fit(NeuralNetwork(module=nn.Linear(4, 1)), X, Y, inference.SGLD(chains=1, warmup=3, draws=5))
+    agents.train(agents.DQN(encoder=nn.Linear(4, 3), warmup=5), gymnasium.make("CartPole-v1"), 20)
+    with deterministic_cudnn(torch.device("cuda")):
+        assert flags() == ("ieee", "ieee", False, True)
+    assert flags() == before

@@ -28,13 +28,13 @@ def test_the_native_network_follows_its_twin_update_by_update(widths, members):
     rng = np.random.default_rng(1)
     for rows in (150, 1, 17, 64, 200):  # a smaller batch must not see what a larger one left behind
         states, choices = rng.normal(size=(rows, widths[0] - 2)), rng.normal(size=(rows, 2))
-        by_outputs, found = rng.normal(size=(members, rows, widths[-1])), []
+        upstream, found = rng.normal(size=(members, rows, widths[-1])), []
         for network in (native, twin):
             found.append([network.forward(states, choices, target=True), network.forward(states, choices, members=1)])
-            found[-1] += [network.by_choices(by_outputs[:1], 2), network.forward(states, choices)]
-            found[-1] += [network.by_choices(by_outputs, 2)]
+            found[-1] += [network.by_choices(upstream[:1], 2), network.forward(states, choices)]
+            found[-1] += [network.by_choices(upstream, 2)]
             network.forward(states, choices)
-            network.backward(by_outputs)
+            network.backward(upstream)
             network.step(1e-3)
             network.move_target(0.3)
         for mine, theirs in zip(*found, strict=True):
@@ -47,10 +47,10 @@ def test_one_row_gives_what_a_batch_of_one_does(widths):
     native, twin = pair(widths, 1)
     rng = np.random.default_rng(1)
     for _ in range(3):
-        state, by_outputs = rng.normal(size=widths[0]), rng.normal(size=widths[-1])
+        state, upstream = rng.normal(size=widths[0]), rng.normal(size=widths[-1])
         close(native.forward_one(state), twin.forward_one(state))
-        native.backward_one(by_outputs)
-        twin.backward_one(by_outputs)
+        native.backward_one(upstream)
+        twin.backward_one(upstream)
         close(native.state[GRADIENT], twin.state[GRADIENT])
 
 

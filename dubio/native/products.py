@@ -36,7 +36,7 @@ class _Tile:
 
     def at(self, array: int, row: Any, column: Any, kind: Any = _VECTOR) -> Any:
         builder, strides = self._builder, self.arrays[array].strides
-        # Only the first operand of `product` may be transposed; a known stride makes better code.
+        # What is read as vectors is contiguous; a known stride makes better code.
         step = builder.extract_value(strides, 1) if kind != _VECTOR else _INDEX(4)
         offset = builder.add(builder.mul(row, builder.extract_value(strides, 0)), builder.mul(column, step))
         start = builder.bitcast(self.arrays[array].data, ir.IntType(8).as_pointer())
@@ -56,12 +56,12 @@ def _listed(context: Any, builder: Any, signature: Any, args: Any, whole: Any) -
     """Code for the count of the units that the fourth argument lists, and for the one at a position. None lists all."""
     if signature.args[3] == types.none:
         return whole, lambda position: position
-    live = context.make_array(signature.args[3])(context, builder, args[3])
-    return builder.extract_value(live.shape, 0), lambda position: builder.load(builder.gep(live.data, [position]))
+    active = context.make_array(signature.args[3])(context, builder, args[3])
+    return builder.extract_value(active.shape, 0), lambda position: builder.load(builder.gep(active.data, [position]))
 
 
 @intrinsic
-def _product_tile(_: Any, a: Any, b: Any, result: Any, live: Any, row: Any, column: Any) -> Any:
+def _product_tile(_: Any, a: Any, b: Any, result: Any, active: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         tile = _Tile(context, builder, signature, args, (_TALL, WIDTH // _LANES))
         count, unit_at = _listed(context, builder, signature, args, tile.length(1, 0))
@@ -79,11 +79,11 @@ def _product_tile(_: Any, a: Any, b: Any, result: Any, live: Any, row: Any, colu
                 builder.store(builder.load(total), tile.at(2, at, start), align=4)
         return context.get_dummy_value()
 
-    return types.void(a, b, result, live, types.int64, types.int64), generate
+    return types.void(a, b, result, active, types.int64, types.int64), generate
 
 
 @intrinsic
-def _dots_tile(_: Any, a: Any, b: Any, result: Any, live: Any, row: Any, column: Any) -> Any:
+def _dots_tile(_: Any, a: Any, b: Any, result: Any, active: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         tile = _Tile(context, builder, signature, args, _DOTS)
         count, unit_at = _listed(context, builder, signature, args, tile.length(2, 0))
@@ -102,52 +102,36 @@ def _dots_tile(_: Any, a: Any, b: Any, result: Any, live: Any, row: Any, column:
                 builder.store(builder.extract_element(value, _INDEX(0)), tile.at(2, at, other, ir.FloatType()))
         return context.get_dummy_value()
 
-    return types.void(a, b, result, live, types.int64, types.int64), generate
+    return types.void(a, b, result, active, types.int64, types.int64), generate
 
 
 @inner
-def product(a: Any, b: Any, result: Any) -> None:
-    """`result = a @ b`, for `a` `[I, K]` with any strides and `b` `[K, B]`."""
+def product(a: Any, b: Any, result: Any, active: Any) -> None:
+    """`result = a[:, active] @ b[active]`, for `a` `[I, K]` with any strides and `b` `[K, B]`. None means all K."""
     for column in range(0, b.shape[1], WIDTH):
         for row in range(0, len(result), _TALL):
-            _product_tile(a, b, result, None, row, column)
+            _product_tile(a, b, result, active, row, column)
 
 
 @inner
-def dots(a: Any, b: Any, result: Any) -> None:
-    """`result = a @ b.T`, for `a` `[I, B]` and `b` `[J, B]`."""
-    for row in range(0, len(a), _DOTS[0]):
+def dots(a: Any, b: Any, result: Any, active: Any) -> None:
+    """`result[active] = a[active] @ b.T`, for `a` `[I, B]`, `b` `[J, B]` and a `result` with any strides."""
+    for position in range(0, len(active), _DOTS[0]):
         for column in range(0, len(b), _DOTS[1]):
-            _dots_tile(a, b, result, None, row, column)
+            _dots_tile(a, b, result, active, position, column)
 
 
 @inner
-def list_live(slopes: Any, room: Any) -> int:
-    """Write the numbers of the rows that are not all zero to the start of `room`, and count them.
+def nonzero_rows(values: Any, found: Any) -> int:
+    """Write the numbers of the rows that are not all zero to the start of `found`, and count them.
 
     A fifth to a half of the deeper ReLU units are off for a whole batch, and backpropagation can pass over those.
     """
     count = 0
-    for row in range(len(slopes)):
-        room[count] = row
-        for column in range(slopes.shape[1]):
-            if slopes[row, column] != 0:
+    for row in range(len(values)):
+        found[count] = row
+        for column in range(values.shape[1]):
+            if values[row, column] != 0:
                 count += 1
                 break
     return count
-
-
-@inner
-def live_product(a: Any, b: Any, result: Any, live: Any) -> None:
-    """`result = a[live].T @ b[live]`, for `a` `[K, I]` and `b` `[K, B]`."""
-    for column in range(0, b.shape[1], WIDTH):
-        for row in range(0, len(result), _TALL):
-            _product_tile(a.T, b, result, live, row, column)
-
-
-@inner
-def live_dots(a: Any, b: Any, result: Any, live: Any) -> None:
-    """`result[live] = a[live] @ b.T`, for `a` `[I, B]` and `b` `[J, B]`."""
-    for position in range(0, len(live), _DOTS[0]):
-        for column in range(0, len(b), _DOTS[1]):
-            _dots_tile(a, b, result, live, position, column)
