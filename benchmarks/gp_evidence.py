@@ -12,8 +12,9 @@ from threadpoolctl import threadpool_limits
 from benchmarks.harness import Ledger, arguments, best_time, show
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.hyperparameters.evidence import FusedEvidence, Rows
+from dubio.inference.gp.hyperparameters.evidence import FusedEvidence
 from dubio.inference.gp.hyperparameters.parameters import KernelSearch
+from dubio.inference.gp.observations import Observations
 from dubio.models import GaussianProcess
 
 INPUTS, LENGTHSCALE, NOISE = 8, 2.0, 0.1
@@ -33,8 +34,10 @@ def measure(rows: int, threads: int) -> dict[str, float]:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, INPUTS))
     y = np.sin(x).sum(1) + 0.3 * rng.normal(size=rows)
-    search = KernelSearch(GaussianProcess(), Scaling.identity(INPUTS), Rows(torch.tensor(x), torch.tensor(y)), CPU)
-    fused = partial(FusedEvidence(search.current()[0].form, x), np.log([*[LENGTHSCALE] * INPUTS, 1.0]), NOISE, y)
+    search = KernelSearch(
+        GaussianProcess(), Scaling.identity(INPUTS), Observations(torch.tensor(x), torch.tensor(y)), CPU
+    )
+    fused = partial(FusedEvidence(search.current()[0].expression, x), np.log([*[LENGTHSCALE] * INPUTS, 1.0]), NOISE, y)
 
     model = Plain(torch.tensor(x), torch.tensor(y)).double()
     values = {"kernel.base_kernel.lengthscale": LENGTHSCALE, "kernel.outputscale": 1.0, "likelihood.noise": NOISE}

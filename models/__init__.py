@@ -4,6 +4,7 @@ from dubio.core.protocols import Model
 from dubio.models import kernels
 from dubio.models.auto import Auto
 from dubio.models.features import PeriodicFeatures, PolynomialFeatures, RadialFeatures
+from dubio.models.gp.gpytorch_model import GPyTorchModel
 from dubio.models.gp.process import GaussianProcess
 from dubio.models.gp.scalable import LocalGP, RandomFeatureGP, SparseGP
 from dubio.models.linear import LinearRegression, LogisticRegression
@@ -18,6 +19,7 @@ __all__ = [
     "MDP",
     "POMDP",
     "Auto",
+    "GPyTorchModel",
     "GaussianProcess",
     "HiddenMarkov",
     "LinearGaussian",

@@ -14,11 +14,11 @@ from dubio.core.settings import Count, checked
 from dubio.inference.exact import Exact
 from dubio.inference.fitting import laid_out
 from dubio.inference.gp.cholesky import jittered_cholesky, whitened
-from dubio.inference.gp.hyperparameters.evidence import Rows
-from dubio.inference.gp.hyperparameters.optimise import searching
+from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search
+from dubio.inference.gp.observations import Observations
 from dubio.inference.gp.posteriors.exact import ExactBelief, require_affordable
 from dubio.inference.gp.posteriors.latent import ProcessBelief
-from dubio.models.gp.process import Process
+from dubio.models.gp.process import KernelGP
 
 _JITTER = 1e-10  # of the variance at each point
 
@@ -26,25 +26,27 @@ _JITTER = 1e-10  # of the variance at each point
 def prior(source: Any, x: Any = None) -> Posterior:
     """A Gaussian process before any data, as a `Posterior` that predicts, draws and can be conditioned.
 
-    `source` is a fitted posterior, whose hyperparameters are kept; or a model, with points `x` that set its columns and
-    their units. What a model would learn is then at the median of its hyperprior, for targets of mean 0 and sd 1.
+    Args:
+        source: A fitted posterior, whose hyperparameters are kept; or a model. What a model would learn is then at the
+            median of its hyperprior, for targets of mean 0 and sd 1.
+        x: With a model, points `[N, D]` that set its columns and their units.
     """
     if isinstance(source, Posterior):
         if not source._offers(ProcessBelief):
             raise Unavailable("this takes a regression Gaussian process with one setting of its hyperparameters")
-        return source._with_beliefs(_unseen(b.prior, b.noise, b._landmarks()) for b, _ in source._beliefs())
-    if not isinstance(source, Process) or source.classifies or x is None:
+        return source._with_beliefs(_prior_belief(b.prior, b.noise, b._support_points()) for b, _ in source._beliefs())
+    if not isinstance(source, KernelGP) or source.classifies or x is None:
         raise InputError("prior takes a fitted Gaussian process, or a regression one with some points: prior(model, x)")
     points, _, layout = laid_out(source, x, torch.zeros(len(x)))
     targets = points.new_tensor([[-1.0], [1.0]])
     scaling = source._scaling(points, targets)
-    rows = Rows(scaling.x.to_model(points), targets[:, 0])
-    with searching(source, Data(rows.x, targets, scaling), rows, 0) as search:
-        belief = _unseen(*search.frozen(search.described()), rows.x)
+    rows = Observations(scaling.x.to_model(points), targets[:, 0])
+    with hyperparameter_search(source, Data(rows.x, targets, scaling), rows, 0) as search:
+        belief = _prior_belief(*search.freeze(search.initial()), rows.x)
     return Posterior(source, Exact(), (Part(belief, scaling),), layout)
 
 
-def _unseen(fitted: Any, noise: float, region: Tensor) -> ExactBelief:
+def _prior_belief(fitted: Any, noise: float, region: Tensor) -> ExactBelief:
     thinned = region[:: 1 + len(region) // 256].clone()
     return ExactBelief(fitted, noise, region[:0].clone(), region.new_zeros(0), region=thinned)
 
@@ -52,14 +54,19 @@ def _unseen(fitted: Any, noise: float, region: Tensor) -> ExactBelief:
 def _only_part(posterior: Posterior) -> tuple[Any, Any]:
     if not isinstance(posterior, Posterior):
         raise InputError(f"this takes a Posterior, from dubio.fit or inference.prior, not a {type(posterior).__name__}")
-    parts = posterior._beliefs(JointlyGaussian, "joint Gaussian law; use posterior.draw")
+    parts = posterior._beliefs(JointlyGaussian, "joint Gaussian distribution; use posterior.draw")
     if len(parts) > 1:
         raise InputError("this takes a posterior with one target; targets are independent, so fit them one by one")
     return parts[0]
 
 
 def joint(posterior: Posterior, x: Any) -> Gaussian:
-    """The joint law of the noise-free function at the rows of `x`, for a Gaussian process or an exact linear fit."""
+    """The joint distribution of the noise-free function at some points.
+
+    Args:
+        posterior: A Gaussian process or an exact linear fit, with one target.
+        x: The points `[N, D]`.
+    """
     (belief, scaling), rows = _only_part(posterior), posterior._layout.rows(x)
     require_affordable(len(rows))
     with torch.no_grad():
@@ -71,11 +78,16 @@ def joint(posterior: Posterior, x: Any) -> Gaussian:
 
 
 class ExactDraws:
-    """`n` exact draws of the noise-free function, revealed wherever they are asked for.
+    """Exact draws of the noise-free function, revealed wherever they are asked for.
 
     Each call takes points `[N, D]` and gives `[n, N]`, drawn jointly and given all earlier values. So one call
     with all the points and a call for each point give the same paths. Unlike `posterior.draw` it involves no
     approximation, but its cost is cubic in the points so far.
+
+    Args:
+        posterior: A Gaussian process or an exact linear fit, with one target.
+        n: How many functions.
+        seed: The same seed gives the same functions.
     """
 
     def __init__(self, posterior: Posterior, n: int = 1, seed: int = 0) -> None:
@@ -87,23 +99,21 @@ class ExactDraws:
         self._values: dict[tuple[float, ...], Tensor] = {}
 
     def __call__(self, x: Any) -> Tensor:
+        """The values `[n, N]` at the points `x` `[N, D]`."""
         keys = [tuple(row) for row in self._posterior._layout.rows(x).tolist()]
         if new := [key for key in dict.fromkeys(keys) if key not in self._values]:
-            self._values.update(zip(new, self._reveal(self._points.new_tensor(new)), strict=True))
+            self._values.update(zip(new, self._sample_at(self._points.new_tensor(new)), strict=True))
         return torch.stack([self._values[key] for key in keys], 1) if keys else self._noise.new_zeros(self._count, 0)
 
     @torch.no_grad()
-    def _reveal(self, rows: Tensor) -> Tensor:
+    def _sample_at(self, rows: Tensor) -> Tensor:
         """Extends the Cholesky factor by these rows."""
         seen, points = len(self._points), torch.cat([self._points, new := self._scaling.x.to_model(rows)])
         require_affordable(len(points))
         if isinstance(self._belief, ProcessBelief):
             belief: Any = self._belief
-            mean, covariance, size = (
-                belief.predict(new).mean[:, 0],
-                belief.covariance(points, new),
-                belief._on_cpu.variance(new),
-            )
+            mean, covariance = belief.predict(new).mean[:, 0], belief.covariance(points, new)
+            size = belief._on_cpu.variance(new)
         else:
             mean, covariance = (part[..., seen:] for part in self._belief.joint(points))
             size = covariance[seen:].diagonal()

@@ -22,7 +22,7 @@ def _candidates(x: Tensor, count: int, rng: np.random.Generator) -> np.ndarray:
         size *= 8
 
 
-def placed(x: Tensor, count: int, clustered: bool, seed: int, lengths: Tensor | None = None) -> Tensor:
+def place_inducing(x: Tensor, count: int, clustered: bool, seed: int, lengths: Tensor | None = None) -> Tensor:
     """At most `count` distinct points. Distances are in `lengths`, by default the columns' sds."""
     from scipy.cluster.vq import kmeans2
 
@@ -34,11 +34,13 @@ def placed(x: Tensor, count: int, clustered: bool, seed: int, lengths: Tensor | 
     units = units if lengths is None else Units(units.shift, lengths)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a cluster that empties keeps its last centre, which is harmless
-        centres, _ = kmeans2(points := units.to_model(pool).numpy(), _far_apart(points, count, rng), 8, minit="matrix")
+        centres, _ = kmeans2(
+            points := units.to_model(pool).numpy(), _kmeans_plus_plus(points, count, rng), 8, minit="matrix"
+        )
     return units.to_user(torch.from_numpy(centres))
 
 
-def _far_apart(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def _kmeans_plus_plus(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """The start of k-means++. SciPy's takes time quadratic in the count."""
     columns, chosen, gaps = points.T.copy(), [0], np.full(len(points), np.inf)
     while len(chosen) < count:
@@ -52,5 +54,5 @@ def one_per_cluster(x: Tensor, count: int, seed: int) -> Tensor:
     from scipy.cluster.vq import vq
 
     units = Units.of(x)
-    nearest, _ = vq(units.to_model(placed(x, count, True, seed)).numpy(), units.to_model(x).numpy())
+    nearest, _ = vq(units.to_model(place_inducing(x, count, True, seed)).numpy(), units.to_model(x).numpy())
     return torch.from_numpy(np.unique(nearest)).long()

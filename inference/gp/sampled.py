@@ -17,26 +17,26 @@ from dubio.core.randomness import balanced_choice, numpy_stream, thinned
 from dubio.core.scaling import Scaling
 from dubio.inference.diagnostics.trust import chain_problems, warn_of
 from dubio.inference.gp.fitting import kept_rows
-from dubio.inference.gp.hyperparameters.optimise import searching, tuned
+from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search, maximise_evidence
 from dubio.inference.gp.hyperparameters.parameters import Objective
-from dubio.inference.gp.kernels.priors import Prior
+from dubio.inference.gp.kernels.priors import FittedPrior
 from dubio.inference.gp.posteriors.exact import ExactBelief
 from dubio.inference.programs.target import CalledBack
 from dubio.inference.programs.threads import in_threads
 from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.chains import FullBatchSampler
-from dubio.models import GaussianProcess
+from dubio.models import GaussianProcess, GPyTorchModel
 
 _COMPONENTS = 100
 _KEPT_ENTRIES = 2**27  # of all the components' factors together; past this they are recomputed at each use
 
 
 @dataclass(frozen=True, eq=False)
-class SampledBelief(Belief, kind="sampled_process_belief"):
+class HyperparameterMixture(Belief, kind="sampled_process_belief"):
     """An equal mixture of the data of `first` under each of `priors` and `noises`."""
 
     first: ExactBelief
-    priors: tuple[Prior, ...]
+    priors: tuple[FittedPrior, ...]
     noises: tuple[float, ...]
 
     def _rebuilt(self, position: int) -> ExactBelief:
@@ -44,9 +44,8 @@ class SampledBelief(Belief, kind="sampled_process_belief"):
 
     @cached_property
     def _kept(self) -> list[ExactBelief]:
-        return [self._rebuilt(position) for position in range(len(self.priors))][
-            : _KEPT_ENTRIES // len(self.first.x) ** 2
-        ]
+        count = min(len(self.priors), _KEPT_ENTRIES // len(self.first.x) ** 2)
+        return [self._rebuilt(position) for position in range(count)]
 
     def _component(self, position: int) -> ExactBelief:
         return self._kept[position] if position < len(self._kept) else self._rebuilt(position)
@@ -75,7 +74,7 @@ class SampledBelief(Belief, kind="sampled_process_belief"):
         return {name: torch.stack([values[name] for values in each]) for name in each[0]} | {"noise_variance": noise}
 
 
-class _Evidence(CalledBack):
+class _HyperparameterDensity(CalledBack):
     """The density of the hyperparameters, for the native sampler."""
 
     compiled, cost = False, 10**7
@@ -90,22 +89,19 @@ class _Evidence(CalledBack):
         return np.concatenate([[value], gradient])
 
 
-@fits(FullBatchSampler, GaussianProcess, when=lambda method, _: method._needs_gradients)
-def sample_hyperparameters(
-    method: FullBatchSampler, model: GaussianProcess, data: Data, seed: int, start: Belief | None
-) -> Belief:
+@fits(FullBatchSampler, GaussianProcess, GPyTorchModel, when=lambda method, _: method._needs_gradients)
+def sample_hyperparameters(method: FullBatchSampler, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
     name = type(method).__name__
     if getattr(method, "engine", None) == "pyro" or not model.hyperpriors:
         advice = "use dubio.sample on model.program" if model.hyperpriors else "the posterior would be improper"
         raise InputError(f'{name} fits a GaussianProcess only with engine="dubio" and hyperpriors=True; {advice}')
-    rows = kept_rows(model, data, seed)
-    with isolated(seed), searching(model, data, rows, seed) as search:
-        mode = tuned(search, [rows], seed)
-        belief = ExactBelief(*search.frozen(mode), rows.x, rows.y, rows.noise, device=data.device)
+    with isolated(seed), hyperparameter_search(model, data, kept_rows(model, data, seed), seed) as search:
+        mode = maximise_evidence(search, [rows := search.rows], seed)
+        belief = ExactBelief(*search.freeze(mode), rows.x, rows.y, rows.noise, device=data.device)
         if not len(mode):
             return belief
         search.for_sampling()
-        target: Any = _Evidence(search.objective([rows]), len(mode))
+        target: Any = _HyperparameterDensity(search.objective([rows]), len(mode))
 
         def run(number: int, counter: np.ndarray) -> Any:
             rng = numpy_stream(seed, "chain", number)
@@ -115,10 +111,9 @@ def sample_hyperparameters(
         chains = in_threads(target, method.chains, method.warmup + method.draws, name, run)
         points, names = np.stack([chain.points for chain in chains]), np.array(search.names())
         sites = {str(site): torch.from_numpy(points[..., names == site]).squeeze(-1) for site in dict.fromkeys(names)}
-        statistics = {
-            key: torch.tensor(np.stack([chain.statistics[key] for chain in chains])) for key in chains[0].statistics
-        }
+        keys = chains[0].statistics
+        statistics = {key: torch.tensor(np.stack([chain.statistics[key] for chain in chains])) for key in keys}
         warn_of(chain_problems(Trace(sites, tuple(sites), statistics)), method)
         flat = points.reshape(-1, len(mode))
-        priors, noises = zip(*map(search.frozen, flat[thinned(len(flat), _COMPONENTS).numpy()]), strict=True)
-    return SampledBelief(belief, priors, noises)
+        priors, noises = zip(*map(search.freeze, flat[thinned(len(flat), _COMPONENTS).numpy()]), strict=True)
+    return HyperparameterMixture(belief, priors, noises)

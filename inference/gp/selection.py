@@ -24,9 +24,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Validation:
-    """The `predictive` of each training target `y` from the rows outside its fold, and that `fold`'s number.
+    """Held-out predictions. The scores are means over rows; only `log_likelihood` is best at the true variance.
 
-    The scores are averages over the rows. Only `log_likelihood` is best at the true variance.
+    Args:
+        predictive: The distribution of each training target, given the rows outside its fold.
+        y: The targets `[N]` or `[N, M]`.
+        fold: The number of each row's fold `[N]`.
     """
 
     predictive: GaussianMixture
@@ -51,9 +54,14 @@ class Validation:
 
 
 def cross_validate(posterior: Posterior, folds: int | None = None, seed: int = 0) -> Validation:
-    """Leave-one-out predictions of an exact Gaussian process, or those of `folds` random folds, in closed form.
+    """Cross-validation of an exact Gaussian process in closed form (Rasmussen and Williams, 2006, section 5.4.2).
 
     The hyperparameters stay as they were fitted to all rows, which flatters a kernel that has many.
+
+    Args:
+        posterior: A `GaussianProcess` or `GPyTorchModel` fitted by `Exact`.
+        folds: How many random folds. None is leave-one-out.
+        seed: Of the folds.
     """
     if not isinstance(posterior, Posterior):
         raise InputError(f"cross_validate takes a fitted Gaussian process, not a {type(posterior).__name__}")
@@ -73,11 +81,9 @@ def cross_validate(posterior: Posterior, folds: int | None = None, seed: int = 0
         mixtures.append(mixture._rescaled(scaling.y.shift, scaling.y.scale))
     predictive = GaussianMixture.side_by_side(mixtures)
     y = torch.stack([scaling.y.to_user(belief.y) for belief, scaling in parts], 1)
-    return (
-        Validation(predictive._flattened(), y[:, 0], fold)
-        if posterior._layout.flat_target
-        else Validation(predictive, y, fold)
-    )
+    if posterior._layout.flat_target:
+        return Validation(predictive._flattened(), y[:, 0], fold)
+    return Validation(predictive, y, fold)
 
 
 def compare_kernels(
@@ -86,6 +92,13 @@ def compare_kernels(
     """Fits `model` with each kernel. A row for each, the best leave-one-out `log_likelihood` first.
 
     `behind` is the gap to the best in that score, with its `standard_error` over the rows. `posterior` holds the fit.
+
+    Args:
+        kernels: A list of kernels, or a dictionary of them by name.
+        x: The inputs `[N]` or `[N, D]`.
+        y: The targets `[N]` or `[N, M]`.
+        model: The `GaussianProcess` whose other settings are used. None is the default one.
+        seed: Of each fit.
     """
     import pandas as pd
 

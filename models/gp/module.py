@@ -12,10 +12,13 @@ import torch
 from gpytorch.constraints import GreaterThan
 from torch import Tensor
 
-from dubio.core.scaling import Scaling
-from dubio.models.gp.builder import Builder, Hyper
-from dubio.models.gp.expression import Form
-from dubio.models.gp.process import LEAST_NOISE, Process
+from dubio.core.errors import InputError
+from dubio.models.gp.hyperpriors import Hyperpriors
+from dubio.models.kernels.builder import ExpressionBuilder, Hyperparameter
+
+# Without priors, one row or constant targets would drive the signal variance, and so the intervals, to zero.
+WEAK_SDS = {"outputscale": 2.0, "lengthscale": 4.0}
+_SCALED_PARTS = (gpytorch.kernels.Kernel, gpytorch.likelihoods.noise_models.HomoskedasticNoise)
 
 
 def _above(bound: Tensor | float) -> GreaterThan:
@@ -39,18 +42,18 @@ def _log_normal(owner: Any, name: str, centre: Tensor, sd: float) -> None:
     owner.register_prior(f"log_{name}_prior", prior, partial(_logarithm, name), partial(_set_logarithm, name))
 
 
-def _start_log_normal(owner: Any, name: str, hyper: Hyper) -> None:
-    centre = torch.from_numpy(hyper.centre)
+def _start_log_normal(owner: Any, name: str, parameter: Hyperparameter) -> None:
+    centre = torch.from_numpy(parameter.centre)
     centre = centre if name == "lengthscale" else centre[0]
-    if math.isfinite(hyper.sd):
-        _log_normal(owner, name, centre, hyper.sd)
+    if math.isfinite(parameter.sd):
+        _log_normal(owner, name, centre, parameter.sd)
     _set_logarithm(name, owner, centre)
 
 
-def add_weak_priors(kernel: Any, sds: dict[str, float]) -> None:
-    """A log-normal prior around its present value, for each named parameter that is learned and has no prior."""
-    for part in list(kernel.modules()):
-        for name, sd in sds.items():
+def add_weak_priors(module: Any, sds: dict[str, float]) -> None:
+    """A log-normal prior around its present value, for each named scale that is learned and has no prior."""
+    for part in list(module.modules()):
+        for name, sd in sds.items() if isinstance(part, _SCALED_PARTS) else ():
             raw = part._parameters.get(f"raw_{name}")
             if raw is not None and raw.requires_grad and not any(name in prior for prior in part._priors):
                 _log_normal(part, name, _logarithm(name, part).detach(), sd)
@@ -64,18 +67,18 @@ def _set_parameter(name: str, owner: Any, value: Tensor) -> None:
     owner.initialize(**{name: value})
 
 
-class FormKernel(gpytorch.kernels.Kernel):
+class ExpressionKernel(gpytorch.kernels.Kernel):
     """One of dubio's kernels. Its parameters are the logarithms of its hyperparameters."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: ExpressionBuilder) -> None:
         super().__init__()
-        self.form = Form(tuple(builder.nodes))
-        self.names = {hyper.name: "log_" + hyper.name.replace(".", "_") for hyper in builder.hypers}
-        for hyper, name in zip(builder.hypers, self.names.values(), strict=True):
-            centre = torch.tensor(hyper.centre)
-            self.register_parameter(name, torch.nn.Parameter(centre.clone(), requires_grad=hyper.sd > 0))
-            if 0 < hyper.sd < math.inf:
-                prior = gpytorch.priors.NormalPrior(centre, torch.full_like(centre, hyper.sd))
+        self.expression = builder.expression()
+        self.names = {own.name: "log_" + own.name.replace(".", "_") for own in builder.hyperparameters}
+        for parameter, name in zip(builder.hyperparameters, self.names.values(), strict=True):
+            centre = torch.tensor(parameter.centre)
+            self.register_parameter(name, torch.nn.Parameter(centre.clone(), requires_grad=parameter.sd > 0))
+            if 0 < parameter.sd < math.inf:
+                prior = gpytorch.priors.NormalPrior(centre, torch.full_like(centre, parameter.sd))
                 self.register_prior(f"{name}_prior", prior, partial(_parameter, name), partial(_set_parameter, name))
 
     def values(self) -> Tensor:
@@ -83,62 +86,66 @@ class FormKernel(gpytorch.kernels.Kernel):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: Any) -> Tensor:
         if diag:
-            return self.form.covariance(self.values(), x1[..., None, :], x2[..., None, :])[..., 0, 0]
-        return self.form.covariance(self.values(), x1, x2)
+            return self.expression.covariance(self.values(), x1[..., None, :], x2[..., None, :])[..., 0, 0]
+        return self.expression.covariance(self.values(), x1, x2)
 
 
-def _kernel(model: Process, builder: Builder) -> Any:
-    if model.kernel is None:
-        lengthscale, variance = builder.hypers
+def _kernel(given: Any, builder: ExpressionBuilder) -> Any:
+    if given is None:
+        lengthscale, variance = builder.hyperparameters
         columns = len(lengthscale.centre)
         matern = gpytorch.kernels.MaternKernel(2.5, ard_num_dims=columns, lengthscale_constraint=_above(0.0))
         kernel = gpytorch.kernels.ScaleKernel(matern, outputscale_constraint=_above(0.0)).double()
         _start_log_normal(matern, "lengthscale", lengthscale)
         _start_log_normal(kernel, "outputscale", variance)
         return kernel
-    if "kernel" not in model._modules():
-        return FormKernel(builder)
-    # Without priors, one row or constant targets would drive the signal variance, and so the intervals, to zero.
-    add_weak_priors(kernel := copy.deepcopy(model.kernel), {"outputscale": 2.0, "lengthscale": 4.0})
+    if not isinstance(given, torch.nn.Module):
+        return ExpressionKernel(builder)
+    add_weak_priors(kernel := copy.deepcopy(given), WEAK_SDS)
     return kernel
 
 
-def _constant_mean(hyper: Hyper) -> Any:
-    centre = torch.tensor(hyper.centre[0])
-    mean = gpytorch.means.ConstantMean(gpytorch.priors.NormalPrior(centre, centre * 0 + hyper.sd) if hyper.sd else None)
+def _constant_mean(parameter: Hyperparameter) -> Any:
+    centre = torch.tensor(parameter.centre[0])
+    prior = gpytorch.priors.NormalPrior(centre, centre * 0 + parameter.sd) if parameter.sd else None
+    mean = gpytorch.means.ConstantMean(prior)
     mean.double().constant = centre
-    return mean.requires_grad_(hyper.sd > 0)
+    return mean.requires_grad_(parameter.sd > 0)
 
 
 class ExactModule(gpytorch.models.ExactGP):
-    def __init__(self, model: Process, scaling: Scaling, x: Tensor, y: Tensor, row_noise: Tensor | None = None) -> None:
-        (builder, noise, mean), given = model._laid_out(scaling, x, y), model._given_noise(scaling)
+    """A model's `kernel` and `mean`, which may be GPyTorch's or dubio's, as one module."""
+
+    def __init__(self, kernel: Any, mean: Any, priors: Hyperpriors, x: Tensor, y: Tensor, row_noise: Any) -> None:
+        given = priors.given_noise
         if row_noise is None:
-            floor = LEAST_NOISE * math.exp(builder.log_variance) if given is None else 0.0
+            floor = priors.noise_floor if given is None else 0.0
             likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=_above(floor)).double()
         else:
             likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(torch.ones_like(row_noise))
             likelihood.noise_covar.noise = row_noise  # its constructor would round small variances up
         super().__init__(x.clone(), y.clone(), likelihood)
         if given is None:
-            _start_log_normal(likelihood.noise_covar, "noise", noise)
+            _start_log_normal(likelihood.noise_covar, "noise", priors.noise)
         elif row_noise is None:
             likelihood.noise = y.new_tensor(given)
             likelihood.requires_grad_(False)
-        self.covar_module = _kernel(model, builder)
-        self.mean_module = copy.deepcopy(model.mean) if "mean" in model._modules() else _constant_mean(mean)
+        self.covar_module = _kernel(kernel, priors.kernel)
+        self.mean_module = copy.deepcopy(mean) if isinstance(mean, torch.nn.Module) else _constant_mean(priors.mean)
 
     def forward(self, x: Tensor) -> Any:
         return gpytorch.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
-    def sample_prior(self) -> tuple[Tensor, Tensor, Tensor]:
-        """A Pyro site for each hyperparameter that has a prior; then the mean, covariance and noise at the rows."""
-        for name, owner, prior, value, setter in list(self.named_priors()):
-            shape = value(owner).shape
-            drawn = pyro.sample(name.removesuffix("_prior"), prior.expand(shape).to_event(len(shape)))
-            _assign(owner, setter, drawn)
-        x = self.train_inputs[0]
-        return self.mean_module(x), self.covar_module(x).to_dense(), self.likelihood.noise
+
+def sample_prior(module: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """A Pyro site for each hyperparameter that has a prior; then the mean, covariance and noise at the rows."""
+    for name, owner, prior, value, setter in list(module.named_priors()):
+        if setter is None:
+            raise InputError(f"the program cannot sample {name}, which was registered without a setting closure")
+        shape = value(owner).shape
+        _assign(owner, setter, pyro.sample(name.removesuffix("_prior"), prior.expand(shape).to_event(len(shape))))
+    normal = module.forward(module.train_inputs[0])
+    return normal.mean, normal.covariance_matrix, module.likelihood.noise
 
 
 class VariationalModule(gpytorch.models.ApproximateGP):
@@ -146,8 +153,8 @@ class VariationalModule(gpytorch.models.ApproximateGP):
 
     def __init__(self, exact: ExactModule, points: Tensor, classes: int) -> None:
         variational, batch = gpytorch.variational, torch.Size([classes] if classes > 2 else [])
-        law = variational.CholeskyVariationalDistribution(len(points), batch_shape=batch)
-        strategy = variational.VariationalStrategy(self, points, law)
+        distribution = variational.CholeskyVariationalDistribution(len(points), batch_shape=batch)
+        strategy = variational.VariationalStrategy(self, points, distribution)
         super().__init__(variational.IndependentMultitaskVariationalStrategy(strategy, classes) if batch else strategy)
         self.mean_module, self.covar_module = exact.mean_module, exact.covar_module
 

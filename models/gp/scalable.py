@@ -12,7 +12,7 @@ from dubio.core.arrays import as_rows
 from dubio.core.errors import InputError
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Count, NonNegative, checked, plain
-from dubio.models.gp.process import Process
+from dubio.models.gp.process import KernelGP
 
 MAX_BASIS = 8192  # inducing points, features or neighbours
 
@@ -26,13 +26,17 @@ def _require_small(count: int, name: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseGP(Process, kind="sparse_gp"):
-    """A Gaussian process summarised by its values at `inducing` points: a count, or the points `[M, D]` themselves.
+class SparseGP(KernelGP, kind="sparse_gp"):
+    """A Gaussian process summarised by its values at inducing points (Titsias, 2009; Hensman et al., 2013).
 
-    A count of points is placed at random rows, at the centres of clusters, or is learned from there; given points stay
-    where they are. `approximation` is the collapsed variational bound, FITC, the deterministic training conditional
-    (DTC) or the subset of regressors (SoR), which has no doubt far from its points. Classifiers are fitted by `SVI`.
-    The other settings are those of `GaussianProcess`.
+    Minibatches only find the hyperparameters and the points: one last pass gives a regression's optimal posterior.
+
+    Args:
+        inducing: A count of points, or the points `[M, D]` themselves in your units, which stay where they are.
+        placement: Where a count of points goes: at random rows, at k-means centres, or learned from those.
+        approximation: The collapsed variational bound; FITC (Snelson and Ghahramani, 2006); the deterministic training
+            conditional (DTC); or the subset of regressors (SoR), which has no variance far from its points.
+        task: "regression", or "classification", which is fitted by `SVI`.
     """
 
     inducing: Any = 512
@@ -66,20 +70,18 @@ class SparseGP(Process, kind="sparse_gp"):
     def _given_points(self, scaling: Scaling) -> Tensor | None:
         if not isinstance(self.inducing, tuple):
             return None
-        if len(self.inducing[0]) != len(scaling.x.scale):
-            raise InputError(
-                f"the inducing points have {len(self.inducing[0])} columns, but x has {len(scaling.x.scale)}"
-            )
+        if (width := len(self.inducing[0])) != len(scaling.x.scale):
+            raise InputError(f"the inducing points have {width} columns, but x has {len(scaling.x.scale)}")
         return scaling.x.to_model(torch.tensor(self.inducing, dtype=torch.float64))
 
     def _given_noise(self, scaling: Scaling) -> float | None:
         return 1.0 if self.classifies else super()._given_noise(scaling)
 
-    def _laid_out(self, scaling: Scaling, x: Tensor, y: Tensor) -> Any:
+    def _hyperpriors(self, scaling: Scaling, x: Tensor, y: Tensor) -> Any:
         if not self.classifies:
-            return super()._laid_out(scaling, x, y)
-        builder, noise, mean = super()._laid_out(scaling, x, x.new_tensor([-2.0, 2.0]))  # the usual spread of logits
-        return builder, noise._replace(sd=0.0), mean
+            return super()._hyperpriors(scaling, x, y)
+        priors = super()._hyperpriors(scaling, x, x.new_tensor([-2.0, 2.0]))  # the usual spread of logits
+        return priors._replace(noise=priors.noise._replace(sd=0.0))
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
         scaling = super()._scaling(x, y)
@@ -108,11 +110,13 @@ class SparseGP(Process, kind="sparse_gp"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomFeatureGP(Process, kind="random_feature_gp"):
-    """Linear regression on `features` random sines and cosines, whose products average to the kernel.
+class RandomFeatureGP(KernelGP, kind="random_feature_gp"):
+    """Linear regression on random Fourier features (Rahimi and Recht, 2007), here with stratified frequencies.
 
     Its draws are cheap, but it is overconfident far from the data when there are many more rows than features.
-    The other settings are those of `GaussianProcess`.
+
+    Args:
+        features: How many sines and cosines. An odd count is rounded up.
     """
 
     features: Count = 1024
@@ -123,11 +127,12 @@ class RandomFeatureGP(Process, kind="random_feature_gp"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LocalGP(Process, kind="local_gp"):
+class LocalGP(KernelGP, kind="local_gp"):
     """Predicts at each point by an exact Gaussian process on the rows most related to it. It cannot draw functions.
 
-    Those are the `neighbours` rows of largest absolute covariance with the point (None: all), less any whose
-    covariance is below `threshold`, in your units. The other settings are those of `GaussianProcess`.
+    Args:
+        neighbours: How many rows are used: those of largest absolute covariance with the point. None is all.
+        threshold: Rows whose covariance is below this, in squared units of the target, are left out.
     """
 
     neighbours: Count | None = 128

@@ -1,4 +1,7 @@
-"""The log marginal likelihood with its gradient: fused on the CPU, and through torch for other kernels and devices."""
+"""The log marginal likelihood and its gradient (Rasmussen and Williams, 2006, equations 5.8 and 5.9).
+
+It is fused on the CPU, and goes through torch for other kernels and devices.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,26 +12,13 @@ from torch import Tensor
 
 from dubio.core.errors import InputError
 from dubio.inference.gp.cholesky import jittered_cholesky
-from dubio.inference.gp.kernels.moments import NO_POINTS, NO_VALUES, Moments, block_rows
-from dubio.inference.gp.kernels.native import evidence_weights, sweep
-from dubio.models.gp.expression import Form
+from dubio.inference.gp.kernels.native import evaluate_kernel, evidence_weights
+from dubio.inference.gp.kernels.prior_process import NO_POINTS, NO_VALUES, PriorProcess, block_rows
+from dubio.inference.gp.observations import Observations
+from dubio.models.kernels.expression import KernelExpression
 
 
-class Rows(NamedTuple):
-    """`x` `[N, D]`, `y` `[N]`, and each row's noise variance if it is known."""
-
-    x: Tensor
-    y: Tensor
-    noise: Tensor | None = None
-
-    def at(self, index: Tensor | slice) -> "Rows":
-        return Rows(self.x[index], self.y[index], None if self.noise is None else self.noise[index])
-
-    def to(self, device: torch.device) -> "Rows":
-        return Rows(self.x.to(device), self.y.to(device), None if self.noise is None else self.noise.to(device))
-
-
-class Slopes(NamedTuple):
+class EvidenceGradient(NamedTuple):
     """The evidence, and its derivatives in the kernel's values, in a common noise variance and in each row's mean."""
 
     evidence: float
@@ -40,40 +30,40 @@ class Slopes(NamedTuple):
 class FusedEvidence:
     """One pass for the kernel, LAPACK's factor and inverse in place, and one pass for every gradient."""
 
-    def __init__(self, form: Form, x: np.ndarray) -> None:
+    def __init__(self, expression: KernelExpression, x: np.ndarray) -> None:
         from scipy.linalg import lapack
 
-        self._lapack, self._tape, self._x = lapack, form.tape, np.ascontiguousarray(x)
+        self._lapack, self._instructions, self._x = lapack, expression.instructions, np.ascontiguousarray(x)
         self._matrix = np.zeros((len(x), len(x)))
         self._diagonal = self._matrix.reshape(-1)[:: len(x) + 1]
         self._constant = len(x) * math.log(2 * math.pi)
 
     def __call__(
         self, values: np.ndarray, noise: np.ndarray | float, residual: np.ndarray, gradient: bool = True
-    ) -> Slopes:
+    ) -> EvidenceGradient:
         """The evidence is NaN where rounding has made the covariance indefinite."""
         x, matrix, by_value = self._x, self._matrix, np.zeros(len(values))
-        sweep(self._tape, values, x, x, matrix, True, NO_VALUES, NO_POINTS)
+        evaluate_kernel(self._instructions, values, x, x, matrix, True, NO_VALUES, NO_POINTS)
         self._diagonal += noise
         # LAPACK reads columns, so it finds our lower triangle in the upper one of the transpose, with no copy.
         factor, failed = self._lapack.dpotrf(matrix.T, 0, 0, 1)
         if failed:
-            return Slopes(math.nan, by_value, 0.0, residual)
+            return EvidenceGradient(math.nan, by_value, 0.0, residual)
         solution = self._lapack.dpotrs(factor, residual)[0]
         evidence = float(-0.5 * (residual @ solution + self._constant) - np.log(self._diagonal).sum())
         if not gradient:
-            return Slopes(evidence, by_value, 0.0, solution)
+            return EvidenceGradient(evidence, by_value, 0.0, solution)
         self._lapack.dpotri(factor, 0, 1)
         evidence_weights(matrix, solution)
-        sweep(self._tape, values, x, x, matrix, True, by_value, NO_POINTS)
-        return Slopes(evidence, by_value, self._diagonal.sum(), solution)
+        evaluate_kernel(self._instructions, values, x, x, matrix, True, by_value, NO_POINTS)
+        return EvidenceGradient(evidence, by_value, self._diagonal.sum(), solution)
 
 
-def evidence_through_torch(moments: Moments, noise: Tensor, rows: Rows, gradient: bool = True) -> float:
+def evidence_through_torch(process: PriorProcess, noise: Tensor, rows: Observations, gradient: bool = True) -> float:
     """The plain twin. It adds the gradient to that of whatever `moments` and `noise` were computed from."""
-    residual = rows.y - moments.mean(rows.x)
+    residual = rows.y - process.mean(rows.x)
     try:
-        factor, _ = jittered_cholesky(moments.gram(rows.x), noise.detach())
+        factor, _ = jittered_cholesky(process.gram(rows.x), noise.detach())
     except InputError:
         return math.nan
     solution = torch.cholesky_solve(residual.detach()[:, None], factor)[:, 0]
@@ -84,7 +74,7 @@ def evidence_through_torch(moments: Moments, noise: Tensor, rows: Rows, gradient
         add_gradient((weights.diagonal() * noise).sum() - residual @ solution)
         size = block_rows(len(solution))
         for points, block in zip(rows.x.split(size), weights.split(size), strict=True):
-            add_gradient((moments.covariance(points, rows.x) * block).sum())
+            add_gradient((process.covariance(points, rows.x) * block).sum())
     return evidence
 
 

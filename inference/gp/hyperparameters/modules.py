@@ -13,17 +13,23 @@ from torch.nn.functional import softplus
 from dubio.core.errors import InputError
 from dubio.core.isolation import exact_gpytorch
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.hyperparameters.evidence import Rows, add_gradient
-from dubio.inference.gp.hyperparameters.parameters import PERIOD_STEP, Search, strongest_periods
-from dubio.inference.gp.kernels.moments import Moments
-from dubio.inference.gp.kernels.priors import ModulePrior, Prior, module_moments
+from dubio.inference.gp.hyperparameters.evidence import add_gradient
+from dubio.inference.gp.hyperparameters.parameters import (
+    PERIOD_STEP,
+    HyperparameterSearch,
+    flattened,
+    strongest_periods,
+)
+from dubio.inference.gp.kernels.prior_process import PriorProcess
+from dubio.inference.gp.kernels.priors import FittedPrior, ModulePrior, module_process
+from dubio.inference.gp.observations import Observations
 from dubio.inference.gp.posteriors.latent import ProcessBelief
 from dubio.inference.lbfgs import minimise
-from dubio.models.gp.module import ExactModule, add_weak_priors
-from dubio.models.gp.process import Process
+from dubio.models.gp.module import add_weak_priors
+from dubio.models.gp.process import BaseGP
 from dubio.models.gp.translation import translated
 
-_SCALES = ("variance", "offset", "constant", "alpha", "period_length")
+_SCALES = ("variance", "offset", "constant", "alpha", "period_length", "noise")
 _RANDOM_STARTS, _PERIODIC_COLUMNS = 8, 4
 
 
@@ -32,12 +38,9 @@ def _use_logarithms(module: Any) -> set[int]:
     changed = set()
     for owner in module.modules():
         for name, raw in owner.named_parameters(recurse=False):
-            constraint = getattr(owner, "_constraints", {}).get(f"{name}_constraint")
-            if (
-                raw.requires_grad
-                and isinstance(constraint, GreaterThan)
-                and type(constraint._transform) is torch.nn.Softplus
-            ):
+            constraint: Any = getattr(owner, "_constraints", {}).get(f"{name}_constraint")
+            uses_softplus = isinstance(constraint, GreaterThan) and type(constraint._transform) is torch.nn.Softplus
+            if raw.requires_grad and uses_softplus:
                 if id(raw) not in changed:
                     raw.data = softplus(raw.data).log()
                 changed.add(id(raw))
@@ -52,7 +55,7 @@ def _is_period(name: str) -> bool:
     return name.endswith(("period", "period_length"))
 
 
-def _ways_of(name: str, constraint: Any) -> tuple[Any, Any] | None:
+def _transforms_of(name: str, constraint: Any) -> tuple[Any, Any] | None:
     """From a positive quantity's raw parameter to its value, and back."""
     if constraint is not None and constraint.enforced and (constraint.lower_bound >= 0).all():
         return constraint.transform, constraint.inverse_transform
@@ -66,107 +69,111 @@ def _start_inside_priors(module: Any) -> None:
             write(owner, prior.mean.to(value).expand_as(value))
 
 
-class ModuleSearch(Search):
-    def __init__(self, model: Process, scaling: Scaling, rows: Rows, device: torch.device) -> None:
+class ModuleSearch(HyperparameterSearch):
+    def __init__(
+        self, model: BaseGP, scaling: Scaling, rows: Observations, device: torch.device, seed: int = 0
+    ) -> None:
+        """`seed` is that of the global generators at this moment."""
         super().__init__(model, scaling, rows, device)
-        self._module, self._sampling = ExactModule(model, scaling, rows.x, rows.y).train(), False
-        try:
-            with exact_gpytorch():
-                shapes = (
-                    self._module.covar_module(rows.x[:2]).to_dense().shape,
-                    self._module.mean_module(rows.x[:2]).shape,
-                )
-        except (RuntimeError, IndexError) as error:
-            hint = "; they see standardised columns unless standardize=False" * model.standardize
-            problem = f"the kernel or the mean does not fit x, which has {self.inputs} columns: {error}{hint}"
-            raise InputError(problem) from error
-        if shapes != ((len(rows.x[:2]),) * 2, (len(rows.x[:2]),)):
-            raise InputError(
-                "the kernel and the mean must give one output, with no batch shape; each target gets its own fit"
-            )
-        self._module.train_inputs = self._module.train_targets = None
+        self._module, self._sampling, self.seed = model._exact_module(scaling, rows.x, rows.y).train(), False, seed
         _start_inside_priors(self._module)
-        self._translation = translated(self._module.to(device).covar_module, self.inputs)
-        self._relogged = _use_logarithms(self._module)
+        self._prepare(rows)
+        self._module.train_inputs = self._module.train_targets = None
+        self._log_scaled = _use_logarithms(self._module)
         self._named = [entry for entry in self._module.named_parameters_and_constraints() if entry[1].requires_grad]
         self._named = list({id(entry[1]): entry for entry in self._named}.values())
         self.free = [raw for _, raw, _ in self._named]
         self._priors = self._priors_on_cpu()
-        self._initial = self._point(self.free)
+        self._initial = flattened(self.free)
         self._periodic = any(map(_is_period, self.names()))
-        self.strides = np.array([PERIOD_STEP if _is_period(name) else 1.0 for name in self.names()])
-        self.has_many_modes = self._periodic or sum(name.endswith("lengthscale") for name, _, _ in self._named) > 1
+        self.step_scales = np.array([PERIOD_STEP if _is_period(name) else 1.0 for name in self.names()])
+        self.multimodal = self._periodic or sum(name.endswith("lengthscale") for name, _, _ in self._named) > 1
+
+    def _prepare(self, rows: Observations) -> None:
+        """Check that the module suits the rows, and move it to the device."""
+        module, x = self._module, rows.x[:2]
+        try:
+            with exact_gpytorch():
+                shapes = module.covar_module(x).to_dense().shape, module.mean_module(x).shape
+        except (RuntimeError, IndexError) as error:
+            hint = "; they see standardised columns unless standardize=False" * self.model.standardize
+            problem = f"the kernel or the mean does not fit x, which has {self.inputs} columns: {error}{hint}"
+            raise InputError(problem) from error
+        if shapes != ((len(x), len(x)), (len(x),)):
+            advice = "each target gets its own fit"
+            raise InputError(f"the kernel and the mean must give one output, with no batch shape; {advice}")
+        self._translation = translated(module.to(self.device).covar_module, self.inputs)
 
     def _priors_on_cpu(self) -> list[Any]:
         """Some of GPyTorch's priors keep tensors that do not follow them to another device."""
         priors = self._module.named_priors()
         return [(name, owner, prior.to("cpu"), read, write) for name, owner, prior, read, write in priors]
 
-    def _point(self, tensors: list[Tensor]) -> np.ndarray:
-        return np.concatenate([np.zeros(0), *(tensor.detach().cpu().reshape(-1).numpy() for tensor in tensors)])
-
     def names(self) -> list[str]:
         return [name.replace("raw_", "") for name, raw, _ in self._named for _ in range(raw.numel())]
 
-    def described(self) -> np.ndarray:
+    def initial(self) -> np.ndarray:
         return self._initial
 
-    def starts(self, rows: Rows, rng: np.random.Generator) -> list[np.ndarray]:
+    def starts(self, rows: Observations, rng: np.random.Generator) -> list[np.ndarray]:
         """The kernel as it was given; with shorter lengthscales and less noise; and at random around it."""
-        self.move(self._with_fitted_mean(rows))
+        self.set_point(self._with_fitted_mean(rows))
         columns = rows.x.T[: _PERIODIC_COLUMNS * self._periodic]
         periods = [period for column in columns for period in strongest_periods(column, rows.y)]
 
         def varied(length: float, noise: float, spread: float, period: float | None = None) -> np.ndarray:
             raws = []
             for name, raw, constraint in self._named:
-                ways = _ways_of(name, constraint)
-                if ways is not None:
+                transforms = _transforms_of(name, constraint)
+                if transforms is not None:
                     shift = length * name.endswith("lengthscale") + noise * ("noise" in name)
                     factor = np.exp(rng.normal(shift, spread * (not _is_period(name)), tuple(raw.shape)))
-                    value = ways[0](raw.detach()) * raw.new_tensor(factor)
-                    moved = ways[1](0 * value + period if period and _is_period(name) else value)
+                    value = transforms[0](raw.detach()) * raw.new_tensor(factor)
+                    moved = transforms[1](0 * value + period if period and _is_period(name) else value)
                     raw = moved.where(moved.isfinite(), raw)
                 raws.append(raw)
-            return self._point(raws)
+            return flattened(raws)
 
         starts = [self._initial] + [varied(length, noise, 0) for length in (1, -1, -2.5) for noise in (0, -3)]
         starts += [varied(0, noise, 0, period) for period in periods for noise in (0, -3)]
-        count = max(_RANDOM_STARTS * self.has_many_modes, 2 * (self.model.restarts or 0))
+        count = max(_RANDOM_STARTS * self.multimodal, 2 * (self.model.restarts or 0))
         return starts + [varied(-0.5, -1, 1.5) for _ in range(count)]
 
-    def _with_fitted_mean(self, rows: Rows) -> np.ndarray:
+    def _with_fitted_mean(self, rows: Observations) -> np.ndarray:
         """Least squares for the mean, or starts would be judged by how well their kernels make up for it."""
-        if "mean" not in self.model._modules() or not any(name.startswith("mean_module") for name in self.names()):
+        learned = isinstance(getattr(self.model, "mean", None), torch.nn.Module)
+        if not learned or not any(name.startswith("mean_module") for name in self.names()):
             return self._initial
         x, y, _ = rows.to(self.device)
 
         def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-            self.move(point)
+            self.set_point(point)
             add_gradient(error := (y - self._module.mean_module(x)).square().mean())
             return error.item(), self.gradient()
 
         return minimise(loss, self._initial, iterations=30, tolerance=1e-4).point
 
-    def resumed(self, earlier: ProcessBelief) -> np.ndarray | None:
-        if (
-            not isinstance(prior := earlier.prior, ModulePrior)
-            or prior.model is not self.model
-            or prior.inputs != self.inputs
-        ):
+    def warm_start(self, earlier: ProcessBelief) -> np.ndarray | None:
+        prior = earlier.prior
+        if not isinstance(prior, ModulePrior) or prior.model is not self.model or prior.inputs != self.inputs:
             return None
-        stored = {f"{part}.{name}": value for part, values in prior.values.items() for name, value in values.items()}
-        noise = torch.tensor([max(earlier.noise - self.floor, self.least)]).log()
-        raws = [(stored.get(name, noise), id(raw) in self._relogged) for name, raw, _ in self._named]
-        return self._point([softplus(raw).log() if relogged else raw for raw, relogged in raws])
+        parts = prior.values.items()
+        stored = {f"{part}.{name}".lstrip("."): value for part, values in parts for name, value in values.items()}
+        noise = torch.tensor([max(earlier.noise - self.floor, self.min_noise)]).log()
+        raws = [(stored.get(name, noise), id(raw) in self._log_scaled) for name, raw, _ in self._named]
+        point = flattened([softplus(raw).log() if log_scaled else raw for raw, log_scaled in raws])
+        return point if len(point) == len(self._initial) else None  # a module's size may depend on its rows
 
-    def current(self) -> tuple[Moments, Tensor]:
-        return module_moments(self._module, self._translation, learning=True), self._module.likelihood.noise[0]
+    def _process(self) -> PriorProcess:
+        return module_process(self._module, self._translation, learning=True)
+
+    def current(self) -> tuple[PriorProcess, Tensor]:
+        return self._process(), self._module.likelihood.noise.mean()
 
     def for_sampling(self) -> None:
         """Make the density one of the raw parameters, and proper in every scale."""
-        self.move(self._initial)
-        add_weak_priors(self._module.covar_module, dict.fromkeys(_SCALES, 2.0))
+        self.set_point(self._initial)
+        add_weak_priors(self._module, dict.fromkeys(_SCALES, 2.0))
         self._priors, self._sampling = self._priors_on_cpu(), True
 
     def log_hyperprior(self) -> Tensor:
@@ -178,17 +185,18 @@ class ModuleSearch(Search):
             except ValueError:
                 return total - torch.inf
             if self._sampling and value.requires_grad:
-                slopes = torch.autograd.grad(value.sum(), self.free, create_graph=True, allow_unused=True)
-                total = total + sum(slope.abs().log().sum() for slope in slopes if slope is not None)
+                gradients = torch.autograd.grad(value.sum(), self.free, create_graph=True, allow_unused=True)
+                total = total + sum(derivative.abs().log().sum() for derivative in gradients if derivative is not None)
         return total
 
-    def _prior(self) -> Prior:
-        def stored(value: Tensor) -> Tensor:
-            return (inv_softplus(value.exp()) if id(value) in self._relogged else value).detach().cpu().clone()
+    def _prior(self) -> FittedPrior:
+        return ModulePrior(self.model, self.inputs, self._stored("covar_module", "mean_module"))
 
-        states = {
-            name: self._module.get_submodule(name).state_dict(keep_vars=True)
-            for name in ("covar_module", "mean_module")
-        }
-        values = {name: {key: stored(value) for key, value in state.items()} for name, state in states.items()}
-        return ModulePrior(self.model, self.inputs, values)
+    def _stored(self, *parts: str) -> dict[str, dict[str, Tensor]]:
+        """The state of these submodules, under the constraints that they came with."""
+
+        def stored(value: Tensor) -> Tensor:
+            return (inv_softplus(value.exp()) if id(value) in self._log_scaled else value).detach().cpu().clone()
+
+        states = {name: self._module.get_submodule(name).state_dict(keep_vars=True) for name in parts}
+        return {name: {key: stored(value) for key, value in state.items()} for name, state in states.items()}

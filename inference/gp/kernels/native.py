@@ -1,4 +1,4 @@
-"""A `Form` in native loops: a stretch of one row of the kernel at a time, forwards and then backwards.
+"""A `KernelExpression` in native loops, with reverse-mode gradients: one tile of one row of the matrix at a time.
 
 Points are first turned into a table `[slots, 3, N]`, so that the inner loops read contiguous numbers and take no sines.
 """
@@ -8,33 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from dubio.models.gp.expression import (
-    CONSTANT,
-    DOT,
-    EXP,
-    MATERN_12,
-    MATERN_32,
-    MATERN_52,
-    PERIODIC,
-    PRODUCT,
-    RATIONAL,
-    SCALE,
-    SUM,
-)
+from dubio.models.kernels.expression import Op
 from dubio.native.jit import exp_of_negative, inner, native
 
-_STRETCH = 512  # entries of a row; the work space of a dozen nodes then stays in the nearest caches
+_TILE = 512  # entries of a row; the work space of a dozen nodes then stays in the nearest caches
 
 
 @inner
-def _tabulate(slots: Any, values: Any, x: Any, anchor: Any, table: Any) -> None:
+def _embed_points(slots: Any, values: Any, x: Any, anchor: Any, table: Any) -> None:
     """Stationary parts work relative to `anchor`, one of the points, so that an offset costs no digits."""
     for slot in range(len(slots)):
         op, column, first, second = slots[slot, 0], slots[slot, 1], values[slots[slot, 2]], values[slots[slot, 3]]
-        factor = math.exp(first / 2 if op == DOT else -first)
-        origin, frequency = second if op == DOT else anchor[column], 2 * math.pi * math.exp(-second)
+        factor = math.exp(first / 2 if op == Op.DOT else -first)
+        origin, frequency = second if op == Op.DOT else anchor[column], 2 * math.pi * math.exp(-second)
         for i in range(len(x)):
-            if op == PERIODIC:
+            if op == Op.PERIODIC:
                 angle = table[slot, 2, i] = frequency * (x[i, column] - origin)
                 table[slot, 0, i], table[slot, 1, i] = factor * math.cos(angle), factor * math.sin(angle)
             else:
@@ -42,39 +30,39 @@ def _tabulate(slots: Any, values: Any, x: Any, anchor: Any, table: Any) -> None:
 
 
 @inner
-def _profile(op: int, alpha: float, row: Any, slope: Any, count: int) -> None:
+def _radial_profile(op: int, alpha: float, row: Any, derivative: Any, count: int) -> None:
     """Turn squared distances into the kernel, and write its derivative in minus half of them."""
-    if op == MATERN_52:
+    if op == Op.MATERN_52:
         for j in range(count):
             z = math.sqrt(5 * row[j])
             decay = exp_of_negative(z)
-            row[j], slope[j] = (1 + z + z * z * (1 / 3)) * decay, 5 / 3 * (1 + z) * decay
-    elif op == MATERN_32:
+            row[j], derivative[j] = (1 + z + z * z * (1 / 3)) * decay, 5 / 3 * (1 + z) * decay
+    elif op == Op.MATERN_32:
         for j in range(count):
             z = math.sqrt(3 * row[j])
             decay = exp_of_negative(z)
-            row[j], slope[j] = (1 + z) * decay, 3 * decay
-    elif op == MATERN_12:
+            row[j], derivative[j] = (1 + z) * decay, 3 * decay
+    elif op == Op.MATERN_12:
         for j in range(count):
             r = math.sqrt(row[j])
             row[j] = exp_of_negative(r)
-            slope[j] = row[j] / r if r > 0 else 0.0
-    elif op == RATIONAL:
+            derivative[j] = row[j] / r if r > 0 else 0.0
+    elif op == Op.RATIONAL:
         for j in range(count):
-            slope[j] = 1 + row[j] / (2 * alpha)
+            derivative[j] = 1 + row[j] / (2 * alpha)
             row[j] = math.log1p(row[j] / (2 * alpha))
         for j in range(count):
             row[j] = exp_of_negative(alpha * row[j])
-            slope[j] = row[j] / slope[j]
+            derivative[j] = row[j] / derivative[j]
     else:
         for j in range(count):
-            row[j] = slope[j] = exp_of_negative(0.5 * row[j])
+            row[j] = derivative[j] = exp_of_negative(0.5 * row[j])
 
 
 @inner
 def _end_of_fours(step: Any) -> int:
     """A distance takes its columns four at a time up to this slot, which saves most loads and stores of the row."""
-    return step[4] if step[0] in (DOT, PERIODIC) else step[5] - (step[5] - step[4]) % 4
+    return step[4] if step[0] in (Op.DOT, Op.PERIODIC) else step[5] - (step[5] - step[4]) % 4
 
 
 @inner
@@ -91,45 +79,45 @@ def _forward(steps: Any, scales: Any, left: Any, i: int, right: Any, begin: int,
     for node in range(len(steps)):
         op, own, row = steps[node, 0], scales[steps[node, 1]], work[node, 0]
         a, b = work[steps[node, 2], 0], work[steps[node, 3], 0]
-        if op == SCALE:
+        if op == Op.SCALE:
             for j in range(count):
                 row[j] = own * a[j]
-        elif op == SUM:
+        elif op == Op.SUM:
             for j in range(count):
                 row[j] = a[j] + b[j]
-        elif op == PRODUCT:
+        elif op == Op.PRODUCT:
             for j in range(count):
                 row[j] = a[j] * b[j]
-        elif op == EXP:
+        elif op == Op.EXP:
             for j in range(count):
                 row[j] = math.exp(a[j])
         else:
             for j in range(count):
-                row[j] = own if op == CONSTANT else 0.0
+                row[j] = own if op == Op.CONSTANT else 0.0
             for slot in range(steps[node, 4], _end_of_fours(steps[node]), 4):
                 _add_four(left[slot:], i, right[slot:], begin, count, row)
             for slot in range(_end_of_fours(steps[node]), steps[node, 5]):
-                for part in range(2 if op == PERIODIC else 1):
+                for part in range(2 if op == Op.PERIODIC else 1):
                     here, there = left[slot, part, i], right[slot, part, begin:]
-                    if op == DOT:
+                    if op == Op.DOT:
                         for j in range(count):
                             row[j] += here * there[j]
                     else:
                         for j in range(count):
                             row[j] += (here - there[j]) ** 2
-            if op not in (DOT, CONSTANT):
-                _profile(op, own, row, work[node, 1], count)
+            if op not in (Op.DOT, Op.CONSTANT):
+                _radial_profile(op, own, row, work[node, 1], count)
 
 
 @inner
-def _through_slot(op: int, weights: Any, left: Any, i: int, right: Any, begin: int, count: int) -> Any:
+def _slot_gradients(op: int, weights: Any, left: Any, i: int, right: Any, begin: int, count: int) -> Any:
     """The derivatives in the slot's first value, in its second, and in the left point's first (or angle) entry."""
     here, there, first, second, point = left[0, i], right[0, begin:], 0.0, 0.0, 0.0
-    if op == DOT:
+    if op == Op.DOT:
         for j in range(count):
             point += weights[j] * there[j]
         return here * point, 0.0, point
-    if op == PERIODIC:
+    if op == Op.PERIODIC:
         sine, sines, angle, angles = left[1, i], right[1, begin:], left[2, i], right[2, begin:]
         for j in range(count):
             first += weights[j] * ((here - there[j]) ** 2 + (sine - sines[j]) ** 2)
@@ -146,38 +134,38 @@ def _through_slot(op: int, weights: Any, left: Any, i: int, right: Any, begin: i
 
 @inner
 def _backward(
-    tape: Any, scales: Any, left: Any, i: int, right: Any, begin: int, count: int, work: Any, sums: Any
+    instructions: Any, scales: Any, left: Any, i: int, right: Any, begin: int, count: int, work: Any, sums: Any
 ) -> None:
     """Carry the weights in `work[-1, 2]` back, adding to the derivatives in the values and in the left table."""
-    (steps, slots), (by_value, by_point) = tape, sums
+    (steps, slots), (by_value, by_point) = instructions, sums
     for node in range(len(steps) - 1):
         for j in range(count):
             work[node, 2, j] = 0.0
     for node in range(len(steps) - 1, -1, -1):
         op, own, row, weights = steps[node, 0], scales[steps[node, 1]], work[node, 0], work[node, 2]
         a, b, total = work[steps[node, 2]], work[steps[node, 3]], 0.0
-        if op in (SCALE, CONSTANT):
+        if op in (Op.SCALE, Op.CONSTANT):
             for j in range(count):
                 total += weights[j] * row[j]
-        if op == SCALE:
+        if op == Op.SCALE:
             into = a[2]
             for j in range(count):
                 into[j] += own * weights[j]
-        elif op in (SUM, PRODUCT, EXP):
-            for side in range(1 if op == EXP else 2):
-                into, factor = (b if side else a)[2], row if op == EXP else (a if side else b)[0]
+        elif op in (Op.SUM, Op.PRODUCT, Op.EXP):
+            for side in range(1 if op == Op.EXP else 2):
+                into, factor = (b if side else a)[2], row if op == Op.EXP else (a if side else b)[0]
                 for j in range(count):
-                    into[j] += weights[j] if op == SUM else weights[j] * factor[j]
-        elif op != CONSTANT:
-            slope = work[node, 1]
-            if op == RATIONAL:
+                    into[j] += weights[j] if op == Op.SUM else weights[j] * factor[j]
+        elif op != Op.CONSTANT:
+            derivative = work[node, 1]
+            if op == Op.RATIONAL:
                 for j in range(count):
-                    total += weights[j] * (own * (row[j] - slope[j]) + row[j] * math.log(row[j]))
-            if op != DOT:
+                    total += weights[j] * (own * (row[j] - derivative[j]) + row[j] * math.log(row[j]))
+            if op != Op.DOT:
                 for j in range(count):
-                    weights[j] *= slope[j]
+                    weights[j] *= derivative[j]
             for slot in range(steps[node, 4], steps[node, 5]):
-                first, second, point = _through_slot(op, weights, left[slot], i, right[slot], begin, count)
+                first, second, point = _slot_gradients(op, weights, left[slot], i, right[slot], begin, count)
                 by_value[slots[slot, 2]] += first
                 by_value[slots[slot, 3]] += second
                 by_point[slot, i] += point
@@ -185,33 +173,35 @@ def _backward(
 
 
 @native
-def sweep(tape: Any, values: Any, a: Any, b: Any, matrix: Any, triangle: bool, by_value: Any, by_point: Any) -> None:
+def evaluate_kernel(
+    instructions: Any, values: Any, a: Any, b: Any, matrix: Any, triangle: bool, by_value: Any, by_point: Any
+) -> None:
     """If `by_value` is empty, fill `matrix` with the kernel between the rows of `a` and `b`.
 
     Otherwise add the derivatives of `sum(matrix * kernel)` to `by_value`, and to `by_point` those in `a`, if it has
     rows. With `triangle`, `a` is `b` and only the lower triangle is visited.
     """
-    (steps, slots), scales = tape, np.exp(values)
-    right, work = np.empty((len(slots), 3, len(b))), np.empty((len(steps), 3, min(_STRETCH, len(b))))
+    (steps, slots), scales = instructions, np.exp(values)
+    right, work = np.empty((len(slots), 3, len(b))), np.empty((len(steps), 3, min(_TILE, len(b))))
     left, by_slot = right if triangle else np.empty((len(slots), 3, len(a))), np.zeros((len(slots), len(a)))
-    _tabulate(slots, values, b, b[0], right)
+    _embed_points(slots, values, b, b[0], right)
     if not triangle:
-        _tabulate(slots, values, a, b[0], left)
+        _embed_points(slots, values, a, b[0], left)
     result, weights = work[-1, 0], work[-1, 2]
-    for begin in range(0, len(b), _STRETCH):
+    for begin in range(0, len(b), _TILE):
         for i in range(begin if triangle else 0, len(a)):
-            count, row = min(_STRETCH, (i + 1 if triangle else len(b)) - begin), matrix[i, begin:]
+            count, row = min(_TILE, (i + 1 if triangle else len(b)) - begin), matrix[i, begin:]
             _forward(steps, scales, left, i, right, begin, count, work)
             if len(by_value):
                 for j in range(count):
                     weights[j] = row[j]
-                _backward(tape, scales, left, i, right, begin, count, work, (by_value, by_slot))
+                _backward(instructions, scales, left, i, right, begin, count, work, (by_value, by_slot))
             else:
                 for j in range(count):
                     row[j] = result[j]
     for slot in range(len(slots)):
         op, column, first, second = slots[slot, 0], slots[slot, 1], scales[slots[slot, 2]], scales[slots[slot, 3]]
-        factor = math.sqrt(first) if op == DOT else 2 * math.pi / second if op == PERIODIC else 1 / first
+        factor = math.sqrt(first) if op == Op.DOT else 2 * math.pi / second if op == Op.PERIODIC else 1 / first
         for i in range(len(by_point)):
             by_point[i, column] += factor * by_slot[slot, i]
 

@@ -7,42 +7,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubio.core.isolation import isolated
+from dubio.core.isolation import exact_gpytorch, isolated
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling, Units
-from dubio.inference.gp.kernels.moments import Moments
-from dubio.models.gp.builder import Builder
-from dubio.models.gp.expression import Form
-from dubio.models.gp.process import Process
+from dubio.inference.gp.kernels.prior_process import PriorProcess
 from dubio.models.kernels import Kernel, Matern
+from dubio.models.kernels.builder import ExpressionBuilder
+
+_FORWARD_ROWS = 1024  # in one call, since a user's forward may fill in the covariance of all that it is given
 
 
-class Prior(Record, ABC):
+class FittedPrior(Record, ABC):
     @abstractmethod
-    def on(self, device: torch.device) -> Moments: ...
+    def on(self, device: torch.device) -> PriorProcess: ...
 
     @abstractmethod
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]: ...
 
 
-def _layout(kernel: Kernel, scaling: Scaling) -> Builder:
+def _layout(kernel: Kernel, scaling: Scaling) -> ExpressionBuilder:
     """The expression and the names do not depend on the data."""
-    return kernel._laid_out(scaling, Units.identity(len(scaling.x.scale)), 0.0)
+    return kernel._built(scaling, Units.identity(len(scaling.x.scale)))
 
 
 def _in_user_units(kernel: Kernel, scaling: Scaling, values: dict[str, Tensor]) -> dict[str, Tensor]:
     found = {}
-    for hyper in _layout(kernel, scaling).hypers:
-        if hyper.offset is not None:
-            by_column = hyper.name.endswith(("lengthscale", "period"))
-            found[hyper.name] = (
-                (values[hyper.name] + torch.from_numpy(hyper.offset)).exp().squeeze(() if by_column else 0)
-            )
+    for parameter in _layout(kernel, scaling).hyperparameters:
+        if parameter.offset is not None:
+            value = (values[parameter.name] + torch.from_numpy(parameter.offset)).exp()
+            found[parameter.name] = value if parameter.is_vector else value[0]
     return found
 
 
 @dataclass(frozen=True, eq=False)
-class KernelPrior(Prior, kind="kernel_prior"):
+class KernelPrior(FittedPrior, kind="kernel_prior"):
     """One of dubio's kernels with its `values` by name, most of them logarithms; and a constant mean."""
 
     kernel: Kernel
@@ -50,10 +48,10 @@ class KernelPrior(Prior, kind="kernel_prior"):
     values: dict[str, Tensor]
     constant: float
 
-    def on(self, device: torch.device) -> Moments:
+    def on(self, device: torch.device) -> PriorProcess:
         builder = _layout(self.kernel, Scaling.identity(self.inputs))
-        values = torch.cat([self.values[hyper.name] for hyper in builder.hypers]).to(device)
-        return Moments(lambda x: x.new_full(x.shape[:-1], self.constant), Form(tuple(builder.nodes)), values)
+        values = torch.cat([self.values[parameter.name] for parameter in builder.hyperparameters]).to(device)
+        return PriorProcess(lambda x: x.new_full(x.shape[:-1], self.constant), builder.expression(), values)
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
         return _in_user_units(self.kernel, scaling, self.values) | {"mean": scaling.y.to_user(self.constant)[0]}  # type: ignore[arg-type]
@@ -70,29 +68,73 @@ class _StoredMatern(Record, kind="matern_prior"):
         return KernelPrior(Matern(), len(lengthscale), values, state["constant"])
 
 
-def module_moments(module: Any, translation: Any, learning: bool = False) -> Moments:
+def module_process(module: Any, translation: Any, learning: bool = False) -> PriorProcess:
     def mean(x: Tensor) -> Tensor:
         """Users' means are often written for one matrix of rows, and would index a batch wrongly."""
         return module.mean_module(x.flatten(0, -2)).reshape(x.shape[:-1])
 
+    def kernel(a: Tensor, b: Tensor | None = None) -> Tensor:
+        return module.covar_module(a, diag=True) if b is None else module.covar_module(a, b).to_dense()
+
     if translation is None:
-        return Moments(mean, None, torch.zeros(0), module.covar_module)
-    return Moments(mean, translation.form, translation.values(), learning=learning)
+        return PriorProcess(mean, None, torch.zeros(0), kernel)
+    return PriorProcess(mean, translation.expression, translation.values(), learning=learning)
+
+
+def forward_translation(module: Any, x: Tensor) -> Any:
+    """The expression of the kernel to which `forward` passes `x` untouched, if it does and there is one."""
+    from dubio.models.gp.translation import translated
+
+    lazy = module.forward(x).lazy_covariance_matrix
+    untouched = getattr(lazy, "x1", None) is x and lazy.x2 is x and not lazy.params
+    return translated(lazy.kernel, x.shape[1]) if untouched else None
+
+
+def forward_process(module: Any, translation: Any, learning: bool = False) -> PriorProcess:
+    """The prior of a module of which only `forward` is known. In training it must see all the rows in each call."""
+
+    def mean(x: Tensor) -> Tensor:
+        if not x.numel():
+            return x.new_zeros(x.shape[:-1])
+        blocks = x.flatten(0, -2).split(x.numel() if learning else _FORWARD_ROWS)
+        with exact_gpytorch():
+            return torch.cat([module.forward(block).mean for block in blocks]).reshape(x.shape[:-1])
+
+    def between(a: Tensor, b: Tensor | None) -> Tensor:
+        if b is None:
+            return module.forward(a).lazy_covariance_matrix.diagonal()
+        return module.forward(torch.cat([a, b])).lazy_covariance_matrix[: len(a), len(a) :].to_dense()
+
+    def kernel(a: Tensor, b: Tensor | None = None) -> Tensor:
+        return torch.cat([between(block, b) for block in a.split(_FORWARD_ROWS)])
+
+    if translation is None:
+        return PriorProcess(mean, None, torch.zeros(0), kernel)
+    return PriorProcess(mean, translation.expression, translation.values(), learning=learning)
+
+
+def _constrained_values(module: Any) -> dict[str, Tensor]:
+    """Under GPyTorch's names, and in the units that the module works in."""
+    return {
+        name.replace("raw_", ""): (constraint.transform(raw) if constraint else raw).detach()
+        for name, raw, constraint in module.named_parameters_and_constraints()
+    }
 
 
 @dataclass(frozen=True, eq=False)
-class ModulePrior(Prior, kind="module_prior"):
+class ModulePrior(FittedPrior, kind="module_prior"):
     """The model's own kernel or mean, with the fitted `values` of their parameters."""
 
-    model: Process
+    model: Any
     inputs: int
     values: dict[str, dict[str, Tensor]]
 
-    def _module(self) -> Any:
-        from dubio.models.gp.module import ExactModule
-
+    def _unfitted(self) -> Any:
         with isolated():
-            module = ExactModule(self.model, Scaling.identity(self.inputs), torch.zeros(1, self.inputs), torch.zeros(1))
+            return self.model._exact_module(Scaling.identity(self.inputs), torch.zeros(1, self.inputs), torch.zeros(1))
+
+    def _module(self) -> Any:
+        module = self._unfitted()
         for name, values in self.values.items():
             part = module.get_submodule(name)
             owners, known = dict(part.named_modules()), part.state_dict()
@@ -103,27 +145,43 @@ class ModulePrior(Prior, kind="module_prior"):
             part.load_state_dict({key: value for key, value in values.items() if key in known})
         return module.requires_grad_(False).eval()
 
-    def on(self, device: torch.device) -> Moments:
+    def on(self, device: torch.device) -> PriorProcess:
         from dubio.models.gp.translation import translated
 
         module = self._module().to(device)
-        return module_moments(module, translated(module.covar_module, self.inputs))
+        return module_process(module, translated(module.covar_module, self.inputs))
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
         """GPyTorch's parts report under its names, and in the units that they act in."""
         module, own = self._module(), "kernel" not in self.model._modules() and self.model.kernel is not None
-        found = {
-            name.replace("raw_", ""): (constraint.transform(raw) if constraint else raw).detach()
-            for name, raw, constraint in module.named_parameters_and_constraints()
-            if not name.startswith(("likelihood", "covar_module") if own else "likelihood")
-        }
+        hidden = ("likelihood", "covar_module") if own else "likelihood"
+        found = {name: value for name, value in _constrained_values(module).items() if not name.startswith(hidden)}
         if own:
-            values = {
-                name: getattr(module.covar_module, key).detach() for name, key in module.covar_module.names.items()
-            }
-            return _in_user_units(self.model._own_kernel(), scaling, values) | found
+            kernel = module.covar_module
+            values = {name: getattr(kernel, key).detach() for name, key in kernel.names.items()}
+            return _in_user_units(self.model._dubio_kernel(), scaling, values) | found
         if self.model.kernel is None:
             lengthscale, variance = found["covar_module.base_kernel.lengthscale"], found["covar_module.outputscale"]
             values = {"lengthscale": lengthscale[0].log(), "signal_variance": variance.log()[None]}
             return _in_user_units(Matern(), scaling, values) | found
         return found
+
+
+@dataclass(frozen=True, eq=False)
+class CustomModulePrior(ModulePrior, kind="custom_module_prior"):
+    """A user's whole module. It may keep anything of its rows or of chance, so it is rebuilt from the same of both."""
+
+    x: Tensor
+    y: Tensor
+    seed: int
+
+    def _unfitted(self) -> Any:
+        with isolated(self.seed):
+            return self.model._exact_module(Scaling.identity(self.inputs), self.x, self.y)
+
+    def on(self, device: torch.device) -> PriorProcess:
+        module = self._module().to(device)
+        return forward_process(module, forward_translation(module, self.x[:2].to(device)))
+
+    def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
+        return _constrained_values(self._module())

@@ -14,7 +14,7 @@ from dubio.core.randomness import normal
 from dubio.core.scaling import Scaling
 from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.kernels.fourier import combine, prior_paths
-from dubio.inference.gp.posteriors.latent import GaussianBelief, Paths, Projection
+from dubio.inference.gp.posteriors.latent import LatentGaussianBelief, Paths, Projection
 
 MAX_ROWS = 15_000
 _BYTES_PER_ENTRY = 32  # a covariance, its factor, its inverse and LAPACK's copy
@@ -30,7 +30,7 @@ def require_affordable(rows: int, device: torch.device = CPU) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
+class ExactBelief(LatentGaussianBelief, kind="gaussian_process_belief"):
     """Its factor is recomputed on loading, which keeps a saved file as small as the data."""
 
     x: Tensor
@@ -38,7 +38,7 @@ class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
     row_noise: Tensor | None = None
     region: Tensor | None = None  # where a prior, which has no rows, is expected to be used
 
-    def _landmarks(self) -> Tensor:
+    def _support_points(self) -> Tensor:
         return self.x if len(self.x) or self.region is None else self.region
 
     def _row_noise(self) -> Tensor:
@@ -48,10 +48,10 @@ class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
     def _solved(self) -> tuple[Tensor, Tensor, float]:
         """On the device, the Cholesky factor and `K^-1 (y - mean)`; and the jitter that was added to the noise."""
         x = self.x.to(self.device)
-        factor, jitter = jittered_cholesky(self.moments.gram(x), self._row_noise().to(self.device))
-        if jitter > 1e-9 * float(self.moments.variance(x).mean()):
+        factor, jitter = jittered_cholesky(self.process.gram(x), self._row_noise().to(self.device))
+        if jitter > 1e-9 * float(self.process.variance(x).mean()):
             warn(f"the covariance was singular, so {jitter:.1e} was added to the scaled noise variance")
-        half = whitened(factor, (self.y.to(self.device) - self.moments.mean(x))[:, None])
+        half = whitened(factor, (self.y.to(self.device) - self.process.mean(x))[:, None])
         return factor, whitened(factor, half, transposed=True)[:, 0], jitter
 
     def _noise(self) -> float:
@@ -59,18 +59,18 @@ class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
 
     def _project(self, x: Tensor) -> Projection:
         factor, solution, _ = self._solved
-        cross = self.moments.covariance(x, self.x.to(self.device))
+        cross = self.process.covariance(x, self.x.to(self.device))
         root = whitened(factor, cross.flatten(0, -2).T).T.reshape(cross.shape)
-        return Projection(self.moments.mean(x) + cross @ solution, root, root[..., :0])
+        return Projection(self.process.mean(x) + cross @ solution, root, root[..., :0])
 
     def _paths(self, count: int, generator: torch.Generator) -> Paths | None:
-        """Matheron's rule: a prior draw, corrected by the regression of its own error at the data."""
-        (factor, solution, jitter), moments = self._solved, self._on_cpu
-        if (paths := prior_paths(moments, self.x.shape[1], count, generator)) is None:
+        """Matheron's rule (Wilson et al., 2020): a prior draw, corrected by regressing its error at the data."""
+        (factor, solution, jitter), process = self._solved, self._on_cpu
+        if (paths := prior_paths(process, self.x.shape[1], count, generator)) is None:
             return None
         simulated = paths(self.x[None]) + (self._row_noise() + jitter).sqrt() * normal(generator, count, len(self.x))
         weights = (solution - torch.cholesky_solve(simulated.T.to(self.device), factor).T).cpu()
-        return lambda x: moments.mean(x) + paths(x) + combine(moments.covariance(x, self.x), weights)
+        return lambda x: process.mean(x) + paths(x) + combine(process.covariance(x, self.x), weights)
 
     def condition(self, x: Tensor, y: Tensor, noise: Tensor | None = None) -> "ExactBelief":
         require_affordable(len(self.x) + len(x), self.device)
@@ -92,9 +92,8 @@ class ExactBelief(GaussianBelief, kind="gaussian_process_belief"):
         return self.y - errors.cpu(), variances.cpu()
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
-        return super().hyperparameters(scaling) | {
-            "noise_variance": (self.noise + self._solved[2]) * scaling.y.scale[0] ** 2
-        }
+        noise = (self.noise + self._solved[2]) * scaling.y.scale[0] ** 2
+        return super().hyperparameters(scaling) | {"noise_variance": noise}
 
 
 def with_rows(belief: Any, x: Tensor, y: Tensor, noise: Tensor | None) -> Any:

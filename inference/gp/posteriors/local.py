@@ -12,10 +12,10 @@ from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import Unavailable
 from dubio.core.protocols import Functions
 from dubio.inference.gp.cholesky import jittered_cholesky, whitened
-from dubio.inference.gp.kernels.moments import block_rows
+from dubio.inference.gp.kernels.prior_process import block_rows
 from dubio.inference.gp.posteriors.exact import with_rows
 from dubio.inference.gp.posteriors.latent import ProcessBelief
-from dubio.models.gp import expression as form
+from dubio.models.kernels.expression import embedded
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class LocalBelief(ProcessBelief, kind="local_process_belief"):
     neighbours: int | None
     threshold: float
 
-    def _landmarks(self) -> Tensor:
+    def _support_points(self) -> Tensor:
         return self.x
 
     @cached_property
@@ -34,30 +34,29 @@ class LocalBelief(ProcessBelief, kind="local_process_belief"):
         """Where the kernel only falls with one distance, a tree finds the neighbours without visiting every row."""
         from scipy.spatial import KDTree
 
-        moments = self._on_cpu
-        leaves = [node for node in moments.form.nodes if node.columns] if moments.form else []
-        if len(leaves) != 1 or leaves[0].op == form.DOT:
+        process = self._on_cpu
+        if not (leaf := process.expression and process.expression.distance_leaf):
             return None
-        return leaves[0], KDTree(form.embedded(leaves[0], moments.values, self.x).numpy())
+        return leaf, KDTree(embedded(leaf, process.values, self.x).numpy())
 
     def _nearest(self, x: Tensor, count: int) -> Tensor:
         if self._tree is None:
             blocks, rows = x.split(block_rows(len(self.x))), self.x.to(self.device)
-            return torch.cat([self.moments.covariance(block, rows).abs().topk(count).indices.cpu() for block in blocks])
-        points = form.embedded(self._tree[0], self._on_cpu.values, x.cpu())
+            return torch.cat([self.process.covariance(block, rows).abs().topk(count).indices.cpu() for block in blocks])
+        points = embedded(self._tree[0], self._on_cpu.values, x.cpu())
         return torch.from_numpy(self._tree[1].query(points.numpy(), count)[1]).reshape(len(x), count)
 
     def _marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        index, moments = self._nearest(x, self._count()), self.moments
+        index, process = self._nearest(x, self._count()), self.process
         near, targets = self.x[index].to(self.device), self.y[index].to(self.device)
         noise = self.noise if self.row_noise is None else self.row_noise[index].to(self.device)
-        cross = moments.covariance(x[:, None], near)[:, 0]
+        cross = process.covariance(x[:, None], near)[:, 0]
         # A row that is left out keeps its place, as one that is related to nothing.
         used = cross.abs() >= self.threshold
         related = (used[:, :, None] & used[:, None]) | torch.eye(index.shape[1], dtype=torch.bool, device=self.device)
-        factor, _ = jittered_cholesky(moments.covariance(near, near) * related, noise)
-        roots = whitened(factor, torch.stack([cross * used, targets - moments.mean(near)], -1))
-        return moments.mean(x) + roots.prod(-1).sum(-1), moments.variance(x) - roots[..., 0].square().sum(-1)
+        factor, _ = jittered_cholesky(process.covariance(near, near) * related, noise)
+        roots = whitened(factor, torch.stack([cross * used, targets - process.mean(near)], -1))
+        return process.mean(x) + roots.prod(-1).sum(-1), process.variance(x) - roots[..., 0].square().sum(-1)
 
     def _count(self) -> int:
         return min(self.neighbours or math.inf, len(self.x))  # type: ignore[return-value]
@@ -68,7 +67,7 @@ class LocalBelief(ProcessBelief, kind="local_process_belief"):
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:
         raise Unavailable(
-            "LocalGP picks other neighbours for each point, so it has no joint law and cannot draw functions; "
+            "LocalGP picks other neighbours for each point, so it has no joint distribution and cannot draw functions; "
             "use SparseGP or RandomFeatureGP"
         )
 
@@ -76,4 +75,4 @@ class LocalBelief(ProcessBelief, kind="local_process_belief"):
         return with_rows(self, x, y, noise)
 
     def log_evidence(self) -> tuple[float, int]:
-        raise Unavailable("LocalGP has no joint law of its rows, and so no evidence; compare it on held-out rows")
+        raise Unavailable("LocalGP has no joint density of its rows, and so no evidence; compare it on held-out rows")

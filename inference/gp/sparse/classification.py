@@ -1,4 +1,4 @@
-"""Classification by a sparse Gaussian process: one logit for two classes, and one for each of more."""
+"""Sparse variational classification (Hensman et al., 2015): one logit for two classes, and one for each of more."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -10,9 +10,9 @@ from torch import Tensor
 from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.protocols import Belief, Functions
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.kernels.moments import block_rows
+from dubio.inference.gp.kernels.prior_process import block_rows
 from dubio.inference.gp.posteriors.basis import SparseBelief
-from dubio.inference.gp.sparse.elbo import Likelihood
+from dubio.inference.gp.sparse.elbo import SparseLikelihood
 
 _TRAINING_NODES, _PREDICTING_NODES = 32, 4096
 
@@ -34,7 +34,7 @@ def _all_logits(logits: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
 
-class Classification(Likelihood):
+class SoftmaxLikelihood(SparseLikelihood):
     def __init__(self, classes: int) -> None:
         self.functions = classes if classes > 2 else 1
 
@@ -42,15 +42,17 @@ class Classification(Likelihood):
         points, weights = (part.to(mean.device) for part in _nodes(self.functions, _TRAINING_NODES))
         return _all_logits(mean + (variance + 1e-12).sqrt() * points).log_softmax(1), weights
 
-    def expected(self, y: Tensor, mean: Tensor, explained: Tensor, missed: Tensor, noise: Tensor) -> Tensor:
-        log_probs, weights = self._log_probs(mean, explained + missed)
+    def expected(self, y: Tensor, mean: Tensor, explained: Tensor, unexplained: Tensor, noise: Tensor) -> Tensor:
+        log_probs, weights = self._log_probs(mean, explained + unexplained)
         return weights @ log_probs.gather(1, y.long().expand(len(weights), 1, -1)).sum((1, 2))
 
-    def sites(self, y: Tensor, mean: Tensor, explained: Tensor, missed: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs, weights = self._log_probs(mean, explained + missed)
+    def sites(
+        self, y: Tensor, mean: Tensor, explained: Tensor, unexplained: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        log_probs, weights = self._log_probs(mean, explained + unexplained)
         probs, own = log_probs.exp(), slice(-self.functions, None)
         chosen = (y == torch.arange(probs.shape[1], device=y.device)[:, None]).double()
-        # The expected curvature is never negative, as an estimate of the slope in the variance could be.
+        # The expected curvature is never negative, as an estimate of the derivative in the variance could be.
         return (chosen - probs.movedim(0, -1) @ weights)[own], ((probs * (1 - probs)).movedim(0, -1) @ weights)[own]
 
 
@@ -61,14 +63,12 @@ class ClassifierBelief(Belief, kind="sparse_classifier_belief"):
     def predict(self, x: Tensor) -> ClassPredictive:
         (points, weights), parts = _nodes(len(self.logits), _PREDICTING_NODES), []
         latent = [logit.predict(x) for logit in self.logits]
-        means, variances = (
-            torch.cat([getattr(own, name) for own in latent], 1) for name in ("mean", "epistemic_variance")
-        )
+        means = torch.cat([own.mean for own in latent], 1)
+        variances = torch.cat([own.epistemic_variance for own in latent], 1)
         size = block_rows(points.numel())
         for mean, variance in zip(means.split(size), variances.split(size), strict=True):
-            parts.append(
-                ClassPredictive._mixing(_all_logits(mean.T + variance.T.sqrt() * points).softmax(1).mT, weights)
-            )
+            probs = _all_logits(mean.T + variance.T.sqrt() * points).softmax(1).mT
+            parts.append(ClassPredictive._mixing(probs, weights))
         return ClassPredictive._joined(parts)
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:
@@ -81,6 +81,5 @@ class ClassifierBelief(Belief, kind="sparse_classifier_belief"):
         return evaluate
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
-        return {
-            name: value for name, value in self.logits[0].hyperparameters(scaling).items() if name != "noise_variance"
-        }
+        found = self.logits[0].hyperparameters(scaling)
+        return {name: value for name, value in found.items() if name != "noise_variance"}

@@ -11,17 +11,18 @@ from dubio.core.devices import CPU
 from dubio.core.protocols import Model
 from dubio.core.scaling import Scaling
 from dubio.core.settings import from_table, to_table
-from dubio.inference.gp.hyperparameters.evidence import Rows, evidence_through_torch
+from dubio.inference.gp.hyperparameters.evidence import evidence_through_torch
 from dubio.inference.gp.hyperparameters.modules import ModuleSearch
-from dubio.inference.gp.hyperparameters.parameters import KernelSearch, Search
-from dubio.inference.gp.kernels.moments import Moments
+from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch, KernelSearch
+from dubio.inference.gp.kernels.prior_process import PriorProcess
+from dubio.inference.gp.observations import Observations
 from dubio.models import GaussianProcess, LinearRegression
 from dubio.models import kernels as k
 from tests.checks import check_close, double
 from tests.inference.gp.cases import FROM_GPYTORCH, GIVEN, LEARNED, POINTS, dense_posterior, surface
 
 X, Y = surface(30)
-ROWS = Rows(double(np.r_[X, X[:1]]), double(np.r_[Y, 0.0]))  # with a repeat, at distance 0
+ROWS = Observations(double(np.r_[X, X[:1]]), double(np.r_[Y, 0.0]))  # with a repeat, at distance 0
 
 
 @pytest.mark.parametrize("name", GIVEN)
@@ -67,7 +68,7 @@ def test_a_linear_kernel_and_a_constant_are_linear_regression_with_an_intercept(
     check_close(process.predict(POINTS).variance, line.variance, 1e-7)
 
 
-def check_slopes(objective, point):
+def check_gradient(objective, point):
     def across(step):
         return objective(point + step, False)[0] - objective(point - step, False)[0]
 
@@ -79,32 +80,32 @@ def check_slopes(objective, point):
 @pytest.mark.parametrize("name", LEARNED)
 def test_the_fused_evidence_equals_torchs_and_finite_differences(name):
     search = KernelSearch(GaussianProcess(kernel=LEARNED[name]), Scaling.identity(2), ROWS, CPU)
-    point = np.random.default_rng(0).normal(0, 0.3, len(search.described()))
+    point = np.random.default_rng(0).normal(0, 0.3, len(search.initial()))
     value, gradient = search.objective([ROWS])(point)
-    check_slopes(search.objective([ROWS]), point)
-    check_close(Search.objective(search, [ROWS])(point)[1], gradient, 1e-8)
-    search.move(point)
-    (moments, noise), hyperprior = search.current(), search.log_hyperprior()
+    check_gradient(search.objective([ROWS]), point)
+    check_close(HyperparameterSearch.objective(search, [ROWS])(point)[1], gradient, 1e-8)
+    search.set_point(point)
+    (process, noise), hyperprior = search.current(), search.log_hyperprior()
     hyperprior.backward()
-    plain = evidence_through_torch(_Plain(moments.mean, moments.form, moments.values), noise, ROWS)
+    plain = evidence_through_torch(_Plain(process.mean, process.expression, process.values), noise, ROWS)
     check_close(value, plain + hyperprior.item())
     check_close(gradient, search.gradient(), 1e-6, 1e-7)
 
 
-class _Plain(Moments):
+class _Plain(PriorProcess):
     def covariance(self, a, b):
-        return self.form.covariance(self.values, a, b)
+        return self.expression.covariance(self.values, a, b)
 
 
 @pytest.mark.parametrize("name", LEARNED)
 def test_the_native_cross_covariance_has_torchs_gradient_in_the_points(name):
-    moments = KernelSearch(GaussianProcess(kernel=LEARNED[name]), Scaling.identity(2), ROWS, CPU).current()[0]
+    process = KernelSearch(GaussianProcess(kernel=LEARNED[name]), Scaling.identity(2), ROWS, CPU).current()[0]
     a, b = double(POINTS).requires_grad_(), double(surface(600)[0]).requires_grad_()  # longer than one stretch
     weights = double(np.random.default_rng(0).normal(size=(5, 600)))
-    results = [moments.covariance(a, b), moments.form.covariance(moments.values, a, b)]
+    results = [process.covariance(a, b), process.expression.covariance(process.values, a, b)]
     check_close(*(result.detach() for result in results))
-    slopes = [torch.autograd.grad((result * weights).sum(), [a, b, moments.values]) for result in results]
-    for native, plain in zip(slopes[0][:2], slopes[1][:2], strict=True):
+    gradients = [torch.autograd.grad((result * weights).sum(), [a, b, process.values]) for result in results]
+    for native, plain in zip(gradients[0][:2], gradients[1][:2], strict=True):
         check_close(native, plain, 1e-7, 1e-9)
 
 
@@ -117,12 +118,12 @@ def test_gpytorchs_kernels_get_gpytorchs_evidence_and_predictions(name):
         parameter.data += torch.linspace(0.3, 1, parameter.numel()).reshape(parameter.shape) * (1 + position) / 2
     model = GaussianProcess(kernel=kernel, mean=gpytorch.means.LinearMean(2), hyperpriors=False, standardize=False)
     search, module = ModuleSearch(model, Scaling.identity(2), ROWS, CPU), model.module(ROWS.x, ROWS.y)
-    assert (search.current()[0].form is None) == (name == "unknown")
+    assert (search.current()[0].expression is None) == (name == "unknown")
     covariance = kernel(ROWS.x).to_dense().detach().numpy() + module.likelihood.noise.item() * np.eye(31)
     expected = stats.multivariate_normal(module.mean_module(ROWS.x).detach(), covariance).logpdf(ROWS.y)
-    check_close(search.objective([ROWS])(search.described())[0], expected, 1e-7)
-    check_slopes(search.objective([ROWS]), search.described())
-    fitted = search.frozen(search.described())[0].on(CPU)
+    check_close(search.objective([ROWS])(search.initial())[0], expected, 1e-7)
+    check_gradient(search.objective([ROWS]), search.initial())
+    fitted = search.freeze(search.initial())[0].on(CPU)
     check_close(fitted.covariance(ROWS.x, double(POINTS)), kernel(ROWS.x, double(POINTS)).to_dense().detach(), 1e-7)
 
 

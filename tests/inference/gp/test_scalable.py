@@ -9,10 +9,10 @@ import dubio
 from dubio import inference
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.hyperparameters.evidence import Rows
 from dubio.inference.gp.hyperparameters.parameters import KernelSearch
-from dubio.inference.gp.sparse.fitting import unseen
-from dubio.inference.gp.sparse.optimise import Problem
+from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.sparse.fitting import prior_belief
+from dubio.inference.gp.sparse.optimise import SparseObjective
 from dubio.models import GaussianProcess, LocalGP, RandomFeatureGP, SparseGP
 from dubio.models import kernels as k
 from tests.checks import check_close, double
@@ -72,15 +72,15 @@ def test_the_sparse_posterior_and_evidence_are_the_dense_formulas(approximation)
 def test_the_bounds_gradient_is_that_of_the_evidence_in_hyperparameters_and_points(approximation):
     model, rows = (
         SparseGP(kernel=k.RBF() + k.Linear(), inducing=5, approximation=approximation),
-        Rows(double(X), double(Y)),
+        Observations(double(X), double(Y)),
     )
     search = KernelSearch(model, Scaling.identity(2), rows, CPU)
-    problem = Problem(model, search, search.described(), rows.x[:5] + 0.1, double([1, 2]), rows)
+    problem = SparseObjective(model, search, search.initial(), rows.x[:5] + 0.1, double([1, 2]), rows)
     point = problem.start + 0.05
 
     def collapsed(at):
-        belief = unseen(model, search, at[: problem.split], problem.points_at(at))
-        return belief.seeing(rows).log_evidence()[0] + search.log_hyperprior().item()
+        belief = prior_belief(model, search, at[: problem.split], problem.points_at(at))
+        return belief.updated(rows).log_evidence()[0] + search.log_hyperprior().item()
 
     value, gradient = problem.objective(point)
     check_close(value, collapsed(point))
@@ -145,15 +145,15 @@ def test_rows_beyond_the_inducing_points_become_points_or_warn():
 
 
 @pytest.mark.parametrize(
-    "model", [SparseGP(inducing=128, placement="clustered"), RandomFeatureGP(features=512)], ids=lambda m: m.kind
+    "model", [SparseGP(inducing=128, placement="clustered"), RandomFeatureGP(features=2048)], ids=lambda m: m.kind
 )
 def test_detail_that_a_thin_sample_takes_for_noise_is_found(model):
+    # Random features follow the detail only if some frequencies fall near its own; 512 of them often leave a gap there.
     rng, grid = np.random.default_rng(0), np.linspace(0, 10, 400)
     x = rng.uniform(0, 10, 5000)
     posterior = dubio.fit(model, x, np.sin(x) + 0.3 * np.sin(25 * x) + 0.5 * rng.normal(size=5000))
-    assert (
-        np.std(posterior.predict(grid).mean.numpy() - np.sin(grid) - 0.3 * np.sin(25 * grid)) < 0.21 / 2
-    )  # 0.21 misses it
+    error = np.std(posterior.predict(grid).mean.numpy() - np.sin(grid) - 0.3 * np.sin(25 * grid))
+    assert error < 0.21 / 2  # 0.21 misses it
 
 
 def test_too_many_rows_for_an_exact_process_are_refused_naming_the_sparse_one():
@@ -194,8 +194,8 @@ def test_random_features_are_unbiased_with_an_error_that_falls_as_their_root(nam
     def errors(features):
         # Under noise this large the data teach nothing, so the joint law is the features' prior.
         model = RandomFeatureGP(kernel=kernel, mean=0, noise_variance=1e12, features=features)
-        laws = [inference.joint(dubio.fit(model, X, Y, seed=seed), POINTS) for seed in range(30)]
-        return np.stack([law.covariance for law in laws]) - formula(POINTS, POINTS)
+        joints = [inference.joint(dubio.fit(model, X, Y, seed=seed), POINTS) for seed in range(30)]
+        return np.stack([law.covariance for law in joints]) - formula(POINTS, POINTS)
 
     few, many = errors(32), errors(512)
     assert (abs(many.mean(0)) < 4.5 * many.std(0, ddof=1) / 30**0.5 + 1e-9).all()

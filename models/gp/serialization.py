@@ -7,7 +7,7 @@ import torch
 
 from dubio.core.isolation import isolated
 
-Recipe = dict[str, Any]
+ModuleSpec = dict[str, Any]
 
 _SHAPING = ("ard_num_dims", "active_dims")
 # The classes that a file may name, each with the attributes that its constructor takes back.
@@ -37,18 +37,18 @@ _STOCK: dict[type, tuple[str, ...]] = {
 _BY_NAME = {cls.__name__: cls for cls in _STOCK}
 
 
-def recipe(module: Any) -> Recipe | None:
+def to_spec(module: Any) -> ModuleSpec | None:
     """None if the module has any part that is not stock, or that rebuilding would not bring back."""
     try:
         frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
         found = {"structure": _structure(module), "values": dict(module.state_dict()), "frozen": frozen}
-        copy = rebuilt(found)
+        copy = from_spec(found)
     except (KeyError, TypeError, RuntimeError):
         return None
     return found if _behaviour(copy) == _behaviour(module) else None
 
 
-def rebuilt(found: Recipe) -> Any:
+def from_spec(found: ModuleSpec) -> Any:
     with isolated():
         module = _built(found["structure"]).double()
     module.load_state_dict(found["values"])
@@ -57,7 +57,7 @@ def rebuilt(found: Recipe) -> Any:
     return module
 
 
-def _structure(module: Any) -> Recipe:
+def _structure(module: Any) -> ModuleSpec:
     keywords = {name: value for name in _STOCK[type(module)] if (value := getattr(module, name)) is not None}
     keywords |= {name: prior for name, (prior, _, _) in getattr(module, "_priors", {}).items()}
     keywords |= {name.removeprefix("raw_"): bound for name, bound in getattr(module, "_constraints", {}).items()}
@@ -74,7 +74,7 @@ def _structure(module: Any) -> Recipe:
     }
 
 
-def _built(structure: Recipe) -> Any:
+def _built(structure: ModuleSpec) -> Any:
     keywords = {k: _built(v) if isinstance(v, dict) else v for k, v in structure["keywords"].items()}
     return _BY_NAME[structure["class"]](*map(_built, structure["terms"]), **keywords)
 

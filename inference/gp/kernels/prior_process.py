@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dubio.core.isolation import exact_gpytorch
-from dubio.inference.gp.kernels.native import sweep
-from dubio.models.gp.expression import Form
+from dubio.inference.gp.kernels.native import evaluate_kernel
+from dubio.models.kernels.expression import KernelExpression, in_matrices
 
 BLOCK = 2**22  # kernel entries computed at a time
 NO_VALUES, NO_POINTS = np.zeros(0), np.zeros((0, 0))
@@ -22,62 +22,53 @@ def _arrays(*tensors: Tensor) -> list[np.ndarray]:
 
 class _NativeCovariance(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, form: Form, values: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        context.form, context.arrays = form, _arrays(values, a, b)
+    def forward(context: Any, expression: KernelExpression, values: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        context.expression, context.arrays = expression, _arrays(values, a, b)
         result = a.new_empty(len(a), len(b))
-        sweep(form.tape, *context.arrays, result.numpy(), False, NO_VALUES, NO_POINTS)
+        evaluate_kernel(expression.instructions, *context.arrays, result.numpy(), False, NO_VALUES, NO_POINTS)
         return result
 
     @staticmethod
     def backward(context: Any, weights: Tensor) -> Any:
-        values, a, b = context.arrays
+        (values, a, b), steps = context.arrays, context.expression.instructions
         by_value, by_a, by_b = np.zeros_like(values), np.zeros_like(a), None
-        sweep(context.form.tape, values, a, b, *_arrays(weights), False, by_value, by_a)
+        evaluate_kernel(steps, values, a, b, *_arrays(weights), False, by_value, by_a)
         if context.needs_input_grad[3]:
             by_b = torch.zeros(b.shape, dtype=torch.float64)
-            sweep(context.form.tape, values, b, a, *_arrays(weights.T), False, np.zeros_like(values), by_b.numpy())
+            evaluate_kernel(steps, values, b, a, *_arrays(weights.T), False, np.zeros_like(values), by_b.numpy())
         return None, torch.from_numpy(by_value), torch.from_numpy(by_a), by_b
 
 
 @dataclass(frozen=True, eq=False)
-class Moments:
-    """The kernel is `form` at `values`, or if there is no form the GPyTorch kernel `module`.
+class PriorProcess:
+    """The kernel is `expression` at `values`, or if there is none the function `kernel`, which runs GPyTorch.
 
     While `learning`, gradients are native too. Otherwise they are torch's own, which all its transforms can use.
     """
 
     mean: Callable[[Tensor], Tensor]
-    form: Form | None
+    expression: KernelExpression | None
     values: Tensor
-    module: Any = None
+    kernel: Any = None  # of two matrices of points to their covariance, or of one to its variances
     learning: bool = False
 
     def variance(self, x: Tensor) -> Tensor:
-        if self.form is not None:
-            return self.form.variance(self.values, x)
+        if self.expression is not None:
+            return self.expression.variance(self.values, x)
         with exact_gpytorch():
-            return (
-                self.module(x.flatten(0, -2), diag=True).reshape(x.shape[:-1])
-                if x.numel()
-                else x.new_zeros(x.shape[:-1])
-            )
+            return self.kernel(x.flatten(0, -2)).reshape(x.shape[:-1]) if x.numel() else x.new_zeros(x.shape[:-1])
 
     def covariance(self, a: Tensor, b: Tensor) -> Tensor:
         """Between `a` `[..., N, D]` and `b` `[..., M, D]`, or `[M, D]`."""
         if not (a.numel() and b.numel()):
             return a.new_zeros(*a.shape[:-1], b.shape[-2])
-        if self.form is None:
+        if self.expression is None:
             with exact_gpytorch():
-                return self._through_module(a, b)
-        if b.ndim > 2 or a.is_cuda or (not self.learning and (a.requires_grad or b.requires_grad)):
-            return self.form.covariance(self.values, a, b)
-        return _NativeCovariance.apply(self.form, self.values, a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
-
-    def _through_module(self, a: Tensor, b: Tensor) -> Tensor:
-        """One pair of matrices at a time, which is all that many users' kernels are written for."""
-        if b.ndim > 2:
-            return torch.stack([self._through_module(*pair) for pair in zip(a, b, strict=True)])
-        return self.module(a.flatten(0, -2), b).to_dense().unflatten(0, a.shape[:-1])
+                return in_matrices(self.kernel, a, b)
+        traced = not self.learning and (a.requires_grad or b.requires_grad)
+        if b.ndim > 2 or a.is_cuda or traced or not self.expression.is_native:
+            return self.expression.covariance(self.values, a, b)
+        return _NativeCovariance.apply(self.expression, self.values, a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
 
     def gram(self, x: Tensor) -> Tensor:
         """The covariance of `x` `[N, D]` with itself, with no gradient and little memory beyond its own."""
