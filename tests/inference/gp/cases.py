@@ -4,6 +4,7 @@ import numpy as np
 from gpytorch import kernels as gk
 from sklearn.gaussian_process import kernels as sk
 
+from dubio import agents
 from dubio.models import kernels as k
 
 
@@ -61,6 +62,14 @@ POINTS = np.array([[1.0, 1.0], [1.3, 1.2], [4.0, 2.5], [6.5, 6.0], [8.0, -1.0]])
 def dense_posterior(formula, x, y, noise, new):
     gain = np.linalg.solve(formula(x, x) + noise * np.eye(len(x)), formula(x, new)).T
     return gain @ y, formula(new, new) - gain @ formula(x, new)
+
+
+def check_finds_the_minimum(model):
+    optimizer, tried = agents.Optimizer(agents.Space({"x": agents.Real(0, 1)}), minimize="loss", model=model), []
+    for _ in range(12):
+        tried.append((setting := optimizer.ask())["x"])
+        optimizer.tell(setting, (setting["x"] - 0.3) ** 2)
+    assert min(abs(x - 0.3) for x in tried) < 0.01  # random settings would do so one time in five
 
 
 def check_draws(values, mean, covariance, batch=64):

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import dubio
-from dubio import agents, inference
+from dubio import inference
 from dubio.core.protocols import Model
 from dubio.core.settings import from_table
 from dubio.models import GaussianProcess, LocalGP, RandomFeatureGP, SparseGP
 from dubio.models import kernels as k
 from tests.checks import check_close, double
-from tests.inference.gp.cases import POINTS, check_draws, dense_posterior, surface
+from tests.inference.gp.cases import POINTS, check_draws, check_finds_the_minimum, dense_posterior, surface
 
 X, Y = surface(30)
 X, Y, NEW = 50 * X + 1000, 20 * Y - 7, 50 * POINTS + 1000  # so that no change of units is the identity
@@ -124,12 +124,7 @@ def test_it_can_be_compared_and_drives_an_optimizer():
     table = inference.compare_kernels([Twin(), k.RBF(), Brownian()], X, Y)
     assert table.index[-1] == "Brownian(start=0.0)"
     check_close(*table["log_likelihood"][:2], atol=1e-4)
-    optimizer = agents.Optimizer(agents.Space({"x": agents.Real(0, 1)}), model=GaussianProcess(kernel=Twin()))
-    tried = []
-    for _ in range(10):
-        tried.append((setting := optimizer.ask())["x"])
-        optimizer.tell(setting, (setting["x"] - 0.3) ** 2)
-    assert min(abs(x - 0.3) for x in tried) < 0.02
+    check_finds_the_minimum(GaussianProcess(kernel=Twin()))
 
 
 def test_a_subclass_of_a_built_in_kernel_uses_its_own_formula():

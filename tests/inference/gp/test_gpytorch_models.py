@@ -13,10 +13,10 @@ from gpytorch import kernels, likelihoods
 from torch import nn
 
 import dubio
-from dubio import agents, inference, models
+from dubio import inference, models
 from dubio.core.isolation import exact_gpytorch, isolated
 from tests.checks import check_close, double
-from tests.inference.gp.cases import POINTS, check_draws, surface
+from tests.inference.gp.cases import POINTS, check_draws, check_finds_the_minimum, surface
 
 X, Y = map(double, surface(30))
 NEW = double(POINTS)
@@ -119,11 +119,7 @@ def test_its_program_samples_the_modules_priors():
 
 
 def test_it_drives_an_optimizer():
-    optimizer, tried = agents.Optimizer(agents.Space({"x": agents.Real(0, 1)}), model=Named(restarts=1)), []
-    for _ in range(10):
-        tried.append((setting := optimizer.ask())["x"])
-        optimizer.tell(setting, (setting["x"] - 0.3) ** 2)
-    assert min(abs(x - 0.3) for x in tried) < 0.02
+    check_finds_the_minimum(Named(restarts=1))
 
 
 def sparse(x, y):
