@@ -1,4 +1,4 @@
-"""Quasi-Newton minimisation of functions that may be undefined in places."""
+"""SciPy's L-BFGS-B (Byrd et al., 1995), for functions that may be undefined in places."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -34,8 +34,8 @@ def minimise(
         value, gradient = function(point)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             # L-BFGS gives up at an infinity, but backs away from a wall that rises from its best point.
-            away, height = point - best.point, 1 + abs(best.value)
-            return best.value + height, 2 * height * away / max(away @ away, 1e-300)
+            offset, height = point - best.point, 1 + abs(best.value)
+            return best.value + height, 2 * height * offset / max(offset @ offset, 1e-300)
         if value <= best.value:
             best = Minimum(point.copy(), value, False)
         return value, gradient

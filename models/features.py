@@ -16,7 +16,7 @@ from dubio.core.errors import InputError, counted
 from dubio.core.scaling import Units
 from dubio.core.settings import Count, Finite, Positive, Settings
 
-MOST_FEATURES = 5000
+_MAX_FEATURES = 5000
 
 
 class FeatureMap(Settings, ABC):
@@ -42,9 +42,9 @@ class FeatureMap(Settings, ABC):
         return self._evaluate(torch.zeros(0, columns, dtype=torch.float64), Units.identity(columns)).shape[-1]
 
 
-def _require_few(count: int, features: FeatureMap) -> None:
-    if count > MOST_FEATURES:
-        raise InputError(f"{type(features).__name__} would make {count:,} features; the limit is {MOST_FEATURES:,}")
+def _check_count(count: int, features: FeatureMap) -> None:
+    if count > _MAX_FEATURES:
+        raise InputError(f"{type(features).__name__} would make {count:,} features; the limit is {_MAX_FEATURES:,}")
 
 
 @cache
@@ -60,14 +60,19 @@ def _monomials(columns: int, degree: int, interactions: bool) -> dict[tuple[int,
 
 @dataclass(frozen=True, kw_only=True)
 class PolynomialFeatures(FeatureMap, kind="polynomial_features"):
-    """Products of up to `degree` columns: a, b, a^2, ab, b^2, ... Without `interactions`, only powers of one column."""
+    """Products of columns: a, b, a^2, ab, b^2, ...
+
+    Args:
+        degree: The most factors in a product.
+        interactions: False keeps only the powers of each column.
+    """
 
     degree: Count = 2
     interactions: bool = True
 
     def _terms(self, columns: int) -> dict[tuple[int, ...], int]:
         count = math.comb(columns + self.degree, columns) - 1 if self.interactions else columns * self.degree
-        _require_few(count, self)
+        _check_count(count, self)
         return _monomials(columns, self.degree, self.interactions)
 
     def _evaluate(self, x: Tensor, inputs: Units) -> Tensor:
@@ -95,13 +100,18 @@ class PolynomialFeatures(FeatureMap, kind="polynomial_features"):
 
 @dataclass(frozen=True, kw_only=True)
 class PeriodicFeatures(FeatureMap, kind="periodic_features"):
-    """`sin` and `cos` of `2 pi k x / period` for k = 1 to `harmonics`, for each column in turn, in x's units."""
+    """Fourier features: `sin` and `cos` of `2 pi k x / period`, for each column in turn.
+
+    Args:
+        period: In the units of x.
+        harmonics: k runs from 1 to this.
+    """
 
     period: Positive
     harmonics: Count = 1
 
     def _evaluate(self, x: Tensor, inputs: Units) -> Tensor:
-        _require_few(2 * self.harmonics * x.shape[-1], self)
+        _check_count(2 * self.harmonics * x.shape[-1], self)
         turns = (x.remainder(self.period) / self.period)[..., None] * torch.arange(1, self.harmonics + 1)
         waves = torch.stack([(math.tau * turns).sin(), (math.tau * turns).cos()], -1).flatten(-3)
         # sin(k pi) must be exactly 0, or a flat prior would fit its rounding error.
@@ -110,9 +120,11 @@ class PeriodicFeatures(FeatureMap, kind="periodic_features"):
 
 @dataclass(frozen=True, kw_only=True)
 class RadialFeatures(FeatureMap, kind="radial_features"):
-    """A bump `exp(-|(x - centre) / lengthscale|^2 / 2)` at each of `centres` `[P]` or `[P, D]`, in x's units.
+    """Gaussian radial basis functions, `exp(-|(x - centre) / lengthscale|^2 / 2)`.
 
-    `lengthscale` is one number, or one for each column.
+    Args:
+        centres: `[P]` or `[P, D]`, in the units of x.
+        lengthscale: One number, or one for each column.
     """
 
     centres: tuple[tuple[Finite, ...], ...]
@@ -122,7 +134,7 @@ class RadialFeatures(FeatureMap, kind="radial_features"):
         centres, lengthscale = as_rows(self.centres, "centres"), as_tensor(self.lengthscale, "lengthscale")
         if not centres.numel() or lengthscale.shape not in ((), centres.shape[1:]):
             raise InputError("RadialFeatures needs at least one centre, and one lengthscale or one for each column")
-        _require_few(len(centres), self)
+        _check_count(len(centres), self)
         object.__setattr__(self, "centres", centres.tolist())
         object.__setattr__(self, "lengthscale", lengthscale.tolist())
         super().__post_init__()
@@ -173,6 +185,3 @@ def evaluate(features: FeatureMap | Callable[[Tensor], Any], x: Tensor, inputs: 
             f"but it should give [{len(rows)}, features]"
         )
     return values.reshape(*x.shape[:-1], *values.shape[1:] or [1])
-
-
-__all__ = ["PeriodicFeatures", "PolynomialFeatures", "RadialFeatures"]

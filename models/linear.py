@@ -20,10 +20,10 @@ LOG_NOISE_PRIOR = (math.log(0.3), 4.0)
 
 
 def contrasts(classes: int) -> Tensor:
-    """Orthonormal columns `[C, C - 1]` that each sum to zero.
+    """Helmert contrasts: orthonormal columns `[C, C - 1]` that each sum to zero.
 
     Adding a constant to all logits changes nothing. Weights on these contrasts leave that direction out, and have the
-    same law as independent weights for each class.
+    same distribution as independent weights for each class.
     """
     steps = torch.arange(1, classes, dtype=torch.float64)
     rows = torch.arange(classes)[:, None]
@@ -32,6 +32,16 @@ def contrasts(classes: int) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class LinearModel(BuiltInModel):
+    """A model whose predictor is `intercept + x @ weights`, with a Gaussian prior on the weights.
+
+    Args:
+        prior_variance: That of each raw column's weight, in your units. None means learned, and `math.inf` flat.
+        intercept: Whether there is one. It has a wide prior of its own.
+        standardize: Whether a learned prior variance is shared by the standardised columns, or else by the raw ones.
+        features: Replaces the columns: a map such as `PolynomialFeatures(degree=3)`, or your own function from a tensor
+            `[N, D]` in your units to `[N, P]`. The weights and `prior_variance` are then those of the raw features.
+    """
+
     prior_variance: PositiveOrInfinite | None = None
     intercept: bool = True
     standardize: bool = True
@@ -46,7 +56,7 @@ class LinearModel(BuiltInModel):
         super().__post_init__()
 
     def program(self, x: Tensor, y: Tensor | None = None) -> Any:
-        """The model as a plain Pyro program, on the raw columns or features. Its observed site is "y"."""
+        """The model as a plain Pyro program, on the raw columns or features of `x`. It observes `y` at the site "y"."""
         if self.features is not None:
             given = torch.as_tensor(x)
             rows = given.reshape(len(given), -1).double()
@@ -91,14 +101,10 @@ class LinearModel(BuiltInModel):
 
 @dataclass(frozen=True, kw_only=True)
 class LinearRegression(LinearModel, kind="linear_regression"):
-    """`y = intercept + x @ weights + noise`. Exact by default.
+    """`y = intercept + x @ weights + noise`. Exact by default, with variances from the evidence (MacKay, 1992).
 
-    `prior_variance` is that of each raw column's weight, and `math.inf` makes the prior flat. It and `noise_variance`
-    are in your units; None means learned. A learned prior variance is shared by the standardised columns, or with
-    `standardize=False` by the raw ones. The intercept has a wide prior of its own.
-
-    `features` replaces the columns: a map such as `PolynomialFeatures(degree=3)`, or your own function from a tensor
-    `[N, D]` in your units to `[N, P]`. The weights, and a given `prior_variance`, are then those of the raw features.
+    Args:
+        noise_variance: In your units. None means learned.
     """
 
     noise_variance: Positive | None = None
@@ -129,11 +135,12 @@ class LinearRegression(LinearModel, kind="linear_regression"):
 
 @dataclass(frozen=True, kw_only=True)
 class LogisticRegression(LinearModel, kind="logistic_regression"):
-    """Class probabilities from linear logits: one set of weights for two classes, one for each of more.
+    """Class probabilities from linear logits: one set of weights for two classes, one for each of more. NUTS fits it.
 
-    The priors and `features` are as in `LinearRegression`. The default method is `NUTS`. With more than two classes
-    the weights sum to zero over the classes, and the sites of `program` are their contrasts; without labels it needs
-    `classes`.
+    With more than two classes the weights sum to zero over the classes, and the sites of `program` are their contrasts.
+
+    Args:
+        classes: How many there are. None counts the labels; without labels, `program` then takes two.
     """
 
     classes: Count | None = None

@@ -8,6 +8,7 @@ import numpy as np
 import pyro
 import pytest
 import torch
+from scipy import stats
 
 import dubio
 from dubio.core.protocols import Model
@@ -25,6 +26,9 @@ METHODS = {
 }
 FAMILIES = {"gp": list(gp_examples.MODELS), "network": list(network_examples.MODELS)}
 FAMILIES["linear"] = [name for name in MODELS if not any(name in names for names in FAMILIES.values())]
+
+# By Bonferroni, all the Monte Carlo comparisons here (at most 45 a pair) then pass together 999 times in 1,000.
+STANDARD_ERRORS = stats.norm.isf(0.001 / (2 * 45 * len(METHODS)))
 
 
 def grouped(value, model):
@@ -47,7 +51,7 @@ fitted = cache(fit)
 
 
 def can_draw(pair):
-    """A local process picks its neighbours for each query, so it has no joint law."""
+    """A local process picks its neighbours for each query, so it has no joint distribution."""
     return MODELS[pair[0]].kind != "local_gp"
 
 
@@ -111,12 +115,12 @@ def test_a_row_gets_the_same_answer_in_any_batch(pair):
 
 @each_drawing_pair
 def test_draws_agree_with_predict(pair):
-    posterior, count = fitted(pair), 4000
+    posterior, count = fitted(pair), 7000
     functions, predictive = posterior.draw(count, seed=2), posterior.predict(QUERY)
     values = functions(QUERY)
 
     def check_average(samples, expected):
-        assert ((samples.mean(0) - expected).abs() <= 4 * samples.std(0) / count**0.5 + 1e-9).all()
+        assert ((samples.mean(0) - expected).abs() <= STANDARD_ERRORS * samples.std(0) / count**0.5 + 1e-9).all()
 
     if posterior.model.classifies:
         check_average(values, predictive.probs)
@@ -144,13 +148,14 @@ def test_a_change_of_units_changes_only_the_units(pair):
     if not classifies:
         moved = (moved - double([5e-8, 0, 0, 5e-8, 5e-8])) / double([1e-9, 1e-18, 1e-18, 1e-9, 1e-9])
     method = getattr(METHODS[pair], "sampler", METHODS[pair])
-    if not isinstance(method, ChainMethod):
+    # A network rounds its scaled data, so that even its chains see the very same numbers.
+    if not isinstance(method, ChainMethod) or MODELS[pair[0]].kind == "neural_network":
         check_close(moved, expected, rtol=1e-4, atol=1e-6)
         return
-    # A chain turns a rounding error into other draws. Each fit has over 200 effective ones, or it would have warned.
+    # A chain turns a rounding error into other draws. The settings give each fit over 350 effective ones.
     spread = fitted(pair).draw(1000)(QUERY).std(0) if classifies else predictive.epistemic_variance.sqrt()[:, None]
     columns = slice(spread.shape[1])
-    assert ((moved - expected)[:, columns].abs() < 4 * spread * (2 / 200) ** 0.5).all()
+    assert ((moved - expected)[:, columns].abs() < STANDARD_ERRORS * spread * (2 / 350) ** 0.5).all()
 
 
 @pytest.mark.parametrize("family", [grouped(family, names[0]) for family, names in FAMILIES.items()])

@@ -20,7 +20,13 @@ from dubio.inference.samplers.nuts import NUTS
 
 @dataclass(frozen=True, kw_only=True)
 class MomentMatching(ProgramMethod, kind="moment_matching"):
-    """A Gaussian with the unconstrained mean and covariance of `sampler`'s draws. Unlike SVI, it covers the mass."""
+    """The Gaussian with the unconstrained mean and covariance of a sampler's draws. Unlike SVI, it covers the mass.
+
+    Args:
+        sampler: The method that makes those draws.
+        covariance: "diagonal" leaves out the correlations.
+        draws: How many draws to take from the Gaussian.
+    """
 
     sampler: FullBatchSampler = field(default_factory=NUTS)
     covariance: Literal["full", "diagonal"] = "full"

@@ -8,8 +8,8 @@ import numpy as np
 from dubio.core.errors import InputError, listing
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count
-from dubio.inference.approximations.judging import judge
 from dubio.inference.approximations.pyro_svi import fit_guide
+from dubio.inference.diagnostics.approximation import check_gaussian
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.method import ProgramMethod, Result
@@ -21,7 +21,11 @@ from dubio.inference.programs.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class MAP(ProgramMethod, kind="map"):
-    """The most probable values, as the sites are written: a single draw, from the best of `starts` climbs."""
+    """The maximum a posteriori estimate by L-BFGS, as a single draw. It is the mode of the sites as they are written.
+
+    Args:
+        starts: The number of random starts, of which the best is kept.
+    """
 
     starts: Count = 3
 
@@ -39,10 +43,15 @@ class MAP(ProgramMethod, kind="map"):
 
 @dataclass(frozen=True, kw_only=True)
 class Laplace(ProgramMethod, kind="laplace"):
-    """A Gaussian at the mode, with the curvature there as its precision. It sees one mode only.
+    """Laplace's approximation (MacKay, 1992): a Gaussian at one mode, with minus the Hessian there as its precision.
 
-    Both are taken in the unconstrained coordinates, with the Jacobian, so the mode is not that of `MAP`.
-    For a `NeuralNetwork`, `structure` is the full covariance of the last layer, or a variance for every weight.
+    Both are taken in the unconstrained coordinates, with the Jacobian, so the mode is not that of `MAP`. The Hessian is
+    by differences of the gradient; for a `NeuralNetwork` it is the Gauss-Newton matrix.
+
+    Args:
+        draws: How many draws to take from the Gaussian.
+        starts: The number of random starts in the search for the mode.
+        structure: For a `NeuralNetwork`, the full covariance of the last layer, or a variance for every weight.
     """
 
     draws: Count = 4000
@@ -61,7 +70,8 @@ class Laplace(ProgramMethod, kind="laplace"):
                 f"the density does not curve down in every direction of {names}, so no Gaussian fits; "
                 "the data do not determine them, or there is no mode. Give them proper priors, or use NUTS"
             )
-        gaussian = Approximation(mode.point, np.zeros(target.size), mode.root())
+        # Rounding can flip or turn eigenvectors, and the draws with them. The symmetric root does not change.
+        gaussian = Approximation(mode.point, np.zeros(target.size), mode.root() @ np.transpose(mode.vectors))
         points = gaussian.draw(self.draws, rng)
-        statistics, problems = judge(target, gaussian, points)
+        statistics, problems = check_gaussian(target, gaussian, points)
         return Result.of(target, points[None], statistics, mode.problems() + problems, gaussian)

@@ -20,7 +20,7 @@ from dubio.inference.programs.replay import Values, for_each_draw, replay
 from dubio.inference.programs.sites import Sites
 
 _WINDOW = 100  # steps
-_FIRST_RATE, _LAST_RATE = 0.1, 0.002
+_INITIAL_RATE, _FINAL_RATE = 0.1, 0.002
 
 
 def _autoguide(family: str, model: Callable[..., Any], sites: Sites, rank: int) -> Any:
@@ -63,7 +63,7 @@ def fit_guide(
         raise InputError("the guide has no parameters to learn; declare them with pyro.param")
     originals = [parameter.detach().clone() for parameter in parameters]
     try:
-        losses, problems = _descend(loss, parameters, steps)
+        losses, problems = _fit_adam(loss, parameters, steps)
         values = _draws(model, proposal, sites, draws)
         values |= {name: _learned(name, draws) for name in sites.parameters}
     finally:
@@ -78,11 +78,11 @@ def _learned(name: str, draws: int) -> Tensor:
     return value.expand(draws, *value.shape)
 
 
-def _descend(loss: Callable[[], Tensor], parameters: list[Tensor], steps: int) -> tuple[list[float], list[str]]:
-    optimiser, rate = torch.optim.Adam(parameters, _FIRST_RATE, betas=(0.9, 0.99)), _FIRST_RATE
+def _fit_adam(loss: Callable[[], Tensor], parameters: list[Tensor], steps: int) -> tuple[list[float], list[str]]:
+    optimiser, rate = torch.optim.Adam(parameters, _INITIAL_RATE, betas=(0.9, 0.99)), _INITIAL_RATE
     means: list[float] = []
     with pyro.validation_enabled(False), torch.enable_grad(), progress("SVI", None) as bar:
-        while rate >= _LAST_RATE and _WINDOW * len(means) < steps:
+        while rate >= _FINAL_RATE and _WINDOW * len(means) < steps:
             window = []
             for _ in range(_WINDOW):
                 optimiser.zero_grad()
@@ -93,10 +93,10 @@ def _descend(loss: Callable[[], Tensor], parameters: list[Tensor], steps: int) -
                 window.append(value.item())
                 bar.update()
             means.append(float(np.mean(window)))
-            # Against an earlier window than the last, so that a slow but steady climb still counts.
+            # Against an earlier window than the last, so that a slow but steady rise still counts.
             if len(means) > 3 and means[-1] > means[-4] - np.std(np.diff(window)) / math.sqrt(_WINDOW) - 1e-6:
                 optimiser.param_groups[0]["lr"] = rate = rate * 0.7
-    return means, [f"the ELBO was still rising after {steps} steps; allow more"] * (rate >= _LAST_RATE)
+    return means, [f"the ELBO was still rising after {steps} steps; allow more"] * (rate >= _FINAL_RATE)
 
 
 def _draws(model: Program, guide: Program, sites: Sites, count: int) -> Values:

@@ -1,4 +1,4 @@
-"""Stochastic variational inference: the guide's start, its falling rate, and when to stop."""
+"""Stochastic variational inference: the guide's start, its learning-rate schedule, and when to stop."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,9 @@ import numpy as np
 
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, Positive
-from dubio.inference.approximations.judging import judge
 from dubio.inference.approximations.pyro_svi import fit_guide
-from dubio.inference.approximations.svi_loop import ascend
+from dubio.inference.approximations.svi_loop import natural_gradient_steps
+from dubio.inference.diagnostics.approximation import check_gaussian
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.method import ProgramMethod, Result
 from dubio.inference.programs.minibatches import Setup, set_up
@@ -21,18 +21,25 @@ from dubio.inference.programs.threads import check_running, in_threads
 
 _FULL_RANK_UP_TO = 32
 _SNAPSHOTS = 10  # in each stage
-_STAGE_TIME = 20.0  # steps times rate
+_STAGE_LENGTH = 20.0  # steps times rate
 
 
 @dataclass(frozen=True, kw_only=True)
 class SVI(ProgramMethod, kind="svi"):
-    """Fits a Gaussian on the unconstrained sites by maximising the ELBO, and draws from it.
+    """Fits a Gaussian on the unconstrained sites by maximising the ELBO, as in ADVI (Kucukelbir et al., 2017).
 
-    `guide` is "mean_field", "low_rank" (of rank `rank`) or "full_rank"; "auto" is full-rank up to 32 dimensions and
-    low-rank beyond. It may instead be your own Pyro guide, or a class of Pyro autoguide; those run in plain Pyro.
-    It stops when no mean moves by `tolerance` of its sd, and no sd by that share, or else after `steps` steps.
-    `batch_size` rows are used in each step. None means what a plate's `subsample_size` says, or else 512 rows if there
-    are over 10,240.
+    Unlike ADVI it starts from Laplace's approximation where that is best, takes natural-gradient steps with antithetic
+    draws and the path derivative (Roeder, Wu and Duvenaud, 2017), and averages its iterates. The low-rank guide is that
+    of Ong, Nott and Smith (2018). For a `NeuralNetwork` this is Bayes by backprop (Blundell et al., 2015).
+
+    Args:
+        guide: The family. "auto" is full-rank up to 32 dimensions, and low-rank beyond. Your own Pyro guide, or a class
+            of Pyro autoguide, runs in plain Pyro with Adam.
+        rank: That of a low-rank guide.
+        batch_size: The rows in each step. None is a plate's `subsample_size`, or else 512 if there are over 10,240.
+        steps: The most steps to take.
+        tolerance: It stops when no mean moves by this share of its sd, and no sd by this share of itself.
+        draws: How many draws to take from the fitted guide.
     """
 
     guide: Literal["auto", "mean_field", "low_rank", "full_rank"] | Callable[..., Any] = "auto"
@@ -56,8 +63,8 @@ class SVI(ProgramMethod, kind="svi"):
         points = gaussian.draw(self.draws, rng)
         if setup.batched is not setup.full:
             setup.batched.confirm(points[-1])
-        verdict, doubts = judge(setup.full, gaussian, points)
-        return Result.of(setup.full, points[None], statistics | verdict, problems + doubts, gaussian)
+        diagnostics, more_problems = check_gaussian(setup.full, gaussian, points)
+        return Result.of(setup.full, points[None], statistics | diagnostics, problems + more_problems, gaussian)
 
     def _start(self, setup: Setup, rng: np.random.Generator) -> tuple[Approximation, float]:
         """The best of several guides, and its ELBO. The mode gives all scales, but can lie far from the mass."""
@@ -65,16 +72,16 @@ class SVI(ProgramMethod, kind="svi"):
         family = ("full_rank" if size <= _FULL_RANK_UP_TO else "low_rank") if self.guide == "auto" else self.guide
         rank = {"mean_field": 0, "low_rank": min(self.rank, size), "full_rank": size}[str(family)]
 
-        def around(mean: np.ndarray, sd: np.ndarray) -> Approximation:
+        def guide_at(mean: np.ndarray, sd: np.ndarray) -> Approximation:
             if family == "full_rank":
                 return Approximation(mean, np.zeros(size), np.diag(sd))
             return Approximation(mean, sd, sd[:, None] * rng.normal(0, 0.3 / math.sqrt(size), (size, rank)))
 
-        starts = [around(setup.full.start(rng), np.full(size, 0.1)), around(np.zeros(size), np.full(size, 0.1))]
+        starts = [guide_at(setup.full.start(rng), np.full(size, 0.1)), guide_at(np.zeros(size), np.full(size, 0.1))]
         if not mode.unsettled:
-            starts.append(around(mode.point, mode.sd))
+            starts.append(guide_at(mode.point, mode.sd))
         if not mode.unsettled and mode.vectors is not None and rank:
-            widest = mode.root()[:, :rank]
+            widest = _aligned(mode.root()[:, :rank], starts[-1].factor, mode.sd[:, None])
             starts.append(starts[-1]._replace(factor=widest))
 
         def elbo(guide: Approximation) -> float:
@@ -88,22 +95,22 @@ class SVI(ProgramMethod, kind="svi"):
     def _optimise(
         self, setup: Setup, guide: Approximation, elbo: float, rng: np.random.Generator, counter: np.ndarray
     ) -> tuple[Approximation, dict[str, np.ndarray], list[str]]:
-        """Works in stages. The rate halves, and a stage doubles, once the ELBO has stopped climbing."""
+        """Works in stages. The rate halves, and a stage doubles, once the ELBO has stopped rising."""
         size = len(guide.mean)
         rate, margin = min(0.1, 0.5 / (guide.factor.shape[1] + 2)), 2 + size / 4
         elbos, change, undefined = [elbo], math.inf, 0.0
         while counter[0] < self.steps and change > self.tolerance:
-            steps = min(_STAGE_TIME / rate, self.steps - counter[0])
+            steps = min(_STAGE_LENGTH / rate, self.steps - counter[0])
             with np.errstate(all="ignore"):
                 snapshots, elbo, undefined = _stage(setup, guide, rate, steps, elbos[-1] - 10 * margin, rng, counter)
             if not elbo > elbos[-1] - margin:
                 # The noise was too much for this rate. The margin grows in case the last ELBO was merely lucky.
                 rate, margin = rate / 2, margin * 1.5
                 continue
-            previous, guide = guide, _averaged(snapshots)
+            previous, guide = guide, _average(snapshots)
             sd = guide.marginal_sd
-            moves = np.abs([(guide.mean - previous.mean) / sd, np.log(sd / previous.marginal_sd)])
-            change = moves.max() if len(elbos) > 1 else math.inf
+            changes = np.abs([(guide.mean - previous.mean) / sd, np.log(sd / previous.marginal_sd)])
+            change = changes.max() if len(elbos) > 1 else math.inf
             rate /= 1 if len(elbos) > 1 and elbo > elbos[-1] + 1 else 2
             elbos.append(elbo)
         problems = []
@@ -120,7 +127,7 @@ def _stage(
     guide: Approximation,
     rate: float,
     steps: float,
-    hopeless: float,
+    abort_below: float,
     rng: np.random.Generator,
     counter: np.ndarray,
 ) -> tuple[list[Approximation], float, float]:
@@ -129,23 +136,33 @@ def _stage(
     state = guide.mean.copy(), guide.sd.copy(), guide.factor.T.copy(order="C")
     snapshots, elbos, failures = [], [], 0
     for _ in range(_SNAPSHOTS):
-        (mean, sd), value, failed = ascend(
+        (mean, sd), value, failed = natural_gradient_steps(
             target.handle(), setup.anchor, target.batch, state, rate, length, rng, target.stop, counter
         )
         check_running(target)
         snapshots.append(Approximation(mean, sd, state[2].T.copy()))
         elbos.append(value + snapshots[-1].entropy() if failed < length else -math.inf)
         failures += failed
-        if not elbos[-1] > hopeless:
+        if not elbos[-1] > abort_below:
             return snapshots, -math.inf, failures / (length * len(snapshots))
     return snapshots, float(np.mean(elbos)), failures / (length * _SNAPSHOTS)
 
 
-def _averaged(guides: list[Approximation]) -> Approximation:
+def _average(guides: list[Approximation]) -> Approximation:
     """The guide with the average mean and covariance. Factors cannot be averaged, as each may be rotated."""
     mean, sd = np.mean([g.mean for g in guides], 0), np.sqrt(np.mean([g.sd**2 for g in guides], 0))
     rank, scale = guides[0].factor.shape[1], guides[0].marginal_sd[:, None]
     stacked = np.nan_to_num(np.concatenate([g.factor for g in guides], 1) / scale) / math.sqrt(len(guides))
     left, lengths, _ = np.linalg.svd(stacked, full_matrices=False)
     parts = scale * left * lengths
-    return Approximation(mean, np.sqrt(sd**2 + np.square(parts[:, rank:]).sum(1)), parts[:, :rank])
+    factor = _aligned(parts[:, :rank], guides[0].factor, scale)
+    return Approximation(mean, np.sqrt(sd**2 + np.square(parts[:, rank:]).sum(1)), factor)
+
+
+def _aligned(factor: np.ndarray, reference: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The factor of the same covariance that is nearest to `reference` (orthogonal Procrustes), in units of `scale`.
+
+    A rounding error can flip or turn the vectors of a decomposition. The same noise would then give other draws.
+    """
+    left, _, right = np.linalg.svd(np.nan_to_num((factor / scale).T @ (reference / scale)))
+    return factor @ left @ right

@@ -1,8 +1,8 @@
-"""Stochastic ascent of the ELBO for the guide `mean + sd * e + factor @ f`, with standard normal e and f.
+"""Natural-gradient ascent of the ELBO for the guide `mean + sd * e + factor @ f`, with standard normal e and f.
 
 Mean-field guides have no factor, and full-rank ones no sd. Steps are taken in the guide's own metric, so one rate
-suits every scale. Draws come in opposite pairs, and the guide's score is subtracted from each gradient: for a Gaussian
-posterior that the guide can match, the noise then vanishes at the optimum.
+suits every scale. Draws come in antithetic pairs, and the guide's score is subtracted from each gradient: for a
+Gaussian posterior that the guide can match, the noise then vanishes at the optimum.
 """
 
 import math
@@ -13,11 +13,11 @@ import numpy as np
 from dubio.inference.programs.minibatches import next_batch
 from dubio.native.jit import call, dot, inner, is_set, native
 
-_LARGEST_CHANGE = 0.5  # of a scale, relative to itself, in one step
+_MAX_RELATIVE_CHANGE = 0.5  # of a scale, relative to itself, in one step
 
 
 @inner
-def _add(target: Any, weight: float, source: Any) -> None:
+def _axpy(target: Any, weight: float, source: Any) -> None:
     for i in range(len(target)):
         target[i] += weight * source[i]
 
@@ -27,7 +27,7 @@ def _times_covariance(sd: Any, columns: Any, vector: Any, result: Any) -> None:
     for i in range(len(result)):
         result[i] = sd[i] * sd[i] * vector[i]
     for k in range(len(columns)):
-        _add(result, dot(columns[k], vector), columns[k])
+        _axpy(result, dot(columns[k], vector), columns[k])
 
 
 @inner
@@ -45,13 +45,13 @@ def _times_precision(sd: Any, columns: Any, vector: Any, result: Any, system: An
     for k in range(rank):
         for j in range(rank):
             if j != k:
-                _add(system[j], -system[j, k] / system[k, k], system[k])
+                _axpy(system[j], -system[j, k] / system[k, k], system[k])
     for k in range(rank):
-        _add(result, -system[k, rank] / system[k, k], scaled[k])
+        _axpy(result, -system[k, rank] / system[k, k], scaled[k])
 
 
 @native
-def ascend(
+def natural_gradient_steps(
     density: Any, anchor: Any, batch: int, guide: Any, rate: float, steps: int, rng: Any, stop: Any, counter: Any
 ) -> tuple[Any, float, int]:
     """Update the guide's mean, sd and columns `[R, D]` in place.
@@ -70,15 +70,15 @@ def ascend(
         if is_set(stop):
             break
         counter[0] += 1
-        _add(average[0], 1 / steps, mean)
-        _add(average[1], 1 / steps, sd)
+        _axpy(average[0], 1 / steps, mean)
+        _axpy(average[1], 1 / steps, sd)
         next_batch(density, anchor, rng, inputs, correction)
         for i in range(size):
             own[i] = sd[i] * rng.standard_normal() if has_sd else 0.0
             offset[i] = own[i]
         for k in range(rank):
             shared[k] = rng.standard_normal()
-            _add(offset, shared[k], columns[k])
+            _axpy(offset, shared[k], columns[k])
         for side in range(2):
             for i in range(size):
                 inputs[i] = mean[i] + (1 - 2 * side) * offset[i]
@@ -90,23 +90,23 @@ def ascend(
         _times_covariance(sd, columns, even, direction)
         length = math.sqrt(abs(dot(direction, even)))
         if not abs(value) + length < np.inf:
-            # The guide reaches where the program is undefined, so it draws in.
+            # The guide reaches where the program is undefined, so it shrinks.
             failures += 1
             sd *= 1 - rate
             columns *= 1 - rate
             continue
         total += value
-        _add(mean, min(rate, (1 + 0.1 * math.sqrt(size)) / length), direction)
+        _axpy(mean, min(rate, (1 + 0.1 * math.sqrt(size)) / length), direction)
         if has_sd:
             _times_precision(sd, columns, offset, score, system, scaled)
         if rank:
             _times_covariance(sd, columns, odd, direction)
             length = math.sqrt(abs(dot(direction, odd)) * dot(shared, shared) / (size / rank))
-            _add(direction, 1.0, offset)
+            _axpy(direction, 1.0, offset)
             for k in range(rank):
-                _add(columns[k], min(rate, _LARGEST_CHANGE / length) * shared[k], direction)
+                _axpy(columns[k], min(rate, _MAX_RELATIVE_CHANGE / length) * shared[k], direction)
         if has_sd:
             for i in range(size):
-                change = min(max(rate * own[i] * (odd[i] + score[i]), -_LARGEST_CHANGE), _LARGEST_CHANGE)
+                change = min(max(rate * own[i] * (odd[i] + score[i]), -_MAX_RELATIVE_CHANGE), _MAX_RELATIVE_CHANGE)
                 sd[i] *= 1 + change * (1 + change / 2)
     return average, total / max(steps - failures, 1), failures

@@ -1,1 +1,1 @@
-"""Whether a set of Markov chains has converged."""
+"""Whether Markov chains have converged, and whether an approximation is close."""

@@ -1,4 +1,4 @@
-"""Rank-normalised R-hat, effective sample sizes and the energy check, after Vehtari et al. (2021).
+"""Rank-normalised R-hat and effective sample sizes (Vehtari et al., 2021), and the energy check (Betancourt, 2016).
 
 They are written here because they run after every fit, where ArviZ would take longer than the sampling.
 """
@@ -13,7 +13,7 @@ import torch
 from dubio.native.jit import inner, native
 
 _BLOCK = 2**21  # values handled at a time
-_TAIL = 0.05
+_TAIL_PROBABILITY = 0.05
 
 
 class Diagnostics(NamedTuple):
@@ -96,24 +96,24 @@ def _autocovariance(centred: Any, chains: int, lag: int) -> float:
 
 
 @inner
-def _mixing(values: Any, chains: int) -> tuple[float, float]:
-    """The effective size by Geyer's initial monotone sequence, and R-hat. Overwrites `values`."""
+def _ess_and_r_hat(values: Any, chains: int) -> tuple[float, float]:
+    """The effective size by Geyer's (1992) initial monotone sequence, and R-hat. Overwrites `values`."""
     length = len(values) // chains
     within, between = _centre(values, chains)
     variance = within * (length - 1) / length + between
     if not variance > 0:
         return float(len(values)), 1.0
-    time, previous, lag, even = -1.0, np.inf, 0, 1.0
+    tau, previous, lag, even = -1.0, np.inf, 0, 1.0
     while True:
         pair = even + 1 - (within - _autocovariance(values, chains, lag + 1)) / variance
         if not pair > 0 or lag + 4 >= length:
             break
         previous = min(previous, pair)
-        time += 2 * previous
+        tau += 2 * previous
         lag += 2
         even = 1 - (within - _autocovariance(values, chains, lag)) / variance
-    time = max(time + max(even, 0.0), 1 / math.log10(len(values)))
-    return len(values) / time, math.sqrt(variance / within)
+    tau = max(tau + max(even, 0.0), 1 / math.log10(len(values)))
+    return len(values) / tau, math.sqrt(variance / within)
 
 
 @native
@@ -126,15 +126,15 @@ def _diagnose(columns: Any, orders: Any, scores: Any, chains: int, results: Any)
             continue
         for i in range(count):
             work[i] = values[i]
-        size, variance = _mixing(work, chains)[0], values.var() * count / (count - 1)
+        size, variance = _ess_and_r_hat(work, chains)[0], values.var() * count / (count - 1)
         _rank_normalise(values, order, scores, work)
-        bulk, r_hat = _mixing(work, chains)
+        bulk, r_hat = _ess_and_r_hat(work, chains)
         tail = np.inf
-        for level in (_TAIL, 1 - _TAIL):
+        for level in (_TAIL_PROBABILITY, 1 - _TAIL_PROBABILITY):
             threshold = values[order[int(level * (count - 1))]]
             for i in range(count):
                 work[i] = values[i] <= threshold
-            tail = min(tail, _mixing(work, chains)[0])
+            tail = min(tail, _ess_and_r_hat(work, chains)[0])
         # Distances from the median reveal chains that differ in spread. Their order is a merge of the two sides.
         below, above = count // 2 - 1, count // 2
         median = (values[order[below]] + values[order[above]]) / 2

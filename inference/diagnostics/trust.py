@@ -10,11 +10,11 @@ from dubio.inference.diagnostics.convergence import energy_fraction
 if TYPE_CHECKING:
     from dubio.inference.programs.trace import Trace
 
-_DIVERGENT_SHARE = 0.002
-_R_HAT = 1.01
-_EFFECTIVE_PER_CHAIN = 50  # each half chain then has about 25, the fewest for which R-hat means anything
-_ENERGY_FRACTION = 0.3
-_DEEP_SHARE = 0.25
+_MAX_DIVERGENT_SHARE = 0.002
+_MAX_R_HAT = 1.01
+_MIN_ESS_PER_CHAIN = 50  # each half chain then has about 25, the fewest for which R-hat means anything
+_MIN_BFMI = 0.3
+_MAX_SATURATED_SHARE = 0.25
 
 
 def warn_of(problems: list[str], method: object) -> None:
@@ -31,7 +31,7 @@ def chain_problems(trace: "Trace") -> list[str]:
         order = np.argsort(-np.nan_to_num(badness, nan=-np.inf))
         return listing([labels[i] for i in order if badness[i] > limit], 4)
 
-    if trace.divergences > _DIVERGENT_SHARE * chains * draws:
+    if trace.divergences > _MAX_DIVERGENT_SHARE * chains * draws:
         problems.append(
             f"{trace.divergences} of {chains * draws} trajectories diverged, so the draws miss a part of the "
             "posterior; write hierarchical effects as location + scale * a standard normal, or raise target_accept"
@@ -40,23 +40,22 @@ def chain_problems(trace: "Trace") -> list[str]:
         return [*problems, "there are too few draws to tell whether the chains have converged"]
     if np.isnan(found.r_hat).all() and not trace.statistics.get("acceptance_rate", np.ones(1)).any():
         return [*problems, "the chains never moved"]
-    effective = np.fmin(found.ess_bulk, found.ess_tail)
+    ess = np.fmin(found.ess_bulk, found.ess_tail)
     # Among many parameters the largest R-hat passes 1.01 by chance: its square less 1 is about chi^2 / ESS.
-    allowed = np.maximum(_R_HAT, 1 + (chains + 2 * np.log(len(labels)) + 4) / np.fmin(effective, chains * draws))
+    allowed = np.maximum(_MAX_R_HAT, 1 + (chains + 2 * np.log(len(labels)) + 4) / np.fmin(ess, chains * draws))
     if (found.r_hat > np.minimum(allowed, 1.05)).any():
         problems.append(
-            f"the chains disagree about {worst(found.r_hat, _R_HAT)} (R-hat up to {np.nanmax(found.r_hat):.3f}); "
+            f"the chains disagree about {worst(found.r_hat, _MAX_R_HAT)} (R-hat up to {np.nanmax(found.r_hat):.3f}); "
             "run them longer, and look for several modes or a parameter that the data do not determine"
         )
-    if (effective < (enough := max(100, _EFFECTIVE_PER_CHAIN * chains))).any():
+    if (ess < (enough := max(100, _MIN_ESS_PER_CHAIN * chains))).any():
         problems.append(
-            f"the draws of {worst(-effective, -enough)} are worth only {np.nanmin(effective):.0f} independent ones; "
-            "take more draws"
+            f"the draws of {worst(-ess, -enough)} are worth only {np.nanmin(ess):.0f} independent ones; take more draws"
         )
-    if "energy" in trace.statistics and (energy_fraction(trace.statistics["energy"].numpy()) < _ENERGY_FRACTION).any():
+    if "energy" in trace.statistics and (energy_fraction(trace.statistics["energy"].numpy()) < _MIN_BFMI).any():
         problems.append("the chains move slowly between energy levels, a sign of a funnel or of heavy tails")
     if "reached_max_treedepth" in trace.statistics and (
-        trace.statistics["reached_max_treedepth"].double().mean() > _DEEP_SHARE
+        trace.statistics["reached_max_treedepth"].double().mean() > _MAX_SATURATED_SHARE
     ):
         problems.append("many trajectories were cut off at max_tree_depth; the posterior may be improper")
     return problems

@@ -31,10 +31,8 @@ class Basis(Fingerprinted, kind="feature_basis"):
         # Powers of standardised columns are far better conditioned, and serve unless the prior is on the raw ones.
         free = model.prior_variance == math.inf or (model.prior_variance is None and model.standardize)
         inputs = Units.of(x, centre=model.intercept) if free else Units.identity(x.shape[1])
-        values, picked = (
-            _features(model, x, inputs),
-            torch.linspace(0, len(x) - 1, _PROBES).long().clamp_max(len(x) - 1),
-        )
+        values = _features(model, x, inputs)
+        picked = torch.linspace(0, len(x) - 1, _PROBES).long().clamp_max(len(x) - 1)
         units, own = model._input_units(values), model._holds_own_code()
         if free and not own:
             # These features are already of size 1. One that is nearly 0 on all the data must not be magnified.
@@ -72,7 +70,7 @@ def _features(model: LinearModel, x: Tensor, inputs: Units) -> Tensor:
     return values
 
 
-def expanded(model: LinearModel, data: Data) -> tuple[Basis | None, Data]:
+def expand_features(model: LinearModel, data: Data) -> tuple[Basis | None, Data]:
     """The data with the model's features, if it has any, in place of `x`."""
     if model.features is None:
         return None, data
@@ -80,7 +78,7 @@ def expanded(model: LinearModel, data: Data) -> tuple[Basis | None, Data]:
     return basis, replace(data, x=basis(data.x), scaling=Scaling(basis.units, data.scaling.y))
 
 
-def standardised(model: LinearModel, data: Data) -> tuple[Scaling, Data]:
+def standardise(model: LinearModel, data: Data) -> tuple[Scaling, Data]:
     """A flat prior's data come in exact units. This is the further change to standard ones, and its result."""
     if model.prior_variance != math.inf or model.classifies:
         return Scaling.identity(data.x.shape[1]), data
@@ -89,7 +87,7 @@ def standardised(model: LinearModel, data: Data) -> tuple[Scaling, Data]:
     return change, replace(data, x=change.x.to_model(data.x), y=change.y.to_model(data.y), scaling=scaling)
 
 
-def unscaled(weights: Tensor, scaling: Scaling, intercept: bool, *, shifted: bool = False) -> Tensor:
+def unscale_weights(weights: Tensor, scaling: Scaling, intercept: bool, *, shifted: bool = False) -> Tensor:
     """Weights `[..., P]` for the data before `scaling`. Without the target's shift, this is linear in them."""
     slopes = weights[..., int(intercept) :] * (scaling.y.scale / scaling.x.scale)
     if not intercept:

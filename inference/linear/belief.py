@@ -13,7 +13,7 @@ from dubio.core.protocols import Belief, Functions
 from dubio.core.randomness import balanced_choice, normal, thinned
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
-from dubio.inference.linear.basis import Basis, unscaled
+from dubio.inference.linear.basis import Basis, unscale_weights
 
 _QUASI_DRAWS = 2048
 
@@ -28,12 +28,12 @@ class GaussianWeights(Record, kind="gaussian_weights"):
     def moments(self) -> tuple[Tensor, Tensor]:
         return self.mean, self.factor @ self.factor.mT
 
-    def combined(self, matrix: Tensor) -> "GaussianWeights":
+    def transformed(self, matrix: Tensor) -> "GaussianWeights":
         return GaussianWeights(matrix @ self.mean, torch.einsum("ml,lpr->mpr", matrix, self.factor).contiguous())
 
-    def before(self, scaling: Scaling, intercept: bool) -> "GaussianWeights":
-        factor = unscaled(self.factor.mT, scaling, intercept).mT.contiguous()
-        return GaussianWeights(unscaled(self.mean, scaling, intercept, shifted=True), factor)
+    def unscaled(self, scaling: Scaling, intercept: bool) -> "GaussianWeights":
+        factor = unscale_weights(self.factor.mT, scaling, intercept).mT.contiguous()
+        return GaussianWeights(unscale_weights(self.mean, scaling, intercept, shifted=True), factor)
 
     def mixture(self) -> Tensor:
         """Quasi-random draws `[K, L, P]`, whose averages are far closer than those of random ones."""
@@ -41,7 +41,7 @@ class GaussianWeights(Record, kind="gaussian_weights"):
         noise = torch.special.ndtri(sequence.draw(_QUASI_DRAWS, dtype=torch.float64).clamp_min(1e-10))
         return self.mean + torch.einsum("lpr,sr->slp", self.factor, noise[:, : self.factor.shape[-1]])
 
-    def pick(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def sample(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Draws `[S, L, P]`, and the component that each comes from."""
         noise = normal(generator, count, self.factor.shape[-1])
         return self.mean + torch.einsum("lpr,sr->slp", self.factor, noise), torch.zeros(count, dtype=torch.long)
@@ -57,16 +57,16 @@ class SampledWeights(Record, kind="sampled_weights"):
         centred = (self.draws - self.draws.mean(0)).permute(1, 2, 0)
         return self.draws.mean(0), centred @ centred.mT / len(self.draws)
 
-    def combined(self, matrix: Tensor) -> "SampledWeights":
+    def transformed(self, matrix: Tensor) -> "SampledWeights":
         return SampledWeights(matrix @ self.draws)
 
-    def before(self, scaling: Scaling, intercept: bool) -> "SampledWeights":
-        return SampledWeights(unscaled(self.draws, scaling, intercept, shifted=True))
+    def unscaled(self, scaling: Scaling, intercept: bool) -> "SampledWeights":
+        return SampledWeights(unscale_weights(self.draws, scaling, intercept, shifted=True))
 
     def mixture(self) -> Tensor:
         return self.draws[thinned(len(self.draws))]
 
-    def pick(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def sample(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         kept = thinned(len(self.draws))
         chosen = kept[balanced_choice(generator, len(kept), count)]
         return self.draws[chosen], chosen
@@ -80,7 +80,7 @@ def design(x: Tensor, intercept: bool) -> Tensor:
 class _LinearBelief(Belief):
     """A belief about the weights on the scaled columns, or on the features of a `basis`."""
 
-    law: Any  # GaussianWeights, SampledWeights, or the exact fit's TriangularWeights
+    law: Any  # the weights' posterior, under the name that files store: Gaussian, Sampled or TriangularWeights
     intercept: bool
     basis: Basis | None = field(default=None, kw_only=True)
 
@@ -91,18 +91,18 @@ class _LinearBelief(Belief):
         units = scaling if self.basis is None else Scaling(self.basis.units, scaling.y)
 
         def converted(values: Tensor, *, shifted: bool = False) -> Tensor:
-            values = unscaled(values, units, self.intercept, shifted=shifted)
+            values = unscale_weights(values, units, self.intercept, shifted=shifted)
             return values if self.basis is None else self.basis.to_raw(values)
 
         mean, covariance = self.law.moments()
         return converted(mean, shifted=True).squeeze(0), converted(converted(covariance).mT).squeeze(0)
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:
-        weights, components = self.law.pick(count, generator)
-        return lambda x: self._observed(self._design(x) @ weights.mT, components)
+        weights, components = self.law.sample(count, generator)
+        return lambda x: self._inverse_link(self._design(x) @ weights.mT, components)
 
     @abstractmethod
-    def _observed(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
+    def _inverse_link(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
         """Function values and noise variances from the linear predictor `[S, N, L]`."""
 
 
@@ -121,7 +121,7 @@ class RegressionBelief(_LinearBelief, kind="linear_belief"):
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
         return {"noise_variance": self.noise.mean() * scaling.y.scale[0] ** 2}
 
-    def _observed(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
+    def _inverse_link(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
         return predictor, self.noise[components, None, None]
 
 
@@ -130,11 +130,11 @@ class LogisticBelief(_LinearBelief, kind="logistic_belief"):
     def predict(self, x: Tensor) -> ClassPredictive:
         if isinstance(self.law, GaussianWeights) and len(self.law.mean) == 1:
             features = self._design(x)
-            return _by_quadrature(features @ self.law.mean[0], (features @ self.law.factor[0]).norm(dim=-1))
+            return _logistic_normal(features @ self.law.mean[0], (features @ self.law.factor[0]).norm(dim=-1))
         weights, blocks = self.law.mixture().mT, self._design(x).split(1024)
         return ClassPredictive._joined([ClassPredictive._mixing(_probabilities(rows @ weights)) for rows in blocks])
 
-    def _observed(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
+    def _inverse_link(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
         probs = _probabilities(predictor)
         return probs, probs * (1 - probs)
 
@@ -147,7 +147,7 @@ def _two_classes(logit: Tensor) -> Tensor:
     return torch.stack([-logit, logit], -1).sigmoid()
 
 
-def _by_quadrature(mean: Tensor, sd: Tensor) -> ClassPredictive:
+def _logistic_normal(mean: Tensor, sd: Tensor) -> ClassPredictive:
     """Averages over `logit ~ N(mean, sd^2)` by the trapezoid rule, in whichever variable the integrand is smooth."""
     mean, sd, grid = mean[:, None], sd[:, None], torch.linspace(-1, 1, 129, dtype=torch.float64)
     z, weights = 9 * grid, (-0.5 * (9 * grid) ** 2).softmax(0)

@@ -1,4 +1,7 @@
-"""Exact Bayesian linear regression, by QR throughout, from the triangular factor of `[X y]`."""
+"""Exact Bayesian linear regression (Bishop, 2006, chapter 3), by QR throughout, from the triangular factor of `[X y]`.
+
+Variances maximise the evidence (MacKay, 1992), here under weak hyperpriors and by L-BFGS, not by fixed-point updates.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,9 +21,9 @@ from dubio.core.records import Record
 from dubio.core.scaling import Scaling, Units
 from dubio.inference.exact import Exact
 from dubio.inference.lbfgs import minimise
-from dubio.inference.linear.basis import expanded, standardised
+from dubio.inference.linear.basis import expand_features, standardise
 from dubio.inference.linear.belief import RegressionBelief, design
-from dubio.inference.linear.refinement import refined
+from dubio.inference.linear.refinement import refine
 from dubio.inference.linear.triangular import TriangularWeights
 from dubio.models.linear import LOG_NOISE_PRIOR, LinearRegression
 
@@ -44,8 +47,8 @@ class ConjugateBelief(RegressionBelief, kind="exact_linear_belief"):
         return features @ self.law.mean[0], root @ root.mT
 
     def condition(self, x: Tensor, y: Tensor) -> "ConjugateBelief":
-        law, rise = self.law.updated(self._design(x) / self.noise.sqrt(), y[:, 0] / self.noise.sqrt())
-        return replace(self, law=law, misfit=self.misfit + rise, rows=self.rows + len(x))
+        weights, rise = self.law.updated(self._design(x) / self.noise.sqrt(), y[:, 0] / self.noise.sqrt())
+        return replace(self, law=weights, misfit=self.misfit + rise, rows=self.rows + len(x))
 
     def log_evidence(self) -> tuple[float, int]:
         if self.prior_variances.isinf().any():
@@ -66,20 +69,20 @@ class _SummarisedBelief(Record, kind="conjugate_linear_belief"):
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> ConjugateBelief:
         noise = float(state["noise"])
-        return solved(state["summary"], state["rows"], state["prior_variances"], noise, state["intercept"])
+        return solve_posterior(state["summary"], state["rows"], state["prior_variances"], noise, state["intercept"])
 
 
-def _triangle(matrix: Tensor) -> Tensor:
+def _qr_factor(matrix: Tensor) -> Tensor:
     return torch.linalg.qr(matrix, mode="r").R.contiguous()
 
 
 def _with_prior(summary: Tensor, prior_variances: Tensor, noise: float) -> Tensor:
     """The prior is one more row for each weight. The result's leading block is a root of the posterior precision."""
     prior = torch.diag(torch.cat([prior_variances.rsqrt(), summary.new_zeros(1)]))
-    return _triangle(torch.cat([summary / math.sqrt(noise), prior]))
+    return _qr_factor(torch.cat([summary / math.sqrt(noise), prior]))
 
 
-def solved(
+def solve_posterior(
     summary: Tensor, rows: int, prior_variances: Tensor, noise: float, intercept: bool, source: str = "x"
 ) -> ConjugateBelief:
     stacked = _with_prior(summary, prior_variances, noise)
@@ -93,12 +96,12 @@ def solved(
             "constant or a combination of earlier columns; drop it, add rows, or give a finite prior_variance"
         )
     mean = torch.linalg.solve_triangular(root, stacked[:-1, -1:], upper=True)[:, 0]
-    law, misfit = TriangularWeights(mean[None].contiguous(), root.T.contiguous().T), float(stacked[-1, -1]) ** 2
-    return ConjugateBelief(law, intercept, summary.new_tensor([noise]), misfit, rows, prior_variances)
+    weights, misfit = TriangularWeights(mean[None].contiguous(), root.T.contiguous().T), float(stacked[-1, -1]) ** 2
+    return ConjugateBelief(weights, intercept, summary.new_tensor([noise]), misfit, rows, prior_variances)
 
 
-def summarise(model: LinearRegression, data: Data) -> Tensor:
-    return _triangle(torch.cat([design(data.x, model.intercept), data.y], 1))
+def data_factor(model: LinearRegression, data: Data) -> Tensor:
+    return _qr_factor(torch.cat([design(data.x, model.intercept), data.y], 1))
 
 
 def prior_variances(model: LinearRegression, data: Data, learned: float) -> Tensor:
@@ -110,30 +113,30 @@ def prior_variances(model: LinearRegression, data: Data, learned: float) -> Tens
 
 @fits(Exact, LinearRegression)
 def fit_linear(method: Exact, model: LinearRegression, data: Data, seed: int, start: Belief | None) -> ConjugateBelief:
-    basis, data = expanded(model, data)
-    summary, variance, noise = summarise(model, data), 1.0, data.scaling.target_variance(model.noise_variance)
+    basis, data = expand_features(model, data)
+    summary, variance, noise = data_factor(model, data), 1.0, data.scaling.target_variance(model.noise_variance)
     if model.prior_variance == math.inf:
         return replace(_least_squares(model, data, summary, noise), basis=basis)
     if model.prior_variance is None or noise is None:
-        variance, noise = _by_evidence(model, data, summary, noise)
-    belief = solved(summary, len(data.x), prior_variances(model, data, variance), noise, model.intercept)
+        variance, noise = _empirical_bayes(model, data, summary, noise)
+    belief = solve_posterior(summary, len(data.x), prior_variances(model, data, variance), noise, model.intercept)
     return replace(belief, basis=basis)
 
 
 def _least_squares(model: LinearRegression, data: Data, summary: Tensor, noise: float | None) -> ConjugateBelief:
     """The flat prior's posterior. A learned noise variance is the unbiased estimate."""
     rows, source = len(data.x), "x" if model.features is None else "the features"
-    belief = solved(summary, rows, prior_variances(model, data, 1.0), 1.0, model.intercept, source)
-    mean, squares = refined(design(data.x, model.intercept), data.y[:, 0], belief.law.root, belief.law.mean[0])
+    belief = solve_posterior(summary, rows, prior_variances(model, data, 1.0), 1.0, model.intercept, source)
+    mean, squares = refine(design(data.x, model.intercept), data.y[:, 0], belief.law.root, belief.law.mean[0])
     if noise is None:
         spare, total = rows - len(mean), float(Units.of(data.y, centre=model.intercept).scale) ** 2
         noise = squares / spare if spare > 0 else total * math.exp(LOG_NOISE_PRIOR[0])
         noise = max(noise, total * math.exp(_LOG_VARIANCE_RANGE[0]))
-    law = TriangularWeights(mean[None], belief.law.root / math.sqrt(noise))
-    return replace(belief, law=law, noise=mean.new_tensor([noise]), misfit=squares / noise)
+    weights = TriangularWeights(mean[None], belief.law.root / math.sqrt(noise))
+    return replace(belief, law=weights, noise=mean.new_tensor([noise]), misfit=squares / noise)
 
 
-def _by_evidence(model: LinearRegression, data: Data, summary: Tensor, noise: float | None) -> tuple[float, float]:
+def _empirical_bayes(model: LinearRegression, data: Data, summary: Tensor, noise: float | None) -> tuple[float, float]:
     """The prior variance and noise variance that maximise the evidence times their hyperpriors, on a log scale."""
     # The intercept is the factor's first direction, and its wide prior uses up that row.
     skip = int(model.intercept)
@@ -147,12 +150,12 @@ def _by_evidence(model: LinearRegression, data: Data, summary: Tensor, noise: fl
     def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
         variance, noise = np.exp(logs)
         totals = variance * singular**2 + noise
-        slopes = 0.5 * (1 - along**2 / totals) / totals
+        gradients = 0.5 * (1 - along**2 / totals) / totals
         value = 0.5 * (np.sum(np.log(totals) + along**2 / totals) + spare * logs[1] + leftover / noise)
         value += shape * logs[0] + rate / variance + 0.5 * ((logs[1] - centre) / sd) ** 2
-        by_variance = variance * slopes @ singular**2 + shape - rate / variance
-        by_noise = noise * slopes.sum() + 0.5 * (spare - leftover / noise) + (logs[1] - centre) / sd**2
-        return value, np.array([by_variance, by_noise])
+        variance_gradient = variance * gradients @ singular**2 + shape - rate / variance
+        noise_gradient = noise * gradients.sum() + 0.5 * (spare - leftover / noise) + (logs[1] - centre) / sd**2
+        return value, np.array([variance_gradient, noise_gradient])
 
     bounds = [
         _LOG_VARIANCE_RANGE if model.prior_variance is None else (0.0, 0.0),
@@ -165,8 +168,8 @@ def _by_evidence(model: LinearRegression, data: Data, summary: Tensor, noise: fl
 
 def linear_conditionals(model: LinearRegression, data: Data) -> dict[str, Callable[[dict[str, Tensor]], Any]]:
     """The conjugate full conditionals of the model's program. The noise has none, as its prior is log-normal."""
-    data = standardised(model, expanded(model, data)[1])[1]
-    summary, skip = summarise(model, data), int(model.intercept)
+    data = standardise(model, expand_features(model, data)[1])[1]
+    summary, skip = data_factor(model, data), int(model.intercept)
     given_noise, (shape, rate) = data.scaling.target_variance(model.noise_variance), model._variance_prior
 
     def noise(state: dict[str, Tensor]) -> float:
@@ -177,9 +180,8 @@ def linear_conditionals(model: LinearRegression, data: Data) -> dict[str, Callab
 
     def intercept(state: dict[str, Tensor]) -> Tensor:
         precision = len(data.x) / noise(state) + 1 / model._intercept_variance(data.scaling)
-        return (y_total - x_total @ state["weights"]) / noise(state) / precision + torch.randn(()) / math.sqrt(
-            precision
-        )
+        mean = (y_total - x_total @ state["weights"]) / noise(state) / precision
+        return mean + torch.randn(()) / math.sqrt(precision)
 
     def weights(state: dict[str, Tensor]) -> Tensor:
         variances = prior_variances(model, data, float(state.get("prior_variance", 1.0)))[skip:]

@@ -10,7 +10,7 @@ from torch import Tensor
 from dubio.core.dispatch import fits
 from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
-from dubio.inference.linear.basis import expanded, standardised
+from dubio.inference.linear.basis import expand_features, standardise
 from dubio.inference.linear.belief import GaussianWeights, LogisticBelief, RegressionBelief, SampledWeights
 from dubio.inference.linear.conjugate import linear_conditionals
 from dubio.inference.programs.method import ProgramMethod, Result
@@ -44,16 +44,15 @@ def fit_regression(
 ) -> Belief:
     if isinstance(method, Gibbs) and not method.conditionals:
         method = replace(method, conditionals=linear_conditionals(model, data))
-    basis, data = expanded(model, data)
-    change, data = standardised(model, data)
+    basis, data = expand_features(model, data)
+    change, data = standardise(model, data)
     result = _run(method, model, data, seed)
-    law = _weights(result, data.x.shape[1])
+    weights = _weights(result, data.x.shape[1])
     given = data.scaling.target_variance(model.noise_variance)
     noise: Tensor = result.sites["noise_variance"].flatten() if given is None else data.x.new_tensor([given])
-    noise = noise.mean(0, keepdim=True) if isinstance(law, GaussianWeights) else noise.expand(len(law.draws)).clone()
-    return RegressionBelief(
-        law.before(change, model.intercept), model.intercept, noise * change.y.scale**2, basis=basis
-    )
+    noise = noise.mean(0, keepdim=True) if isinstance(weights, GaussianWeights) else noise.expand(len(weights.draws))
+    weights, noise = weights.unscaled(change, model.intercept), noise * change.y.scale**2
+    return RegressionBelief(weights, model.intercept, noise, basis=basis)
 
 
 @fits(ProgramMethod, LogisticRegression)
@@ -62,6 +61,6 @@ def fit_logistic(
 ) -> Belief:
     if model.classes not in (None, found := int(data.y.max()) + 1):
         raise InputError(f"the model has classes={model.classes}, but y has {found} distinct labels")
-    basis, data = expanded(model, data)
-    law = _weights(_run(method, model, data, seed), data.x.shape[1])
-    return LogisticBelief(law.combined(contrasts(found)) if found > 2 else law, model.intercept, basis=basis)
+    basis, data = expand_features(model, data)
+    weights = _weights(_run(method, model, data, seed), data.x.shape[1])
+    return LogisticBelief(weights.transformed(contrasts(found)) if found > 2 else weights, model.intercept, basis=basis)

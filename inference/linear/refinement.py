@@ -12,18 +12,18 @@ from torch import Tensor
 
 from dubio.native.jit import native_as_written
 
-_MOST_ROUNDS = 6
+_MAX_ITERATIONS = 6
 
 
-def refined(columns: Tensor, y: Tensor, root: Tensor, weights: Tensor) -> tuple[Tensor, float]:
+def refine(columns: Tensor, y: Tensor, root: Tensor, weights: Tensor) -> tuple[Tensor, float]:
     """Better `weights` `[P]` for `columns` `[N, P]` and `y` `[N]`, and their sum of squared residuals.
 
     `root` is the triangular factor of `columns`.
     """
     best = weights, np.inf, np.inf
-    for _ in range(_MOST_ROUNDS):
-        slope, squares = _slope(columns.contiguous().numpy(), y.contiguous().numpy(), weights.contiguous().numpy())
-        step = torch.cholesky_solve(torch.from_numpy(slope)[:, None], root, upper=True)[:, 0]
+    for _ in range(_MAX_ITERATIONS):
+        residual, squares = _normal_residual(*(array.contiguous().numpy() for array in (columns, y, weights)))
+        step = torch.cholesky_solve(torch.from_numpy(residual)[:, None], root, upper=True)[:, 0]
         if not (size := float(step.norm())) < best[2]:
             break
         best, weights = (weights, squares, size), weights + step
@@ -45,7 +45,7 @@ def _add_product(high: float, low: float, a: float, b: float) -> tuple[float, fl
 
 
 @native_as_written
-def _slope(columns: Any, y: Any, weights: Any) -> tuple[Any, float]:
+def _normal_residual(columns: Any, y: Any, weights: Any) -> tuple[Any, float]:
     """`X' r` and `r' r`, for `r = y - X w`."""
     highs, lows, squares = np.zeros(len(weights)), np.zeros(len(weights)), 0.0
     for row in range(len(y)):

@@ -10,7 +10,7 @@ from torch import Tensor
 from dubio.core.randomness import normal
 from dubio.core.records import Record
 
-_MOST_SHRINKAGE = 1e3  # of a variance, before a downdated covariance is computed afresh
+_MAX_SHRINKAGE = 1e3  # of a variance, before a downdated covariance is computed afresh
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,16 +25,16 @@ class TriangularWeights(Record, kind="triangular_weights"):
         rows = columns.reshape(-1, columns.shape[-1])
         return torch.linalg.solve_triangular(self.root, rows, upper=True, left=False).reshape(columns.shape)
 
-    def pick(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def sample(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         deviations = torch.linalg.solve_triangular(self.root, normal(generator, count, len(self.root)).T, upper=True)
         return self.mean + deviations.T[:, None].contiguous(), torch.zeros(count, dtype=torch.long)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """Only this forms the covariance. It is then remembered, and kept up to date by `updated`."""
-        if "_known" not in vars(self):
+        if "_covariance_cache" not in vars(self):
             covariance = torch.cholesky_inverse(self.root, upper=True)
-            self._remember(covariance, covariance.diagonal().clone())
-        return self.mean, vars(self)["_known"][0][None]
+            self._cache_covariance(covariance, covariance.diagonal().clone())
+        return self.mean, vars(self)["_covariance_cache"][0][None]
 
     def updated(self, columns: Tensor, y: Tensor) -> tuple["TriangularWeights", float]:
         """After `y = columns @ weights + N(0, I)`, of `[K]` rows; and the rise in the least sum of squares."""
@@ -50,15 +50,15 @@ class TriangularWeights(Record, kind="triangular_weights"):
         result = TriangularWeights(
             self.mean + torch.linalg.solve_triangular(root, triangle[:size, size:], upper=True).T, root
         )
-        if "_known" in vars(self) and 4 * len(y) <= size:
-            (covariance, variances), whitened = vars(self)["_known"], self.whitened(columns)
+        if "_covariance_cache" in vars(self) and 4 * len(y) <= size:
+            (covariance, variances), whitened = vars(self)["_covariance_cache"], self.whitened(columns)
             spread = torch.linalg.qr(torch.cat([whitened.T, torch.eye(len(y), dtype=y.dtype)]), mode="r").R
             shared = torch.linalg.solve_triangular(self.root, whitened.T, upper=True)
             gain = torch.linalg.solve_triangular(spread, shared, upper=True, left=False)
             covariance = covariance.addmm(gain, gain.T, alpha=-1)
-            if (covariance.diagonal() * _MOST_SHRINKAGE > variances).all():
-                result._remember(covariance, variances)
+            if (covariance.diagonal() * _MAX_SHRINKAGE > variances).all():
+                result._cache_covariance(covariance, variances)
         return result, float(triangle[size, size]) ** 2
 
-    def _remember(self, covariance: Tensor, fresh_variances: Tensor) -> None:
-        vars(self)["_known"] = covariance, fresh_variances
+    def _cache_covariance(self, covariance: Tensor, fresh_variances: Tensor) -> None:
+        vars(self)["_covariance_cache"] = covariance, fresh_variances

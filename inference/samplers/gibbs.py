@@ -14,18 +14,21 @@ from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import check_running
-from dubio.inference.samplers.chains import Chain, FullBatchSampler
-from dubio.inference.samplers.coordinates import Moves, sweep
+from dubio.inference.samplers.chains import Chain, ChainBuffer, FullBatchSampler
+from dubio.inference.samplers.componentwise import STATISTICS, ComponentwiseKernel, sweep
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gibbs(FullBatchSampler, kind="gibbs"):
-    """One draw is one sweep: over the sites in the program's order, or with `scan="random"` over as many random picks.
+    """Gibbs sampling (Geman and Geman, 1984). One draw is one sweep over the sites.
 
-    `conditionals[site](state)` takes a dictionary of every site's value, and returns that site's full conditional as a
-    distribution, or a draw from it. Elements of other sites are drawn exactly if they have a few discrete values, as
-    in a Bayesian network whose evidence is observed, and otherwise by an adaptive Metropolis step.
-    `LinearRegression` brings its own conjugate conditionals.
+    Where a site has no conditional, its elements are drawn exactly if they have a few discrete values, as in a Bayesian
+    network, and otherwise by an adaptive Metropolis step. `LinearRegression` brings its own conjugate conditionals.
+
+    Args:
+        conditionals: `conditionals[site](state)` takes a dictionary of every site's value, and returns that site's full
+            conditional as a distribution, or a draw from it.
+        scan: "systematic" visits the sites in the program's order, and "random" makes as many random picks.
     """
 
     conditionals: dict[str, Callable[[dict[str, Tensor]], Any]] = field(default_factory=dict)
@@ -50,26 +53,22 @@ class Gibbs(FullBatchSampler, kind="gibbs"):
         return Density(program, sites, raw=raw)
 
     def _chain(self, target: Target, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray) -> Chain:
-        moves, everything, at_random = Moves.of(target.density), np.arange(target.size), self.scan == "random"
-        points = np.tile(start, (1 + self.warmup + self.draws, 1))
-        statistics = np.ones((len(points), 2))
+        kernel, indices = ComponentwiseKernel.of(target.density), np.arange(target.size)
+        at_random, uncounted = self.scan == "random", np.zeros(1, np.int64)
         if not self.conditionals:
-            for rows, adapt in ((slice(self.warmup + 1), True), (slice(self.warmup, None), False)):
-                chain = points[rows], statistics[rows]
-                sweep(target.handle(), moves, everything, at_random, adapt, rng, target.stop, counter, chain)
-                check_running(target)
-            return Chain(
-                points[-self.draws :], dict(zip(("lp", "acceptance_rate"), statistics[-self.draws :].T, strict=True))
-            )
-        names, pair, uncounted = list(target.density.slices), points[:2].copy(), np.zeros(1, np.int64)
+            buffer = ChainBuffer(target, start, self.warmup + self.draws, STATISTICS, rng, counter)
+            buffer.extend(self.warmup, sweep, kernel, indices, at_random, True)
+            return buffer.chain(buffer.extend(self.draws, sweep, kernel, indices, at_random, False))
+        points, pair = np.empty((1 + self.warmup + self.draws, target.size)), np.tile(start, (2, 1))
+        names, arrays = list(target.density.slices), (pair, np.empty((2, 1)), np.empty((2, len(STATISTICS))))
         for row in range(1, len(points)):
             for name in rng.choice(names, len(names)).tolist() if at_random else names:
                 check_running(target)
                 if name in self.conditionals:
                     self._draw(target, name, pair[0], check=row <= 3)
                     continue
-                own, chain = everything[target.density.slices[name]], (pair, statistics[:2])
-                sweep(target.handle(), moves, own, False, row <= self.warmup, rng, target.stop, uncounted, chain)
+                own = indices[target.density.slices[name]]
+                sweep(target.handle(), kernel, own, False, row <= self.warmup, rng, target.stop, uncounted, arrays)
                 pair[0] = pair[1]
             points[row] = pair[0]
             counter[0] += 1

@@ -1,7 +1,9 @@
-"""Learns a linear change of coordinates in which the posterior looks like a standard normal.
+"""Mass-matrix adaptation: a linear change of coordinates in which the posterior looks like a standard normal.
 
 For a Gaussian with covariance S, the gradients of the log density have covariance S^-1. So the S that solves
-`S Cov(gradients) S = Cov(draws)` is exact after only a few draws, even before the chain has settled.
+`S Cov(gradients) S = Cov(draws)` is exact after only a few draws, even before the chain has converged. This minimises
+a Fisher divergence, and is nutpie's method (Seyboldt and others), in its diagonal and low-rank forms. Unlike nutpie,
+we take the eigenvalues from draws that were held out from finding the eigenvectors.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -11,7 +13,7 @@ import numpy as np
 from dubio.native.jit import inner
 
 Mass = Literal["diagonal", "dense", "low_rank"]
-_WORTH_KEEPING = 1.25  # a direction stays in a low-rank metric if its sd is off by more than this factor
+_LOW_RANK_CUTOFF = 1.25  # a direction stays in a low-rank metric if its sd is off by more than this factor
 
 
 class Metric(NamedTuple):
@@ -37,7 +39,7 @@ class Metric(NamedTuple):
 
 
 @inner
-def _stretch(metric: Any, vector: Any) -> None:
+def _apply_low_rank(metric: Any, vector: Any) -> None:
     directions = metric.directions
     for k in range(len(directions)):
         along = 0.0
@@ -53,20 +55,20 @@ def move(metric: Any, point: Any, velocity: Any, time: float, scratch: Any) -> N
     """`point += time * A velocity`."""
     for i in range(len(scratch)):
         scratch[i] = velocity[i]
-    _stretch(metric, scratch)
+    _apply_low_rank(metric, scratch)
     for i in range(len(scratch)):
         point[i] += time * metric.scale[i] * scratch[i]
 
 
 @inner
-def whiten(metric: Any, gradient: Any, result: Any) -> None:
+def whiten_gradient(metric: Any, gradient: Any, result: Any) -> None:
     """`result = A^T gradient`."""
     for i in range(len(result)):
         result[i] = metric.scale[i] * gradient[i]
-    _stretch(metric, result)
+    _apply_low_rank(metric, result)
 
 
-def _spread_ratio(draws: np.ndarray, gradients: np.ndarray, default: np.ndarray | float) -> np.ndarray:
+def _optimal_scales(draws: np.ndarray, gradients: np.ndarray, default: np.ndarray | float) -> np.ndarray:
     """The best sd for each centred column alone. One whose gradient never changes has only its draws to go by."""
     of_draws, of_gradients = np.einsum("ij,ij->j", draws, draws), np.einsum("ij,ij->j", gradients, gradients)
     with np.errstate(all="ignore"):
@@ -74,24 +76,24 @@ def _spread_ratio(draws: np.ndarray, gradients: np.ndarray, default: np.ndarray 
     return np.where((ratio > 1e-100) & (ratio < 1e100), ratio, default)
 
 
-def estimate(draws: np.ndarray, gradients: np.ndarray, mass: Mass, previous: Metric) -> Metric:
+def estimate_metric(draws: np.ndarray, gradients: np.ndarray, mass: Mass, previous: Metric) -> Metric:
     """A metric from a window of `draws` and their `gradients`, both `[N, D]`."""
     if len(np.unique(draws[:, 0])) < 4:
         return previous
     draws, gradients = draws - draws.mean(0), gradients - gradients.mean(0)
-    scale = _spread_ratio(draws, gradients, previous.scale)
+    scale = _optimal_scales(draws, gradients, previous.scale)
     if mass == "diagonal" or len(scale) == 1:
         return Metric.diagonal(scale)
     draws, gradients = draws / scale, gradients * scale
-    # Directions come from one part of the window and their lengths from the rest, so that chance ones get length 1.
+    # Directions come from one part of the window and their lengths from the rest, so that spurious ones get length 1.
     split = 3 * len(draws) // 5
     try:
         directions = _principal_directions(draws[:split], gradients[:split])
     except np.linalg.LinAlgError:
         return Metric.diagonal(scale)
     held_out = [(part[split:] - part[split:].mean(0)) @ directions.T for part in (draws, gradients)]
-    lengths = _spread_ratio(held_out[0], held_out[1], 1.0)
-    keep = np.abs(np.log(lengths)) > (0 if mass == "dense" else np.log(_WORTH_KEEPING))
+    lengths = _optimal_scales(held_out[0], held_out[1], 1.0)
+    keep = np.abs(np.log(lengths)) > (0 if mass == "dense" else np.log(_LOW_RANK_CUTOFF))
     return Metric(scale, np.ascontiguousarray(directions[keep]), lengths[keep] - 1)
 
 

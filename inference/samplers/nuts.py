@@ -11,22 +11,27 @@ from dubio.inference.programs.method import Result
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
-from dubio.inference.programs.threads import check_running
 from dubio.inference.samplers import step_size
-from dubio.inference.samplers.chains import Chain, FullBatchSampler, windows
-from dubio.inference.samplers.metric import Mass, Metric, estimate
-from dubio.inference.samplers.nuts_loop import STATISTICS, advance
+from dubio.inference.samplers.chains import Chain, ChainBuffer, FullBatchSampler, adaptation_windows
+from dubio.inference.samplers.metric import Mass, Metric, estimate_metric
+from dubio.inference.samplers.nuts_loop import STATISTICS, transitions
 
-_USUAL_TARGET, _CAREFUL_TARGETS = 0.8, (0.9, 0.95)
+_DEFAULT_TARGET, _HIGHER_TARGETS = 0.8, (0.9, 0.95)
 
 
 @dataclass(frozen=True, kw_only=True)
 class NUTS(FullBatchSampler, kind="nuts"):
-    """Hamiltonian Monte Carlo that chooses its own trajectory lengths. The default for any Pyro program.
+    """The No-U-Turn sampler (Hoffman and Gelman, 2014). The default for any Pyro program.
 
-    `mass` is the form of the mass matrix; "auto" is low-rank wherever estimating that costs less than it saves.
-    `target_accept=None` aims at 0.8, and higher if trajectories diverge late in the warm-up.
-    `engine="pyro"` runs Pyro's own sampler, as a reference.
+    As in Stan, it samples the trajectory multinomially (Betancourt, 2017) and checks for U-turns across subtrees too.
+    The mass matrix is adapted from gradients as well as draws, as in nutpie (Seyboldt and others). Unlike either, it
+    adapts the step size by Robbins-Monro, not dual averaging, and limits the tree depth early in the warm-up.
+
+    Args:
+        mass: The form of the mass matrix. "auto" is low-rank wherever estimating that costs less than it saves.
+        target_accept: The mean acceptance rate to aim at. None is 0.8, or more if the late warm-up has divergences.
+        max_tree_depth: A trajectory has fewer than `2 ** max_tree_depth` leapfrog steps.
+        engine: "pyro" runs Pyro's own sampler, as a reference.
     """
 
     mass: Literal["auto"] | Mass = "auto"
@@ -42,37 +47,25 @@ class NUTS(FullBatchSampler, kind="nuts"):
         return super()._run(program, sites, seed, compile)
 
     def _chain(self, target: Target, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray) -> Chain:
-        rows = 1 + self.warmup + self.draws
-        points, results = np.empty((rows, target.size)), np.empty((rows, target.size + 1))
-        statistics = np.zeros((rows, len(STATISTICS)))
-        columns = dict(zip(STATISTICS, statistics.T, strict=True))
-        points[0], results[0] = start, target(start)
-        metric = Metric.initial(results[0, 1:])
-        tuner = step_size.tuner(0.25, self.target_accept or _USUAL_TARGET)
-
-        def run(done: int, count: int, depth: int, adapt: bool) -> None:
-            chain = tuple(array[done : done + count + 1] for array in (points, results, statistics))
-            advance(target.handle(), metric, tuner, adapt, depth, rng, target.stop, counter, chain)
-            check_running(target)
-
-        done, careful = 0, iter(_CAREFUL_TARGETS)
-        *learning, final = windows(self.warmup)
-        for length in learning:
+        buffer = ChainBuffer(target, start, self.warmup + self.draws, STATISTICS, rng, counter)
+        metric, statistics = Metric.initial(buffer.results[0, 1:]), buffer.statistics
+        adaptation = step_size.initial_state(0.25, self.target_accept or _DEFAULT_TARGET)
+        higher_targets = iter(_HIGHER_TARGETS)
+        *lengths, final = adaptation_windows(self.warmup)
+        for length in lengths:
             # Until the metric is roughly right, long trajectories cost much and teach little.
-            run(done, length, min(self.max_tree_depth, 5 + done // 20), True)
-            window = slice(done + 1, done + length + 1)
-            done += length
-            mass = self._mass(target, length, columns["n_steps"][window].sum(), metric)
-            metric = estimate(points[window], results[window, 1:], mass, metric)
-            late = done > self.warmup / 3
-            if self.target_accept is None and late and columns["diverging"][window][length // 4 :].any():
-                tuner[step_size.TARGET] = next(careful, tuner[step_size.TARGET])
-            tuner[step_size.COUNT] = min(tuner[step_size.COUNT], 5 if late else 0)
-        run(done, final, self.max_tree_depth, True)
-        run(self.warmup, self.draws, self.max_tree_depth, False)
-        kept = {name: column[-self.draws :] for name, column in columns.items()}
-        kept["reached_max_treedepth"] = kept["n_steps"] >= 2**self.max_tree_depth - 1
-        return Chain(points[-self.draws :], kept)
+            depth = min(self.max_tree_depth, 5 + buffer.done // 20)
+            window = buffer.extend(length, transitions, metric, adaptation, True, depth)
+            mass = self._mass(target, length, statistics["n_steps"][window].sum(), metric)
+            metric = estimate_metric(buffer.points[window], buffer.results[window, 1:], mass, metric)
+            late = buffer.done > self.warmup / 3
+            if self.target_accept is None and late and statistics["diverging"][window][length // 4 :].any():
+                adaptation[step_size.TARGET] = next(higher_targets, adaptation[step_size.TARGET])
+            adaptation[step_size.COUNT] = min(adaptation[step_size.COUNT], 5 if late else 0)
+        buffer.extend(final, transitions, metric, adaptation, True, self.max_tree_depth)
+        chain = buffer.chain(buffer.extend(self.draws, transitions, metric, adaptation, False, self.max_tree_depth))
+        chain.statistics["reached_max_treedepth"] = chain.statistics["n_steps"] >= 2**self.max_tree_depth - 1
+        return chain
 
     def _mass(self, target: Target, length: int, steps: float, metric: Metric) -> Mass:
         if self.mass != "auto":

@@ -15,7 +15,7 @@ from dubio.inference.programs.method import Result
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
-from dubio.inference.samplers.chains import Chain, gathered
+from dubio.inference.samplers.chains import Chain, gather
 
 if TYPE_CHECKING:
     from dubio.inference.samplers.nuts import NUTS
@@ -43,4 +43,4 @@ def run_reference(settings: "NUTS", program: Program, sites: Sites, seed: int) -
             diverging = np.zeros(settings.draws)
             diverging[mcmc._diagnostics[0]["divergences"]] = 1
             chains.append(Chain(mcmc.get_samples()["point"].numpy(), {"diverging": diverging}))
-    return gathered(target, chains)
+    return gather(target, chains)

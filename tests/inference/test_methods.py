@@ -1,10 +1,16 @@
-"""Every method on one conjugate problem, then the identities that set each apart."""
+"""Every method on one conjugate problem, then the identities that set each apart.
+
+Sound chains with under 1,000 effective draws pass an R-hat of 1.01 by chance, a few times in a hundred, and so warn.
+The numbers of draws here give more than that.
+"""
 
 import math
 import signal
 import subprocess
 import sys
 import time
+import warnings
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -21,7 +27,7 @@ from dubio import inference
 from dubio.core.isolation import isolated
 from dubio.experiments.examples import eight_schools
 from dubio.inference import MALA, MAP, NUTS, SGLD, SVI, Gibbs, Laplace, MetropolisHastings, MomentMatching
-from dubio.inference.approximations.svi_loop import ascend
+from dubio.inference.approximations.svi_loop import natural_gradient_steps
 from dubio.inference.programs.approximation import RunningMoments
 from dubio.inference.programs.minibatches import set_up
 from dubio.inference.programs.program import Program
@@ -59,9 +65,10 @@ def label(value):
     "method",
     [
         *(NUTS(mass=mass) for mass in ("auto", "diagonal", "dense", "low_rank")),
-        NUTS(compile=False, chains=2, warmup=100, draws=250),
+        NUTS(compile=False, chains=2, warmup=100, draws=1200),
         MetropolisHastings(),
         MALA(),
+        MALA(persistent=False),
         Gibbs(),
         Gibbs(scan="random", draws=3000),
         SGLD(),
@@ -134,7 +141,9 @@ def test_the_reparameterised_gradient_of_a_square_is_twice_the_mean_and_twice_th
         program = Program(square, (), None)
         setup = set_up(program, survey(program), None, rng, True)
     guide = np.array([mean]), np.array([sd]), np.zeros((0, 1))
-    ascend(setup.full.handle(), setup.anchor, 0, guide, rate, steps, rng, setup.full.stop, np.zeros(1, np.int64))
+    natural_gradient_steps(
+        setup.full.handle(), setup.anchor, 0, guide, rate, steps, rng, setup.full.stop, np.zeros(1, np.int64)
+    )
     # Steps are the gradient times the variance, and the entropy adds 1 / sd. A squared normal has a variance of 2.
     by_mean, by_sd = (np.r_[guide[:2]] - [mean, sd]) / (rate * steps * sd**2)
     check_close(-by_mean, 2 * mean, 1e-3)
@@ -313,7 +322,7 @@ def test_a_fixed_random_walk_accepts_at_the_known_rate():
 
 def test_an_asymmetric_proposal_is_corrected_for():
     method = MetropolisHastings(
-        proposal=lambda state: {"x": dist.LogNormal(state["x"].log() + 0.3, 1.0)}, chains=2, draws=2500
+        proposal=lambda state: {"x": dist.LogNormal(state["x"].log() + 0.3, 1.0)}, chains=2, warmup=50, draws=5000
     )
     check_moments(dubio.sample(single(partial(dist.Gamma, 3.0, 1.0)), method=method)["x"], 3, 3**0.5)
 
@@ -333,11 +342,34 @@ def test_metropolis_hastings_balances_a_biased_cycle_however_the_target_is_scale
     def onwards(state):
         return {"x": dist.Categorical(double([0, 0.8, 0.2]).roll(int(state["x"])))}
 
-    method = MetropolisHastings(proposal=onwards, chains=1, warmup=10, draws=1500)
-    states, scaled = (dubio.sample(program, (scale,), method=method)["x"] for scale in (1, 1e6))
-    assert torch.equal(states, scaled)
+    method = MetropolisHastings(proposal=onwards, chains=1, warmup=10, draws=5000)
+    states = dubio.sample(program, (1,), method=method)["x"]
+    with pytest.warns(dubio.ConvergenceWarning, match="worth only"):
+        assert torch.equal(dubio.sample(program, (1e6,), method=replace(method, draws=60))["x"], states[:, :60])
     check_moments(flows(states, 3)[..., [0, 1, 2], [1, 2, 0]], 0)
     check_moments(np.eye(3)[states.long()], [0.5, 0.3, 0.2])
+
+
+def banana():
+    pyro.sample("b", dist.Normal(pyro.sample("a", dist.Normal(0.0, 1.0)) ** 2, 0.1))
+
+
+def test_persistent_momentum_crosses_a_narrow_curved_posterior_sooner_and_is_still_exact():
+    trace = dubio.sample(banana, method=MALA(thin=100, draws=5000))
+    check_moments(trace["a"], 0, 1)
+    check_moments((trace["b"] - trace["a"] ** 2) / 0.1, 0, 1)
+    with warnings.catch_warnings(action="ignore", category=dubio.ConvergenceWarning):  # it is the one that is too slow
+        fresh = dubio.sample(banana, method=MALA(thin=100, draws=5000, persistent=False))
+    assert trace.summary().ess_bulk["a"] > 2 * fresh.summary().ess_bulk["a"]
+
+
+@pytest.mark.parametrize("method", [SVI(), SVI(guide="low_rank", rank=2), Laplace()], ids=label)
+def test_a_rounding_error_does_not_change_the_draws_of_an_approximation(method):
+    # Nearly orthogonal columns leave the signs of the Hessian's eigenvectors to the last bits.
+    x = np.linalg.qr(np.c_[np.ones(len(X)), X[:, :2]])[0] @ [[9, 0, 0], [0, 9, 3], [0, 0, 9]]
+    first, *others = (dubio.sample(conjugate, (x * (1 + k * 1e-15), Y), method=method)["w"] for k in range(6))
+    for draws in others:
+        check_close(draws, first, atol=1e-5)
 
 
 def test_mala_is_exact_at_a_step_where_plain_langevin_is_not():
@@ -360,7 +392,7 @@ CONDITIONALS = {
 
 
 def test_a_systematic_gibbs_scan_has_autocorrelation_rho_squared():
-    a = dubio.sample(bivariate, method=Gibbs(conditionals=CONDITIONALS, warmup=20))["a"]
+    a = dubio.sample(bivariate, method=Gibbs(conditionals=CONDITIONALS, warmup=20, draws=2000))["a"]
     check_moments(a, 0, 1)
     check_moments(a[:, 1:] * (a[:, :-1]) - 0.64 * a[:, :-1] ** 2, 0)
 
@@ -369,7 +401,7 @@ def test_a_gibbs_step_has_a_metropolis_hastings_ratio_of_one():
     def proposal(state):
         return {"a": CONDITIONALS["a"](state), "b": dist.Delta(state["b"])}
 
-    trace = dubio.sample(bivariate, method=MetropolisHastings(proposal=proposal, chains=1, warmup=0, draws=400))
+    trace = dubio.sample(bivariate, method=MetropolisHastings(proposal=proposal, chains=1, warmup=0, draws=1300))
     assert (trace.statistics["acceptance_rate"] == 1).all()
 
 
@@ -387,7 +419,9 @@ def test_a_random_scan_has_detailed_balance_and_a_systematic_one_has_not():
 
 
 def test_gibbs_mixes_conditionals_with_metropolis_steps_at_random():
-    trace = dubio.sample(bivariate, method=Gibbs(conditionals={"a": CONDITIONALS["a"]}, scan="random", draws=3000))
+    trace = dubio.sample(
+        bivariate, method=Gibbs(conditionals={"a": CONDITIONALS["a"]}, scan="random", warmup=200, draws=5000)
+    )
     check_moments(trace["a"] * trace["b"], 0.8)
 
 
