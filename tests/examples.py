@@ -22,7 +22,9 @@ MODELS = linear_examples.MODELS | gp_examples.MODELS | network_examples.MODELS |
 QUICKER = gp_examples.QUICKER | network_examples.QUICKER
 # Sound chains with under 1,000 effective draws pass an R-hat of 1.01 by chance, a few times in a hundred.
 QUICKER |= {
-    "gibbs": inference.Gibbs(chains=2, warmup=200, draws=3000),
+    "gibbs": inference.Gibbs(chains=2, warmup=200, draws=12_000),
+    ("linear", "gibbs"): inference.Gibbs(chains=2, warmup=200, draws=3000),
+    "sgld": inference.SGLD(draws=2500),
     ("gp", "nuts"): inference.NUTS(chains=2, warmup=100, draws=1000),
     ("gp", "mala"): inference.MALA(chains=2, warmup=100, draws=800, thin=8),
 }

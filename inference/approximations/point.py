@@ -71,7 +71,8 @@ class Laplace(ProgramMethod, kind="laplace"):
                 "the data do not determine them, or there is no mode. Give them proper priors, or use NUTS"
             )
         # Rounding can flip or turn eigenvectors, and the draws with them. The symmetric root does not change.
-        gaussian = Approximation(mode.point, np.zeros(target.size), mode.root() @ np.transpose(mode.vectors))
+        assert mode.vectors is not None
+        gaussian = Approximation(mode.point, np.zeros(target.size), mode.root() @ mode.vectors.T)
         points = gaussian.draw(self.draws, rng)
         statistics, problems = check_gaussian(target, gaussian, points)
         return Result.of(target, points[None], statistics, mode.problems() + problems, gaussian)

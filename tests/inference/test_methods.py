@@ -69,10 +69,10 @@ def label(value):
         MetropolisHastings(),
         MALA(),
         MALA(persistent=False),
-        Gibbs(),
-        Gibbs(scan="random", draws=3000),
-        SGLD(),
-        SGLD(batch_size=50),
+        Gibbs(draws=10_000),
+        Gibbs(scan="random", draws=20_000),
+        SGLD(draws=2500),
+        SGLD(batch_size=50, draws=2500),
     ],
     ids=label,
 )
@@ -455,7 +455,7 @@ def test_gibbs_handles_labels_and_unbounded_counts():
 
     rates = np.array([3, 4, 5])
     chances = np.array([0.2, 0.3, 0.5]) * stats.poisson(rates / 2).pmf(2)
-    check_moments(dubio.sample(program, method=Gibbs(draws=3000))["count"], 2 + chances @ rates / 2 / chances.sum())
+    check_moments(dubio.sample(program, method=Gibbs(draws=10_000))["count"], 2 + chances @ rates / 2 / chances.sum())
 
 
 def test_conjugate_gibbs_for_linear_regression_matches_the_exact_posterior():
@@ -493,4 +493,4 @@ def test_minibatches_are_chosen_unasked_for_long_data_and_are_right_when_it_is_s
 
     y = np.sort(np.random.default_rng(0).poisson(3, 60_000))
     exact = stats.gamma(1 + y.sum(), scale=1 / (1 + len(y)))
-    check_moments(dubio.sample(program, (y,), method=SGLD())["rate"], exact.mean(), exact.std())
+    check_moments(dubio.sample(program, (y,), method=SGLD(draws=2500))["rate"], exact.mean(), exact.std())
