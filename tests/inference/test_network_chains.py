@@ -41,7 +41,7 @@ def test_a_network_with_no_hidden_layer_is_bayesian_regression(method):
     mean, variance = features @ covariance @ features.T @ y / 0.5, (features @ covariance * features).sum(1)
     posterior = dubio.fit(NeuralNetwork(hidden=(), prior_scale=1.0, noise_variance=0.5), x, y, method)
     predictive = posterior.predict(x[:3])
-    kept = len(posterior._parts[0].belief.weights)  # so few of the 4,000 draws are as good as independent
+    kept = len(posterior._parts[0].belief.members)  # so few of the 4,000 draws are as good as independent
     check_close((predictive.mean.numpy() - mean[:3]) / np.sqrt(variance[:3]), 0, atol=4 / kept**0.5)
     check_close(predictive.epistemic_variance.sqrt(), np.sqrt(variance[:3]), rtol=4 / (2 * kept) ** 0.5)
 
