@@ -18,8 +18,8 @@ from dubio.models.gp.process import BaseGP
 class GPyTorchModel(BaseGP):
     """The base of a model that you write in GPyTorch. Subclass it as a frozen dataclass, and define `module`.
 
-    All parameters that require gradients maximise the marginal likelihood times the module's priors. Output scales and
-    lengthscales that have no prior get a weak log-normal one, and the weights of torch's own layers a standard normal.
+    Its parameters maximise the marginal likelihood times its priors. Output scales and lengthscales that have no prior
+    get a weak log-normal one, and the weights of torch's own layers a normal one of sd 1, all around their starts.
     """
 
     standardize: bool = True

@@ -23,7 +23,8 @@ class CustomModuleSearch(ModuleSearch):
         module.to(self.device)
         self._require_process()
         layers = [part for part in module.modules() if type(part).__module__.startswith("torch.nn.")]
-        self._weights = [own for layer in layers for own in layer.parameters(recurse=False) if own.requires_grad]
+        weights = [own for layer in layers for own in layer.parameters(recurse=False) if own.requires_grad]
+        self._weights = [(own, own.detach().clone()) for own in weights]
         self.has_network = bool(self._weights)
         self._translation = forward_translation(module, rows.x[:2].to(self.device))
 
@@ -50,7 +51,8 @@ class CustomModuleSearch(ModuleSearch):
         return forward_process(self._module, self._translation, learning=True)
 
     def log_hyperprior(self) -> Tensor:
-        penalty = sum(weight.square().sum() for weight in self._weights) / 2
+        # Around their starts: around zero, few rows would let the network map all points to one.
+        penalty = sum((weight - start).square().sum() for weight, start in self._weights) / 2
         return super().log_hyperprior() - penalty * self.model.hyperpriors
 
     def _prior(self) -> FittedPrior:

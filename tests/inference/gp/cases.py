@@ -67,8 +67,9 @@ def dense_posterior(formula, x, y, noise, new):
 def check_finds_the_minimum(model):
     optimizer, tried = agents.Optimizer(agents.Space({"x": agents.Real(0, 1)}), minimize="loss", model=model), []
     for _ in range(12):
-        tried.append((setting := optimizer.ask())["x"])
-        optimizer.tell(setting, (setting["x"] - 0.3) ** 2)
+        table = optimizer.ask()
+        tried += table["x"].tolist()
+        optimizer.tell(table.assign(loss=(table["x"] - 0.3) ** 2))
     assert min(abs(x - 0.3) for x in tried) < 0.01  # random settings would do so one time in five
 
 
