@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 
 from dubio.agents.control.protocols import Agent, Learner, Policy, Setup, Transition
@@ -134,6 +135,11 @@ class RandomPolicy(Policy, kind="random_policy"):
 
     def __call__(self, observation: Any) -> Any:
         return self._space.sample()
+
+    @property
+    def policy(self) -> Callable[[int], Any]:
+        """The probabilities of discrete actions in a state, which `policy_evaluation` takes in place of one draw."""
+        return lambda state: np.full(self._actions.size, 1 / self._actions.size)
 
     def __repr__(self) -> str:
         return f"RandomPolicy({self._actions.space})"

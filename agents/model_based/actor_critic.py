@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from dubio.agents.control.protocols import Policy, Setup, Transition
-from dubio.agents.model_based.experience import Journal
+from dubio.agents.model_based.experience import TransitionLog
 from dubio.agents.model_based.simulator import Simulator
 from dubio.agents.model_based.world import ModelBased, World
 from dubio.agents.model_free.passes import GRADIENT, TARGET, WEIGHTS
 from dubio.agents.model_free.replay import Batch
 from dubio.agents.model_free.scales import LIMIT
-from dubio.agents.model_free.td3 import DDPG, PULL, SATURATION, DeterministicLearner
+from dubio.agents.model_free.td3 import DDPG, SATURATION, SATURATION_PENALTY, TD3Learner
 from dubio.core.errors import InputError
 from dubio.core.progress import progress
 from dubio.core.randomness import derive, torch_stream
@@ -24,11 +24,13 @@ from dubio.core.settings import Count, Natural, Positive
 
 @dataclass(frozen=True, kw_only=True)
 class ModelBasedActorCritic(ModelBased, DDPG, kind="model_based_actor_critic"):
-    """`DDPG` whose actor ascends `horizon` steps of imagined reward, and then the critic's value, for a Box of actions.
+    """`DDPG` whose actor ascends imagined rewards and then the critic's value (after Clavera et al., 2020), for a Box.
 
-    The gradient runs back through `particles` functions drawn from the posterior. The critic learns from those
-    rollouts as well as from real steps. With `horizon=0` no model is fitted, and this is `DDPG` exactly.
-    `model`, `method`, `refit_every`, `dynamics`, `reward` and `termination` are as in `MPC`.
+    Unlike theirs, the actor is deterministic and acts without planning. The gradient runs back through functions drawn
+    from the posterior. The critic learns from those rollouts as well as from real steps.
+
+    Args:
+        horizon: The imagined steps. With 0 no model is fitted, and this is `DDPG` exactly.
     """
 
     horizon: Natural = 6
@@ -40,36 +42,36 @@ class ModelBasedActorCritic(ModelBased, DDPG, kind="model_based_actor_critic"):
         if self.horizon and (self.encoder is not None or (self.memory or 1) > 1):
             raise InputError("ModelBasedActorCritic: the model predicts one flat state; leave out encoder and memory")
 
-    def learner(self, setup: Setup) -> DeterministicLearner:
-        return _Learner(self, setup) if self.horizon else DeterministicLearner(self, setup)
+    def learner(self, setup: Setup) -> TD3Learner:
+        return _ModelBasedACLearner(self, setup) if self.horizon else TD3Learner(self, setup)
 
     def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy:
         if not self.horizon:
             raise InputError("with horizon=0 there is no model to learn from a log; use a horizon of 1 or more")
-        learner = _Learner(self, setup, wary=True)
+        learner = _ModelBasedACLearner(self, setup, wary=True)
         for transition in transitions:
             learner.inputs(transition.state, 0)
             learner.count(transition)
             learner.replay.add(transition)
-            learner.journal.add(transition)
-        learner.rehearse()
+            learner.log.add(transition)
+        learner.train_offline()
         return learner.policy()
 
 
-class _Learner(DeterministicLearner):
+class _ModelBasedACLearner(TD3Learner):
     agent: ModelBasedActorCritic
 
     def __init__(self, agent: ModelBasedActorCritic, setup: Setup, *, wary: bool = False) -> None:
         super().__init__(agent, setup)
-        self.journal, self._wary = Journal(setup.observations.size, setup.actions), wary
+        self.log, self._wary = TransitionLog(setup.observations.size, setup.actions), wary
         self._world: World | None = None
         self._simulator: Simulator | None = None
 
     def update(self, transition: Transition) -> None:
-        self.journal.add(transition)
+        self.log.add(transition)
         super().update(transition)
 
-    def rehearse(self) -> None:
+    def train_offline(self) -> None:
         """The updates of a whole run, on the transitions that are already stored."""
         with progress("learning from the log", self.setup.steps, "update") as bar:
             for step in range(self.setup.steps):
@@ -84,7 +86,7 @@ class _Learner(DeterministicLearner):
             self.actor.state[GRADIENT] = torch.autograd.grad(-objective, weights)[0].nan_to_num(0, 0, 0)
         self.actor.step(self.rate)
         steps = self.critic.steps  # `delay` counts the updates on real steps
-        self.regress(self.critic, imagined, targets)
+        self.fit_critic(self.critic, imagined, targets)
         self.critic.steps = steps
 
     def _imagined(self, weights: Tensor, starts: np.ndarray) -> tuple[Tensor, Batch, np.ndarray]:
@@ -98,7 +100,10 @@ class _Learner(DeterministicLearner):
         for step in range(horizon + 1):
             x = ((states - shift) * gain).clamp(-LIMIT, LIMIT).flatten(0, 1)
             outputs = self.actor.differentiable(weights, x)[0].to(x)
-            penalty = penalty + PULL / 2 * (outputs - outputs.clamp(-SATURATION, SATURATION)).square().sum(1).mean()
+            penalty = (
+                penalty
+                + SATURATION_PENALTY / 2 * (outputs - outputs.clamp(-SATURATION, SATURATION)).square().sum(1).mean()
+            )
             visits.append(torch.cat([x, choices := outputs.tanh()], 1).detach())
             if step < horizon:
                 rewards, carries, states = simulator.step(states, choices.unflatten(0, states.shape[:2]), generator)
@@ -117,8 +122,8 @@ class _Learner(DeterministicLearner):
 
     def _current_simulator(self) -> Simulator:
         agent, seed = self.agent, self.setup.seed
-        if agent._stale(self._world, len(self.journal)):
-            self._world = agent._world(self.journal.experience(), self.setup.actions, seed, self._world)
+        if agent._stale(self._world, len(self.log)):
+            self._world = agent._world(self.log.experience(), self.setup.actions, seed, self._world)
         assert self._world is not None
         if self._simulator is None or self._simulator.world is not self._world:
             draw = derive(seed, "draws", self._world.rows)
@@ -126,8 +131,8 @@ class _Learner(DeterministicLearner):
         return self._simulator
 
     def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"rows": self.journal.table(), "world": self._world}
+        return super().snapshot() | {"rows": self.log.table(), "world": self._world}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         super().restore(snapshot)
-        self.journal.rows, self._world = list(snapshot["rows"]), snapshot["world"]
+        self.log.rows, self._world = list(snapshot["rows"]), snapshot["world"]

@@ -20,7 +20,7 @@ class Experience(NamedTuple):
     terminated: Tensor
 
 
-class Journal:
+class TransitionLog:
     """Every transition so far, one to a row."""
 
     def __init__(self, size: int, actions: Actions) -> None:

@@ -29,11 +29,19 @@ def learn_from_log(
     updates: int = 2000,
     seed: int = 0,
 ) -> Policy:
-    """The policy that an `MPC` or a `ModelBasedActorCritic` learns from N logged transitions, in any order.
+    """The policy that an agent learns from N logged transitions, in any order and with no environment.
 
-    `observations` and `next_observations` are `[N, D]`, or N members of `observation_space`. `actions` are in the units
-    of `action_space`. `terminated` marks the steps that ended an episode; a time limit is not such an end.
-    `updates` is how long an actor trains.
+    Args:
+        agent: An `MPC` or a `ModelBasedActorCritic`.
+        observations: `[N, D]`, or N members of `observation_space`.
+        actions: `[N, A]` or `[N]`, in the units of `action_space`.
+        rewards: `[N]`.
+        next_observations: As `observations`.
+        terminated: `[N]`: which steps ended an episode; a time limit is not such an end. None means that none did.
+        action_space: A Discrete space, or a Box with finite bounds.
+        observation_space: None takes rows of numbers.
+        updates: How long an actor trains.
+        seed: The source of all randomness.
     """
     if not isinstance(agent, ModelBased):
         raise not_one_of(ModelBased, agent, "the agent")

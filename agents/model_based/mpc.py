@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dubio.agents.control.protocols import Learner, Policy, Setup, Transition
 from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
-from dubio.agents.model_based.experience import Journal
+from dubio.agents.model_based.experience import TransitionLog
 from dubio.agents.model_based.known import called
 from dubio.agents.model_based.planners import CrossEntropy, GradientAscent, Planner
 from dubio.agents.model_based.regression import Regression
@@ -32,19 +32,20 @@ def first_choice(actions: Actions, plan: Tensor) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class MPC(ModelBased, kind="mpc"):
-    """Learns how the state changes, what it pays and when it ends; plans ahead, takes the first action, plans again.
+    """Model predictive control on a learned posterior, as in PETS (Chua et al., 2018).
 
-    A plan's score is its mean return over `particles` functions drawn from the posterior of `model` under `method`.
-    The first `random_steps` steps are random. The model is then fitted again every `refit_every` steps, or after a
-    twentieth more data if that is later. With `warm_start`, each search in training begins from the last plan.
+    Unlike PETS it takes any model, learns rewards and terminations too, and can add a terminal value. Given
+    functions take float64 tensors: flat observations `[N, D]`, and actions `[N, A]` in their units or `[N]` if discrete.
 
-    What you know need not be learned: `dynamics(states, actions)` gives the next states, and `reward` and `termination`
-    take `(states, actions, next_states)`. `terminal_value` is `"none"`, `"learned"`, or a function of the states;
-    `"auto"` learns one under optimism, or once an episode has terminated. Each function takes float64 tensors with a
-    row for each case: flat observations `[N, D]`, and actions `[N, A]` in their own units or `[N]` if discrete.
-
-    In training, `exploration` is by the posterior `"mean"` return; by `"thompson"` sampling of one model an episode; or
-    by `"optimism"`, which pays `optimism` standard deviations of the reward for each nat that a step would teach.
+    Args:
+        planner: How the best sequence of actions is searched for.
+        random_steps: The first steps, which are random.
+        terminal_value: What a plan's last state is worth: "none", "learned" by fitted value iteration, or a function of
+            the states. "auto" learns one under optimism, or once an episode has terminated.
+        exploration: In training, plan for the posterior "mean" return, for one model an episode ("thompson"), or with
+            a bonus for information ("optimism").
+        optimism: That bonus, in standard deviations of the reward for each nat that a step would teach.
+        warm_start: Whether each search in training begins from the last plan.
     """
 
     planner: Planner = field(default_factory=CrossEntropy)
@@ -61,16 +62,16 @@ class MPC(ModelBased, kind="mpc"):
 
     def _spaces(self, observations: Space, actions: Space) -> tuple[Any, Actions]:
         found = super()._spaces(observations, actions)
-        climbs = isinstance(self.planner, GradientAscent) and isinstance(found[1], DiscreteActions)
-        if climbs and (self.dynamics or self.reward):
+        differentiates = isinstance(self.planner, GradientAscent) and isinstance(found[1], DiscreteActions)
+        if differentiates and (self.dynamics or self.reward):
             raise InputError("MPC: a given function has no gradient in a discrete action; use CrossEntropy()")
         return found
 
     def learner(self, setup: Setup) -> Learner:
-        return _Learner(self, setup)
+        return _MPCLearner(self, setup)
 
     def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy:
-        learner = _Learner(self, setup)
+        learner = _MPCLearner(self, setup)
         for transition in transitions:
             learner.update(transition)
         return learner.policy()
@@ -89,7 +90,7 @@ class MPC(ModelBased, kind="mpc"):
         rollout = simulator.rollouts(torch.from_numpy(state)[None], len(guess), rng)
         learned = None if value is None else simulator.drawn(value, "value")
 
-        def prospects(plans: Tensor) -> tuple[Outlook, Tensor | None]:
+        def predict(plans: Tensor) -> tuple[Outlook, Tensor | None]:
             outlook = rollout(plans)
             if callable(self.terminal_value):
                 given = called(self.terminal_value, "terminal_value(states)", None, outlook.ends.flatten(0, 1))
@@ -97,10 +98,10 @@ class MPC(ModelBased, kind="mpc"):
             return outlook, learned.capped(outlook.ends) if learned else None
 
         with torch.no_grad():
-            plan = self.planner._checked_plan(lambda plans: Outlook.returns(*prospects(plans)).mean(0), guess, rng)
-        return plan, prospects
+            plan = self.planner._checked_plan(lambda plans: Outlook.returns(*predict(plans)).mean(0), guess, rng)
+        return plan, predict
 
-    def _first_guess(self, actions: Actions) -> Tensor:
+    def _zero_plan(self, actions: Actions) -> Tensor:
         return torch.zeros(self.planner.horizon, actions.size, dtype=torch.float64)
 
 
@@ -122,7 +123,7 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
         return self._state()
 
     def _planned(self, observation: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Outlook, Tensor | None]]]:
-        state, guess = self._observations.encode(observation), self._agent._first_guess(self._world.actions)
+        state, guess = self._observations.encode(observation), self._agent._zero_plan(self._world.actions)
         return self._agent._planned(self._simulator, self._value, state, guess, torch_stream(self._seed, "plan"))
 
     def __call__(self, observation: Any) -> Any:
@@ -134,8 +135,8 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
 
         With no terminal value, the plan's last step is taken to repeat for ever, unless the discount is 1.
         """
-        plan, prospects = self._planned(observation)
-        outlook, terminal = prospects(plan[None])
+        plan, predict = self._planned(observation)
+        outlook, terminal = predict(plan[None])
         if terminal is None and self._agent.discount < 1:
             terminal = (outlook.rewards / (1 - outlook.carries))[:, -1]
         return float(outlook.returns(terminal).mean())
@@ -149,10 +150,10 @@ class _WarmStart(NamedTuple):
     guess: Tensor
 
 
-class _Learner(Learner):
+class _MPCLearner(Learner):
     def __init__(self, agent: MPC, setup: Setup) -> None:
         self._agent, self._setup = agent, setup
-        self._journal = Journal(setup.observations.size, setup.actions)
+        self._log = TransitionLog(setup.observations.size, setup.actions)
         self._world: World | None = None
         self._value: Regression | None = None
         self._warm_starts: dict[int, _WarmStart] = {}
@@ -160,13 +161,13 @@ class _Learner(Learner):
         self._optimism = agent.optimism if agent.exploration == "optimism" else 0.0
 
     def reset(self, env_index: int) -> None:
-        self._warm_starts[env_index] = _WarmStart(self._episodes, self._agent._first_guess(self._setup.actions))
+        self._warm_starts[env_index] = _WarmStart(self._episodes, self._agent._zero_plan(self._setup.actions))
         self._episodes += 1
 
     def act(self, state: Any, env_index: int) -> Any:
         agent, seen, seed, (episode, guess) = (
             self._agent,
-            len(self._journal),
+            len(self._log),
             self._setup.seed,
             self._warm_starts[env_index],
         )
@@ -186,21 +187,21 @@ class _Learner(Learner):
         return first_choice(self._setup.actions, plan)
 
     def update(self, transition: Transition) -> None:
-        self._journal.add(transition)
+        self._log.add(transition)
 
     def policy(self) -> Policy:
         world, value = self._refitted(_FINAL_SWEEPS, wary=True)
         return PredictivePolicy(self._agent, self._setup.observations, world, value, derive(self._setup.seed, "policy"))
 
     def snapshot(self) -> dict[str, Any]:
-        return {"rows": self._journal.table(), "world": self._world, "value": self._value, "episodes": self._episodes}
+        return {"rows": self._log.table(), "world": self._world, "value": self._value, "episodes": self._episodes}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self._journal.rows = list(snapshot["rows"])
+        self._log.rows = list(snapshot["rows"])
         self._world, self._value, self._episodes = snapshot["world"], snapshot["value"], snapshot["episodes"]
 
     def _refitted(self, sweeps: int, *, optimism: float = 0.0, wary: bool = False) -> tuple[World, Regression | None]:
-        agent, data, seed = self._agent, self._journal.experience(), self._setup.seed
+        agent, data, seed = self._agent, self._log.experience(), self._setup.seed
         world = agent._world(data, self._setup.actions, seed, self._world)
         if not agent._learns_value(world):
             return world, None

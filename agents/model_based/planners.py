@@ -55,6 +55,15 @@ def _ranking(scores: Tensor) -> np.ndarray:
 
 @dataclass(frozen=True, kw_only=True)
 class Planner(Settings, ABC):
+    """A search for good plans. To write one, subclass this as a frozen dataclass, and define `plan`.
+
+    A choice is A numbers in [-1, 1]: a rescaled Box action, or a score for each discrete action, of which the highest is
+    taken.
+
+    Args:
+        horizon: The steps H in a plan.
+    """
+
     horizon: Annotated[Count, Field(le=2000)] = 20
 
     @abstractmethod
@@ -89,7 +98,11 @@ class Planner(Settings, ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomShooting(Planner, kind="random_shooting"):
-    """Scores `candidates` random plans of `horizon` steps, the starting guess among them, and keeps the best."""
+    """Random shooting: keeps the best of some random plans, which are of several sizes and autocorrelations.
+
+    Args:
+        candidates: The plans that are scored, the starting guess among them.
+    """
 
     candidates: Count = 256
 
@@ -100,9 +113,15 @@ class RandomShooting(Planner, kind="random_shooting"):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropy(Planner, kind="cross_entropy"):
-    """Scores `candidates` plans, refits a Gaussian to the best share `elite` of them, and repeats `iterations` times.
+    """The cross-entropy method (Rubinstein, 1999): refits a Gaussian to the best plans, and samples again.
 
-    The first round is random shooting.
+    The first round is random shooting. As in iCEM (Pinneri et al., 2020), noise is correlated in time and the best plan
+    is kept. The spread is measured from the previous mean.
+
+    Args:
+        candidates: The plans that are scored in each round.
+        iterations: The rounds.
+        elite: The share of the plans that the Gaussian is fitted to.
     """
 
     candidates: Count = 48
@@ -123,10 +142,12 @@ class CrossEntropy(Planner, kind="cross_entropy"):
 
 @dataclass(frozen=True, kw_only=True)
 class GradientAscent(Planner, kind="gradient_ascent"):
-    """Backpropagates the return through the rollout, for `iterations` steps of Adam from each of `candidates` plans.
+    """Projected Adam (Kingma and Ba, 2015) on the return, which is backpropagated through the rollout.
 
-    Actions span [-1, 1], and the step size falls from `learning_rate` to zero. Several starts guard against local
-    optima, and Adam against gradients that vanish or explode along the horizon.
+    Args:
+        candidates: The starting plans, which guard against local optima.
+        iterations: The steps from each.
+        learning_rate: The first step size, where actions span [-1, 1]. It falls to zero.
     """
 
     candidates: Count = 16

@@ -14,7 +14,9 @@ from dubio.models import NeuralNetwork
 
 _NETWORK, _METHOD = NeuralNetwork(hidden=(32, 32)), Ensemble(members=2, steps=900, learning_rate=0.03)
 _STATES, _PLANS, _STEPS = 500, 12, 8  # of a sweep: its states, the plans that are tried from each, and their length
-_WANDERING = 0.6  # the share of the states that move on along a plan after a sweep; the others go back to real ones
+_IMAGINED_SHARE = (
+    0.6  # the share of the states that move on along a plan after a sweep; the others go back to real ones
+)
 
 
 @torch.no_grad()
@@ -51,7 +53,7 @@ def learned_value(
 
         taken = positions * _PLANS + best.where(positions % 2 == 0, 0)  # the best plan, or a random one
         alive = (outlook.carries[0, :, taken] / discount).prod(0) if isinstance(outlook.carries, Tensor) else 1.0
-        moves = torch.rand(_STATES, generator=generator, dtype=torch.float64) < _WANDERING * alive
+        moves = torch.rand(_STATES, generator=generator, dtype=torch.float64) < _IMAGINED_SHARE * alive
         ends = outlook.ends[0, taken]
         x = ends.where((moves & ends.isfinite().all(1))[:, None], real())
     return value

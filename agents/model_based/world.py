@@ -23,7 +23,7 @@ from dubio.inference.fitting import regression_method_for
 from dubio.models import NeuralNetwork
 
 _RARE = 0.05  # a classifier sees endings repeated until they are this share of its rows
-_MOST_INPUTS = 2000
+_MAX_INPUTS = 2000
 _REFIT_SHARE = 20  # of the data so far
 
 
@@ -47,7 +47,18 @@ class World(Record, kind="world"):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelBased(Agent):
-    """What the agents that learn a model share."""
+    """An agent that learns a model. What you know need not be learned, and can be given as a function.
+
+    Args:
+        model: A regression model, from the state and action to the change of state and the reward.
+        method: How it is fitted. None is the model's default.
+        discount: The factor by which a reward counts less for each step that it lies ahead.
+        particles: The functions drawn from the posterior, over which an imagined return is averaged.
+        refit_every: The steps between fits, or a twentieth of the data so far if that is more.
+        dynamics: `dynamics(states, actions)` gives the next states. None learns them.
+        reward: `reward(states, actions, next_states)` gives `[N]`. None learns it.
+        termination: `termination(states, actions, next_states)` gives `[N]`, true or a probability. None learns it.
+    """
 
     model: Model = field(default_factory=lambda: NeuralNetwork(hidden=(48, 48)))
     method: Method | None = None
@@ -64,10 +75,10 @@ class ModelBased(Agent):
 
     def _spaces(self, observations: Space, actions: Space) -> tuple[Any, Actions]:
         found = super()._spaces(observations, actions)
-        if (size := found[0].size + found[1].size) > _MOST_INPUTS:
+        if (size := found[0].size + found[1].size) > _MAX_INPUTS:
             raise InputError(
                 f"{type(self).__name__} would model {size:,} numbers of state and action, but its limit is "
-                f"{_MOST_INPUTS:,}; pass it a shorter observation, or use a model-free agent"
+                f"{_MAX_INPUTS:,}; pass it a shorter observation, or use a model-free agent"
             )
         return found
 

@@ -9,18 +9,20 @@ from dubio.core.settings import Positive
 
 @dataclass(frozen=True, kw_only=True)
 class ActorCritic(StochasticAgent, kind="actor_critic"):
-    """Online actor-critic, for Discrete actions or a Box. At each step the critic moves Q(x, a) towards the reward plus
-    the discounted mean of Q over the next action, and the actor follows the score of a, weighted by Q less its mean.
+    """Online actor-critic (Sutton et al., 2000) for Discrete actions or a Box, with a network as its critic.
+
+    At each step the critic moves Q(x, a) towards the reward plus the discounted mean of Q over the next action, and the
+    actor follows the score of a, weighted by Q less its mean.
     """
 
     learning_rate: Positive = 1e-4
     critic_speed: Positive = 10.0
 
-    def learner(self, setup: Setup) -> "OnlineLearner":
-        return OnlineLearner(self, setup)
+    def learner(self, setup: Setup) -> "ActorCriticLearner":
+        return ActorCriticLearner(self, setup)
 
 
-class OnlineLearner(StochasticLearner):
+class ActorCriticLearner(StochasticLearner):
     """The critic gives V(x) and w(x), and Q(x, a) = V(x) + w(x) . f(a), for features of the draw whose mean is 0."""
 
     def __init__(self, agent: ActorCritic, setup: Setup) -> None:
@@ -33,7 +35,7 @@ class OnlineLearner(StochasticLearner):
         target = self.one_step_target(self.critic, transition)
 
         outputs = self.actor.forward_one(x)
-        score, by_bonus = self.distribution.derivatives(outputs, draw)
+        score, bonus_gradient = self.distribution.derivatives(outputs, draw)
         features, estimates = self.distribution.features(outputs, score), self.critic.forward_one(x)
         advantage = float(estimates[1:] @ features)
         error = float(estimates[0]) + advantage - target
@@ -41,8 +43,8 @@ class OnlineLearner(StochasticLearner):
         self.critic.backward_one(estimates)
         self.critic.step(self.agent.critic_speed * rate)
 
-        self.actor.backward_one(-advantage * score - self.agent.exploration_bonus * self.annealing * by_bonus)
+        self.actor.backward_one(-advantage * score - self.agent.exploration_bonus * self.annealing * bonus_gradient)
         self.actor.step(rate)
 
     def policy(self) -> Policy:
-        return self.frozen(self.actor, self.critic)
+        return self.frozen_policy(self.actor, self.critic)

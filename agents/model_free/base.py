@@ -31,10 +31,17 @@ _ADVICE = {BoxActions: "a Box of actions; use DQN or A2C", DiscreteActions: "Dis
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkAgent(Agent, ABC):
-    """`hidden` holds the widths of the ReLU layers. With `anneal`, `learning_rate` falls to 0 by the end of the run.
+    """An agent with networks. Unlike the papers', they see standardised states and learn standardised values, and the
+    policy has their averaged weights.
 
-    `encoder` is a torch module in front of those layers. `memory` is how many observations make a state: by default 1,
-    or 8 if the encoder is recurrent. `device` is where the networks train.
+    Args:
+        discount: The factor by which a reward counts less for each step that it lies ahead.
+        hidden: The widths of the ReLU layers.
+        learning_rate: Adam's step size.
+        anneal: Whether the learning rate falls to 0 over the second half of the run.
+        encoder: A torch module in front of the layers, or None.
+        memory: How many observations make a state. None is 1, or 8 if the encoder is recurrent.
+        device: Where the networks train.
     """
 
     discount: Discount = 0.99
@@ -123,7 +130,9 @@ class NetworkLearner(Learner, ABC):
         self.step += 1
         self.scale.observe(transition.reward, transition.terminated)
 
-    def frozen(self, actor: Network | None, critic: Network | None, *, takes_choices: bool = False) -> NetworkPolicy:
+    def frozen_policy(
+        self, actor: Network | None, critic: Network | None, *, takes_choices: bool = False
+    ) -> NetworkPolicy:
         return NetworkPolicy(
             self.setup.observations,
             self.setup.actions,

@@ -54,10 +54,10 @@ class SquashedGaussian:
 
     def derivatives(self, outputs: np.ndarray, draws: Any) -> tuple[np.ndarray, np.ndarray]:
         """As for `Softmax`. The bonus is the choice's entropy, whose derivative is estimated from the draw."""
-        mean, log_sd, slope = self.parameters(outputs)
+        mean, log_sd, log_sd_gradient = self.parameters(outputs)
         sd = np.exp(log_sd)
         noise = (draws - mean) / sd
-        score = np.concatenate((noise / sd, (noise * noise - 1) * slope), -1)
+        score = np.concatenate((noise / sd, (noise * noise - 1) * log_sd_gradient), -1)
         return score, -self.reparameterised(outputs, noise, 0.0, 1.0)
 
     def features(self, outputs: np.ndarray, score: np.ndarray) -> np.ndarray:
@@ -69,16 +69,20 @@ class SquashedGaussian:
         mean, log_sd, _ = self.parameters(outputs)
         draws = mean + np.exp(log_sd) * noise
         size = np.abs(draws)
-        log_slopes = 2 * (math.log(2) - size - np.log1p(np.exp(-2 * size)))  # log(1 - tanh(u)**2), which cannot be -inf
-        return np.tanh(draws), -(0.5 * noise * noise + log_sd + 0.5 * math.log(2 * math.pi) + log_slopes).sum(-1)
+        log_jacobian = 2 * (
+            math.log(2) - size - np.log1p(np.exp(-2 * size))
+        )  # log(1 - tanh(u)**2), which cannot be -inf
+        return np.tanh(draws), -(0.5 * noise * noise + log_sd + 0.5 * math.log(2 * math.pi) + log_jacobian).sum(-1)
 
-    def reparameterised(self, outputs: np.ndarray, noise: np.ndarray, by_choices: Any, by_log: float) -> np.ndarray:
+    def reparameterised(
+        self, outputs: np.ndarray, noise: np.ndarray, by_choices: Any, log_prob_gradient: float
+    ) -> np.ndarray:
         """The derivative in the outputs, at fixed noise, of a loss with these derivatives in what `choices` gives."""
-        mean, log_sd, slope = self.parameters(outputs)
+        mean, log_sd, log_sd_gradient = self.parameters(outputs)
         spread = np.exp(log_sd) * noise
         choices = np.tanh(mean + spread)
-        by_draws = by_choices * (1 - choices * choices) + 2 * by_log * choices
-        return np.concatenate((by_draws, (by_draws * spread - by_log) * slope), -1)
+        draw_gradient = by_choices * (1 - choices * choices) + 2 * log_prob_gradient * choices
+        return np.concatenate((draw_gradient, (draw_gradient * spread - log_prob_gradient) * log_sd_gradient), -1)
 
 
 def distribution_for(actions: Actions) -> Softmax | SquashedGaussian:

@@ -14,10 +14,13 @@ from dubio.core.settings import Count, Discount
 
 @dataclass(frozen=True, kw_only=True)
 class DQN(ReplayAgent, kind="dqn"):
-    """Deep Q-learning, for Discrete actions. The target network is a copy, renewed every `target_every` updates.
+    """Deep Q-learning (Mnih et al., 2015) for Discrete actions, with n-step targets, Adam and a squared loss.
 
-    The chance of a random action falls from 1 to `epsilon` over the first `exploration_share` of the run.
-    With `double` it is Double DQN: the network picks the next action, and the target network values it.
+    Args:
+        double: Whether the network picks the next action and the target network values it, as in Double DQN.
+        target_every: The updates between copies to the target network.
+        epsilon: The final chance of a random action.
+        exploration_share: The share of the run over which that chance falls from 1.
     """
 
     double: bool = False
@@ -28,18 +31,18 @@ class DQN(ReplayAgent, kind="dqn"):
 
     _needs = DiscreteActions
 
-    def learner(self, setup: Setup) -> "QLearner":
-        return QLearner(self, setup)
+    def learner(self, setup: Setup) -> "DQNLearner":
+        return DQNLearner(self, setup)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DoubleDQN(DQN, kind="double_dqn"):
-    """`DQN` with `double=True`, which avoids the upward bias of a maximum over noisy values."""
+    """Double DQN (van Hasselt et al., 2016), which avoids the upward bias of a maximum over noisy values."""
 
     double: bool = True
 
 
-class QLearner(ReplayLearner):
+class DQNLearner(ReplayLearner):
     agent: DQN
 
     def __init__(self, agent: DQN, setup: Setup) -> None:
@@ -63,4 +66,4 @@ class QLearner(ReplayLearner):
             self.critic.move_target(1.0)
 
     def policy(self) -> Policy:
-        return self.frozen(None, self.critic)
+        return self.frozen_policy(None, self.critic)

@@ -12,20 +12,24 @@ from dubio.agents.control.protocols import Setup, Transition
 from dubio.agents.control.spaces import BoxActions
 from dubio.agents.model_free.base import NetworkAgent, NetworkLearner
 from dubio.agents.model_free.networks import Network
-from dubio.agents.model_free.replay import Batch, Replay
+from dubio.agents.model_free.replay import Batch, ReplayBuffer
 from dubio.core.settings import Count, Natural, Positive
 
 Share = Annotated[Positive, Field(le=1)]
 BatchSize = Annotated[Count, Field(le=2**16)]
-_MOST_FRAMES, _MOST_NUMBERS = 10**6, 2**30  # in a buffer of the default size
+_MAX_FRAMES, _MAX_NUMBERS = 10**6, 2**30  # in a buffer of the default size
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayAgent(NetworkAgent, ABC):
-    """`updates_per_step` may be a fraction. A target adds up `n_step` rewards before it bootstraps.
+    """An agent that learns from a replay buffer.
 
-    The first `warmup` steps are random, with no learning: by default a tenth of the run, and at most 500.
-    `buffer_size` is how many observations are kept: by default a million, or fewer if they hold over 2**30 numbers.
+    Args:
+        batch_size: The transitions in an update.
+        updates_per_step: Updates for each step in the environment. It may be a fraction.
+        n_step: The rewards that a target adds up before it bootstraps, with no off-policy correction.
+        warmup: The first steps, which are random, with no learning. None is a tenth of the run, and at most 500.
+        buffer_size: The observations kept. None is a million, or fewer if they hold over 2**30 numbers.
     """
 
     batch_size: BatchSize = 128
@@ -41,9 +45,9 @@ class ReplayLearner(NetworkLearner, ABC):
     def __init__(self, agent: ReplayAgent, setup: Setup) -> None:
         super().__init__(agent, setup)
         size, self._continuous = setup.observations.size, isinstance(setup.actions, BoxActions)
-        capacity = agent.buffer_size or min(_MOST_FRAMES, _MOST_NUMBERS // size)
+        capacity = agent.buffer_size or min(_MAX_FRAMES, _MAX_NUMBERS // size)
         choice_size = setup.actions.size if self._continuous else 1
-        self.replay = Replay(capacity, size, choice_size, agent.discount, agent.n_step, self.memory)
+        self.replay = ReplayBuffer(capacity, size, choice_size, agent.discount, agent.n_step, self.memory)
         self.parts["replay"] = self.replay
         self.warmup = min(setup.steps // 10, 500) if agent.warmup is None else agent.warmup
 
@@ -71,7 +75,7 @@ class ReplayLearner(NetworkLearner, ABC):
     @abstractmethod
     def learn(self, batch: Batch) -> None: ...
 
-    def regress(self, critic: Network, batch: Batch, targets: np.ndarray) -> None:
+    def fit_critic(self, critic: Network, batch: Batch, targets: np.ndarray) -> None:
         """A step of each member of a critic of states and choices down half its mean squared error."""
         critic.backward((critic.forward(batch.states, batch.choices) - targets[:, None]) / len(targets))
         critic.step(self.rate)

@@ -13,7 +13,7 @@ from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.model_free.base import NetworkAgent, NetworkLearner
 from dubio.agents.model_free.distributions import distribution_for
 from dubio.agents.model_free.networks import Network
-from dubio.agents.model_free.scales import RecentSpread
+from dubio.agents.model_free.scales import RunningRMS
 from dubio.agents.model_free.targets import advantages
 from dubio.core.settings import Count, Discount, NonNegative, Positive
 
@@ -24,9 +24,12 @@ _RECENT = 0.05  # the newest batch's share of the mean baseline
 
 @dataclass(frozen=True, kw_only=True)
 class StochasticAgent(NetworkAgent):
-    """`learning_rate` is the actor's, and the critic's is `critic_speed` times that.
+    """An agent that acts by a draw from its actor.
 
-    `exploration_bonus` keeps the policy random. It has no units, and anneals with the rate.
+    Args:
+        critic_speed: The critic's learning rate, as a multiple of `learning_rate`, which is the actor's.
+        exploration_bonus: The weight of a term that keeps the policy random: the entropy for a Box, and the mean log
+            probability for Discrete actions. It has no units, and anneals with the rate.
     """
 
     learning_rate: Positive = 2e-3
@@ -36,12 +39,14 @@ class StochasticAgent(NetworkAgent):
 
 @dataclass(frozen=True, kw_only=True)
 class REINFORCE(StochasticAgent, kind="reinforce"):
-    """Monte Carlo policy gradient, for Discrete actions or a Box. It learns from whole episodes, `batch_size` steps
-    or more at a time.
+    """Monte Carlo policy gradient (Williams, 1992) for Discrete actions or a Box, with advantages scaled to unit size.
 
-    The `baseline` is a learned value of each state, the mean return of earlier batches, or none. It also stands for
-    what would follow a time limit, or the cut that comes every `horizon` steps: by default 5 / (1 - discount).
-    `exact_gradient` weighs step t by discount**t, as the gradient of the start's value does; that is slower to learn.
+    Args:
+        baseline: A learned "value" of each state, the "mean" return of earlier batches, or "none". It also stands for
+            what would follow a time limit or a cut.
+        batch_size: The least steps in an update, which takes whole episodes.
+        horizon: The steps after which a return is cut. None is 5 / (1 - discount), from 50 to 5,000.
+        exact_gradient: Weigh step t by discount**t, as the gradient of the start's value does. That is slower to learn.
     """
 
     baseline: Literal["value", "mean", "none"] = "value"
@@ -49,36 +54,41 @@ class REINFORCE(StochasticAgent, kind="reinforce"):
     horizon: Count | None = None
     exact_gradient: bool = False
 
-    def learner(self, setup: Setup) -> "GradientLearner":
+    def learner(self, setup: Setup) -> "PolicyGradientLearner":
         usual = max(math.ceil(_HORIZONS / max(1 - self.discount, _HORIZONS / _LONGEST)), _SHORTEST)
-        plan = Plan(self.horizon or usual, self.batch_size, 1.0, self.baseline, self.exact_gradient)
-        return GradientLearner(self, setup, plan)
+        estimator = ReturnEstimator(self.horizon or usual, self.batch_size, 1.0, self.baseline, self.exact_gradient)
+        return PolicyGradientLearner(self, setup, estimator)
 
 
 @dataclass(frozen=True, kw_only=True)
 class A2C(StochasticAgent, kind="a2c"):
-    """Advantage actor-critic, for Discrete actions or a Box. It learns once each environment has taken `n_step` steps.
+    """Synchronous advantage actor-critic (Mnih et al., 2016) for Discrete actions or a Box.
 
-    A step's return runs to the last of those, where the critic takes over. A `trace_decay` below 1 blends in the
-    shorter returns, as generalised advantage estimation does.
+    Advantages are scaled to unit size, and the critic is a separate network that takes four steps on each batch.
+
+    Args:
+        n_step: The steps of each environment in an update. After the last, the critic takes over.
+        trace_decay: The lambda of generalised advantage estimation (Schulman et al., 2016). 1 gives plain returns.
     """
 
     n_step: Count = 32
     trace_decay: Discount = 0.9
 
-    def learner(self, setup: Setup) -> "GradientLearner":
-        return GradientLearner(self, setup, Plan(self.n_step, self.n_step * setup.num_envs, self.trace_decay))
+    def learner(self, setup: Setup) -> "PolicyGradientLearner":
+        return PolicyGradientLearner(
+            self, setup, ReturnEstimator(self.n_step, self.n_step * setup.num_envs, self.trace_decay)
+        )
 
 
-class Plan(NamedTuple):
-    longest: int  # steps in a stretch
+class ReturnEstimator(NamedTuple):
+    max_steps: int  # steps in a segment
     batch_size: int
     trace_decay: float
     baseline: str = "value"
     weighs_by_time: bool = False
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """T consecutive steps of an episode."""
 
     states: np.ndarray  # [T, D], normalised as they were when the actor saw them
@@ -107,15 +117,15 @@ class StochasticLearner(NetworkLearner):
         return choice
 
 
-class GradientLearner(StochasticLearner):
-    def __init__(self, agent: StochasticAgent, setup: Setup, plan: Plan) -> None:
+class PolicyGradientLearner(StochasticLearner):
+    def __init__(self, agent: StochasticAgent, setup: Setup, estimator: ReturnEstimator) -> None:
         super().__init__(agent, setup)
-        self._plan = plan
-        self.critic = self.network("critic", 1) if plan.baseline == "value" else None
-        self.parts["spread"] = self.spread = RecentSpread()
+        self._estimator = estimator
+        self.critic = self.network("critic", 1) if estimator.baseline == "value" else None
+        self.parts["spread"] = self.spread = RunningRMS()
         self._open: list[list[tuple]] = [[] for _ in range(setup.num_envs)]
         self._times, self._mean_return = [0] * setup.num_envs, 0.0
-        self._closed: list[Stretch] = []
+        self._closed: list[Segment] = []
 
     def reset(self, env_index: int) -> None:
         super().reset(env_index)
@@ -126,38 +136,38 @@ class GradientLearner(StochasticLearner):
         env_index, steps = transition.env_index, self._open[transition.env_index]
         steps.append((*self.acted[env_index], transition.reward, self._times[env_index]))
         self._times[env_index] += 1
-        if transition.terminated or transition.truncated or len(steps) == self._plan.longest:
+        if transition.terminated or transition.truncated or len(steps) == self._estimator.max_steps:
             states, draws, rewards, times = map(np.array, zip(*steps, strict=True))
             following = self.next_inputs(transition)
-            self._closed.append(Stretch(states, draws, rewards, times, following, transition.terminated))
+            self._closed.append(Segment(states, draws, rewards, times, following, transition.terminated))
             steps.clear()
-            if sum(len(stretch.rewards) for stretch in self._closed) >= self._plan.batch_size:
+            if sum(len(segment.rewards) for segment in self._closed) >= self._estimator.batch_size:
                 self.learn(self._closed)
                 self._closed = []
 
-    def learn(self, stretches: list[Stretch]) -> None:
-        states, draws, rewards, times = (np.concatenate([stretch[part] for stretch in stretches]) for part in range(4))
-        ends = np.cumsum([len(stretch.rewards) for stretch in stretches]) - 1
-        discounts, carried = np.full(len(states), self.agent.discount), np.full(len(states), self._plan.trace_decay)
-        discounts[ends], carried[ends] = [0 if stretch.terminated else discounts[0] for stretch in stretches], 0
+    def learn(self, segments: list[Segment]) -> None:
+        states, draws, rewards, times = (np.concatenate([segment[part] for segment in segments]) for part in range(4))
+        ends = np.cumsum([len(segment.rewards) for segment in segments]) - 1
+        discounts, traces = np.full(len(states), self.agent.discount), np.full(len(states), self._estimator.trace_decay)
+        discounts[ends], traces[ends] = [0 if segment.terminated else discounts[0] for segment in segments], 0
 
-        last_values = self._baseline(np.array([stretch.next_state for stretch in stretches]))
+        last_values = self._baseline(np.array([segment.next_state for segment in segments]))
         values = self._baseline(states)
         next_values = np.roll(values, -1)
         next_values[ends] = last_values.clip(*self.scale.possible()) if self.critic else last_values
-        excess = advantages(self.scale.rewards(rewards, discounts), discounts, values, next_values, carried)
+        advantage = advantages(self.scale.rewards(rewards, discounts), discounts, values, next_values, traces)
         if self.critic:
-            self._fit(self.critic, states, values + excess)
-        elif self._plan.baseline == "mean":
-            self._mean_return += max(_RECENT, 1 / (self.actor.steps + 1)) * self.scale.unit * excess.mean()
+            self._fit(self.critic, states, values + advantage)
+        elif self._estimator.baseline == "mean":
+            self._mean_return += max(_RECENT, 1 / (self.actor.steps + 1)) * self.scale.unit * advantage.mean()
 
-        score, by_bonus = self.distribution.derivatives(self.actor.forward(states)[0], draws)
-        spread = self.spread.after(float(excess @ excess) / len(excess), len(excess))
-        ascent = excess[:, None] / spread * score + self.agent.exploration_bonus * self.annealing * by_bonus
-        if self._plan.weighs_by_time:
+        score, bonus_gradient = self.distribution.derivatives(self.actor.forward(states)[0], draws)
+        spread = self.spread.after(float(advantage @ advantage) / len(advantage), len(advantage))
+        ascent = advantage[:, None] / spread * score + self.agent.exploration_bonus * self.annealing * bonus_gradient
+        if self._estimator.weighs_by_time:
             ascent *= self.agent.discount ** times[:, None]
         # Dividing by the number of steps would favour short episodes.
-        self.actor.backward(-ascent[None] / self._plan.batch_size)
+        self.actor.backward(-ascent[None] / self._estimator.batch_size)
         self.actor.step(self.rate)
 
     def _fit(self, critic: Network, states: np.ndarray, returns: np.ndarray) -> None:
@@ -172,11 +182,11 @@ class GradientLearner(StochasticLearner):
         return np.full(len(states), (self._mean_return - self.scale.level) / self.scale.unit)
 
     def policy(self) -> Policy:
-        return self.frozen(self.actor, self.critic)
+        return self.frozen_policy(self.actor, self.critic)
 
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | {"stretches": self._closed, "mean_return": self._mean_return}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         super().restore(snapshot)
-        self._closed, self._mean_return = [Stretch(*parts) for parts in snapshot["stretches"]], snapshot["mean_return"]
+        self._closed, self._mean_return = [Segment(*parts) for parts in snapshot["stretches"]], snapshot["mean_return"]

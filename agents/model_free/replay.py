@@ -58,7 +58,7 @@ def _gather(stored: Any, written: int, picks: Any, steps: int, factors: Any, uni
                     slot = links[slot, _BEFORE] % room
 
 
-class Replay:
+class ReplayBuffer:
     """A ring of the last `capacity` frames, each with the choice and the reward that led to it.
 
     Frames are numbered as they are written, and linked to those before and after them in their episode. Sampling

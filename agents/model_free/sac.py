@@ -14,18 +14,22 @@ from dubio.agents.model_free.replay import Batch
 from dubio.agents.model_free.targets import soft_values, td_target
 from dubio.core.settings import Count, Finite, Positive
 
-FIRST_TEMPERATURE = 0.1  # times the spread of one step's reward
+INITIAL_TEMPERATURE = 0.1  # times the spread of one step's reward
 TEMPERATURE_RATE = 5e-3  # the change in its logarithm at an update, for each nat an action of missing entropy
 _LOG_RANGE = (-15.0, 5.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SAC(ReplayAgent, kind="sac"):
-    """Soft actor-critic, for a Box of actions: it maximises the rewards plus `temperature` times the entropy.
+    """Soft actor-critic (Haarnoja et al., 2018) for a Box: maximises rewards plus `temperature` times entropy.
 
-    `temperature` is in the rewards' units. None learns it, so that the entropy of the actions, rescaled to [-1, 1],
-    nears `target_entropy`: by default minus their number. The target critics move by the share `target_rate`.
-    With `n_step` above 1, the entropy of the steps in between is left out.
+    A learned temperature moves by clipped steps in its logarithm, not by Adam. With `n_step` above 1, the entropy of
+    the steps in between is left out.
+
+    Args:
+        target_rate: The share by which the target networks move at each of their updates.
+        temperature: In the rewards' units. None learns it.
+        target_entropy: What a learned temperature aims at, for actions rescaled to [-1, 1]. None is minus their number.
     """
 
     hidden: tuple[Count, ...] = (128, 128)
@@ -36,11 +40,11 @@ class SAC(ReplayAgent, kind="sac"):
 
     _needs = BoxActions
 
-    def learner(self, setup: Setup) -> "SoftLearner":
-        return SoftLearner(self, setup)
+    def learner(self, setup: Setup) -> "SACLearner":
+        return SACLearner(self, setup)
 
 
-class SoftLearner(ReplayLearner):
+class SACLearner(ReplayLearner):
     agent: SAC
 
     def __init__(self, agent: SAC, setup: Setup) -> None:
@@ -48,7 +52,7 @@ class SoftLearner(ReplayLearner):
         self.distribution = SquashedGaussian(setup.actions.size)
         self.actor = self.network("actor", self.distribution.outputs)
         self.critic = self.network("critic", 1, choices=setup.actions.size, members=2)
-        self._log_temperature = math.log(FIRST_TEMPERATURE)
+        self._log_temperature = math.log(INITIAL_TEMPERATURE)
         self.scale.bonus = agent.temperature or 0.0
 
     @property
@@ -66,15 +70,15 @@ class SoftLearner(ReplayLearner):
         choices, log_probs = self.distribution.choices(self.actor.forward(batch.next_states)[0], next_noise)
         values = self.critic.forward(batch.next_states, choices, target=True)[..., 0]
         targets = td_target(batch.rewards, batch.discounts, soft_values(values, log_probs, temperature))
-        self.regress(self.critic, batch, targets)
+        self.fit_critic(self.critic, batch, targets)
         self.critic.move_target(self.agent.target_rate)
 
         # The actor descends the mean of temperature * log_probs - the lesser critic.
         outputs = self.actor.forward(batch.states)[0]
         choices, log_probs = self.distribution.choices(outputs, noise)
         first, second = self.critic.forward(batch.states, choices)
-        slopes = self.critic.by_choices(np.array([first <= second, first > second], np.float32), size)
-        self.actor.backward(self.distribution.reparameterised(outputs, noise, -slopes, temperature)[None] / rows)
+        gradients = self.critic.by_choices(np.array([first <= second, first > second], np.float32), size)
+        self.actor.backward(self.distribution.reparameterised(outputs, noise, -gradients, temperature)[None] / rows)
         self.actor.step(self.rate)
 
         wanted = -size if self.agent.target_entropy is None else self.agent.target_entropy
@@ -83,7 +87,7 @@ class SoftLearner(ReplayLearner):
         self._log_temperature = min(max(moved, _LOG_RANGE[0]), _LOG_RANGE[1])
 
     def policy(self) -> Policy:
-        return self.frozen(self.actor, self.critic, takes_choices=True)
+        return self.frozen_policy(self.actor, self.critic, takes_choices=True)
 
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | {"log_temperature": self._log_temperature}

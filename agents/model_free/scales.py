@@ -144,7 +144,7 @@ class ValueScale:
         self._lowest, self._highest = snapshot["extremes"]
 
 
-class RecentSpread:
+class RunningRMS:
     """The root mean square of the errors of about the last `SPAN` steps."""
 
     SPAN = 1000

@@ -34,11 +34,11 @@ def discounted_sums(terms: np.ndarray, discounts: np.ndarray, last: float = 0.0)
 
 
 def advantages(
-    rewards: np.ndarray, discounts: np.ndarray, values: np.ndarray, next_values: np.ndarray, carried: np.ndarray
+    rewards: np.ndarray, discounts: np.ndarray, values: np.ndarray, next_values: np.ndarray, traces: np.ndarray
 ) -> np.ndarray:
-    """A return less `values`, as a sum of TD errors. `carried` is 0 at the last step of a stretch of an episode.
+    """A return less `values`, as a sum of TD errors. `traces` is 0 at the last step of a segment of an episode.
 
-    Where it is 1 elsewhere, the return runs to the end of the stretch, and is bootstrapped there. A constant below 1
+    Where it is 1 elsewhere, the return runs to the end of the segment, and is bootstrapped there. A constant below 1
     gives the lambda-return.
     """
-    return discounted_sums(td_target(rewards, discounts, next_values) - values, discounts * carried)
+    return discounted_sums(td_target(rewards, discounts, next_values) - values, discounts * traces)

@@ -18,9 +18,12 @@ from dubio.agents.model_free.policies import NetworkPolicy
 
 @dataclass(frozen=True, kw_only=True)
 class SemiGradientTD(NetworkAgent, kind="semi_gradient_td"):
-    """Follows `policy`, a function from an observation to an action, and learns its value: `run.policy.value`.
+    """Semi-gradient TD(0) (Sutton, 1988), by Adam: follows a policy and learns its value, which is `run.policy.value`.
 
     Each step descends half the squared TD error, with the target held constant. `hidden=()` makes the value linear.
+
+    Args:
+        policy: A callable from observation to action, as for `Fixed`.
     """
 
     policy: Callable[[Any], Any]
@@ -28,8 +31,8 @@ class SemiGradientTD(NetworkAgent, kind="semi_gradient_td"):
     def _spaces(self, observations: Space, actions: Space) -> tuple[Any, Any]:
         return EncodedAndRaw(super()._spaces(observations, actions)[0]), RawActions(actions)
 
-    def learner(self, setup: Setup) -> "ValueLearner":
-        return ValueLearner(self, setup)
+    def learner(self, setup: Setup) -> "TDLearner":
+        return TDLearner(self, setup)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,7 +65,7 @@ class EvaluatedPolicy(Policy, kind="evaluated_policy"):
         self._controller.reset()
 
 
-class ValueLearner(NetworkLearner):
+class TDLearner(NetworkLearner):
     agent: SemiGradientTD
 
     def __init__(self, agent: SemiGradientTD, setup: Setup) -> None:
@@ -88,4 +91,4 @@ class ValueLearner(NetworkLearner):
         self.critic.step(self.rate)
 
     def policy(self) -> Policy:
-        return EvaluatedPolicy(self.agent, self.frozen(None, self.critic))
+        return EvaluatedPolicy(self.agent, self.frozen_policy(None, self.critic))

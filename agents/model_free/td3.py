@@ -11,17 +11,23 @@ from dubio.agents.model_free.replay import Batch
 from dubio.agents.model_free.targets import smoothed, td_target
 from dubio.core.settings import Count, NonNegative
 
-SATURATION, PULL = 3.0, 0.01  # beyond the first, tanh is too flat to learn through, so a spring pulls its input back
+SATURATION, SATURATION_PENALTY = (
+    3.0,
+    0.01,
+)  # beyond the first, tanh is too flat to learn through, so its input is penalised
 _NOISE_LIMIT = 2.5  # standard deviations of the target noise
 
 
 @dataclass(frozen=True, kw_only=True)
 class TD3(ReplayAgent, kind="td3"):
-    """Twin delayed deep deterministic policy gradient, for a Box of actions.
+    """Twin delayed DDPG (Fujimoto et al., 2018) for a Box of actions, with n-step targets and a penalty on saturation.
 
-    The target takes the least of the `critics`, at the target actor's action plus clipped noise of sd `target_noise`.
-    The actor learns once in `delay` updates, and the target networks then move by the share `target_rate`.
-    Exploration adds Gaussian noise of sd `noise`. Both noises are in half-widths of the Box.
+    Args:
+        noise: The sd of the Gaussian noise that explores, in half-widths of the Box.
+        target_rate: The share by which the target networks move at each of their updates.
+        critics: The number of critics, of which the target takes the least.
+        target_noise: The sd of the clipped noise on the target's action, in half-widths of the Box.
+        delay: The critics' updates for each one of the actor and the target networks.
     """
 
     hidden: tuple[Count, ...] = (128, 128)
@@ -33,20 +39,23 @@ class TD3(ReplayAgent, kind="td3"):
 
     _needs = BoxActions
 
-    def learner(self, setup: Setup) -> "DeterministicLearner":
-        return DeterministicLearner(self, setup)
+    def learner(self, setup: Setup) -> "TD3Learner":
+        return TD3Learner(self, setup)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DDPG(TD3, kind="ddpg"):
-    """Deep deterministic policy gradient, for a Box of actions: `TD3` with one critic, no target noise and no delay."""
+    """Deep deterministic policy gradient (Lillicrap et al., 2016): `TD3` with one critic, no target noise and no delay.
+
+    It explores with independent Gaussian noise, not an Ornstein-Uhlenbeck process.
+    """
 
     critics: Count = 1
     target_noise: NonNegative = 0.0
     delay: Count = 1
 
 
-class DeterministicLearner(ReplayLearner):
+class TD3Learner(ReplayLearner):
     """The actor's choice is the tanh of its outputs."""
 
     agent: TD3
@@ -72,17 +81,19 @@ class DeterministicLearner(ReplayLearner):
         if sd := self.agent.target_noise:
             choices = smoothed(choices, sd * self.rng.standard_normal(choices.shape, np.float32), _NOISE_LIMIT * sd)
         next_values = self.critic.forward(batch.next_states, choices, target=True)[..., 0].min(0)
-        self.regress(self.critic, batch, td_target(batch.rewards, batch.discounts, next_values))
+        self.fit_critic(self.critic, batch, td_target(batch.rewards, batch.discounts, next_values))
 
     def update_actor(self, batch: Batch) -> None:
         """Ascend the mean over the batch of the first critic's value of the actor's choice."""
         outputs = self.actor.forward(batch.states)[0]
         choices = np.tanh(outputs)
         values = self.critic.forward(batch.states, choices, members=1)
-        slopes = self.critic.by_choices(np.ones_like(values), choices.shape[1])
-        by_outputs = PULL * (outputs - outputs.clip(-SATURATION, SATURATION)) - slopes * (1 - choices * choices)
-        self.actor.backward(by_outputs[None] / len(choices))
+        gradients = self.critic.by_choices(np.ones_like(values), choices.shape[1])
+        output_gradient = SATURATION_PENALTY * (outputs - outputs.clip(-SATURATION, SATURATION)) - gradients * (
+            1 - choices * choices
+        )
+        self.actor.backward(output_gradient[None] / len(choices))
         self.actor.step(self.rate)
 
     def policy(self) -> Policy:
-        return self.frozen(self.actor, self.critic, takes_choices=True)
+        return self.frozen_policy(self.actor, self.critic, takes_choices=True)

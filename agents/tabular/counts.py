@@ -1,4 +1,4 @@
-"""A model made of counts, and a plan on it that is kept up to date a little at each step.
+"""A count-based model, solved by asynchronous value iteration: prioritised sweeping with a first-in, first-out queue.
 
 The plan is for a model of its own: each pair's `payoff` and each edge's `weight`, which an agent sets from the counts.
 A state whose value changes puts the states that lead to it in a queue. Each step pays for a fixed amount of work on
@@ -25,8 +25,8 @@ _PAIR = _fields("count edge", "mean squares payoff")
 _EDGE = _fields("pair target count next_out next_in", "weight")
 _STATE = _fields("edge queued", "value announced")
 _TALLY = _fields("edges front length credit")
-_CREDIT_PER_STEP, _MOST_CREDIT = 300, 3_000_000  # edges and pairs read
-_NEGLIGIBLE = 1e-6  # of a value
+_BUDGET_PER_STEP, _MAX_BUDGET = 300, 3_000_000  # edges and pairs read
+_TOLERANCE = 1e-6  # of a value
 
 
 @inner
@@ -38,11 +38,11 @@ def _enqueue(model: Any, state: int) -> None:
 
 
 @inner
-def _back_up(model: Any, state: int, discount: float, worths: Any) -> None:
+def _back_up(model: Any, state: int, discount: float, q_values: Any) -> None:
     pairs, edges, states, _, tally = model
-    best, work = -np.inf, len(worths)
-    for action in range(len(worths)):
-        pair = pairs[state * len(worths) + action]
+    best, work = -np.inf, len(q_values)
+    for action in range(len(q_values)):
+        pair = pairs[state * len(q_values) + action]
         total, stay, at = 0.0, 0.0, pair.edge
         while at:
             if edges[at].target == state:
@@ -50,28 +50,28 @@ def _back_up(model: Any, state: int, discount: float, worths: Any) -> None:
             else:
                 total += edges[at].weight * states[edges[at].target].value
             at, work = edges[at].next_out, work + 1
-        worths[action] = (pair.payoff + discount * total) / (1 - discount * stay)
-        best = max(best, worths[action])
+        q_values[action] = (pair.payoff + discount * total) / (1 - discount * stay)
+        best = max(best, q_values[action])
     states[state].value = best
-    if abs(best - states[state].announced) > _NEGLIGIBLE * abs(best):
+    if abs(best - states[state].announced) > _TOLERANCE * abs(best):
         states[state].announced, at = best, states[state].edge
         while at:
-            _enqueue(model, edges[at].pair // len(worths))
+            _enqueue(model, edges[at].pair // len(q_values))
             at, work = edges[at].next_in, work + 1
     tally[0].credit -= work
 
 
 @native_in_place
-def _choose(model: Any, state: int, discount: float, worths: Any, epsilon: float, draw: float) -> int:
+def _choose(model: Any, state: int, discount: float, q_values: Any, epsilon: float, draw: float) -> int:
     _, _, states, queue, tallies = model
     tally = tallies[0]
-    tally.credit = min(tally.credit + _CREDIT_PER_STEP, _MOST_CREDIT)
+    tally.credit = min(tally.credit + _BUDGET_PER_STEP, _MAX_BUDGET)
     while tally.length and tally.credit > 0:
         waiting, tally.front, tally.length = queue[tally.front], (tally.front + 1) % len(queue), tally.length - 1
         states[waiting].queued = 0
-        _back_up(model, waiting, discount, worths)
-    _back_up(model, state, discount, worths)
-    return epsilon_greedy(worths, epsilon, draw)
+        _back_up(model, waiting, discount, q_values)
+    _back_up(model, state, discount, q_values)
+    return epsilon_greedy(q_values, epsilon, draw)
 
 
 @inner
@@ -94,14 +94,14 @@ def _record(model: Any, pair: int, reward: float, target: int, spare_edges: int)
     while at and not (edges[at].target == target and edges[at].count):
         at = edges[at].next_out
     edges[at if at else _new_edge(model, pair, target)].count += 1
-    found.count, surprise = found.count + 1, reward - found.mean
-    found.mean += surprise / found.count
-    found.squares += surprise * (reward - found.mean)
+    found.count, deviation = found.count + 1, reward - found.mean
+    found.mean += deviation / found.count
+    found.squares += deviation * (reward - found.mean)
     return found.count, tally[0].edges
 
 
 @native_in_place
-def _trust(model: Any, pair: int, actions: int) -> None:
+def _use_estimates(model: Any, pair: int, actions: int) -> None:
     pairs, edges = model[:2]
     pairs[pair].payoff, at = pairs[pair].mean, pairs[pair].edge
     while at:
@@ -110,7 +110,7 @@ def _trust(model: Any, pair: int, actions: int) -> None:
 
 
 @native_in_place
-def _reconsider(model: Any, stale: Any) -> None:
+def _enqueue_all(model: Any, stale: Any) -> None:
     for state in stale:
         _enqueue(model, state)
 
@@ -124,15 +124,15 @@ def _relink(model: Any) -> None:
         edges[at].next_in, states[edges[at].target].edge = states[edges[at].target].edge, at
 
 
-class Counts:
+class CountModel:
     """Pair `s * A + a` is action a in state s. One more state, `end`, stands for the end of an episode."""
 
-    def __init__(self, states: int, actions: int, discount: float, first_value: float) -> None:
-        self.end, self.actions, self.discount, self._worths = states, actions, discount, np.empty(actions)
+    def __init__(self, states: int, actions: int, discount: float, initial_value: float) -> None:
+        self.end, self.actions, self.discount, self._q_values = states, actions, discount, np.empty(actions)
         self.pairs, self.states = np.zeros(states * actions, _PAIR), np.zeros(states + 1, _STATE)
         self._edges, self._queue, self._tally = np.zeros(64, _EDGE), np.zeros(states, np.int64), np.zeros(1, _TALLY)
-        self._tally["edges"], self._tally["credit"] = 1, _MOST_CREDIT
-        self.pairs["payoff"] = self.states["value"][:-1] = self.states["announced"][:-1] = first_value
+        self._tally["edges"], self._tally["credit"] = 1, _MAX_BUDGET
+        self.pairs["payoff"] = self.states["value"][:-1] = self.states["announced"][:-1] = initial_value
 
     @property
     def _model(self) -> tuple[np.ndarray, ...]:
@@ -144,18 +144,18 @@ class Counts:
 
     def choose(self, state: int, epsilon: float, draw: float) -> int:
         """Plans for as long as one step pays for, and chooses an action."""
-        return _choose(self._model, state, self.discount, self._worths, epsilon, draw)
+        return _choose(self._model, state, self.discount, self._q_values, epsilon, draw)
 
     def record(self, pair: int, reward: float, target: int, spare_edges: int = 0) -> int:
-        """Counts a transition, and gives the pair's count. A new pair also gets some edges with no count."""
+        """CountModel a transition, and gives the pair's count. A new pair also gets some edges with no count."""
         count, used = _record(self._model, pair, reward, target, spare_edges)
         if used + spare_edges + 1 >= len(self._edges):
             self._edges = np.concatenate([self._edges, np.zeros_like(self._edges)])
         return count
 
-    def trust(self, pair: int) -> None:
+    def use_estimates(self, pair: int) -> None:
         """From now on, plan with the pair's frequencies and mean reward as they now stand."""
-        _trust(self._model, pair, self.actions)
+        _use_estimates(self._model, pair, self.actions)
 
     def edges_of(self, pair: int) -> list[int]:
         """Positions in `edges`."""
@@ -165,9 +165,9 @@ class Counts:
             at = following.item(at)
         return found
 
-    def reconsider(self, states: np.ndarray) -> None:
+    def enqueue(self, states: np.ndarray) -> None:
         """The payoffs or weights of these states have changed."""
-        _reconsider(self._model, states)
+        _enqueue_all(self._model, states)
 
     def retarget(self, edges: np.ndarray, targets: np.ndarray) -> None:
         """Points some edges at other states."""
@@ -179,7 +179,7 @@ class Counts:
         """Solves the plan's model outright, on states that no edge leaves."""
         payoffs = self.pairs["payoff"].reshape(self.end, -1)[seen]
         mdp = self._mdp(seen, payoffs, self.edges, self.edges["weight"], 0.0)
-        values = solve(mdp, _NEGLIGIBLE * mdp._reward_scale / (1 - self.discount)).values.numpy()
+        values = solve(mdp, _TOLERANCE * mdp._reward_scale / (1 - self.discount)).values.numpy()
         self.states["value"][seen] = self.states["announced"][seen] = values[:-1]
 
     def estimated_values(self) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from dubio.agents.control.protocols import Learner, Policy, Setup, Transition
-from dubio.agents.tabular.counts import Counts
+from dubio.agents.tabular.counts import CountModel
 from dubio.agents.tabular.tables import (
     DiscountBelowOne,
     Probability,
@@ -25,23 +25,29 @@ from dubio.core.settings import Count, Finite
 
 @dataclass(frozen=True, kw_only=True)
 class EpsilonGreedyModel(TabularAgent, kind="epsilon_greedy_model"):
-    """Plans on the frequencies and mean rewards that it has seen, and acts at random with probability `epsilon`.
+    """Certainty-equivalent control: plans on the frequencies and mean rewards seen. An untried action is worth 0.
 
-    An action that has not been tried is worth 0. `epsilon` is as for `QLearning`.
+    Args:
+        discount: The factor by which a reward counts less for each step that it lies ahead; below 1.
+        epsilon: The chance of a random action: a number, or a function of the visits to the state. None falls slowly.
     """
 
     discount: DiscountBelowOne = 0.99
     epsilon: Probability | Schedule | None = None
 
     def learner(self, setup: Setup) -> Learner:
-        return _GreedyLearner(self, setup, 0.0)
+        return _EpsilonGreedyModelLearner(self, setup, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RMax(TabularAgent, kind="rmax"):
-    """R-max: until an action has had `visits` tries in a state, it plans as if that paid `reward_max` for ever.
+    """R-max (Brafman and Tennenholtz, 2002), discounted, and with a bounded amount of planning at each step.
 
-    By default `visits` starts at 1 and doubles as the steps add up, so it need not be known how noisy the world is.
+    Args:
+        discount: The factor by which a reward counts less for each step that it lies ahead; below 1.
+        reward_max: An action that is not yet known is taken to pay this for ever.
+        visits: The tries in a state after which an action is known. None starts at 1 and doubles as the steps add up,
+            so the noise need not be known.
     """
 
     discount: DiscountBelowOne = 0.99
@@ -52,7 +58,7 @@ class RMax(TabularAgent, kind="rmax"):
         return _RMaxLearner(self, setup)
 
 
-def has_grown(count: int, times_between_doublings: int) -> bool:
+def is_update_due(count: int, times_between_doublings: int) -> bool:
     """True at counts that lie ever further apart. `times_between_doublings` is a power of 2."""
     return count % max(1, (1 << count.bit_length() - 1) // times_between_doublings) == 0
 
@@ -60,10 +66,10 @@ def has_grown(count: int, times_between_doublings: int) -> bool:
 class CountingLearner(Learner):
     """However it explores, its policy is the best one for the counts themselves."""
 
-    def __init__(self, agent: Any, setup: Setup, first_value: float) -> None:
+    def __init__(self, agent: Any, setup: Setup, initial_value: float) -> None:
         self._agent, self._setup, self._rng = agent, setup, numpy_stream(setup.seed, "exploration")
-        self.counts = Counts(setup.observations.size, setup.actions.size, agent.discount, first_value)
-        self._notes: dict[str, Any] = {}  # whatever else a snapshot needs
+        self.counts = CountModel(setup.observations.size, setup.actions.size, agent.discount, initial_value)
+        self._statistics: dict[str, Any] = {}  # whatever else a snapshot needs
 
     def act(self, state: int, env_index: int) -> int:
         return self.counts.choose(state, 0.0, self._rng.random())
@@ -79,16 +85,19 @@ class CountingLearner(Learner):
         return TablePolicy(values, self._setup.observations, self._setup.actions)
 
     def snapshot(self) -> dict[str, Any]:
-        return {"counts": self.counts.snapshot(), "random": self._rng.bit_generator.state, **self._notes}
+        return {"counts": self.counts.snapshot(), "random": self._rng.bit_generator.state, **self._statistics}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.counts.restore(snapshot["counts"])
-        self._rng.bit_generator.state, self._notes = snapshot["random"], {key: snapshot[key] for key in self._notes}
+        self._rng.bit_generator.state, self._statistics = (
+            snapshot["random"],
+            {key: snapshot[key] for key in self._statistics},
+        )
 
 
-class _GreedyLearner(CountingLearner):
-    def __init__(self, agent: EpsilonGreedyModel, setup: Setup, first_value: float) -> None:
-        super().__init__(agent, setup, first_value)
+class _EpsilonGreedyModelLearner(CountingLearner):
+    def __init__(self, agent: EpsilonGreedyModel, setup: Setup, initial_value: float) -> None:
+        super().__init__(agent, setup, initial_value)
         self._tries = self.counts.pairs["count"].reshape(-1, setup.actions.size)
 
     def act(self, state: int, env_index: int) -> int:
@@ -97,32 +106,32 @@ class _GreedyLearner(CountingLearner):
 
     def update(self, transition: Transition) -> None:
         pair, count = self._record(transition)
-        if has_grown(count, 8):
-            self.counts.trust(pair)
+        if is_update_due(count, 8):
+            self.counts.use_estimates(pair)
 
 
 class _RMaxLearner(CountingLearner):
     def __init__(self, agent: RMax, setup: Setup) -> None:
         super().__init__(agent, setup, highest_value(agent.reward_max, agent.discount))
-        self._notes = {"steps": 0, "tried": 0, "visits": agent.visits or 1, "reward_max": agent.reward_max}
+        self._statistics = {"steps": 0, "tried": 0, "visits": agent.visits or 1, "reward_max": agent.reward_max}
 
     def update(self, transition: Transition) -> None:
-        (pair, count), notes, growing = self._record(transition), self._notes, self._agent.visits is None
-        notes["steps"], notes["tried"] = notes["steps"] + 1, notes["tried"] + (count == 1)
-        if count == notes["visits"] or (growing and count > notes["visits"] and has_grown(count, 8)):
-            self.counts.trust(pair)
-        if exceeds(transition.reward, notes["reward_max"]):
-            if notes["reward_max"] == self._agent.reward_max:
-                warn_of_reward(transition.reward, notes["reward_max"])
-            notes["reward_max"] = transition.reward
-            self._renew_hope()
+        (pair, count), statistics, growing = self._record(transition), self._statistics, self._agent.visits is None
+        statistics["steps"], statistics["tried"] = statistics["steps"] + 1, statistics["tried"] + (count == 1)
+        if count == statistics["visits"] or (growing and count > statistics["visits"] and is_update_due(count, 8)):
+            self.counts.use_estimates(pair)
+        if exceeds(transition.reward, statistics["reward_max"]):
+            if statistics["reward_max"] == self._agent.reward_max:
+                warn_of_reward(transition.reward, statistics["reward_max"])
+            statistics["reward_max"] = transition.reward
+            self._reset_optimism()
         # The tries that this asks for grow as the square root of the steps.
-        if growing and notes["steps"] >= 2 * notes["visits"] ** 2 * notes["tried"]:
-            notes["visits"] *= 2
-            self._renew_hope()
+        if growing and statistics["steps"] >= 2 * statistics["visits"] ** 2 * statistics["tried"]:
+            statistics["visits"] *= 2
+            self._reset_optimism()
 
-    def _renew_hope(self) -> None:
-        counts, highest = self.counts, highest_value(self._notes["reward_max"], self._agent.discount)
-        unknown = counts.pairs["count"] < self._notes["visits"]
+    def _reset_optimism(self) -> None:
+        counts, highest = self.counts, highest_value(self._statistics["reward_max"], self._agent.discount)
+        unknown = counts.pairs["count"] < self._statistics["visits"]
         counts.pairs["payoff"][unknown], counts.edges["weight"][unknown[counts.edges["pair"]]] = highest, 0
-        counts.reconsider(np.flatnonzero(unknown.reshape(counts.end, -1).any(1)))
+        counts.enqueue(np.flatnonzero(unknown.reshape(counts.end, -1).any(1)))

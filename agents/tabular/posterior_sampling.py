@@ -6,22 +6,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from dubio.agents.control.protocols import Learner, Setup, Transition
-from dubio.agents.tabular.model_learning import CountingLearner, has_grown
+from dubio.agents.tabular.model_learning import CountingLearner, is_update_due
 from dubio.agents.tabular.tables import DiscountBelowOne, TabularAgent
 from dubio.core.settings import Count, Finite, Positive
 
-_GUESSES = 2  # the random next states that stand for all those that a pair has not led to
+_PRIOR_SUCCESSORS = 2  # the random next states that stand for all those that a pair has not led to
 _PATIENCE = 2000  # steps
-_WIDEST = 1000  # all that is untried shares one unknown level, of from 1 to this many times the usual scale
+_MAX_LEVEL_SCALE = 1000  # all that is untried shares one unknown level, of from 1 to this many times the usual scale
 
 
 @dataclass(frozen=True, kw_only=True)
 class PosteriorSampling(TabularAgent, kind="posterior_sampling"):
-    """Follows the best plan for an MDP that it draws from its posterior, and draws again after `period` steps.
+    """Posterior sampling (Strens, 2000; Osband et al., 2013): follows the best plan for one drawn MDP.
 
-    Next states have a Dirichlet prior that weighs as much as `concentration` transitions. Mean rewards have a normal
-    prior whose scale is `reward_max`, or that of the rewards seen if those are larger. By default `period` is long
-    enough to carry a plan out, and grows.
+    Unlike theirs, a draw gives the prior's mass to two random next states and not to all, and a state and action are
+    drawn again whenever their count doubles.
+
+    Args:
+        discount: The factor by which a reward counts less for each step that it lies ahead; below 1.
+        reward_max: The scale of the normal prior on mean rewards, unless the rewards seen are larger.
+        concentration: The weight, in transitions, of the Dirichlet prior on next states.
+        period: The steps between draws. None is long enough to carry a plan out, and grows.
     """
 
     discount: DiscountBelowOne = 0.99
@@ -30,10 +35,10 @@ class PosteriorSampling(TabularAgent, kind="posterior_sampling"):
     period: Count | None = None
 
     def learner(self, setup: Setup) -> Learner:
-        return _Sampler(self, setup)
+        return _PosteriorSamplingLearner(self, setup)
 
 
-class _Sampler(CountingLearner):
+class _PosteriorSamplingLearner(CountingLearner):
     """A row of the Dirichlet is drawn exactly over the next states seen, and its prior mass goes to a few others.
 
     That keeps the posterior's mean, at a cost that does not grow with the square of the number of states.
@@ -41,7 +46,7 @@ class _Sampler(CountingLearner):
 
     def __init__(self, agent: PosteriorSampling, setup: Setup) -> None:
         super().__init__(agent, setup, 0.0)
-        self._notes = {
+        self._statistics = {
             "steps": 0,
             "due": 0,
             "discovered": 0,
@@ -49,68 +54,68 @@ class _Sampler(CountingLearner):
             "level": 0.0,
             "reward_max": agent.reward_max,
         }
-        self._notes["seen"] = np.zeros(self.counts.end, bool)
+        self._statistics["seen"] = np.zeros(self.counts.end, bool)
 
     def act(self, state: int, env_index: int) -> int:
-        self._meet(state)
-        if self._notes["steps"] >= self._notes["due"]:
+        self._discover(state)
+        if self._statistics["steps"] >= self._statistics["due"]:
             self._draw_all()
         return super().act(state, env_index)
 
     def update(self, transition: Transition) -> None:
-        (pair, count), notes = self._record(transition, _GUESSES), self._notes
-        notes["steps"], notes["total"] = notes["steps"] + 1, notes["total"] + transition.reward
-        notes["reward_max"] = max(notes["reward_max"], transition.reward)
+        (pair, count), statistics = self._record(transition, _PRIOR_SUCCESSORS), self._statistics
+        statistics["steps"], statistics["total"] = statistics["steps"] + 1, statistics["total"] + transition.reward
+        statistics["reward_max"] = max(statistics["reward_max"], transition.reward)
         if not transition.terminated:
-            self._meet(transition.next_state)
-        if has_grown(count, 1):  # the old draw is no longer plausible, and could hold the agent in a loop
+            self._discover(transition.next_state)
+        if is_update_due(count, 1):  # the old draw is no longer plausible, and could hold the agent in a loop
             edges = np.array(self.counts.edges_of(pair))
             self._draw(np.array([pair]), edges, np.zeros(len(edges), np.intp))
-            self.counts.reconsider(np.array([transition.state]))
+            self.counts.enqueue(np.array([transition.state]))
 
     def _prior(self) -> tuple[float, float]:
         """The centre and the scale of the prior on a mean reward."""
-        centre, top = self._notes["total"] / max(self._notes["steps"], 1), self._notes["reward_max"]
+        centre, top = self._statistics["total"] / max(self._statistics["steps"], 1), self._statistics["reward_max"]
         return centre, max(top - centre, abs(top)) or 1.0
 
     def _untried_values(self, *shape: int) -> np.ndarray:
         centre, scale = self._prior()
-        return self._rng.normal(centre + scale * self._notes["level"], scale, shape) / (1 - self._agent.discount)
+        return self._rng.normal(centre + scale * self._statistics["level"], scale, shape) / (1 - self._agent.discount)
 
-    def _meet(self, state: int) -> None:
-        if not self._notes["seen"][state]:
-            self._notes["seen"][state], actions = True, self.counts.actions
-            self._notes["discovered"] = self._notes["steps"]
+    def _discover(self, state: int) -> None:
+        if not self._statistics["seen"][state]:
+            self._statistics["seen"][state], actions = True, self.counts.actions
+            self._statistics["discovered"] = self._statistics["steps"]
             self.counts.pairs["payoff"][state * actions : (state + 1) * actions] = self._untried_values(actions)
-            self.counts.reconsider(np.array([state]))
+            self.counts.enqueue(np.array([state]))
 
     def _draw_all(self) -> None:
-        counts, seen, steps = self.counts, np.flatnonzero(self._notes["seen"]), self._notes["steps"]
+        counts, seen, steps = self.counts, np.flatnonzero(self._statistics["seen"]), self._statistics["steps"]
         pairs, edges = (seen[:, None] * counts.actions + np.arange(counts.actions)).ravel(), counts.edges
         tried = counts.pairs["count"][pairs] > 0
-        self._notes["level"] = self._rng.normal(0, _WIDEST ** self._rng.random())
+        self._statistics["level"] = self._rng.normal(0, _MAX_LEVEL_SCALE ** self._rng.random())
         counts.pairs["payoff"][pairs[~tried]] = self._untried_values(len(pairs) - int(tried.sum()))
-        guesses = np.flatnonzero(edges["count"] == 0)
-        counts.retarget(guesses, self._rng.choice(np.append(seen, counts.end), len(guesses)))
+        prior_edges = np.flatnonzero(edges["count"] == 0)
+        counts.retarget(prior_edges, self._rng.choice(np.append(seen, counts.end), len(prior_edges)))
         rows = np.searchsorted(pairs[tried], edges["pair"])
         self._draw(pairs[tried], slice(None), rows)
-        # Some states may never turn up, so fewer draws hope for them the longer it is since one last did.
-        hopeful = self._rng.random() * steps < self._notes["discovered"] + _PATIENCE
-        odds = hopeful * (1 - len(seen) / counts.end) / np.sqrt(counts.pairs["count"][edges["pair"][guesses]])
-        new = guesses[self._rng.random(len(guesses)) < odds]
-        hopes = self._untried_values(len(new), counts.actions).max(1)
-        np.add.at(counts.pairs["payoff"], edges["pair"][new], counts.discount * edges["weight"][new] * hopes)
+        # Some states may never turn up, so fewer draws include them the longer it is since one last did.
+        expects_new = self._rng.random() * steps < self._statistics["discovered"] + _PATIENCE
+        odds = expects_new * (1 - len(seen) / counts.end) / np.sqrt(counts.pairs["count"][edges["pair"][prior_edges]])
+        new = prior_edges[self._rng.random(len(prior_edges)) < odds]
+        new_values = self._untried_values(len(new), counts.actions).max(1)
+        np.add.at(counts.pairs["payoff"], edges["pair"][new], counts.discount * edges["weight"][new] * new_values)
         edges["weight"][new] = 0
         counts.replan(seen)
         # Long enough to carry a plan out, and to pay for drawing and solving it.
         period = max(10, 2 * min(1 / (1 - counts.discount), len(seen)), math.sqrt(steps), len(edges) / 20)
-        self._notes["due"] = steps + (self._agent.period or math.ceil(period))
+        self._statistics["due"] = steps + (self._agent.period or math.ceil(period))
 
     def _draw(self, pairs: np.ndarray, at: np.ndarray | slice, rows: np.ndarray) -> None:
         """Draws tried `pairs` anew. `rows` says to which of them each of the edges `at` belongs."""
         edges, found, (centre, scale) = self.counts.edges, self.counts.pairs[pairs], self._prior()
         counts = edges["count"][at]
-        weights = self._rng.standard_gamma(np.where(counts, counts, self._agent.concentration / _GUESSES))
+        weights = self._rng.standard_gamma(np.where(counts, counts, self._agent.concentration / _PRIOR_SUCCESSORS))
         edges["weight"][at] = weights / np.bincount(rows, weights, len(pairs))[rows]
         # The prior counts as one more reward, and the noise is estimated from the same rewards.
         weight = found["count"] + 1

@@ -119,16 +119,16 @@ class TablePolicy(Policy, kind="table_policy"):
 
 
 @native_in_place
-def epsilon_greedy(worths: Any, epsilon: float, draw: float) -> int:
+def epsilon_greedy(q_values: Any, epsilon: float, draw: float) -> int:
     """Any action with probability `epsilon`, and else any of the best. `draw` is uniform in [0, 1)."""
     if draw < epsilon:
-        return min(int(draw / epsilon * len(worths)), len(worths) - 1)
+        return min(int(draw / epsilon * len(q_values)), len(q_values) - 1)
     best, ties = -np.inf, 0
-    for worth in worths:
-        best, ties = max(best, worth), 1 if worth > best else ties + (worth == best)
+    for value in q_values:
+        best, ties = max(best, value), 1 if value > best else ties + (value == best)
     skips = min(int((draw - epsilon) / (1 - epsilon) * ties), ties - 1)
-    for action in range(len(worths)):
-        skips -= worths[action] == best
+    for action in range(len(q_values)):
+        skips -= q_values[action] == best
         if skips < 0:
             return action
     return 0

@@ -33,7 +33,7 @@ from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, Discount, Finite, Fraction, Positive
 
 Rate = Annotated[Positive, Field(le=1)]
-_FIRST_RATE = 0.5  # of optimistic Q-learning
+_INITIAL_RATE = 0.5  # of optimistic Q-learning
 
 
 def _default_rate(discount: float, updates: float) -> float:
@@ -44,10 +44,13 @@ def _default_rate(discount: float, updates: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class QLearning(TabularAgent, kind="q_learning"):
-    """Q-learning with epsilon-greedy exploration, from a table of `initial_value`.
+    """Q-learning (Watkins, 1989) with epsilon-greedy exploration. By default its rates fall slowly enough to converge.
 
-    `learning_rate` is a number, or a function of how often the action has been taken in the state, counted from 1.
-    `epsilon` is a number, or a function of the visits to the state. By default both fall, slowly enough to converge.
+    Args:
+        discount: The factor by which a reward counts less for each step that it lies ahead.
+        learning_rate: A number, or a function of how often the action has been taken in the state, counted from 1.
+        epsilon: The chance of a random action: a number, or a function of the visits to the state.
+        initial_value: What the table starts from.
     """
 
     discount: Discount = 0.99
@@ -56,15 +59,20 @@ class QLearning(TabularAgent, kind="q_learning"):
     initial_value: Finite = 0.0
 
     def learner(self, setup: Setup) -> Learner:
-        return _QLearner(self, setup, self.initial_value)
+        return _TabularQLearner(self, setup, self.initial_value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimisticQLearning(TabularAgent, kind="optimistic_q_learning"):
-    """Greedy Q-learning, from values so high that none falls below the highest possible in `optimistic_updates`.
+    """Greedy Q-learning from optimistic initial values (Even-Dar and Mansour, 2001), with forced retries added.
 
-    With `retry`, an action is also taken when it has had under half of `visits**(2 / 3)` tries in its state, so that
-    a run of bad luck cannot rule it out for ever. By default the learning rate stays high while errors keep their sign.
+    Args:
+        discount: The factor by which a reward counts less for each step that it lies ahead; below 1.
+        reward_max: The largest reward that is possible.
+        optimistic_updates: Values start so high that none falls below the highest possible in this many updates.
+        learning_rate: None keeps it high while errors keep their sign (Kesten, 1958).
+        retry: Also take an action that has had under half of `visits**(2 / 3)` tries in its state, so that a run of
+            bad luck cannot rule it out for ever.
     """
 
     discount: DiscountBelowOne = 0.99
@@ -75,17 +83,17 @@ class OptimisticQLearning(TabularAgent, kind="optimistic_q_learning"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self._kept < 1e-100:
+        if self._retained < 1e-100:
             raise InputError("OptimisticQLearning: the first values would overflow; lower optimistic_updates")
 
     @property
-    def _kept(self) -> float:
+    def _retained(self) -> float:
         """The share of the first value that is left after the optimistic updates."""
-        return (1 - (self.learning_rate or _FIRST_RATE)) ** self.optimistic_updates
+        return (1 - (self.learning_rate or _INITIAL_RATE)) ** self.optimistic_updates
 
-    def _first_value(self, reward_max: float) -> float:
+    def _initial_value(self, reward_max: float) -> float:
         highest = highest_value(reward_max, self.discount)
-        return max(highest, highest / self._kept)
+        return max(highest, highest / self._retained)
 
     def learner(self, setup: Setup) -> Learner:
         return _OptimisticLearner(self, setup)
@@ -93,9 +101,12 @@ class OptimisticQLearning(TabularAgent, kind="optimistic_q_learning"):
 
 @dataclass(frozen=True, kw_only=True)
 class TD0(TabularAgent, kind="td0"):
-    """TD(0): learns the values of `policy`, a function from observation to action, and does not improve it.
+    """TD(0) (Sutton, 1988): learns the values of a policy, and does not improve it.
 
-    Without one it acts uniformly at random. `learning_rate` is as for `QLearning`, but counts visits to the state.
+    Args:
+        policy: A function from observation to action. None acts uniformly at random.
+        discount: The factor by which a reward counts less for each step that it lies ahead.
+        learning_rate: A number, or a function of the visits to the state. None falls slowly enough to converge.
     """
 
     policy: Callable[..., Any] | None = None
@@ -107,16 +118,16 @@ class TD0(TabularAgent, kind="td0"):
         return EncodedAndRaw(states), choices
 
     def learner(self, setup: Setup) -> Learner:
-        return _Evaluator(self, setup)
+        return _TD0Learner(self, setup)
 
 
 class _TableLearner(Learner):
     """`values` and `counts` have a row for each state, and a column for each action that is told apart."""
 
-    def __init__(self, agent: Any, setup: Setup, columns: int, first_value: float) -> None:
+    def __init__(self, agent: Any, setup: Setup, columns: int, initial_value: float) -> None:
         self._agent, self._setup, self._rng = agent, setup, numpy_stream(setup.seed, "exploration")
         shape = setup.observations.size, columns
-        self.values, self.counts = np.full(shape, first_value, np.float64), np.zeros(shape, np.int64)
+        self.values, self.counts = np.full(shape, initial_value, np.float64), np.zeros(shape, np.int64)
 
     def _learn(self, state: int, column: int, following: int, transition: Transition) -> None:
         future = 0.0 if transition.terminated else max(self.values[following].tolist())
@@ -139,9 +150,9 @@ class _TableLearner(Learner):
         self._rng.bit_generator.state = snapshot["random"]
 
 
-class _QLearner(_TableLearner):
-    def __init__(self, agent: QLearning | OptimisticQLearning, setup: Setup, first_value: float) -> None:
-        super().__init__(agent, setup, setup.actions.size, first_value)
+class _TabularQLearner(_TableLearner):
+    def __init__(self, agent: QLearning | OptimisticQLearning, setup: Setup, initial_value: float) -> None:
+        super().__init__(agent, setup, setup.actions.size, initial_value)
 
     def act(self, state: int, env_index: int) -> int:
         epsilon = exploration_rate(self._agent.epsilon, sum(self.counts[state].tolist()) + 1)
@@ -154,11 +165,11 @@ class _QLearner(_TableLearner):
         return TablePolicy(self._estimates(), self._setup.observations, self._setup.actions)
 
 
-class _OptimisticLearner(_QLearner):
+class _OptimisticLearner(_TabularQLearner):
     def __init__(self, agent: OptimisticQLearning, setup: Setup) -> None:
-        super().__init__(agent, setup, agent._first_value(agent.reward_max))
+        super().__init__(agent, setup, agent._initial_value(agent.reward_max))
         # How often each error has changed its sign (Kesten's rule). It is odd while the error is positive.
-        self._turns, self._reward_max = np.zeros_like(self.counts), agent.reward_max
+        self._sign_changes, self._reward_max = np.zeros_like(self.counts), agent.reward_max
 
     def act(self, state: int, env_index: int) -> int:
         counts = self.counts[state].tolist()
@@ -171,22 +182,22 @@ class _OptimisticLearner(_QLearner):
             if self._reward_max == self._agent.reward_max:
                 warn_of_reward(transition.reward, self._reward_max)
             self._reward_max = transition.reward
-            self.values[self.counts == 0] = self._agent._first_value(transition.reward)
+            self.values[self.counts == 0] = self._agent._initial_value(transition.reward)
         super().update(transition)
 
     def _rate(self, state: int, column: int, count: int, error: float) -> float:
         if self._agent.learning_rate or count <= self._agent.optimistic_updates:
-            return self._agent.learning_rate or _FIRST_RATE
-        turns = self._turns.item(state, column)
-        self._turns[state, column] = turns = turns + ((error > 0) != turns % 2)
-        return _default_rate(self._agent.discount, 1 + 2 * turns + count / 32)
+            return self._agent.learning_rate or _INITIAL_RATE
+        changes = self._sign_changes.item(state, column)
+        self._sign_changes[state, column] = changes = changes + ((error > 0) != changes % 2)
+        return _default_rate(self._agent.discount, 1 + 2 * changes + count / 32)
 
     def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"turns": self._turns, "reward_max": self._reward_max}
+        return super().snapshot() | {"turns": self._sign_changes, "reward_max": self._reward_max}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         super().restore(snapshot)
-        self._turns, self._reward_max = snapshot["turns"].copy(), snapshot["reward_max"]
+        self._sign_changes, self._reward_max = snapshot["turns"].copy(), snapshot["reward_max"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -224,7 +235,7 @@ def _choice(agent: TD0, actions: Any, observation: Any, rng: np.random.Generator
     return int(action) - actions.start
 
 
-class _Evaluator(_TableLearner):
+class _TD0Learner(_TableLearner):
     def __init__(self, agent: TD0, setup: Setup) -> None:
         super().__init__(agent, replace(setup, observations=setup.observations.encoded), 1, 0.0)
 

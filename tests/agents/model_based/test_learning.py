@@ -116,7 +116,7 @@ def test_a_run_resumes_exactly_and_is_not_moved_by_a_look_at_its_policy(agent, t
 
 
 @pytest.mark.parametrize("agent", [agents.MPC(**SMALL, planner=SHORT), ACTOR], ids=lambda agent: agent.kind)
-def test_lanes_of_different_lengths_feed_one_model(agent):
+def test_environments_of_different_lengths_feed_one_model(agent):
     env = SyncVectorEnv([lambda length=length: Regulator(length=length) for length in (4, 7, 9)])
     check_regulates(agents.train(agent, env, 700).policy, 0.2)
 

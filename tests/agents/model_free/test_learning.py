@@ -109,8 +109,8 @@ def test_a_frozen_actor_gives_its_own_action_values():
     learner, probs, found = episodes[0].learner, [], []
     for x in np.eye(2, dtype=np.float32):
         probs.append(torch.tensor(learner.actor.forward_one(x)).softmax(0).numpy())
-        value, *slopes = learner.critic.forward_one(x)
-        found.append(learner.scale.values(value + (np.eye(2) - probs[-1]) @ slopes))
+        value, *gradients = learner.critic.forward_one(x)
+        found.append(learner.scale.values(value + (np.eye(2) - probs[-1]) @ gradients))
     np.testing.assert_allclose(found, two_states().values(np.array(probs), 0.5)[1], atol=0.15)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dubio.agents.control.protocols import Transition
-from dubio.agents.model_free.replay import Replay
+from dubio.agents.model_free.replay import ReplayBuffer
 from dubio.agents.model_free.scales import ValueScale
 
 
@@ -33,7 +33,7 @@ def filled(replay, lanes, count):
 @pytest.mark.parametrize(("lanes", "steps", "memory"), [(1, 1, 1), (3, 4, 1), (2, 2, 3)])
 @pytest.mark.parametrize("capacity", [2, 40, 1000])
 def test_a_batch_holds_true_returns_and_windows(lanes, steps, memory, capacity):
-    replay = Replay(capacity, 1, 1, 0.5, steps, memory)
+    replay = ReplayBuffer(capacity, 1, 1, 0.5, steps, memory)
     places = filled(replay, lanes, 300)
     for state, choice, reward, discount, following in zip(*sample(replay, 200, 1, 1 / 64), strict=True):
         episode, place = places[64 * state[-1]]
@@ -50,7 +50,7 @@ def test_a_batch_holds_true_returns_and_windows(lanes, steps, memory, capacity):
 
 
 def test_every_transition_is_as_likely():
-    replay = Replay(1000, 1, 1, 0.5)
+    replay = ReplayBuffer(1000, 1, 1, 0.5)
     filled(replay, 2, 50)
     counts = Counter(sample(replay, 50_000, 1, 1).choices[:, 0].tolist())
     assert len(counts) == 50
@@ -58,7 +58,7 @@ def test_every_transition_is_as_likely():
 
 
 def test_images_take_a_byte_a_pixel_until_one_would_be_changed():
-    replay, kinds = Replay(1000, 100, 1, 0.5), []
+    replay, kinds = ReplayBuffer(1000, 100, 1, 0.5), []
     for value in (255, 0.5, -1 / 3):
         replay.add(Transition(np.full(100, 7.0), 0, 0.0, np.full(100, value), True))
         kinds.append(replay.snapshot()["stored"][0].dtype)

@@ -15,7 +15,7 @@ from dubio.agents.control.protocols import Transition
 from dubio.agents.model_free import targets
 from dubio.agents.model_free.distributions import Softmax, SquashedGaussian
 from dubio.agents.model_free.passes import GRADIENT, TARGET, WEIGHTS
-from dubio.agents.model_free.policy_gradient import Stretch
+from dubio.agents.model_free.policy_gradient import Segment
 from dubio.agents.model_free.replay import Batch
 from tests.agents.model_free.small_tasks import Point, learner_of, two_states
 
@@ -106,15 +106,15 @@ def test_a2c_weighs_the_score_by_a_bootstrapped_return_less_the_value(discrete):
     draws = batch.choices[:, 0].astype(int) if discrete else batch.choices
     cuts = ((slice(0, 15), True), (slice(15, ROWS), False))
     learner.learn(
-        [Stretch(batch.states[k], draws[k], batch.rewards[k], draws[k], y[0].numpy(), end) for k, end in cuts]
+        [Segment(batch.states[k], draws[k], batch.rewards[k], draws[k], y[0].numpy(), end) for k, end in cuts]
     )
     paid = [r[:15].tolist(), [*r[15:].tolist(), v(y)[0, 0, 0].item()]]
     returns = [sum(0.9**k * pay for k, pay in enumerate(part[t:])) for part in paid for t in range(len(part))]
-    excess = torch.tensor(returns[:ROWS]) - v(x)[0, :, 0]
+    advantage = torch.tensor(returns[:ROWS]) - v(x)[0, :, 0]
     logs = actor(x)[0].log_softmax(1)
     log_probs = logs[range(ROWS), draws] if discrete else gaussian(actor(x)[0]).log_prob(a)[:, 0]
-    check_gradient(learner.critic, by_critic, excess.square().mean() / 2)
-    check_gradient(learner.actor, by_actor, -(excess.detach() * log_probs).mean() - 0.1 * discrete * logs.mean())
+    check_gradient(learner.critic, by_critic, advantage.square().mean() / 2)
+    check_gradient(learner.actor, by_actor, -(advantage.detach() * log_probs).mean() - 0.1 * discrete * logs.mean())
 
 
 def tabular(agent):
@@ -196,7 +196,7 @@ def test_reinforces_mean_update_is_the_exact_gradient_with_any_baseline(baseline
     logits, mean = weights[:, :2].T.astype(float), 0
     for x, a in paths:
         learner._mean_return = 4.0 * (baseline == "mean")
-        learner.learn([Stretch(np.eye(2)[x], a, env.rewards[x, a], np.arange(3), np.zeros(2), True)])
+        learner.learn([Segment(np.eye(2)[x], a, env.rewards[x, a], np.arange(3), np.zeros(2), True)])
         mean -= chance(logits, x, a) * gradient[:, :2].T
     exact = differences(lambda z: sum(chance(z, x, a) * env.rewards[x, a] @ [1, 0.9, 0.81] for x, a in paths), logits)
     close(mean, exact)

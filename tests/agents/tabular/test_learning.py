@@ -101,8 +101,8 @@ def test_what_a_table_cannot_hold_is_refused():
 
 def test_epsilon_greedy_shares_out_its_probability():
     draws = (np.arange(1200) + 0.5) / 1200
-    for worths, expected in [([0, 2, 1, 0], [0.05, 0.85, 0.05, 0.05]), ([2, 0, 1, 2], [0.45, 0.05, 0.05, 0.45])]:
-        check_close(np.bincount([epsilon_greedy(np.array(worths, float), 0.2, u) for u in draws]) / 1200, expected)
+    for q_values, expected in [([0, 2, 1, 0], [0.05, 0.85, 0.05, 0.05]), ([2, 0, 1, 2], [0.45, 0.05, 0.05, 0.45])]:
+        check_close(np.bincount([epsilon_greedy(np.array(q_values, float), 0.2, u) for u in draws]) / 1200, expected)
 
 
 def test_td0_learns_the_values_of_the_random_walk_and_of_a_given_policy():
@@ -152,8 +152,8 @@ def test_counts_are_exact_after_one_visit_to_each_pair_of_a_deterministic_mdp(ki
 def test_rmax_starts_at_the_highest_value_and_replans_once_for_each_pair(monkeypatch):
     learner, replans = learner_of(agents.RMax(discount=0.9, reward_max=2, visits=3), 4, 2), []
     check_close(learner.counts.states["value"][:4], [20] * 4)
-    trust = learner.counts.trust
-    monkeypatch.setattr(learner.counts, "trust", lambda pair: (replans.append(pair), trust(pair)))
+    use_estimates = learner.counts.use_estimates
+    monkeypatch.setattr(learner.counts, "use_estimates", lambda pair: (replans.append(pair), use_estimates(pair)))
     state = 0
     for _ in range(500):
         action = learner.act(state, 0)

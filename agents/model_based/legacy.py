@@ -14,11 +14,11 @@ from dubio.core.posterior import Draws, Posterior
 from dubio.core.randomness import normal, torch_stream
 from dubio.core.records import Record
 
-_FIRST_SD, _PERSISTENCE = 0.9, 0.8
+_INITIAL_SD, _AUTOCORRELATION = 0.9, 0.8
 
 
 @dataclass(frozen=True, eq=False)
-class Dynamics(Record, kind="dynamics"):
+class LegacyDynamics(Record, kind="dynamics"):
     """The posterior maps `[state, action]` to `[change of state, reward]`, and `terminated` if that had been seen."""
 
     posterior: Posterior
@@ -28,10 +28,10 @@ class Dynamics(Record, kind="dynamics"):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PlanningPolicy(Policy, kind="planning_policy"):
+class LegacyMPCPolicy(Policy, kind="planning_policy"):
     _agent: Any
     _observations: Observations
-    _dynamics: Dynamics
+    _dynamics: LegacyDynamics
     _seed: int
 
     @cached_property
@@ -44,9 +44,11 @@ class PlanningPolicy(Policy, kind="planning_policy"):
         planner, generator = self._agent.planner, torch_stream(self._seed, "plan")
         shocks = normal(generator, planner.horizon, len(self._draws), 1, len(state))
         steps, best = torch.arange(planner.horizon, dtype=torch.float64), state.new_zeros(planner.horizon, actions.size)
-        mean, sd = best, torch.full_like(best, _FIRST_SD)
+        mean, sd = best, torch.full_like(best, _INITIAL_SD)
         for iteration in range(planner.iterations):
-            smoothing = torch.linalg.cholesky(_PERSISTENCE ** ((1 + iteration / 3) * (steps[:, None] - steps).abs()))
+            smoothing = torch.linalg.cholesky(
+                _AUTOCORRELATION ** ((1 + iteration / 3) * (steps[:, None] - steps).abs())
+            )
             noise = smoothing @ normal(generator, planner.candidates, *best.shape)
             plans = torch.cat([torch.stack([best, mean]), (mean + sd * noise).clamp(-1, 1)])
             order = self._returns(state, plans, shocks).nan_to_num(-torch.inf).argsort(descending=True, stable=True)
