@@ -35,7 +35,7 @@ class MPC(ModelBased, kind="mpc"):
     """Model predictive control on a learned posterior, as in PETS (Chua et al., 2018).
 
     Unlike PETS it takes any model, learns rewards and terminations too, and can add a terminal value. Given
-    functions take float64 tensors: flat observations `[N, D]`, and actions `[N, A]` in their units or `[N]` if discrete.
+    functions take float64 tensors: flat observations `[N, D]`; actions `[N, A]` in their units or `[N]` if discrete.
 
     Args:
         planner: How the best sequence of actions is searched for.

@@ -57,8 +57,8 @@ def _ranking(scores: Tensor) -> np.ndarray:
 class Planner(Settings, ABC):
     """A search for good plans. To write one, subclass this as a frozen dataclass, and define `plan`.
 
-    A choice is A numbers in [-1, 1]: a rescaled Box action, or a score for each discrete action, of which the highest is
-    taken.
+    A choice is A numbers in [-1, 1]: a rescaled Box action, or a score for each discrete action, of which the highest
+    is taken.
 
     Args:
         horizon: The steps H in a plan.

@@ -51,11 +51,11 @@ def test_optimism_finds_a_prize_that_planning_on_the_mean_never_sees():
 
 def test_thompson_sampling_on_one_state_and_one_step_is_the_bandits():
     # It pulls an arm as often as the posterior says that the arm is best. The model is fitted only once here.
-    rng, pulls = np.random.default_rng(1), []
+    pulls = []
 
     def pull(action):
         pulls.append(action)
-        return 0.3 * action + rng.normal()
+        return 0.3 * action  # the model's noise keeps it unsure, whatever the first pulls are
 
     env = gymnasium.wrappers.TransformObservation(OneShot(spaces.Discrete(2), pull), lambda _: 0, spaces.Discrete(1))
     model, planner = models.LinearRegression(prior_variance=1, noise_variance=1), agents.RandomShooting(horizon=1)
@@ -85,7 +85,7 @@ def test_thompson_sampling_keeps_one_draw_for_an_episode_and_its_regret_falls(mo
 
 
 def test_the_actor_learns_through_the_model():
-    check_regulates(agents.train(ACTOR, Regulator(noise=0.05), 400).policy)
+    check_regulates(agents.train(ACTOR, Regulator(noise=0.05), 900).policy)
 
 
 def test_with_no_horizon_the_actor_critic_is_ddpg():

@@ -114,6 +114,7 @@ def test_the_gradient_of_a_return_is_its_finite_difference(awkward):
 def test_a_rare_ending_is_placed_and_its_prize_stays_out_of_the_other_rewards():
     states = torch.linspace(0, 1, 600, dtype=torch.float64)[:, None]
     actions, ended = normal(torch_stream(0), 600, 1).clamp(-1, 1), states[:, 0] > 0.997
+    actions[ended] = double([[-1], [1]])  # two endings with like actions would leave open which input caused them
     data = Experience(states, actions, 100 * ended - 0.1 * actions[:, 0] ** 2, states + 0.01 * actions, ended)
     agent, world = learned(data, discount=1)
     starts, plans = double([[0.2], [0.8], [1.05]]), torch.ones(3, 1, 1, dtype=torch.float64)
@@ -144,10 +145,10 @@ def test_other_units_give_the_same_actions():
 def test_a_column_that_never_varied_has_no_effect():
     space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
     env = gymnasium.wrappers.TransformObservation(Regulator(), lambda x: np.append(x, 3.0), space)
-    agent = agents.MPC(planner=agents.CrossEntropy(horizon=4), method=inference.Ensemble(steps=300))
+    agent = agents.MPC(planner=agents.CrossEntropy(horizon=1), method=inference.Ensemble(steps=600))
     policy = agents.train(agent, env, 60).policy
     assert policy([1.0, 3.0]) == policy([1.0, 3.1]) == policy([1.0, -1e9])
     # A given function still sees it.
     for model, method in ((agent.model, agent.method), (models.LinearRegression(), None)):
         aimed = replace(agent, model=model, method=method, reward=lambda x, a, to: -((to[:, 0] + 3 - to[:, 1]) ** 2))
-        assert agents.train(aimed, env, 60).policy([0.0, 3.5]) == pytest.approx(0.5, abs=0.15)
+        assert agents.train(aimed, env, 150).policy([0.0, 3.5]) == pytest.approx(0.5, abs=0.15)

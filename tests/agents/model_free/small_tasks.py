@@ -36,6 +36,18 @@ def best_move(observation):
     return np.clip(-4 * observation, -1, 1).astype(np.float32)
 
 
+class Hill(gymnasium.Env):
+    """One state that never ends. The best action, 0.3, pays 1."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1 - (action[0] - 0.3) ** 2, False, False, {}
+
+
 class Cue(gymnasium.Env):
     """The first observation says which action pays at the third step."""
 

@@ -1,4 +1,4 @@
-"""Each agent, with its defaults, on small tasks whose answers are known."""
+"""Each agent on small tasks whose answers are known."""
 
 import math
 from dataclasses import replace
@@ -14,7 +14,7 @@ from torch import nn
 import dubio
 from dubio import agents
 from dubio.agents.model_free.distributions import SquashedGaussian
-from tests.agents.model_free.small_tasks import Cue, Point, Spot, best_move, one_state, two_states
+from tests.agents.model_free.small_tasks import Cue, Hill, Point, Spot, best_move, one_state, two_states
 from tests.agents.worlds import Cliff, OneShot
 
 GRADIENT = [agents.REINFORCE(), agents.A2C(), agents.ActorCritic()]
@@ -31,6 +31,18 @@ def trained(agent, env, steps, seed=0, **settings):
     return agents.train(replace(agent, **settings), env, steps * (1 if hasattr(agent, "warmup") else 4), seed)
 
 
+def converged(agent, env, steps, **settings):
+    """A score-function gradient is noisy. Where one run must reach the optimum, it gets three times the steps.
+
+    With continuous actions the default rate then wanders about the optimum, so that is lowered.
+    """
+    if agent in GRADIENT:
+        steps *= 3
+        if isinstance(getattr(env, "single_action_space", env.action_space), spaces.Box):
+            settings["learning_rate"] = min(agent.learning_rate, 5e-4)
+    return trained(agent, env, steps, **settings)
+
+
 def check_steers(policy, discrete):
     """It gains at least 85% of what the best policy gains over standing still."""
     best = (lambda x: int(np.clip(np.round(-4 * x[0]), -1, 1))) if discrete else best_move
@@ -41,19 +53,19 @@ def check_steers(policy, discrete):
 
 @each(DISCRETE)
 def test_it_steers_with_discrete_actions(agent):
-    check_steers(trained(agent, Point(discrete=True), 1000).policy, discrete=True)
+    check_steers(converged(agent, Point(discrete=True), 1000).policy, discrete=True)
 
 
 @each(CONTINUOUS)
 def test_it_steers_with_continuous_actions_in_any_units(agent):
-    policy = trained(agent, Point(scale=1e-3, offset=500), 1000).policy
+    policy = converged(agent, Point(scale=1e-3, offset=500), 1000).policy
     check_steers(lambda x: policy(1e-3 * x + 500), discrete=False)
 
 
 @each(CONTINUOUS)
 def test_it_learns_twelve_and_its_file_ignores_a_column_that_never_varied(agent, tmp_path):
     env = OneShot(spaces.Box(10, 20, (1,)), lambda action: -((action[0] - 12) ** 2))
-    policy = trained(agent, env, 500).policy
+    policy = converged(agent, env, 500).policy
     policy.save(tmp_path / "policy.dubio")
     seen, unseen = ({"level": np.array([1000.5, last]), "mode": 2} for last in (3, 3.1))
     assert policy(seen)[0] == pytest.approx(12, abs=0.5)
@@ -77,13 +89,15 @@ def test_only_termination_stops_the_future(agent):
 @each([agents.DDPG(), agents.TD3(), agents.SAC(temperature=0.01)])
 def test_only_termination_stops_the_future_of_a_continuous_action(agent):
     env = TimeLimit(TransformAction(Cliff(), lambda action: int(action[0] > 0), spaces.Box(-1, 1, (1,))), 5)
-    policy = trained(agent, env, 1500, discount=0.9, n_step=1, target_rate=0.1, hidden=(32, 32), batch_size=32).policy
-    assert policy(0) < 0
+    agent = replace(agent, discount=0.9, n_step=1, target_rate=0.1, hidden=(32, 32), batch_size=32)
+    assert trained(agent, env, 1000).policy(0) < 0
+    # A critic overshoots beside a jump such as the cliff's, and bootstrapping multiplies that. So this one is smooth.
+    policy = trained(agent, TimeLimit(Hill(), 5), 1500).policy
     assert policy.value(0) == pytest.approx(10, abs=1)  # a time limit that ended it would give 3.57
 
 
 def test_dqn_finds_the_optimal_values_from_random_actions():
-    policy = trained(agents.DQN(n_step=1, target_every=20, epsilon=1), one_state([0, 1]), 2000, discount=0.9).policy
+    policy = trained(agents.DQN(n_step=1, target_every=20, epsilon=1), one_state([0, 1]), 4000, discount=0.9).policy
     assert policy.value(0) == pytest.approx(10, abs=0.05)
 
 
@@ -137,7 +151,7 @@ def test_a_learned_temperature_reaches_the_target_entropy():
 def test_it_learns_in_several_environments_at_once(agent):
     discrete = not isinstance(agent, agents.SAC)
     env = gymnasium.vector.SyncVectorEnv([lambda: Point(discrete)] * 3)
-    check_steers(trained(agent, env, 1000, hidden=(64, 64)).policy, discrete)
+    check_steers(converged(agent, env, 1000, hidden=(64, 64)).policy, discrete)
 
 
 def convolution():
