@@ -17,6 +17,7 @@ from dubio.inference.networks.early_stopping import Noise
 from dubio.inference.networks.swag import IterateMoments
 from dubio.inference.networks.trainer import Trainer, cosine_rates, row_losses
 from dubio.models import NeuralNetwork
+from dubio.models.neural_network import mean_and_noise
 from tests.checks import check_close, double
 
 RNG = np.random.default_rng(0)
@@ -58,12 +59,15 @@ def test_bayes_by_backprop_finds_the_mean_and_the_inverse_diagonal_of_the_precis
 @pytest.mark.parametrize(
     ("method", "effective"),
     [
-        (inference.SGLD(chains=16, warmup=50, draws=400), 200),
-        (inference.SGLD(warmup=50, draws=1000, decay=0, step=0.1, keep="gaussian"), 80),
+        (inference.SGLD(chains=64, warmup=50, draws=400), 200),
+        (inference.SGLD(warmup=50, draws=4000, decay=0, step=0.1, keep="gaussian"), 80),
     ],
     ids=["sgld", "sgld_gaussian"],
 )
 def test_chains_match_the_closed_form(method, effective):
+    """The slowest direction has a preconditioned curvature of 0.11, so one chain of 16,000 steps of 0.1 is worth
+    16,000 * 0.1 * 0.11 / 2 draws. The many chains give 256 draws, of which only four come from each.
+    """
     draws = weights(method)
     assert (np.abs(draws.mean(0) - MEAN) < 4 * SD / effective**0.5).all()
     check_close(np.cov(draws.T) / np.outer(SD, SD), COVARIANCE / np.outer(SD, SD), atol=4 * (2 / effective) ** 0.5)
@@ -81,27 +85,29 @@ def test_under_a_weak_prior_the_best_constant_noise_is_the_mean_squared_residual
 
 @pytest.mark.parametrize("settings", [{}, {"heteroscedastic": True}, {"task": "classification"}], ids=str)
 def test_the_curvature_is_the_mean_square_of_the_score(settings):
-    model, generator, count = NeuralNetwork(hidden=(3,), **settings), torch_stream(0), 40_000
+    """The mean is exact: over three classes, or three Gauss-Hermite nodes, for each of three rows."""
+    model, outcomes = NeuralNetwork(hidden=(3,), **settings), torch.cartesian_prod(*[torch.arange(3)] * 3)
     x, labels = double([[0.5, -1.0], [0.25, 1.5], [-1.0, 0.0]]), double([[0], [1], [2]])
     network = model._architecture(model._widths(x, labels))
     point = network.initial(1, 0)
     trainer = Trainer(model, Data(x, labels, Scaling.identity(2)), torch.ones(1, 3), point, 3, 0)
     noise = Noise(*double([[0], [1]] if model.heteroscedastic else [[0.3], [0]]))
-    copies = point.expand(count, -1).requires_grad_()
+    copies = point.expand(len(outcomes), -1).requires_grad_()
     outputs = network.bound(copies)(x[None])
     if model.classifies:
-        y = torch.multinomial(outputs[0].softmax(-1), count, True, generator=generator).T[..., None]
+        y, probs = outcomes[..., None], outputs[0].softmax(-1)[torch.arange(3), outcomes].detach()
     else:
-        sd = torch.nn.functional.softplus(outputs[0, :, 1:]) if model.heteroscedastic else 0.3**0.5
-        y = (outputs[0, :, :1] + sd * normal(generator, count, 3, 1)).detach()
+        sd = mean_and_noise(outputs[0])[1].sqrt() if model.heteroscedastic else 0.3**0.5
+        nodes, probs = double([-(3**0.5), 0, 3**0.5])[outcomes], double([1 / 6, 2 / 3, 1 / 6])[outcomes]
+        y = (outputs[0, :, :1] + sd * nodes[..., None]).detach()
     (scores,) = torch.autograd.grad(row_losses(model, outputs, y, noise.constant).sum(), copies)
     last = scores[:, network.last_layer :]
     for curvature, samples in (
         (diagonal_curvature, scores**2),
         (last_layer_curvature, last[:, None] * last[..., None]),
     ):
-        error = curvature(trainer, 0, point[0], noise) - samples.mean(0)
-        assert (error.abs() <= 4 * samples.std(0) / count**0.5).all()
+        expected = torch.tensordot(probs.prod(1), samples, 1)
+        check_close(curvature(trainer, 0, point[0], noise), expected, atol=1e-5 * float(expected.max()))  # float32
 
 
 def test_swag_draws_have_the_mean_of_the_iterates_and_half_of_each_covariance():
