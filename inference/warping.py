@@ -4,7 +4,7 @@ As in warped Gaussian processes (Snelson, Rasmussen and Ghahramani 2004), but a 
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ClassVar, Self
 
 import numpy as np
@@ -16,6 +16,13 @@ from dubio.core.records import Record
 from dubio.core.scaling import Units
 
 _POWER_SD = 1.0  # of the prior on a power, around 1, which changes nothing
+
+
+@cache
+def _gauss_hermite(count: int) -> tuple[Tensor, Tensor]:
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    with torch.inference_mode(False):  # the cache outlives that mode, and autograd refuses its tensors
+        return torch.from_numpy(nodes), torch.from_numpy(weights / weights.sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +57,10 @@ class Warp(Record, kind="warp"):
     def is_nonlinear(self) -> bool:
         return bool((self.high > self.low).any())
 
-    @cached_property
+    @property
     def quadrature(self) -> tuple[Tensor, Tensor]:
         """Nodes and weights for averages over N(0, 1). Through a straight line, two are exact."""
-        nodes, weights = np.polynomial.hermite_e.hermegauss(self._nodes if self.is_nonlinear else 2)
-        return torch.from_numpy(nodes), torch.from_numpy(weights / weights.sum())
+        return _gauss_hermite(self._nodes if self.is_nonlinear else 2)
 
     def _curve(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The curve, and its derivative."""

@@ -71,19 +71,13 @@ class AutogradSearch:
         return _values(self._function, points)
 
     def maximise(self, starts: Tensor, free: Tensor) -> Tensor:
-        if not self._is_differentiable(starts[:1]):
-            return FiniteDifferenceSearch(self).maximise(starts, free)
         constraints = self._constraints()
-        if any(constraints.values()):
-            return torch.cat([self._maximise(start[None], free, constraints) for start in starts])
-        return self._maximise(starts, free, {})
-
-    def _is_differentiable(self, points: Tensor) -> bool:
         try:
-            with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-                return self._function.unconstrained(points[:, None].clone().requires_grad_()).requires_grad
-        except (RuntimeError, InputError):  # any fault that is not about gradients has been raised by plain scoring
-            return False
+            if any(constraints.values()):
+                return torch.cat([self._maximise(start[None], free, constraints) for start in starts])
+            return self._maximise(starts, free, {})
+        except (RuntimeError, InputError):  # it has no gradient; any other fault is raised again without one
+            return FiniteDifferenceSearch(self).maximise(starts, free)
 
     def _maximise(self, starts: Tensor, free: Tensor, constraints: dict[str, Any]) -> Tensor:
         held = (~free).nonzero()[:, 0].tolist()
@@ -188,12 +182,14 @@ class _ConstrainedAcquisition(AcquisitionFunction):
         if limits and not acquisition.log_scale:
             # What a setting has to beat is the value of one that is already tried or pending.
             known = [points[:1] for points in (context.incumbents, context.pending) if points is not None]
-            self._floor = _values(self.unconstrained, torch.cat(known)).max()
+            self._floor = _values(self._unconstrained, torch.cat(known)).max()
 
-    def unconstrained(self, X: Tensor) -> Tensor:
+    def _unconstrained(self, X: Tensor) -> Tensor:
         return _one_each(self._function(X), X, self._acquisition)
 
     def forward(self, X: Tensor) -> Tensor:
-        values = self.unconstrained(X)
+        values = self._unconstrained(X)
+        if X.requires_grad and torch.is_grad_enabled() and not values.requires_grad:
+            raise InputError("the acquisition has no gradient")
         gain = values if self._floor is None else log_fatplus(values - self._floor, _SOFTNESS)
         return sum((log_chance(X) for log_chance in self._feasibility), gain)

@@ -59,7 +59,7 @@ def surrogate_of(source: RescaledPosterior, draws: int, seed: int, lengthscale: 
 @torch.no_grad()
 def _warn_of_units(source: RescaledPosterior, scales: Tensor, points: Tensor) -> None:
     """Where a model does not standardise its targets, only its predictions tell their spread."""
-    mean, epistemic, noise = source.marginals(points[:256])
+    (mean, epistemic), noise = source.marginals(points[:256]), source.noise(points[:256])
     spread = scales.where(scales != 1, (epistemic + noise + mean.var(0, correction=0)).amax(0).sqrt())
     for size, sd in zip(mean.abs().amin(0).tolist(), spread.tolist(), strict=True):
         if sd < _SMALLEST_SPREAD:

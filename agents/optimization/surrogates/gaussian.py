@@ -33,11 +33,12 @@ class GaussianSurrogate(Surrogate, GPyTorchModel):
         return SobolQMCNormalSampler(Size([_SAMPLES]), seed=derive(self.seed, "samples") % 2**31)
 
     def _noise(self, points: Tensor) -> Tensor:
-        return self.source.marginals(points.detach())[2]
+        return self.source.noise(points.detach().flatten(0, -2)).unflatten(0, points.shape[:-1])
 
     def _posterior(self, points: Tensor, outputs: Any, noise: Tensor | None, transform: Any) -> Any:
         mean, covariance = self._joint(points)
-        mean, covariance = mean[..., outputs, :], covariance[..., outputs, :, :]
+        if outputs != slice(None):
+            mean, covariance = mean[..., outputs, :], covariance[..., outputs, :, :]
         if noise is not None:
             covariance = covariance + noise.expand_as(mean.mT).mT.diag_embed()
         found = GaussianPosterior(mean, covariance)
@@ -49,7 +50,7 @@ class GaussianSurrogate(Surrogate, GPyTorchModel):
 
     def marginals(self, points: Tensor) -> tuple[Tensor, ...]:
         """The mean and the epistemic variance `[N, M]` at `[N, D]`, without BoTorch's overhead."""
-        return self.source.marginals(points)[:2]
+        return self.source.marginals(points)
 
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> "GaussianSurrogate":
         """The update on `Y` `[..., n, M]` at `X` `[..., n, D]`, with the hyperparameters held."""
@@ -98,7 +99,7 @@ class MarginalSurrogate(GaussianSurrogate):
     def _joint(self, points: Tensor) -> tuple[Tensor, Tensor]:
         if points.requires_grad and torch.is_grad_enabled():
             raise InputError("this model has no gradient in X; use optimize_acqf_discrete, or with_grad=False")
-        mean, variance = (part.mT for part in self.marginals(points))
+        mean, variance = (part.unflatten(0, points.shape[:-1]).mT for part in self.marginals(points.flatten(0, -2)))
         if self._lengthscale is None:
             return mean, variance.diag_embed()
         distances = (points[..., None, :, None, :] - points[..., None, None, :, :]).square().mean(-1)

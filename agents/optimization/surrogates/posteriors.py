@@ -18,7 +18,7 @@ class GaussianPosterior(GPyTorchPosterior):
 
     def __init__(self, mean: Tensor, covariance: Tensor) -> None:
         if mean.shape[-2] == 1:
-            super().__init__(MultivariateNormal(mean[..., 0, :], DenseLinearOperator(covariance[..., 0, :, :])))
+            super().__init__(MultivariateNormal(mean.squeeze(-2), DenseLinearOperator(covariance.squeeze(-3))))
         else:
             blocks = BlockDiagLinearOperator(DenseLinearOperator(covariance))
             super().__init__(MultitaskMultivariateNormal(mean.mT, blocks, interleaved=False))

@@ -1,15 +1,18 @@
 """A posterior's beliefs behind one change of units, without the checks and the detaching that users get."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dubio.core.distributions.predictive import ClassPredictive
+from dubio.core.distributions.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.errors import InputError
 from dubio.core.posterior import Posterior
 from dubio.core.protocols import Functions
 from dubio.core.scaling import Units
+
+_RELATIVE_JITTER = 1e-11  # for targets whose scale the posterior does not know
 
 
 class RescaledPosterior:
@@ -19,42 +22,41 @@ class RescaledPosterior:
     """
 
     def __init__(self, posterior: Posterior, inputs: Units, outcome: Units, jitter: Tensor | float) -> None:
-        self.posterior, self._inputs, self._outcome, self._jitter = posterior, inputs, outcome, jitter
+        self.posterior, self._inputs, self._outcome = posterior, inputs, outcome
         # The two changes are composed, since a detour through the user's units would round values such as 1e9 + 0.001.
         self._parts = [
-            (
-                belief,
-                Units(scaling.x.to_model(inputs.shift), inputs.scale / scaling.x.scale),
-                Units(outcome.to_model(scaling.y.shift), scaling.y.scale / outcome.scale),
-            )
+            (belief, Units(scaling.x.to_model(inputs.shift), inputs.scale / scaling.x.scale))
             for belief, scaling in posterior._beliefs()
         ]
-        self.outputs = sum(len(y.shift) for _, _, y in self._parts)
+        targets = [scaling.y for _, scaling in posterior._beliefs()]
+        self._shift = outcome.to_model(torch.cat([units.shift for units in targets]))
+        self._scale = torch.cat([units.scale for units in targets]) / outcome.scale
+        self.outputs, self._squared_scale = len(self._scale), self._scale**2
+        self._jitter = jitter * torch.ones_like(self._scale)
 
-    def marginals(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean, the epistemic variance and the noise variance `[..., M]`, at `[..., D]`."""
-        found = []
-        for belief, x, y in self._parts:
-            predictive, squared = belief.predict(x.to_user(points.flatten(0, -2))), y.scale**2
-            if isinstance(predictive, ClassPredictive):
+    def marginals(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the epistemic variance `[N, M]`, at `[N, D]`."""
+        found = [(one.mean, one.epistemic_variance) for one in self._predictives(rows)]
+        mean, variance = found[0] if len(found) == 1 else (torch.cat(each, -1) for each in zip(*found, strict=True))
+        return torch.addcmul(self._shift, self._scale, mean), torch.addcmul(self._jitter, self._squared_scale, variance)
+
+    def noise(self, rows: Tensor) -> Tensor:
+        """The noise variance `[N, M]`, at `[N, D]`."""
+        return self._squared_scale * torch.cat([one.aleatoric_variance for one in self._predictives(rows)], -1)
+
+    def _predictives(self, rows: Tensor) -> Iterator[RegressionPredictive]:
+        for belief, x in self._parts:
+            if isinstance(predictive := belief.predict(x.to_user(rows)), ClassPredictive):
                 raise InputError("this needs a regression posterior, but this one predicts classes")
-            variances = squared * predictive.epistemic_variance, squared * predictive.aleatoric_variance
-            found.append((y.to_user(predictive.mean), *variances))
-        mean, epistemic, noise = (
-            torch.cat(field, -1).unflatten(0, points.shape[:-1]) for field in zip(*found, strict=True)
-        )
-        return mean, epistemic + self._jitter, noise
+            yield predictive
 
     def joint(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """For Gaussian beliefs: the means `[..., M, q]` and covariances `[..., M, q, q]`, at `[..., q, D]`."""
-        means, covariances = [], []
-        for belief, x, y in self._parts:
-            mean, covariance = belief.joint(x.to_user(points))
-            means.append(y.to_user(mean))
-            covariances.append(y.scale**2 * covariance)
-        covariance = torch.stack(covariances, -3)
-        jitter = self._jitter + 1e-11 * covariance.diagonal(dim1=-2, dim2=-1).mT
-        return torch.stack(means, -2), covariance + jitter.mT.diag_embed()
+        means, covariances = zip(*(belief.joint(x.to_user(points)) for belief, x in self._parts), strict=True)
+        eye = torch.eye(points.shape[-2], dtype=points.dtype)
+        scales = self._squared_scale.view(-1, 1, 1) * (_RELATIVE_JITTER * eye).add_(1)
+        mean = torch.addcmul(self._shift[:, None], self._scale[:, None], torch.stack(means, -2))
+        return mean, torch.addcmul(self._jitter.view(-1, 1, 1) * eye, scales, torch.stack(covariances, -3))
 
     def draw(self, count: int, seed: int) -> Functions:
         return _RescaledDraws(self.posterior, self._inputs, self._outcome, count, seed)
