@@ -6,7 +6,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from scipy import integrate, optimize, special, stats
+from scipy import integrate, linalg, optimize, special, stats
 from sklearn import linear_model
 
 import dubio
@@ -41,11 +41,12 @@ def test_a_flat_prior_gives_least_squares_with_the_intercept_first():
 
 
 def test_learned_variances_maximise_the_evidence_times_the_hyperpriors():
-    x, y = (X - X.mean(0)) / X.std(0), (Y - Y.mean()) / Y.std()
+    # Contrasts leave out the intercept, whose wide prior would fill this loss with rounding error.
+    x, y = linalg.helmert(40) @ X / X.std(0), linalg.helmert(40) @ Y / Y.std()
 
     def loss(logs):
         prior, noise = np.exp(logs)
-        evidence = stats.multivariate_normal(cov=1e6 + prior * x @ x.T + noise * np.eye(40)).logpdf(y)
+        evidence = stats.multivariate_normal(cov=prior * x @ x.T + noise * np.eye(39)).logpdf(y)
         return (
             -evidence
             - stats.invgamma(0.5, scale=0.05).logpdf(prior)
@@ -53,8 +54,9 @@ def test_learned_variances_maximise_the_evidence_times_the_hyperpriors():
             - stats.norm(np.log(0.3), 4).logpdf(logs[1])
         )
 
-    best = optimize.minimize(loss, [0, -2], method="Nelder-Mead", options={"xatol": 1e-5, "fatol": 1e-8})
-    check_close(dubio.fit(LinearRegression(), x, y).hyperparameters["noise_variance"], np.exp(best.x[1]), 1e-3)
+    best = optimize.minimize(loss, [0, -2], method="BFGS")
+    found = dubio.fit(LinearRegression(), X, Y).hyperparameters["noise_variance"]
+    check_close(found, np.exp(best.x[1]) * Y.var(), 1e-4)
 
 
 def test_conditioning_equals_fitting_all_rows_and_leaves_the_first_posterior_alone():

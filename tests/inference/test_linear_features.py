@@ -164,7 +164,7 @@ def test_a_general_method_agrees_with_the_exact_fit_under_a_flat_prior(features)
 @pytest.mark.parametrize("method", methods_for(FLAT), ids=lambda method: method.kind)
 def test_every_method_fits_features_and_saves_them(method, tmp_path):
     model = LinearRegression(prior_variance=math.inf, noise_variance=0.1, features=PeriodicFeatures(period=3))
-    method = inference.Gibbs(chains=2, warmup=20, draws=500) if method.kind == "gibbs" else method
+    method = method(chains=2, warmup=20, draws=1000) if method is inference.Gibbs else method()
     dubio.fit(model, X, Y, method).save(tmp_path / "fit.dubio")
     found, exact = dubio.load(tmp_path / "fit.dubio").predict(NEW), dubio.fit(model, X, Y).predict(NEW)
     # A fit with under 200 effective draws would have warned.
@@ -172,10 +172,8 @@ def test_every_method_fits_features_and_saves_them(method, tmp_path):
 
 
 def test_gibbs_is_right_when_an_agent_fixes_units_that_do_not_centre_the_data():
-    model, method = (
-        LinearRegression(prior_variance=9, noise_variance=0.4),
-        inference.Gibbs(chains=2, warmup=50, draws=800),
-    )
+    model = LinearRegression(prior_variance=9, noise_variance=0.4)
+    method = inference.Gibbs(chains=2, warmup=50, draws=1500)
     sampled = refit(model, method, double(X), double(Y[:, None]), 0, None, double([[0, -5], [3, 1]])).weights
     exact = dubio.fit(model, X, Y).weights
     # A fit with under 200 effective draws would have warned.

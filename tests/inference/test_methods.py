@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import time
-import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -350,17 +349,18 @@ def test_metropolis_hastings_balances_a_biased_cycle_however_the_target_is_scale
     check_moments(np.eye(3)[states.long()], [0.5, 0.3, 0.2])
 
 
-def banana():
-    pyro.sample("b", dist.Normal(pyro.sample("a", dist.Normal(0.0, 1.0)) ** 2, 0.1))
+def ring():
+    x = pyro.sample("x", dist.ImproperUniform(constraints.real, (), (2,)))
+    pyro.factor("ring", dist.Normal(1.0, 0.04).log_prob(x.square().sum()))
 
 
-def test_persistent_momentum_crosses_a_narrow_curved_posterior_sooner_and_is_still_exact():
-    trace = dubio.sample(banana, method=MALA(thin=100, draws=5000))
-    check_moments(trace["a"], 0, 1)
-    check_moments((trace["b"] - trace["a"] ** 2) / 0.1, 0, 1)
-    with warnings.catch_warnings(action="ignore", category=dubio.ConvergenceWarning):  # it is the one that is too slow
-        fresh = dubio.sample(banana, method=MALA(thin=100, draws=5000, persistent=False))
-    assert trace.summary().ess_bulk["a"] > 2 * fresh.summary().ess_bulk["a"]
+def test_persistent_momentum_moves_farther_along_a_narrow_curved_posterior_and_is_still_exact():
+    x = dubio.sample(ring, method=MALA(thin=100, draws=5000))["x"]
+    check_moments(x.square().sum(-1), 1, 0.04)  # area is uniform in the squared radius
+    check_moments(x, 0, 0.5**0.5)
+    with pytest.warns(dubio.ConvergenceWarning, match="worth only"):
+        fresh = dubio.sample(ring, method=MALA(thin=100, draws=200, persistent=False))["x"]
+    assert x.diff(dim=1).square().mean() > 4 * fresh.diff(dim=1).square().mean()
 
 
 @pytest.mark.parametrize("method", [SVI(), SVI(guide="low_rank", rank=2), Laplace()], ids=label)
