@@ -59,18 +59,19 @@ class CampaignModels:
         gains = goals.gains(self.runs.values[self.runs.valid()])
         for name, fit in self.fits.items() if settings else ():
             ends = (f"{name}_{suffix}" for suffix in ("mean", "lower", "upper"))
-            columns.update(zip(ends, fit.summary(features).T, strict=True))
+            columns.update(zip(ends, fit.summary(predictive := fit.predict(features)).T, strict=True))
             if name in goals.signs:
                 position, sign = goals.outcomes.index(name), goals.signs[name]
                 best = float(gains[:, position].max()) if len(gains) else -math.inf
-                chance = fit.chance_between(features, *sorted((sign * best, sign * math.inf)), strictly=True)
+                chance = fit.chance_between(predictive, *sorted((sign * best, sign * math.inf)), strictly=True)
                 columns[f"{name}_p_improve"] = chance
         if goals.limits and self.complete and settings:
             columns["p_feasible"] = self.chance_within_limits(features)
         return {name: column.double().numpy().copy() for name, column in columns.items()}
 
     def chance_within_limits(self, features: Tensor) -> Tensor:
-        chances = [self.fits[name].chance_between(features, *ends) for name, ends in self.runs.goals.limits.items()]
+        limited = ((self.fits[name], ends) for name, ends in self.runs.goals.limits.items())
+        chances = [fit.chance_between(fit.predict(features), *ends) for fit, ends in limited]
         return math.prod(chances, start=features.new_ones(len(features)))
 
     @cached_property

@@ -201,13 +201,13 @@ class Optimizer(Record, kind="optimizer"):
     @cached_property
     def _fitters(self) -> dict[str, OutcomeFitter]:
         space, seed, tuned = self._space, self._seed, self._tuned
-        fitters = {
-            n: OutcomeFitter(space, default_model(space), Exact(), 1.0, seed, inflate=True)
-            for n in self._goals.outcomes
+        signs = self._goals.signs
+        return {
+            name: OutcomeFitter(space, self._model, self._method, signs[name], seed, warp=tuned, inflate=tuned)
+            if name in signs
+            else OutcomeFitter(space, default_model(space), Exact(), 1.0, seed, inflate=True)
+            for name in self._goals.outcomes
         }
-        for name, sign in self._goals.signs.items():
-            fitters[name] = OutcomeFitter(space, self._model, self._method, sign, seed, warp=tuned, inflate=tuned)
-        return fitters
 
     def _known(self) -> CampaignModels:
         if self._campaign is None:

@@ -48,7 +48,7 @@ class OutcomeModel:
     standard: Units
     inflation: float = 1.0  # of the variances that are reported
 
-    def _predict(self, features: Tensor) -> Any:
+    def predict(self, features: Tensor) -> Any:
         predictive = self.posterior.predict(features)
         if self.inflation == 1:
             return predictive
@@ -67,24 +67,23 @@ class OutcomeModel:
         nodes, weights = self.warp.quadrature
         return self._outcome(predictive.mean + predictive.variance.sqrt() * nodes) @ weights[:, None]
 
-    def summary(self, features: Tensor) -> Tensor:
+    def summary(self, predictive: Any) -> Tensor:
         """The mean, and the ends of the interval for a measurement: `[N, 3]`."""
-        predictive = self._predict(features)
         ends = self._outcome(torch.cat(predictive.interval(LEVEL), 1))
         return torch.cat([self._mean(predictive), ends.sort(1).values], 1)
 
     def mean(self, features: Tensor) -> Tensor:
-        return self._mean(self._predict(features))[:, 0]
+        return self._mean(self.predict(features))[:, 0]
 
-    def chance_between(self, features: Tensor, low: float, high: float, *, strictly: bool = False) -> Tensor:
+    def chance_between(self, predictive: Any, low: float, high: float, *, strictly: bool = False) -> Tensor:
         """That a measurement falls from `low` to `high`. Whether the ends count matters for counts."""
-        predictive, (low, high) = self._predict(features), sorted(map(self._target, (low, high)))
+        low, high = sorted(map(self._target, (low, high)))
         if strictly:
             high = high if high == math.inf else math.nextafter(high, -math.inf)
         else:
             low = math.nextafter(low, -math.inf)
         below = [predictive.cdf(end)[:, 0] if math.isfinite(end) else float(end > 0) for end in (low, high)]
-        return features.new_zeros(len(features)) + below[1] - below[0]
+        return torch.zeros_like(predictive.mean[:, 0]) + below[1] - below[0]
 
     def standardised(self, value: float) -> float:
         return (self._target(value) - float(self.standard.shift)) / float(self.standard.scale)
@@ -126,7 +125,7 @@ class OutcomeFitter:
         self._model, self._method, self._sign, self._seed = model, method, sign, seed
         # Built-in models fit the negated outcome when minimising, so that both directions give the same picks.
         # A user's code or a given mean speaks of the outcome as it is.
-        own = model._has_own_program or model._holds_own_code() or uses_own_class([model, method])
+        own = sign < 0 and (model._has_own_program or model._holds_own_code() or uses_own_class([model, method]))
         self._orientation = 1.0 if own or getattr(model, "mean", None) is not None else sign
         # Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster.
         self._reference = space._cube.to_user(0.5 + torch.tensor([[-1.0], [1.0]], dtype=torch.float64) / math.sqrt(12))

@@ -266,9 +266,9 @@ def test_warped_predictions_agree_with_each_other():
     x = np.linspace(0, 1, 12)
     optimizer, at = told({"x": x, "y": -np.exp(hill(x, 0.3) * -1)}), pd.DataFrame({"x": [0.05]})
     fit, (_, mean, low, high, _) = optimizer._known().fits["y"], optimizer.predict(at).iloc[0]
-    check_close(fit.chance_between(double([[0.05]]), low, high), [0.9])
+    check_close(fit.chance_between(fit.predict(double([[0.05]])), low, high), [0.9])
     edges = np.linspace(3 * low - 2 * high, 3 * high - 2 * low, 150)
-    shares = [float(fit.chance_between(double([[0.05]]), *ends)) for ends in itertools.pairwise(edges)]
+    shares = [float(fit.chance_between(fit.predict(double([[0.05]])), *ends)) for ends in itertools.pairwise(edges)]
     check_close(np.dot(shares, edges[1:] + edges[:-1]) / 2, mean, atol=2e-3 * (high - low))
 
 
