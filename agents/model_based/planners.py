@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Annotated
+from functools import lru_cache, partial
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.optim.adam import adam
 
 from dubio.core.errors import InputError
 from dubio.core.records import is_users
@@ -17,7 +18,7 @@ from dubio.core.settings import Count, Fraction, Positive, Settings
 
 Objective = Callable[[Tensor], Tensor]  # plans [C, H, A] to scores [C]
 _ROUNDING = 1e-6
-_BETAS = (0.5, 0.8)  # Adam's: a search is too short for the usual long averages
+_BETA1, _BETA2 = 0.5, 0.8  # Adam's: a search is too short for the usual long averages
 _AUTOCORRELATIONS = (0.95, 0.8, -0.3)  # correlations of a perturbation from one step to the next
 _INITIAL_SCALES = (1.5, 1.0, 0.7, 0.25, 0.08)  # in turn with those, so that every pair occurs
 
@@ -156,17 +157,19 @@ class GradientAscent(Planner, kind="gradient_ascent"):
 
     def plan(self, objective: Objective, guess: Tensor, generator: torch.Generator) -> Tensor:
         plans = torch.from_numpy(_around(guess, perturbations(self.candidates, guess, generator)))
-        adam = torch.optim.Adam([plans.requires_grad_()], betas=_BETAS, eps=1e-300, maximize=True)
+        # The function, not the class, whose first use imports torch's compiler for over a second.
+        state: Any = [torch.zeros_like(plans)], [torch.zeros_like(plans)], [], [torch.zeros(())]
+        update = partial(adam, beta1=_BETA1, beta2=_BETA2, eps=1e-300, weight_decay=0, amsgrad=False, maximize=True)
         best, best_score = guess, -torch.inf
         for step in range(self.iterations + 1):
             with torch.enable_grad():
-                scores = objective(plans)
+                scores = objective(plans.requires_grad_())
                 if (top := float(scores.detach()[first := _ranking(scores)[0]])) > best_score:
                     best, best_score = plans.detach()[first].clone(), top
                 if step == self.iterations or not scores.requires_grad:  # nothing is yet known to depend on the plan
                     break
-                plans.grad = torch.autograd.grad(scores.sum(), plans)[0].nan_to_num(0, 0, 0)
-            adam.param_groups[0]["lr"] = self.learning_rate * (1 - step / self.iterations)
-            adam.step()
-            plans.detach().clamp_(-1, 1)
+                gradients = torch.autograd.grad(scores.sum(), plans)[0].nan_to_num(0, 0, 0)
+            plans = plans.detach()
+            update([plans], [gradients], *state, lr=self.learning_rate * (1 - step / self.iterations))
+            plans.clamp_(-1, 1)
         return best

@@ -114,3 +114,9 @@ def test_random_resumes_exactly_and_its_saved_policy_draws_the_same(space, tmp_p
 def test_random_is_uniform():
     agents.train(agents.Random(), env := Clock(spaces.Discrete(3, start=-1)), 900)
     assert np.bincount(np.add(env.actions, 1)) == pytest.approx([300] * 3, abs=5 * math.sqrt(900 * 2 / 9))
+
+
+def test_the_random_policy_is_evaluated_as_its_probabilities_and_not_as_one_draw():
+    mdp = dubio.models.MDP.from_env(env := gymnasium.make("dubio/RiverSwim-v0"), discount=0.9)
+    values = agents.policy_evaluation(mdp, agents.train(agents.Random(), env, 1).policy)
+    assert torch.allclose(values, agents.policy_evaluation(mdp, np.full((6, 2), 0.5)))

@@ -166,6 +166,26 @@ def test_a_wrong_choice_names_the_agent(space, choice):
         agents.train(agent_with(lambda agent, setup: Least(choice)), Clock(space), 5)
 
 
+class Torched(agents.Policy):
+    def __init__(self):
+        self.module = torch.nn.Linear(2, 1)
+
+    def __call__(self, observation):
+        return self.module(observation).item()
+
+    def __getstate__(self):
+        return self.module.state_dict()
+
+    def __setstate__(self, state):
+        self.__init__()
+        self.module.load_state_dict(state)
+
+
+def test_a_policy_that_holds_a_torch_module_is_saved_through_its_state(tmp_path):
+    (policy := Torched()).save(tmp_path / "policy")
+    assert dubio.load(tmp_path / "policy", code=Torched)(torch.ones(2)) == policy(torch.ones(2))
+
+
 class OwnLoop(agents.ExternalLearner):
     def __init__(self, steps):
         self.steps, self.seen = steps, 0
