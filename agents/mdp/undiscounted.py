@@ -71,8 +71,24 @@ def _proper_policy(table: Table, ends: np.ndarray) -> tuple[np.ndarray, np.ndarr
     nearer = (depths[table.targets] < depths[rows // shape[1]]) & (table.probs > 0)
     advancing = ends | (np.bincount(rows[nearer], minlength=table.rewards.size) > 0).reshape(shape)
     distances = np.where(advancing & np.isfinite(table.rewards), (matrix @ (depths + 1.0)).reshape(shape), np.inf)
-    distances[np.isfinite(table.rewards[:, -1]), -1] = -1
+    distances[ends[:, -1], -1] = -1
     return distances.argmin(1), order
+
+
+def _initial_policy(table: Table, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `_proper_policy`, but it heads for a true ending where it can, unless that takes too long to evaluate.
+
+    From a policy that stops at once, values spread by only a step in each round, and the states near that front gain
+    by steering away from it. On a large grid, such choices add up to episodes that almost never end.
+    """
+    if ends[:, -1].any():
+        true_ends = ends.copy()
+        true_ends[:, -1] &= reachability.backward_bfs(table, np.flatnonzero(ends[:, :-1].any(1)), together=True)[1] < 0
+        policy, order = _proper_policy(table, true_ends)
+        steps = solve_exactly(table.matrix()[np.arange(len(ends)) * ends.shape[1] + policy], np.ones(len(ends)), 1.0)
+        if 0.5 < steps.min() <= steps.max() < 1e6:
+            return policy, order
+    return _proper_policy(table, ends)
 
 
 def solve(mdp: MDP, bounds: ErrorBounds, sweeps_between: int) -> Solution:
@@ -80,12 +96,12 @@ def solve(mdp: MDP, bounds: ErrorBounds, sweeps_between: int) -> Solution:
 
     Values only rise, and an action is only replaced by a strictly better one. So a policy that becomes improper has
     found a cycle of positive reward, unless rounding broke a tie. So the change is first undone a few times, each with
-    a wider margin for "better".
+    a wider margin for "better". A cycle with no positive reward can only come of rounding, and is always undone.
     """
     zero_reward = reachability.zero_reward_actions(mdp._table)
     table = _with_stop_action(mdp._table, zero_reward.sum(1) > 0)
     ends = _can_terminate(table.matrix()).reshape(mdp.states, -1) & np.isfinite(table.rewards)
-    policy, order = _proper_policy(table, ends)
+    policy, order = _initial_policy(table, ends)
     table, ranks = reachability.reordered(table, order, 1.0)
     policy, whole, first_rows = policy[order], table.matrix(), np.arange(mdp.states) * (mdp.actions + 1)
     values, backed_up, rounds = np.zeros(mdp.states), np.empty(mdp.states), 0
@@ -94,7 +110,7 @@ def solve(mdp: MDP, bounds: ErrorBounds, sweeps_between: int) -> Solution:
         while True:
             matrix, rewards = whole[first_rows + policy], table.rewards.ravel()[first_rows + policy]
             if len(improper := _improper_states(matrix, ends[order, policy])):
-                if margin > _WIDEST_MARGIN:
+                if margin > _WIDEST_MARGIN and rewards[improper].max() > 0:
                     states = listing(np.sort(order[improper]).tolist())
                     raise InputError(
                         f"at discount 1 the values are unbounded: from state {states} "

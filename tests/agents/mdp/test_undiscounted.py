@@ -79,8 +79,9 @@ def test_random_mdps_with_many_free_cycles_are_the_limit_of_long_horizons_or_hav
     assert 5 < solved < 30
 
 
-def test_rounding_among_many_ties_is_not_taken_for_an_endless_gain():
-    layout = ["S" + "." * 99, *["." * 100] * 98, "." * 99 + "G"]
+@pytest.mark.parametrize("side", [80, 100, 120])
+def test_rounding_among_many_ties_is_not_taken_for_an_endless_gain(side):
+    layout = ["S" + "." * (side - 1), *["." * side] * (side - 2), "." * (side - 1) + "G"]
     mdp = models.MDP.from_env(gymnasium.make("dubio/GridWorld-v0", layout=layout, step_reward=0), 1)
     solution = agents.solve(mdp)
     for values in (solution.values, agents.policy_evaluation(mdp, solution)):

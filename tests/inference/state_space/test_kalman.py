@@ -52,7 +52,9 @@ def test_the_smoother_equals_conditioning_the_stacked_gaussian(name, seed):
         stacked(model, y, controls),
     )
     check_close(states.mean, mean, atol=1e-8)
-    check_close(states.covariance, marginals(covariance), atol=1e-8)
+    # Rounding in a covariance scales with the two standard deviations, which a diffuse start can leave very large.
+    sds = np.sqrt(abs(np.einsum("titi->ti", covariance)))
+    assert (abs(states.covariance.numpy() - marginals(covariance)) <= 1e-8 + 1e-9 * sds[:, None] * sds[..., None]).all()
     check_close(states.log_likelihood, log_likelihood)
 
 
