@@ -71,9 +71,8 @@ def best_subset_fit(
         return points[0]
     points.append(maximise_evidence(search, _neighbourhoods(rows, _FEW_NEIGHBOURHOODS, seed), seed))
     validation = rows.sample(_VALIDATION_ROWS, seed)
-    return max(
-        points, key=lambda point: fit_weights(prior_belief(point), validation, search, check=False).log_evidence()[0]
-    )
+    beliefs = (fit_weights(prior_belief(point), validation, search, check=False) for point in points)
+    return points[np.argmax([belief.log_evidence()[0] for belief in beliefs])]
 
 
 @fits(Exact, LocalGP)
@@ -110,11 +109,9 @@ def fit_features(method: Exact, model: RandomFeatureGP, data: Data, seed: int, s
     return fit_weights(belief, rows, search)
 
 
-def fit_weights(
-    prior_belief: BasisBelief, rows: Observations, search: HyperparameterSearch, *, check: bool = True
-) -> BasisBelief:
+def fit_weights(prior: BasisBelief, rows: Observations, search: HyperparameterSearch, check: bool = True) -> Any:
     """The posterior given `rows`. It warns if the basis cannot follow them as closely as a given noise says."""
-    belief = prior_belief.updated(rows)
+    belief = prior.updated(rows)
     if search.given is None:
         # FITC's noise is not a common factor of its rows' variances.
         fitc = isinstance(belief, SparseBelief) and belief.approximation == "fitc"
@@ -143,10 +140,8 @@ def _with_best_noise(belief: BasisBelief, search: HyperparameterSearch) -> Basis
         totals = values + np.exp(log)
         left = (sums.misfit - (along / totals).sum()) * np.exp(-log)
         value = left + (sums.rows - len(values)) * log + np.log(totals).sum() + penalty * (log - centre) ** 2
-        derivative = (
-            (along / totals**2).sum() - left + sums.rows - (values / totals).sum() + 2 * penalty * (log - centre)
-        )
-        return value[0] / 2, derivative / 2
+        derivative = (along / totals**2).sum() - left + sums.rows - (values / totals).sum()
+        return value[0] / 2, derivative / 2 + penalty * (log - centre)
 
     factor = math.exp(minimise(loss, np.zeros(1), [(math.log(search.floor / belief.noise), 30.0)]).point[0])
     return replace(belief, noise=belief.noise * factor, sums=sums.rescaled(factor))

@@ -32,16 +32,14 @@ def place_inducing(x: Tensor, count: int, clustered: bool, seed: int, lengths: T
         return pool[:count]
     units = Units.of(pool)
     units = units if lengths is None else Units(units.shift, lengths)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a cluster that empties keeps its last centre, which is harmless
-        centres, _ = kmeans2(
-            points := units.to_model(pool).numpy(), _kmeans_plus_plus(points, count, rng), 8, minit="matrix"
-        )
+    points = units.to_model(pool).numpy()
+    with warnings.catch_warnings(action="ignore"):  # a cluster that empties keeps its last centre, which is harmless
+        centres, _ = kmeans2(points, _kmeans_plus_plus(points, count, rng), 8, minit="matrix")
     return units.to_user(torch.from_numpy(centres))
 
 
 def _kmeans_plus_plus(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """The start of k-means++. SciPy's takes time quadratic in the count."""
+    """The seeding of k-means++ (Arthur and Vassilvitskii, 2007). SciPy's takes time quadratic in the count."""
     columns, chosen, gaps = points.T.copy(), [0], np.full(len(points), np.inf)
     while len(chosen) < count:
         gaps = np.minimum(gaps, np.square(columns - columns[:, chosen[-1], None]).sum(0))

@@ -48,9 +48,7 @@ class GPyTorchModel(BaseGP):
         from gpytorch.models import ExactGP
 
         if not isinstance(module, ExactGP):
-            return (
-                f"should return a gpytorch.models.ExactGP, not a {type(module).__name__}; to approximate, use SparseGP"
-            )
+            return f"should return a gpytorch.models.ExactGP, not a {type(module).__name__}; or else use SparseGP"
         if any(getattr(part, "_added_loss_terms", None) for part in module.modules()):
             return "adds terms to its loss, so it is not an exact Gaussian process; for inducing points use SparseGP"
         if type(module).__call__ is not ExactGP.__call__:

@@ -15,10 +15,10 @@ from dubio.models.kernels.builder import ByColumn, Columns, ExpressionBuilder, H
 from dubio.models.kernels.expression import Op
 
 
-def hyperparameter_fields(kernel: Any) -> dict[str, bool]:
+def hyperparameter_fields(cls: Any) -> dict[str, bool]:
     """The fields that take a float or None, and whether each also takes a tuple, with a value for each column."""
-    hints, found = get_type_hints(type(kernel)), {}
-    for field in fields(kernel):
+    hints, found = get_type_hints(cls), {}
+    for field in fields(cls):
         options = get_args(hints[field.name])
         by_column = any(get_origin(option) is tuple and float in get_args(option) for option in options)
         if NoneType in options and (float in options or by_column) and not field.name.endswith("_prior"):
@@ -28,14 +28,12 @@ def hyperparameter_fields(kernel: Any) -> dict[str, bool]:
 
 def build_custom(kernel: Any, builder: ExpressionBuilder, size: OutputScale) -> int:
     """Add the leaf. Its values are in the model's units, like all others, so it also holds the way to the user's."""
-    owner, declared = type(kernel).__name__, hyperparameter_fields(kernel)
+    owner, declared = type(kernel).__name__, hyperparameter_fields(type(kernel))
     prefix = builder.prefix(owner.lower())
     columns = builder.columns(checked(getattr(kernel, "columns", None), Columns, f"{owner}: columns"), owner)
-    positions = {
-        name: _add_hyperparameter(kernel, name, by_column, builder, size, prefix, columns)
-        for name, by_column in declared.items()
-    }
-    added = builder.hyperparameters[len(builder.hyperparameters) - len(declared) :]
+    count = len(builder.hyperparameters)
+    positions = {name: _add_hyperparameter(kernel, name, builder, size, prefix, columns) for name in declared}
+    added = builder.hyperparameters[count:]
     offsets = np.concatenate([[], *([0.0] if own.offset is None else own.offset for own in added)])
     parts = {"offsets": offsets, "origin": builder.zero[columns], "log_scale": builder.log_scale[columns]}
     constants = [builder.fixed(f"{prefix}units_{name}", part) for name, part in parts.items()]
@@ -67,16 +65,10 @@ def _gathered(values: Tensor | list[Tensor], index: tuple[int, ...], like: Tenso
 
 
 def _add_hyperparameter(
-    kernel: Any,
-    name: str,
-    by_column: bool,
-    builder: ExpressionBuilder,
-    size: OutputScale,
-    prefix: str,
-    columns: list[int],
+    kernel: Any, name: str, builder: ExpressionBuilder, size: OutputScale, prefix: str, columns: list[int]
 ) -> tuple[int, ...]:
     """Its name gives its units, and so its default prior: that of the standard kernels' field of the same name."""
-    place = f"{type(kernel).__name__}: {name}"
+    place, by_column = f"{type(kernel).__name__}: {name}", hyperparameter_fields(type(kernel))[name]
     if name in ("mean", "noise_variance", "signal_variance", "inducing"):
         raise InputError(f"a hyperparameter of {type(kernel).__name__} cannot be called {name}, as the model's own is")
     given = checked(getattr(kernel, name), ByColumn, place)

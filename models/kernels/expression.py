@@ -21,9 +21,8 @@ _DIAGONAL_BLOCK = 128  # points; a custom leaf gives its variances only as the d
 class Op(IntEnum):
     """The operation of a node. Native loops can evaluate all but CUSTOM, which is a user's torch code."""
 
-    RBF, MATERN_12, MATERN_32, MATERN_52, RATIONAL, PERIODIC, DOT, CONSTANT, SCALE, EXP, SUM, PRODUCT, CUSTOM = range(
-        13
-    )
+    RBF, MATERN_12, MATERN_32, MATERN_52, RATIONAL, PERIODIC, DOT, CONSTANT, CUSTOM = range(9)  # leaves
+    SCALE, EXP, SUM, PRODUCT = range(9, 13)
 
 
 MATERN = {0.5: Op.MATERN_12, 1.5: Op.MATERN_32, 2.5: Op.MATERN_52}
@@ -95,9 +94,8 @@ class KernelExpression:
         slots: list[tuple[int, ...]] = []
         for node in self.nodes:
             begin = len(slots)
-            slots += [
-                (node.op, *slot) for slot in zip(node.columns, node.first, node.second or node.first, strict=True)
-            ]
+            columns = zip(node.columns, node.first, node.second or node.first, strict=True)
+            slots += [(node.op, *slot) for slot in columns]
             steps.append((node.op, node.own, *(*node.children, 0, 0)[:2], begin, len(slots)))
         return np.array(steps, np.int64), np.array(slots, np.int64).reshape(-1, 4)
 

@@ -67,22 +67,18 @@ def maximise_evidence(
     if search.multimodal and restarts > 1 and not any(start is own for start in chosen):
         chosen[-1] = own
     if len(chosen) > 1:
-        chosen = [
-            min((_run_lbfgs(search, objective, start, 1e-6) for start in chosen), key=lambda found: found.value).point
-        ]
+        coarse = [_run_lbfgs(search, objective, start, 1e-6) for start in chosen]
+        chosen = [min(coarse, key=lambda found: found.value).point]
     # A network's weights go on drifting long after the evidence has stopped rising to any purpose.
     tolerance = 1e-5 if search.has_network else 1e-12 if rows <= _FEW_ROWS else 1e-7
     best = _run_lbfgs(search, objective, chosen[0], tolerance)
     # A small effect that is taken for noise makes a mode of its own, which the screened starts cannot tell apart.
-    if (
-        warm_start is None
-        and not search.model.restarts
-        and (reset := search.with_lengthscales_reset(best.point)) is not None
-    ):
+    reset = search.with_lengthscales_reset(best.point)
+    if warm_start is None and not search.model.restarts and reset is not None:
         best = min(best, _run_lbfgs(search, objective, reset, tolerance), key=lambda found: found.value)
     if not math.isfinite(best.value):
         advice = "give a larger noise_variance, or let it be learned"
         raise InputError(f"the covariance is singular at every start; {advice}")
     if not best.finished:
-        warn("do not trust this Gaussian process: the search for its hyperparameters did not settle")
+        warn("do not trust this Gaussian process: the search for its hyperparameters did not converge")
     return best.point

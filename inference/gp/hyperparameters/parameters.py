@@ -134,9 +134,7 @@ class KernelSearch(HyperparameterSearch):
         self._learned = np.flatnonzero([parameter.sd for parameter in owners])
         self._owners = [owners[position] for position in self._learned]
         self._roles = np.array([_role(parameter.name) for parameter in self._owners], str)
-        sds, default = (
-            np.array([getattr(parameter, name) for parameter in self._owners]) for name in ("sd", "default_sd")
-        )
+        sds, default = np.array([own.sd for own in self._owners]), np.array([own.default_sd for own in self._owners])
         self._steps = np.minimum(sds, np.where(self._roles == "period", PERIOD_STEP, default))
         self._precisions = (self._steps / sds) ** 2 * model.hyperpriors
         self._spreads = np.minimum(sds, default) / self._steps
@@ -152,9 +150,8 @@ class KernelSearch(HyperparameterSearch):
 
     def starts(self, rows: Observations, rng: np.random.Generator) -> list[np.ndarray]:
         lengths, noise = self._roles == "lengthscale", self._roles == "noise_variance"
-        starts = [self.initial()] + [
-            length * lengths + level * noise for length in (0.5, -0.3, -1.2, -2) for level in (0.4, -1)
-        ]
+        starts = [self.initial()]
+        starts += [length * lengths + level * noise for length in (0.5, -0.3, -1.2, -2) for level in (0.4, -1)]
         if self.multimodal or self.model.restarts:
             count = max(_RANDOM_STARTS, 2 * (self.model.restarts or 0))
             shift, spread = -0.5 * (lengths | noise), self._spreads * (self._roles != "mean")
@@ -187,20 +184,15 @@ class KernelSearch(HyperparameterSearch):
     def current(self) -> tuple[PriorProcess, Tensor]:
         values = self._values()
         noise = self.floor + values[-2].exp() if self.given is None else values.new_tensor(self.given)
-        return PriorProcess(
-            lambda x: values[-1].expand(x.shape[:-1]), self._expression, values[:-2], learning=True
-        ), noise
+        process = PriorProcess(lambda x: values[-1].expand(x.shape[:-1]), self._expression, values[:-2], learning=True)
+        return process, noise
 
     def log_hyperprior(self) -> Tensor:
         return -0.5 * (self.free[0].square() @ torch.from_numpy(self._precisions)).to(self.device)
 
     def _prior(self) -> FittedPrior:
-        *pieces, _, constant = (
-            self._values().detach().cpu().split([len(parameter.centre) for parameter in self._hyperparameters])
-        )
-        values = {
-            parameter.name: piece.clone() for parameter, piece in zip(self._hyperparameters, pieces, strict=False)
-        }
+        *pieces, _, constant = self._values().detach().cpu().split([len(own.centre) for own in self._hyperparameters])
+        values = {own.name: piece.clone() for own, piece in zip(self._hyperparameters, pieces, strict=False)}
         return KernelPrior(self.model._dubio_kernel(), self.inputs, values, constant.item())
 
     def objective(self, blocks: Sequence[Observations]) -> Objective:

@@ -23,6 +23,7 @@ _DRAWS_PER_BASIS = 64  # further draws get fresh frequencies, so that the error 
 _MAX_FREQUENCY = 1e5  # radians in a lengthscale; far beyond it, phases would be rounding alone
 _NU: dict[int, float] = {op: nu for nu, op in MATERN.items()}
 
+Paths = Callable[[Tensor], Tensor]  # [S or 1, N, D] -> [S, N]
 Terms = dict[tuple[int, ...], float]  # the coefficient of each product of leaves
 
 
@@ -103,12 +104,8 @@ def _frequencies(node: KernelNode, values: Tensor, tails: np.ndarray, generator:
     width, count, lengths = len(node.columns), len(tails), values[list(node.first)].exp()[:, None]
     directions = normal(generator, width, count)
     if node.op in _NU:  # Student's t: a normal over the root of a gamma
-        nu = _NU[node.op]
-        return (
-            directions
-            * torch.from_numpy(nu / special.gammaincinv(nu, tails)).sqrt().clamp_max(_MAX_FREQUENCY)
-            / lengths
-        )
+        radii = torch.from_numpy(_NU[node.op] / special.gammaincinv(_NU[node.op], tails)).sqrt()
+        return directions * radii.clamp_max(_MAX_FREQUENCY) / lengths
     if node.op == Op.PERIODIC:  # whole harmonics, with Bessel functions as their weights
         harmonics = []
         for column, length in enumerate(lengths[:, 0].clamp_min(1e-4).tolist()):
@@ -135,10 +132,8 @@ def _term(
     count = math.prod(len(node.columns) for node in dots) if exact else count
     frequencies, weights = values.new_zeros(inputs, count), np.ones(count)
     for position, node in enumerate(sinusoids):
-        strata, power = (
-            _strata(count, generator, position > 0),
-            1 + 4 / math.sqrt(len(node.columns)) / len(sinusoids) ** 2,
-        )
+        strata = _strata(count, generator, position > 0)
+        power = 1 + 4 / math.sqrt(len(node.columns)) / len(sinusoids) ** 2
         frequencies.index_add_(0, torch.tensor(node.columns), _frequencies(node, values, strata**power, generator))
         weights *= strata ** (power - 1)
     slopes, offsets, rest = values.new_zeros(depth, inputs, count), values.new_ones(depth, count), torch.arange(count)
@@ -163,20 +158,15 @@ def random_features(
     products = {key: [process.expression.nodes[leaf] for leaf in key] for key in terms}
     dots = {key: Counter(node.op for node in leaves)[Op.DOT] for key, leaves in products.items()}
     each, depth = -(-sinusoids // max(1, sum(len(key) > dots[key] for key in terms))), max(dots.values())
-    parts = {
-        key: _term(leaves, process.values.cpu(), inputs, each, depth, generator) for key, leaves in products.items()
-    }
-    frequencies, slopes, offsets = (
-        torch.cat([getattr(part, name) for part in parts.values()], -1) for name in ("frequencies", "slopes", "offsets")
-    )
-    amplitudes = torch.cat([part.amplitudes * math.sqrt(terms[key]) for key, part in parts.items()])
-    return FourierFeatures(frequencies, amplitudes, slopes, offsets)
+    parts = []
+    for key, leaves in products.items():
+        part = _term(leaves, process.values.cpu(), inputs, each, depth, generator)
+        parts.append((part.frequencies, part.amplitudes * math.sqrt(terms[key]), part.slopes, part.offsets))
+    return FourierFeatures(*(torch.cat(field, -1) for field in zip(*parts, strict=True)))
 
 
-def prior_paths(
-    process: PriorProcess, inputs: int, count: int, generator: torch.Generator
-) -> Callable[[Tensor], Tensor] | None:
-    """Zero-mean prior draws `[S or 1, N, D] -> [S, N]`, if the kernel has a known spectrum."""
+def prior_paths(process: PriorProcess, inputs: int, count: int, generator: torch.Generator) -> Paths | None:
+    """Zero-mean prior draws, if the kernel has a known spectrum."""
     if not (terms := sum_of_products(process)):
         return None
     bases = []

@@ -76,9 +76,7 @@ def module_process(module: Any, translation: Any, learning: bool = False) -> Pri
     def kernel(a: Tensor, b: Tensor | None = None) -> Tensor:
         return module.covar_module(a, diag=True) if b is None else module.covar_module(a, b).to_dense()
 
-    if translation is None:
-        return PriorProcess(mean, None, torch.zeros(0), kernel)
-    return PriorProcess(mean, translation.expression, translation.values(), learning=learning)
+    return _process(mean, kernel, translation, learning)
 
 
 def forward_translation(module: Any, x: Tensor) -> Any:
@@ -108,6 +106,10 @@ def forward_process(module: Any, translation: Any, learning: bool = False) -> Pr
     def kernel(a: Tensor, b: Tensor | None = None) -> Tensor:
         return torch.cat([between(block, b) for block in a.split(_FORWARD_ROWS)])
 
+    return _process(mean, kernel, translation, learning)
+
+
+def _process(mean: Any, kernel: Any, translation: Any, learning: bool) -> PriorProcess:
     if translation is None:
         return PriorProcess(mean, None, torch.zeros(0), kernel)
     return PriorProcess(mean, translation.expression, translation.values(), learning=learning)

@@ -26,9 +26,7 @@ from dubio.models.gp.scalable import Approximation
 
 _JITTERS = (1e-10, 1e-8, 1e-6)  # of the prior variance at each inducing point
 _CANDIDATES = 2048  # new rows that may become inducing points
-MIN_RELATIVE_NOISE = (
-    1e-10  # of the prior variance: sums weighted by the inverse of a smaller noise would have no digits left
-)
+MIN_RELATIVE_NOISE = 1e-10  # of the prior variance: sums weighted by the inverse of less would have no digits left
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +43,12 @@ class SufficientStatistics(Record, kind="weighted_sums"):
     def empty(cls, size: int) -> "SufficientStatistics":
         return cls(torch.zeros(size, size, dtype=torch.float64), torch.zeros(size, dtype=torch.float64), 0.0, 0.0, 0)
 
-    def plus(
-        self, basis: Tensor, residual: Tensor, noise: Tensor, unexplained: Tensor | float
-    ) -> "SufficientStatistics":
+    def plus(self, basis: Tensor, residual: Tensor, noise: Tensor, trace: Tensor | float) -> "SufficientStatistics":
         weighted, noise = basis / noise, noise.expand(len(residual))
         return SufficientStatistics(
             self.outer + symmetric_product(weighted, basis).cpu(),
             self.inner + (weighted @ residual).cpu(),
-            self.misfit + float(((residual.square() + unexplained) / noise).sum()),
+            self.misfit + float(((residual.square() + trace) / noise).sum()),
             self.log_noise + float(noise.log().sum()),
             self.rows + len(residual),
         )

@@ -15,12 +15,11 @@ from dubio.core.progress import progress
 from dubio.core.protocols import Belief, Fingerprinted, Functions
 from dubio.core.randomness import normal
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.kernels.fourier import combine, prior_paths
+from dubio.inference.gp.kernels.fourier import Paths, combine, prior_paths
 from dubio.inference.gp.kernels.prior_process import PriorProcess, block_rows
 from dubio.inference.gp.kernels.priors import FittedPrior, KernelPrior
 from dubio.models.kernels import Matern
 
-Paths = Callable[[Tensor], Tensor]  # [S or 1, N, D] -> [S, N]
 _NYSTROM_POINTS = 384
 
 

@@ -12,7 +12,7 @@ from dubio.core.protocols import Belief, Functions
 from dubio.core.scaling import Scaling
 from dubio.inference.gp.kernels.prior_process import block_rows
 from dubio.inference.gp.posteriors.basis import SparseBelief
-from dubio.inference.gp.sparse.elbo import SparseLikelihood
+from dubio.inference.gp.sparse.elbo import Marginals, SparseLikelihood
 
 _TRAINING_NODES, _PREDICTING_NODES = 32, 4096
 
@@ -38,18 +38,17 @@ class SoftmaxLikelihood(SparseLikelihood):
     def __init__(self, classes: int) -> None:
         self.functions = classes if classes > 2 else 1
 
-    def _log_probs(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    def _log_probs(self, at: Marginals) -> tuple[Tensor, Tensor]:
+        mean, variance = at.mean, at.explained + at.unexplained
         points, weights = (part.to(mean.device) for part in _nodes(self.functions, _TRAINING_NODES))
         return _all_logits(mean + (variance + 1e-12).sqrt() * points).log_softmax(1), weights
 
-    def expected(self, y: Tensor, mean: Tensor, explained: Tensor, unexplained: Tensor, noise: Tensor) -> Tensor:
-        log_probs, weights = self._log_probs(mean, explained + unexplained)
+    def expected(self, y: Tensor, at: Marginals) -> Tensor:
+        log_probs, weights = self._log_probs(at)
         return weights @ log_probs.gather(1, y.long().expand(len(weights), 1, -1)).sum((1, 2))
 
-    def sites(
-        self, y: Tensor, mean: Tensor, explained: Tensor, unexplained: Tensor, noise: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        log_probs, weights = self._log_probs(mean, explained + unexplained)
+    def sites(self, y: Tensor, at: Marginals) -> tuple[Tensor, Tensor]:
+        log_probs, weights = self._log_probs(at)
         probs, own = log_probs.exp(), slice(-self.functions, None)
         chosen = (y == torch.arange(probs.shape[1], device=y.device)[:, None]).double()
         # The expected curvature is never negative, as an estimate of the derivative in the variance could be.

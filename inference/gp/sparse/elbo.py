@@ -46,20 +46,24 @@ def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
     return (matrices @ vectors[..., None])[..., 0]
 
 
-class SparseLikelihood(ABC):
-    """`mean` and `explained` are `[C, N]`: each latent function's mean, and its variance through the inducing values.
-    `unexplained` `[N]` is the rest of its variance."""
+class Marginals(NamedTuple):
+    """What q says of C latent functions at N rows, and those rows' noise variance."""
 
+    mean: Tensor  # [C, N]
+    explained: Tensor  # [C, N], the variance that comes through the inducing values
+    unexplained: Tensor  # [N], the rest
+    noise: Tensor
+
+
+class SparseLikelihood(ABC):
     functions = 1
 
     @abstractmethod
-    def expected(self, y: Tensor, mean: Tensor, explained: Tensor, unexplained: Tensor, noise: Tensor) -> Tensor:
+    def expected(self, y: Tensor, at: Marginals) -> Tensor:
         """The expected log likelihood of the rows."""
 
     @abstractmethod
-    def sites(
-        self, y: Tensor, mean: Tensor, explained: Tensor, unexplained: Tensor, noise: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def sites(self, y: Tensor, at: Marginals) -> tuple[Tensor, Tensor]:
         """Its derivative in the mean, and minus twice that in the explained variance, each `[C, N]`."""
 
 
@@ -69,15 +73,13 @@ class GaussianNoise(SparseLikelihood):
     def __init__(self, approximation: Approximation) -> None:
         self._fitc, self._variational = approximation == "fitc", approximation == "variational"
 
-    def expected(self, y: Tensor, mean: Tensor, explained: Tensor, unexplained: Tensor, noise: Tensor) -> Tensor:
-        noise, spread = noise + unexplained * self._fitc, explained + unexplained * self._variational
-        return -0.5 * (((y - mean).square() + spread) / noise + (2 * math.pi * noise).log()).sum()
+    def expected(self, y: Tensor, at: Marginals) -> Tensor:
+        noise, spread = at.noise + at.unexplained * self._fitc, at.explained + at.unexplained * self._variational
+        return -0.5 * (((y - at.mean).square() + spread) / noise + (2 * math.pi * noise).log()).sum()
 
-    def sites(
-        self, y: Tensor, mean: Tensor, explained: Tensor, unexplained: Tensor, noise: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        precision = 1 / (noise + unexplained * self._fitc)
-        return (y - mean) * precision, precision[None]
+    def sites(self, y: Tensor, at: Marginals) -> tuple[Tensor, Tensor]:
+        precision = 1 / (at.noise + at.unexplained * self._fitc)
+        return (y - at.mean) * precision, precision[None]
 
 
 class SparseELBO:
@@ -106,7 +108,7 @@ class SparseELBO:
             parts = [shift, (spread * basis).sum(1), basis.square().sum(0)]
         with torch.set_grad_enabled(gradient):
             shift, explained, captured = (part.requires_grad_(gradient) for part in parts)
-            arguments = rows.y, prior_mean + shift, explained, (variance - captured).clamp_min(0), noise
+            arguments = rows.y, Marginals(prior_mean + shift, explained, (variance - captured).clamp_min(0), noise)
             value = weight * self._likelihood.expected(*arguments)
         with torch.no_grad():
             derivative, precision = (weight * part for part in self._likelihood.sites(*arguments))

@@ -81,7 +81,7 @@ def fit_sparse(requested: Exact | SVI, model: SparseGP, data: Data, seed: int, s
         else:
             point = best_subset_fit(search, rows, len(rows.x) if complete else _STARTING_ROWS, seed, start, at_start)
         points, lengths = inducing_for(point.tobytes())
-        problem = SparseObjective(model, search, point, points, lengths.minimum(2 * Units.of(rows.x).scale), rows)
+        problem = SparseObjective(search, point, points, lengths.minimum(2 * Units.of(rows.x).scale))
         if method is not None or len(rows.x) > _FULL_BATCH_ROWS:
             point, natural = fit_minibatch(problem, method or SVI(), seed)
         else:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,15 +36,8 @@ _BETA2 = 0.98
 class SparseObjective:
     """The hyperparameters and then the inducing points' moves, in lengthscales, as one point."""
 
-    def __init__(
-        self,
-        model: SparseGP,
-        search: HyperparameterSearch,
-        start: np.ndarray,
-        points: Tensor,
-        lengths: Tensor,
-        rows: Observations,
-    ) -> None:
+    def __init__(self, search: HyperparameterSearch, start: np.ndarray, points: Tensor, lengths: Tensor) -> None:
+        model, rows = cast(SparseGP, search.model), search.rows
         self.search, self.rows, self.split = search, rows, len(start)
         self.likelihood: SparseLikelihood = GaussianNoise(model.approximation)
         if model.classifies:

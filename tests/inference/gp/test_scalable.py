@@ -75,7 +75,7 @@ def test_the_bounds_gradient_is_that_of_the_evidence_in_hyperparameters_and_poin
         Observations(double(X), double(Y)),
     )
     search = KernelSearch(model, Scaling.identity(2), rows, CPU)
-    problem = SparseObjective(model, search, search.initial(), rows.x[:5] + 0.1, double([1, 2]), rows)
+    problem = SparseObjective(search, search.initial(), rows.x[:5] + 0.1, double([1, 2]))
     point = problem.start + 0.05
 
     def collapsed(at):
