@@ -143,7 +143,7 @@ class _AgentContract:
 
         def keep(episode: Episode) -> None:
             if not kept:  # two policies, since a stochastic one acts anew at each probe
-                kept.append((episode.policy, self._probed(episode.learner.policy())))
+                kept.append((episode.policy, self._probed(episode._learner.policy())))
 
         transcript, _ = self._run(callback=keep)
         require(kept, "no episode ended; give more steps, or a time limit")

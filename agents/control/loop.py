@@ -65,12 +65,12 @@ class Episode:
     number: int
     step: int
     total: float
-    learner: Learner = field(repr=False)
+    _learner: Learner = field(repr=False)
 
     @cached_property
     def policy(self) -> Policy:
         """The policy so far. Ask for it during the call, while the agent is still at this step."""
-        return self.learner.policy()
+        return _policy_of(self._learner)
 
 
 def train(

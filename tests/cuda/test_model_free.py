@@ -22,7 +22,7 @@ def test_the_gpu_agrees_with_the_cpu(agent):
     env, episodes = Point(isinstance(agent, agents.DQN)), []
     here = agents.train(agent, env, 20)
     there = agents.train(replace(agent, device="cuda"), env, 20, callback=episodes.append)
-    assert episodes[0].learner.critic.state.is_cuda
+    assert episodes[0]._learner.critic.state.is_cuda
     np.testing.assert_allclose(there.returns, here.returns, atol=1e-2)
     assert there.policy.value([0.3]) == pytest.approx(here.policy.value([0.3]), abs=1e-2)
 

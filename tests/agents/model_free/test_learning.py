@@ -120,7 +120,7 @@ def test_a_frozen_actor_gives_its_own_action_values():
     episodes, env = [], TimeLimit(two_states(), 100)
     agent = agents.ActorCritic(discount=0.5, learning_rate=1e-12, critic_speed=1e9)
     agents.train(agent, env, 10_000, callback=episodes.append)
-    learner, probs, found = episodes[0].learner, [], []
+    learner, probs, found = episodes[0]._learner, [], []
     for x in np.eye(2, dtype=np.float32):
         probs.append(torch.tensor(learner.actor.forward_one(x)).softmax(0).numpy())
         value, *gradients = learner.critic.forward_one(x)
@@ -132,7 +132,7 @@ def soft_policy(steps, **settings):
     """The mean, the variance and the entropy of SAC's choices when the reward is -20 (a - 0.2)**2."""
     episodes, env = [], OneShot(spaces.Box(-1, 1, (1,)), lambda action: -20 * (action[0] - 0.2) ** 2)
     agents.train(agents.SAC(hidden=(32, 32), batch_size=64, **settings), env, steps, callback=episodes.append)
-    learner = episodes[0].learner
+    learner = episodes[0]._learner
     outputs = learner.actor.forward(learner.sample().states)[0].repeat(100, 0)
     choices, logs = SquashedGaussian(1).choices(outputs, np.random.default_rng(0).normal(size=(len(outputs), 1)))
     return choices.mean(), choices.var(), -logs.mean()

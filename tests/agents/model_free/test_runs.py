@@ -100,13 +100,13 @@ def test_an_encoder_is_trained_as_a_copy_and_passed_back_at_load(tmp_path):
 def test_updates_per_step_may_be_a_fraction(rate, updates):
     episodes = []
     agents.train(agents.DQN(updates_per_step=rate, warmup=20), Point(True), 100, callback=episodes.append)
-    assert episodes[0].learner.critic.steps == updates
-    assert isinstance(episodes[0].learner.critic, NativeNetwork)
+    assert episodes[0]._learner.critic.steps == updates
+    assert isinstance(episodes[0]._learner.critic, NativeNetwork)
 
 
 def test_a_buffer_of_images_takes_a_byte_a_pixel(tmp_path):
     agents.train(agents.DQN(), Spot(), 20, checkpoint=tmp_path / "run.dubio")
-    frames = dubio.load(tmp_path / "run.dubio").learner["replay"]["stored"][0]
+    frames = dubio.load(tmp_path / "run.dubio")._learner["replay"]["stored"][0]
     assert (frames.dtype, frames.shape) == (np.uint8, (40, 64))
 
 
