@@ -26,7 +26,7 @@ if __name__ == "__main__":
         "kind": "regression",
         "data": {"kind": "python", "function": measurements},
         "arm": [
-            {"name": "saturating", "model": models.PyroProgram(saturating), "method": inference.NUTS(chains=2)},
+            {"name": "saturating", "model": models.PyroProgram(saturating), "method": inference.NUTS(draws=2000)},
             {"name": "gp", "model": models.GaussianProcess()},
             {"name": "polynomial", "model": polynomial, "grid": {"model.features.degree": [1, 2, 3]}},
         ],

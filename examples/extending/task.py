@@ -4,6 +4,8 @@ import tempfile
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
+
 import dubio
 from dubio import experiments, models
 
@@ -33,11 +35,21 @@ class Extrapolation(experiments.Task):
         trial.save(posterior)
 
 
+@dataclass(frozen=True)
+class Kinetics(experiments.Dataset):
+    """A data set of your own: rates of reaction against dose."""
+
+    rows: int = 60
+
+    def load(self):
+        doses = 5 * torch.rand(self.rows)
+        return doses, 3 * doses / (1 + doses) + 0.1 * torch.randn(self.rows)
+
+
 if __name__ == "__main__":
     arms = [{"name": "linear", "model": models.LinearRegression()}, {"name": "gp", "model": models.GaussianProcess()}]
-    data = {"kind": "sklearn", "name": "diabetes"}
-    task = {"name": "heavier", "kind": Extrapolation, "data": data, "column": 2, "arm": arms}
+    task = {"name": "doses", "kind": Extrapolation, "data": Kinetics(), "arm": arms}
     with tempfile.TemporaryDirectory() as folder:
         results = experiments.run({"task": [task]}, folder)
         print(results.table.query("metric == 'log_likelihood'"))
-        print(dubio.load(results.folder / "trials/heavier/gp/seed-0/model.dubio"))
+        print(dubio.load(results.folder / "trials/doses/gp/seed-0/model.dubio").predict([10.0]))

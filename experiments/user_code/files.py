@@ -1,6 +1,7 @@
 """Users' own files in configs. A relative path starts from the config's folder."""
 
 import hashlib
+import re
 import tempfile
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -96,7 +97,10 @@ def parse_toml(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"it is not valid TOML: {error}") from None
+        lines, number = text.split("\n"), re.search(r"at line (\d+)", str(error))
+        # As a repr, the line shows what an editor hides, such as a no-break space.
+        line = f", in {lines[int(number[1]) - 1]!r:.120}" if number else ""
+        raise InputError(f"it is not valid TOML: {error}{line}") from None
 
 
 def _located_file(value: Any) -> TrackedFile:

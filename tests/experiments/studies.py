@@ -1,6 +1,7 @@
 """Configs and users' modules that several test files share."""
 
 import io
+import time
 
 import pandas as pd
 
@@ -115,6 +116,14 @@ objective = {{ kind = "function", function = "lab:{function}", factors = {{ a = 
 budget = 1
 arm = [{{ name = "default" }}]
 """
+
+
+def until(condition):
+    deadline = time.monotonic() + 300
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
 
 
 def table(text):

@@ -5,15 +5,13 @@ import shutil
 import subprocess
 import sys
 import threading
-import time
 from itertools import count
 
 import psutil
-import pytest
 
 from dubio.experiments.execution import processes
 from tests.checks import python
-from tests.experiments.studies import LINEAR, OWN, calling, table, write_own_files
+from tests.experiments.studies import LINEAR, OWN, calling, table, until, write_own_files
 
 # Forks a run that has already paid for its imports, so that each kill lands in the run itself.
 KILLER = """
@@ -39,37 +37,6 @@ while kills < 20:
         kills += 1
     folder += 1
 """
-
-
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
-
-
-@pytest.fixture
-def cluster(tmp_path_factory):
-    """A scheduler and two workers, in a folder and processes of their own. Gives its address and its process."""
-    home = tmp_path_factory.mktemp("cluster")
-    shared = ["--scheduler-file", "scheduler.json", "--host", "127.0.0.1", "--no-dashboard"]
-    shared += ["--dashboard-address", "127.0.0.1:0"]
-    commands = [["scheduler", "--port", "0"], *[["worker", "--nthreads", "1", "--memory-limit", "0"]] * 2]
-    with (home / "log").open("w") as log:
-        started = [
-            subprocess.Popen([sys.executable, "-m", "dask", *command, *shared], cwd=home, stderr=log)
-            for command in commands
-        ]
-    try:
-        until(lambda: (home / "log").read_text().count("Registered to") == 2)
-        yield (home / "scheduler.json").read_text().split('"address": "')[1].split('"')[0], started[0]
-    finally:
-        for process in started:
-            if process.poll() is None:
-                for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
-                    member.kill()
-            process.wait()
 
 
 def test_processes_and_a_cluster_give_the_same_file_and_run_a_lost_workers_trial_again(dubio_run, tmp_path, cluster):

@@ -119,6 +119,7 @@ def test_a_failing_trial_is_reported_and_does_not_stop_the_others(dubio_run, tmp
         ("[0, 1]", "[0, 0]", "different seeds"),
         ('"linear"', '"=cmd()"', "starts with a letter or a digit"),
         ('"linear"', "linear", "not valid TOML: Invalid value (at line 10"),
+        ('name = "linear"', 'name =\xa0"linear"', r"""in 'name =\xa0"linear"'"""),
         ('"linear_regression"', '"pyro_program", program = "absent:f"', "cannot import 'absent'"),
     ],
 )
