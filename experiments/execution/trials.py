@@ -54,7 +54,7 @@ def run_trial(spec: TrialSpec, threads: int) -> TrialResult:
             warnings.simplefilter("always", ConvergenceWarning)
             began = time.perf_counter()
             task.run(arm, trial)
-            seconds = time.perf_counter() - began
+            seconds = time.perf_counter() - began - trial._seconds_saving
         if not trial._rows:
             raise InputError(f"{type(task).__name__}.run recorded nothing; call trial.log(metric, value) in it")
     except (Exception, SystemExit):

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -9,7 +10,6 @@ from inspect import cleandoc
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-import numpy as np
 import pandas as pd
 from pydantic import AfterValidator, BeforeValidator
 from torch import Tensor
@@ -21,6 +21,7 @@ from dubio.experiments.reports import summaries
 
 MAX_NAME_LENGTH = 100
 MAX_TRIALS = 100_000
+_SEQUENCES = (list, tuple, range)
 
 
 def _plain_name(name: str) -> str:
@@ -63,7 +64,7 @@ class Trial:
     def __init__(self, task_seed: int, arm_seed: int) -> None:
         self.task_seed, self.arm_seed = task_seed, arm_seed
         self._rows: list[tuple[int, str, float]] = []
-        self._saved_name, self._saved = "", b""
+        self._saved_name, self._saved, self._seconds_saving = "", b"", 0.0
 
     def log(self, metric: str, value: Any, step: Any = None) -> None:
         """Add rows to results.csv. The report's table shows the last value of each metric.
@@ -76,13 +77,13 @@ class Trial:
         # A first character such as = or + would make a spreadsheet run the name as a formula.
         if not isinstance(metric, str) or not metric[:1].isalnum():
             raise InputError(f"a metric's name is text that starts with a letter or a digit, not {metric!r:.80}")
-        values = _numbers(value, f"the value of {metric!r}")
+        values = _numbers(value := plain(value), f"the value of {metric!r}")
         if step is None:
-            step = np.arange(1, len(values) + 1) if values.ndim else 0
-        steps = _numbers(step, f"the step of {metric!r}")
-        if steps.size != values.size or not (np.isfinite(steps) & (steps == steps.round())).all():
-            raise InputError(f"{metric!r} needs a whole-number step for each value ({values.size}), not {step!r:.80}")
-        self._rows += [(int(at), metric, float(number)) for at, number in zip(steps.flat, values.flat, strict=True)]
+            step = range(1, len(values) + 1) if isinstance(value, _SEQUENCES) else 0
+        steps = _numbers(plain(step), f"the step of {metric!r}")
+        if len(steps) != len(values) or any(at % 1 for at in steps):
+            raise InputError(f"{metric!r} needs a whole-number step for each value ({len(values)}), not {step!r:.80}")
+        self._rows += [(int(at), metric, float(number)) for at, number in zip(steps, values, strict=True)]
 
     def save(self, fitted: Any, name: str = "model") -> None:
         """Keep one thing in the trial's folder, for `dubio.load`. A later call replaces it.
@@ -93,23 +94,21 @@ class Trial:
         """
         if not callable(getattr(fitted, "save", None)) or not re.fullmatch(r"[\w-]+", str(name)):
             raise InputError(f"save takes something with save(path), and a word; not {fitted!r:.80} and {name!r}")
+        began = time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:
             try:
                 fitted.save(path := Path(folder) / f"{name}.dubio")
                 self._saved_name, self._saved = path.name, path.read_bytes()
             except InputError as error:  # a user's own class may hold what no file can; the results still stand
                 warn(f"the {name} was not saved: {error}", UserWarning)
+        self._seconds_saving += time.perf_counter() - began
 
 
-def _numbers(values: Any, name: str) -> np.ndarray:
-    try:
-        if (
-            array := np.asarray([*map(plain, values)] if isinstance(values, list | tuple) else plain(values))
-        ).ndim <= 1 and array.dtype.kind in "biuf":
-            return array
-    except (ValueError, RuntimeError):  # ragged, or tensors that NumPy cannot read
-        pass
-    raise InputError(f"{name} should be a number or a flat sequence of numbers, not {values!r:.80}")
+def _numbers(values: Any, name: str) -> list[Any]:
+    numbers = [*map(plain, values)] if isinstance(values, _SEQUENCES) else [values]
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise InputError(f"{name} should be a number or a flat sequence of numbers, not {values!r:.80}")
+    return numbers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -255,6 +255,7 @@ def test_a_faulty_class_is_located_before_any_work(dubio_run, tmp_path, old, new
         (("score", [1, [2, 3]]), "flat sequence"),
         (("score", [1, 2], [1]), "step for each value"),
         (("score", 1, 0.5), "whole-number step"),
+        (("score", 1, np.nan), "whole-number step"),
     ],
 )
 def test_a_result_that_is_no_number_is_refused_where_it_is_logged(arguments, cause):
@@ -269,6 +270,32 @@ def test_numbers_are_logged_in_any_form():
     trial.log("c", pd.Series([True]))
     trial.log("d", [])
     assert trial._rows == [(0, "a", 2), (0, "b", 2), (10, "b", 3), (1, "c", 1)]
+
+
+def test_what_cannot_be_saved_costs_no_results():
+    class Unsavable:
+        def save(self, path):
+            raise dubio.InputError("it holds a lock")
+
+    with pytest.warns(UserWarning, match="the policy was not saved: it holds a lock"):
+        experiments.Trial(0, 0).save(Unsavable(), "policy")
+    with pytest.raises(dubio.InputError, match="and a word"):
+        experiments.Trial(0, 0).save(Unsavable(), "../policy")
+
+
+def test_an_edit_to_ones_own_botorch_acquisition_outdates_its_trials(dubio_run, tmp_path):
+    text = "from botorch.acquisition import UpperConfidenceBound\nclass Guess(UpperConfidenceBound): pass\n"
+    (tmp_path / "methods.py").write_text(text)
+    task = """[[task]]
+        name = "branin"
+        kind = "optimization"
+        objective = { kind = "test_function", name = "branin" }
+        budget = 1
+        arm = [{ name = "own", acquisition = { kind = "front:Renamed", beta = 9.0 } }]"""
+    assert dubio_run(task)[0] == 0
+    assert "0 trials to run" in dubio_run((tmp_path / "runs/study/config.toml").read_text())[2]
+    (tmp_path / "methods.py").write_text(text + "EDITED = True")
+    assert "change to code.methods.py" in dubio_run(task)[2]
 
 
 SCRIPT = """
