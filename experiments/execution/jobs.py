@@ -1,13 +1,8 @@
 """What goes to another process, and what comes back. Dask's scheduler imports this too, so it loads nothing heavy."""
 
-import traceback
 import uuid
-from contextlib import chdir, suppress
-from functools import lru_cache
-from importlib import import_module
-from pathlib import Path
 from pickle import PicklingError
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import cloudpickle
 
@@ -65,46 +60,3 @@ class Job:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and other.token == self.token
-
-
-@lru_cache(1)
-def _unpacked_job(job: Job) -> tuple[Any, Path]:
-    """The task and its arms, and the folder to work in, which stands for the user's if the disk is not shared."""
-    from dubio.experiments.user_code.files import unpacked
-    from dubio.experiments.user_code.imports import IMPORTS
-    from dubio.experiments.user_code.sources import SourceFile
-
-    if job.version != dubio.__version__:
-        raise dubio.InputError(f"the worker has dubio {dubio.__version__}, not {job.version}; install the same")
-    home = None
-    if job.folders is None:
-        home = unpacked(job.files | {name: contents for name, (_, contents, _) in job.sources.items()})
-    sources = {
-        name: SourceFile(home / name if home else Path(path), contents, digest)
-        for name, (path, contents, digest) in job.sources.items()
-    }
-    if IMPORTS.owner != job.code:
-        IMPORTS.forget()
-        IMPORTS.add([home] if home else [Path(folder) for folder in job.folders or ()], sources)
-        IMPORTS.owner = job.code
-    with chdir(home or Path.cwd()):
-        for module in job.modules:
-            # One that only loads data may not import here. If a trial needs it, that trial will say what is wrong.
-            with suppress(Exception, SystemExit), IMPORTS.importing():
-                import_module(module)
-        with IMPORTS.importing():
-            contents, default_type = cloudpickle.loads(job.contents)
-    IMPORTS.default_type = default_type
-    return contents, home or Path.cwd()
-
-
-def run_job(job: Job, index: TrialIndex) -> TrialResult:
-    from dubio.experiments.config.experiment import TrialSpec
-    from dubio.experiments.execution.trials import run_trial
-
-    try:
-        (task, arms), home = _unpacked_job(job)
-    except Exception:
-        return TrialResult.failed(traceback.format_exc())
-    with chdir(home):
-        return run_trial(TrialSpec(task, arms[index.arm], index.seed), job.threads)

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from dubio.core.errors import counted
 from dubio.core.progress import note
-from dubio.experiments.execution.jobs import Job, TrialIndex, TrialResult, run_job
+from dubio.experiments.execution.jobs import Job, TrialIndex, TrialResult
 
 ATTEMPTS = 3
 WORKER_DIED = "the process that ran it died each time; it may have crashed, or run out of memory"
@@ -40,6 +40,8 @@ def _initialize_worker(parent: int) -> None:
 
 def _run(job: Job | None, index: TrialIndex) -> TrialResult | None:
     """A job is sent once. None says that this process is a fresh one, which never got it."""
+    from dubio.experiments.execution.trials import run_job
+
     _cached_job[:] = [job] if job else _cached_job
     return run_job(_cached_job[0], index) if _cached_job else None
 
