@@ -14,7 +14,7 @@ from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
 from dubio.inference.gp.hyperparameters.evidence import FusedEvidence
 from dubio.inference.gp.hyperparameters.parameters import KernelSearch
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.models import GaussianProcess
 
 INPUTS, LENGTHSCALE, NOISE = 8, 2.0, 0.1
@@ -35,7 +35,7 @@ def measure(rows: int, threads: int) -> dict[str, float]:
     x = rng.normal(size=(rows, INPUTS))
     y = np.sin(x).sum(1) + 0.3 * rng.normal(size=rows)
     search = KernelSearch(
-        GaussianProcess(), Scaling.identity(INPUTS), Observations(torch.tensor(x), torch.tensor(y)), CPU
+        GaussianProcess(), Scaling.identity(INPUTS), TrainingRows(torch.tensor(x), torch.tensor(y)), CPU
     )
     fused = partial(FusedEvidence(search.current()[0].expression, x), np.log([*[LENGTHSCALE] * INPUTS, 1.0]), NOISE, y)
 

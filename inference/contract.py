@@ -176,15 +176,20 @@ class _Contract:
 
     def differentiable(self) -> None:
         """Drawn functions have the right gradient in x, which optimizers and planners follow."""
-        scale = self.posterior._layout.rows(self.x).std(0).nan_to_num().clamp_min(1e-300)
-        functions, offset = self.posterior.draw(2), torch.zeros_like(self.rows, requires_grad=True)
-        size = float(functions(self.rows).std().nan_to_num()) or 1.0
+        functions, spread = self.posterior.draw(2), self.posterior._layout.rows(self.x).std(0).nan_to_num()
+        direction = spread * normal(torch_stream(0, "direction"), *self.rows.shape)
 
-        def scaled(offset: Tensor) -> Tensor:
-            return functions(self.rows + scale * offset) / size
+        def along(steps: Tensor) -> Tensor:
+            """One number for each row, which depends on that row's step alone."""
+            return functions(self.rows + steps[:, None] * direction).reshape(2, len(self.rows), -1)[..., -1].sum(0)
 
-        right = torch.autograd.gradcheck(scaled, offset, eps=1e-5, atol=1e-3, raise_exception=False)
-        require(right, "autograd disagrees with finite differences")
+        steps = torch.zeros(len(self.rows), dtype=torch.float64, requires_grad=True)
+        require((values := along(steps)).requires_grad, "autograd does not reach x")
+        found = torch.autograd.grad(values.sum(), steps)[0]
+        coarse, fine = ((along(steps + size) - along(steps - size)) / (2 * size) for size in (1e-4, 1e-6))
+        # Where the two differences disagree, the function is rough or has a kink, and has no one right gradient.
+        allowed = 10 * (coarse - fine).abs() + 1e-3 * fine.abs().max() + 1e-8 * values.abs().max()
+        require(((found - fine).abs() <= allowed).all(), "autograd disagrees with finite differences")
 
     def conjugate_mean(self) -> None:
         """It finds the mean of a conjugate linear regression, to within the posterior's own sd."""

@@ -52,7 +52,7 @@ def fit(
     if where != CPU and not model._runs_on_cuda:
         raise InputError(f"{type(model).__name__} runs only on the CPU; leave out device=")
     drop = checked(missing, Literal["error", "drop"], "missing") == "drop"
-    rows, targets, layout = laid_out(model, x, y, drop)
+    rows, targets, layout = prepare_data(model, x, y, drop)
     return fit_rows(model, method, rows, targets, layout, seed, where)
 
 
@@ -64,7 +64,7 @@ def encoded(model: Model, x: Any, name: str) -> tuple[Tensor, tuple[Column, ...]
     return as_rows(x if columns is None else encode(columns, x, column_names(x)), name), columns
 
 
-def laid_out(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, Tensor, Layout]:
+def prepare_data(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, Tensor, Layout]:
     """The user's data as checked numbers `[N, D]` and `[N, L]`, and the way back to their names and shapes."""
     (rows, columns), names = encoded(model, x, "x"), column_names(x)
     targets, classes = _labels(y, drop) if model.classifies else (as_targets(y, blanks_allowed=drop), None)
@@ -83,7 +83,7 @@ def laid_out(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, 
 def fit_rows(
     model: Model, method: Method, x: Tensor, y: Tensor, layout: Layout, seed: int, device: torch.device = CPU
 ) -> Posterior:
-    """The posterior given some or all of the rows that `laid_out` returned."""
+    """The posterior given some or all of the rows that `prepare_data` returned."""
     parts = _fit_parts(model, method, x, y, seed, device=device)
     return Posterior(model, method, parts, replace(layout, digest=digest(x, y)))
 
@@ -135,7 +135,7 @@ def method_for(model: Model, method: Method | None) -> Method:
 
 def _default_method(model: Model) -> Method:
     if not isinstance(model.default_method, str):
-        return model.default_method
+        return model.default_method() if isinstance(model.default_method, type) else model.default_method
     method = from_table(model.default_method, Method, f"{type(model).__name__}: default_method")
     # A subclass that replaces its parent's program loses the parent's algorithms, and perhaps its default.
     return NUTS() if model._has_own_program and not fitter_for(type(method), model) else method

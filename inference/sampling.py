@@ -10,7 +10,7 @@ from dubio.core.settings import Count, checked, not_one_of
 from dubio.inference.programs import replay
 from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import survey
+from dubio.inference.programs.sites import find_sites
 from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.nuts import NUTS
 
@@ -58,5 +58,5 @@ def prior_predictive(
     """
     bound = Program(program, args, kwargs)
     with isolated(seed):
-        survey(bound)
+        find_sites(bound)
         return replay.simulate(bound, {}, checked(draws, Count, "draws"))

@@ -22,7 +22,9 @@ def public_names():
 def result_classes():
     """What functions return: their attributes are public, though they cannot be imported."""
     page = (Path(__file__).parent.parent / "docs/reference/results.md").read_text("utf-8")
-    return {path.rpartition(".")[2]: resolve_name(path) for path in re.findall(r"^::: (\S+)", page, re.MULTILINE)}
+    paths = re.findall(r"^::: (\S+)", page, re.MULTILINE)
+    paths += [name for name in public_names() if name.endswith((".ClassPredictive", ".Policy"))]  # now also imported
+    return {path.rpartition(".")[2]: resolve_name(path) for path in paths}
 
 
 def members(cls):

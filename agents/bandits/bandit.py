@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -16,13 +15,12 @@ from dubio.agents.bandits.posteriors import (
     NormalBeliefs,
 )
 from dubio.agents.optimization.acquisitions import BanditPolicy, Thompson
-from dubio.core import storage
 from dubio.core.arrays import as_rows, as_tensor, by_label, by_name, column_names, is_series, require_finite
 from dubio.core.errors import InputError, counted, nearest
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import numpy_stream
-from dubio.core.records import Record
 from dubio.core.settings import Count, Discount, Positive, checked, not_one_of
+from dubio.core.storage import Saveable
 from dubio.inference.fitting import method_for
 
 if TYPE_CHECKING:
@@ -46,7 +44,7 @@ class EpsilonGreedy(BanditPolicy, kind="epsilon_greedy"):
         return np.zeros(len(beliefs.counts)) if rng.random() < self.epsilon else beliefs.moments(context)[0]
 
 
-class Bandit(Record, kind="bandit_agent"):
+class Bandit(Saveable, kind="bandit_agent"):
     """A Bayesian multi-armed bandit, which chooses arms and learns from their rewards.
 
     Args:
@@ -146,10 +144,6 @@ class Bandit(Record, kind="bandit_agent"):
         row = self._context(context)
         mean, sd = (np.nan, np.nan) if len(self._beliefs.unexplored()) else self._beliefs.moments(row)
         return pd.DataFrame({"pulls": self._beliefs.counts, "mean": mean, "sd": sd}, index=self._arms, copy=True)
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path`, from which `dubio.load` resumes exactly, by going through the pulls again."""
-        storage.save(self, path)
 
     def _state(self) -> dict[str, Any]:
         pulls = np.array([[arm, reward, *(() if row is None else row)] for arm, reward, row in self._pulls])

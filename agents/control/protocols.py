@@ -2,16 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from os import PathLike
 from typing import Any, ClassVar, NamedTuple
 
 from gymnasium import Env, Space
 
 from dubio.agents.control.raw import RawActions, RawObservations
 from dubio.agents.control.spaces import Observations, actions_of
-from dubio.core import storage
 from dubio.core.records import Record
 from dubio.core.settings import Settings
+from dubio.core.storage import Saveable
 
 
 class Transition(NamedTuple):
@@ -64,7 +63,7 @@ class Setup(Record, kind="agent_setup"):
         return self.actions.decode(choice)
 
 
-class Policy(Record, ABC):
+class Policy(Saveable, ABC):
     """A fixed function from an observation to an action that the environment accepts.
 
     A subclass's attributes are what is saved: arrays, tensors, plain values, a `Setup` or an agent, and lists and dicts
@@ -77,10 +76,6 @@ class Policy(Record, ABC):
 
     def reset(self) -> None:
         """Call this when an episode begins: a policy with a memory forgets the last one."""
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path`, which `dubio.load` opens."""
-        storage.save(self, path)
 
 
 class Learner(Record, ABC):

@@ -1,7 +1,6 @@
 """What the solvers return, and the bounds on its error."""
 
 from dataclasses import dataclass
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,14 @@ import torch
 from torch import Tensor
 
 from dubio.agents.mdp.evaluation import EPSILON
-from dubio.core import storage
 from dubio.core.errors import InputError, counted, warn
-from dubio.core.records import Record
 from dubio.core.settings import Positive, checked
+from dubio.core.storage import Saveable
 from dubio.models import MDP
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Solution(Record, kind="mdp_solution"):
+class Solution(Saveable, kind="mdp_solution"):
     """The optimal `values` `[S]` and a `policy` `[S]` of action numbers. With a finite horizon, a row for each step.
 
     In no state do `values`, or the true values of `policy`, differ from the optimal ones by more than `error_bound`.
@@ -27,10 +25,6 @@ class Solution(Record, kind="mdp_solution"):
     policy: Tensor
     error_bound: float
     iterations: int
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path` that `dubio.load` opens."""
-        storage.save(self, path)
 
     def __repr__(self) -> str:
         size = f"{counted(len(self.policy), 'step')}, " * (self.policy.ndim == 2)

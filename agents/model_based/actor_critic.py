@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.model_based.experience import TransitionLog
-from dubio.agents.model_based.simulator import Simulator
-from dubio.agents.model_based.world import ModelBased, World
+from dubio.agents.model_based.simulator import WorldSimulator
+from dubio.agents.model_based.world import ModelBased, WorldModel
 from dubio.agents.model_free.passes import GRADIENT, TARGET, WEIGHTS
 from dubio.agents.model_free.replay import Batch
 from dubio.agents.model_free.scales import LIMIT
@@ -48,7 +48,7 @@ class ModelBasedActorCritic(ModelBased, DDPG, kind="model_based_actor_critic"):
     def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy:
         if not self.horizon:
             raise InputError("with horizon=0 there is no model to learn from a log; use a horizon of 1 or more")
-        learner = _ModelBasedACLearner(self, setup, wary=True)
+        learner = _ModelBasedACLearner(self, setup, pessimistic=True)
         for transition in transitions:
             learner.inputs(transition.state, 0)
             learner.count(transition)
@@ -61,11 +61,11 @@ class ModelBasedActorCritic(ModelBased, DDPG, kind="model_based_actor_critic"):
 class _ModelBasedACLearner(TD3Learner):
     agent: ModelBasedActorCritic
 
-    def __init__(self, agent: ModelBasedActorCritic, setup: Setup, *, wary: bool = False) -> None:
+    def __init__(self, agent: ModelBasedActorCritic, setup: Setup, *, pessimistic: bool = False) -> None:
         super().__init__(agent, setup)
-        self.log, self._wary = TransitionLog(setup.observations.size, setup.actions), wary
-        self._world: World | None = None
-        self._simulator: Simulator | None = None
+        self.log, self._pessimistic = TransitionLog(setup.observations.size, setup.actions), pessimistic
+        self._world: WorldModel | None = None
+        self._simulator: WorldSimulator | None = None
 
     def update(self, transition: Transition) -> None:
         self.log.add(transition)
@@ -120,14 +120,14 @@ class _ModelBasedACLearner(TD3Learner):
         batch = Batch(inputs[:, :size], inputs[:, size:], *[starts[:0]] * 3)
         return value.mean() - penalty, batch, torch.stack(targets[::-1])[picked].float().numpy()
 
-    def _current_simulator(self) -> Simulator:
+    def _current_simulator(self) -> WorldSimulator:
         agent, seed = self.agent, self.setup.seed
         if agent._stale(self._world, len(self.log)):
             self._world = agent._world(self.log.experience(), self.setup.actions, seed, self._world)
         assert self._world is not None
         if self._simulator is None or self._simulator.world is not self._world:
             draw = derive(seed, "draws", self._world.rows)
-            self._simulator = Simulator(agent, self._world, agent.particles, draw, wary=self._wary)
+            self._simulator = WorldSimulator(agent, self._world, agent.particles, draw, pessimistic=self._pessimistic)
         return self._simulator
 
     def snapshot(self) -> dict[str, Any]:

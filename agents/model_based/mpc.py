@@ -15,10 +15,10 @@ from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
 from dubio.agents.model_based.experience import TransitionLog
 from dubio.agents.model_based.known import called
 from dubio.agents.model_based.planners import CrossEntropy, GradientAscent, Planner
-from dubio.agents.model_based.regression import Regression
-from dubio.agents.model_based.simulator import Outlook, Simulator
+from dubio.agents.model_based.regression import OutcomeModel
+from dubio.agents.model_based.simulator import Rollouts, WorldSimulator
 from dubio.agents.model_based.values import learned_value
-from dubio.agents.model_based.world import ModelBased, World
+from dubio.agents.model_based.world import ModelBased, WorldModel
 from dubio.core.errors import InputError
 from dubio.core.randomness import derive, torch_stream
 from dubio.core.settings import Count, Positive
@@ -76,7 +76,7 @@ class MPC(ModelBased, kind="mpc"):
             learner.update(transition)
         return learner.policy()
 
-    def _learns_value(self, world: World) -> bool:
+    def _learns_value(self, world: WorldModel) -> bool:
         if self.terminal_value == "auto":
             ended = len(world.last_rewards)
             return ended < world.rows and (ended > 0 or self.exploration == "optimism")
@@ -84,13 +84,18 @@ class MPC(ModelBased, kind="mpc"):
 
     @torch.inference_mode(False)
     def _planned(
-        self, simulator: Simulator, value: Regression | None, state: np.ndarray, guess: Tensor, rng: torch.Generator
-    ) -> tuple[Tensor, Callable[[Tensor], tuple[Outlook, Tensor | None]]]:
+        self,
+        simulator: WorldSimulator,
+        value: OutcomeModel | None,
+        state: np.ndarray,
+        guess: Tensor,
+        rng: torch.Generator,
+    ) -> tuple[Tensor, Callable[[Tensor], tuple[Rollouts, Tensor | None]]]:
         """The best plan found, and what comes of any plans: their steps, and the value of their last states."""
         rollout = simulator.rollouts(torch.from_numpy(state)[None], len(guess), rng)
         learned = None if value is None else simulator.drawn(value, "value")
 
-        def predict(plans: Tensor) -> tuple[Outlook, Tensor | None]:
+        def predict(plans: Tensor) -> tuple[Rollouts, Tensor | None]:
             outlook = rollout(plans)
             if callable(self.terminal_value):
                 given = called(self.terminal_value, "terminal_value(states)", None, outlook.ends.flatten(0, 1))
@@ -98,7 +103,7 @@ class MPC(ModelBased, kind="mpc"):
             return outlook, learned.capped(outlook.ends) if learned else None
 
         with torch.no_grad():
-            plan = self.planner._checked_plan(lambda plans: Outlook.returns(*predict(plans)).mean(0), guess, rng)
+            plan = self.planner._checked_plan(lambda plans: Rollouts.returns(*predict(plans)).mean(0), guess, rng)
         return plan, predict
 
     def _zero_plan(self, actions: Actions) -> Tensor:
@@ -111,18 +116,18 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
 
     _agent: MPC
     _observations: Observations
-    _world: World
-    _value: Regression | None
+    _world: WorldModel
+    _value: OutcomeModel | None
     _seed: int
 
     @cached_property
-    def _simulator(self) -> Simulator:
-        return Simulator(self._agent, self._world, self._agent.particles, self._seed, wary=True)
+    def _simulator(self) -> WorldSimulator:
+        return WorldSimulator(self._agent, self._world, self._agent.particles, self._seed, pessimistic=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return self._state()
 
-    def _planned(self, observation: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Outlook, Tensor | None]]]:
+    def _planned(self, observation: Any) -> tuple[Tensor, Callable[[Tensor], tuple[Rollouts, Tensor | None]]]:
         state, guess = self._observations.encode(observation), self._agent._zero_plan(self._world.actions)
         return self._agent._planned(self._simulator, self._value, state, guess, torch_stream(self._seed, "plan"))
 
@@ -154,8 +159,8 @@ class _MPCLearner(Learner):
     def __init__(self, agent: MPC, setup: Setup) -> None:
         self._agent, self._setup = agent, setup
         self._log = TransitionLog(setup.observations.size, setup.actions)
-        self._world: World | None = None
-        self._value: Regression | None = None
+        self._world: WorldModel | None = None
+        self._value: OutcomeModel | None = None
         self._warm_starts: dict[int, _WarmStart] = {}
         self._episodes = 0
         self._optimism = agent.optimism if agent.exploration == "optimism" else 0.0
@@ -180,7 +185,7 @@ class _MPCLearner(Learner):
         assert self._world is not None
         thompson = agent.exploration == "thompson"
         draw = derive(seed, "episode", episode) if thompson else derive(seed, "draws", seen)
-        simulator = Simulator(agent, self._world, agent.particles, draw, shared=thompson, optimism=self._optimism)
+        simulator = WorldSimulator(agent, self._world, agent.particles, draw, shared=thompson, optimism=self._optimism)
         plan, _ = agent._planned(simulator, self._value, state, guess, generator)
         if agent.warm_start:
             self._warm_starts[env_index] = _WarmStart(episode, torch.cat([plan[1:], torch.zeros_like(plan[:1])]))
@@ -190,7 +195,7 @@ class _MPCLearner(Learner):
         self._log.add(transition)
 
     def policy(self) -> Policy:
-        world, value = self._refitted(_FINAL_SWEEPS, wary=True)
+        world, value = self._refitted(_FINAL_SWEEPS, pessimistic=True)
         return PredictivePolicy(self._agent, self._setup.observations, world, value, derive(self._setup.seed, "policy"))
 
     def snapshot(self) -> dict[str, Any]:
@@ -200,11 +205,15 @@ class _MPCLearner(Learner):
         self._log.rows = list(snapshot["rows"])
         self._world, self._value, self._episodes = snapshot["world"], snapshot["value"], snapshot["episodes"]
 
-    def _refitted(self, sweeps: int, *, optimism: float = 0.0, wary: bool = False) -> tuple[World, Regression | None]:
+    def _refitted(
+        self, sweeps: int, *, optimism: float = 0.0, pessimistic: bool = False
+    ) -> tuple[WorldModel, OutcomeModel | None]:
         agent, data, seed = self._agent, self._log.experience(), self._setup.seed
         world = agent._world(data, self._setup.actions, seed, self._world)
         if not agent._learns_value(world):
             return world, None
         # Optimism needs two draws to compare.
-        simulators = partial(Simulator, agent, world, 2 if optimism else 1, optimism=optimism, wary=wary)
+        simulators = partial(
+            WorldSimulator, agent, world, 2 if optimism else 1, optimism=optimism, pessimistic=pessimistic
+        )
         return world, learned_value(simulators, data.states, sweeps, derive(seed, "value", world.rows), self._value)

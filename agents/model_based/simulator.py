@@ -10,15 +10,15 @@ from torch import Tensor
 
 from dubio.agents.control.spaces import DiscreteActions
 from dubio.agents.model_based.known import as_taken, called
-from dubio.agents.model_based.regression import ParticleFunctions, Regression
-from dubio.agents.model_based.world import ModelBased, World
+from dubio.agents.model_based.regression import OutcomeModel, ParticleFunctions
+from dubio.agents.model_based.world import ModelBased, WorldModel
 from dubio.core.randomness import derive, normal
 
 _NEGLIGIBLE = 1e-3  # a chance of ending below which the last reward is taken to be the usual one
 _HAZARD, _MAX_HAZARD = 0.01, 0.25  # chances of ending, a step: in a corner of the range of states seen, and far outside
 
 
-class Outlook(NamedTuple):
+class Rollouts(NamedTuple):
     """S particles follow N plans for H steps."""
 
     rewards: Tensor  # [S, H, N], expected of each step if it is reached
@@ -41,31 +41,31 @@ def _widened(span: Tensor) -> Tensor:
     return 2 * span - span.flip(0)
 
 
-class Simulator:
+class WorldSimulator:
     """Trajectory sampling, TS-infinity in Chua et al. (2018): a particle keeps one function drawn from the posterior.
 
     Unlike theirs, all plans meet the same noise, and states are clipped to a box around those seen. With `shared`, all
     particles keep the same function. `optimism` weighs a bonus for information gain. If all terminations are bad, a
-    `wary` simulator adds a chance of one at each state, the larger the further out that lies among those seen.
+    `pessimistic` simulator adds a chance of one at each state, the larger the further out that lies among those seen.
     """
 
     def __init__(
         self,
         agent: ModelBased,
-        world: World,
+        world: WorldModel,
         particles: int,
         seed: int,
         *,
         shared: bool = False,
         optimism: float = 0.0,
-        wary: bool = False,
+        pessimistic: bool = False,
         native: bool = True,
     ) -> None:
         low, high = world.seen
         # A column that has never varied has no known effect, so what is learned always sees its one value.
         held = None if agent.dynamics or (low < high).all() else low.where(low == high, torch.nan)
 
-        def drawn(source: Regression, name: str) -> ParticleFunctions:
+        def drawn(source: OutcomeModel, name: str) -> ParticleFunctions:
             return ParticleFunctions(source, particles, derive(seed, name), shared=shared, held=held, native=native)
 
         self.agent, self.world, self.particles, self.drawn, self._optimism = agent, world, particles, drawn, optimism
@@ -74,9 +74,11 @@ class Simulator:
         self._last_reward = world.last_reward and drawn(world.last_reward, "last reward")
         self._size, last = world.seen.shape[1], world.last_rewards
         learned = not (agent.termination or agent.dynamics)
-        self._wary = wary and learned and len(last) > 0 and float(last.max()) * (1 - agent.discount) < world.mean_reward
+        self._pessimistic = (
+            pessimistic and learned and len(last) > 0 and float(last.max()) * (1 - agent.discount) < world.mean_reward
+        )
 
-    def rollouts(self, starts: Tensor, horizon: int, generator: torch.Generator) -> Callable[[Tensor], Outlook]:
+    def rollouts(self, starts: Tensor, horizon: int, generator: torch.Generator) -> Callable[[Tensor], Rollouts]:
         """What comes of plans `[N, H, A]` of choices in [-1, 1], from `starts` `[N or 1, D]`.
 
         All plans meet the same noise, so that they are compared on their merits.
@@ -86,7 +88,7 @@ class Simulator:
             shocks = (shocks - shocks.mean(0)) * math.sqrt(count / (count - 1))
         box = _widened(torch.stack(torch.cat([self.world.seen, starts]).aminmax(dim=0)))
 
-        def outlook(plans: Tensor) -> Outlook:
+        def outlook(plans: Tensor) -> Rollouts:
             actions = self._features(plans).transpose(0, 1)
             if not self.agent.dynamics:
                 return self._with_rewards(*self._steps.rollout(starts, actions, shocks, box))
@@ -95,7 +97,7 @@ class Simulator:
 
         return outlook
 
-    def step(self, states: Tensor, choices: Tensor, generator: torch.Generator) -> Outlook:
+    def step(self, states: Tensor, choices: Tensor, generator: torch.Generator) -> Rollouts:
         """One step from each particle's own `states` `[S, N, D]`, with fresh noise for every row."""
         x = torch.cat([states, self._features(choices)], 2)
         values, sds = self._steps(x)
@@ -130,7 +132,7 @@ class Simulator:
         arguments = rows[:, : self._size], as_taken(self.world.actions, rows[:, self._size :]), following
         return called(function, f"{name}(states, actions, next_states)", None, *arguments).reshape(len(x), -1)
 
-    def _with_rewards(self, x: Tensor, values: Tensor, ends: Tensor) -> Outlook:
+    def _with_rewards(self, x: Tensor, values: Tensor, ends: Tensor) -> Rollouts:
         agent, rows, values = self.agent, x.flatten(1, 2), values.flatten(1, 2)
         rewards = self._known_function(agent.reward, "reward", x, ends) if agent.reward else values[..., -1]
         if self._optimism:
@@ -140,14 +142,14 @@ class Simulator:
         elif self._ending:
             ending = self._termination_probability(self._ending(rows)[0][..., 0])
         else:
-            return Outlook(rewards.reshape(x.shape[:3]), agent.discount, ends)
+            return Rollouts(rewards.reshape(x.shape[:3]), agent.discount, ends)
         if self._last_reward:
             rewards = rewards.lerp(self._terminal_reward(self._last_reward, rows, ending), ending)
         survival = 1 - ending
-        if self._wary:
+        if self._pessimistic:
             hazard = self._novelty_hazard(rows[..., : self._size])
             rewards, survival = rewards.lerp(self.world.last_rewards.min(), hazard), survival * (1 - hazard)
-        return Outlook(rewards.reshape(x.shape[:3]), (agent.discount * survival).reshape(x.shape[:3]), ends)
+        return Rollouts(rewards.reshape(x.shape[:3]), (agent.discount * survival).reshape(x.shape[:3]), ends)
 
     def _termination_probability(self, values: Tensor) -> Tensor:
         posterior = self.world.ending and self.world.ending.posterior

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dubio.agents.model_based.planners import perturbations
-from dubio.agents.model_based.regression import Regression
-from dubio.agents.model_based.simulator import Simulator
+from dubio.agents.model_based.regression import OutcomeModel
+from dubio.agents.model_based.simulator import WorldSimulator
 from dubio.core.randomness import derive, torch_stream
 from dubio.inference.networks.ensemble import Ensemble
 from dubio.models import NeuralNetwork
@@ -21,8 +21,8 @@ _IMAGINED_SHARE = (
 
 @torch.no_grad()
 def learned_value(
-    simulators: Callable[[int], Simulator], states: Tensor, sweeps: int, seed: int, value: Regression | None
-) -> Regression | None:
+    simulators: Callable[[int], WorldSimulator], states: Tensor, sweeps: int, seed: int, value: OutcomeModel | None
+) -> OutcomeModel | None:
     """Each sweep regresses V(x) on the best of a few short plans from x, each followed by the last sweep's `value`.
 
     The x are real `states` `[N, D]`, and imagined ones that follow from them, since that is where plans end.
@@ -49,7 +49,7 @@ def learned_value(
         if discount < 1:
             # No return can beat the best step repeated for ever, which stops a maximum of errors from feeding itself.
             targets = targets.clamp(*(outlook.rewards / (1 - outlook.carries)).nan_to_num().aminmax())
-        value = Regression.fitted(_NETWORK, _METHOD, x[usable], targets[usable, None], derive(seed, sweep), value)
+        value = OutcomeModel.fitted(_NETWORK, _METHOD, x[usable], targets[usable, None], derive(seed, sweep), value)
 
         taken = positions * _PLANS + best.where(positions % 2 == 0, 0)  # the best plan, or a random one
         alive = (outlook.carries[0, :, taken] / discount).prod(0) if isinstance(outlook.carries, Tensor) else 1.0

@@ -13,7 +13,7 @@ from torch import Tensor
 from dubio.agents.control.protocols import Agent, Policy, Setup, Transition
 from dubio.agents.control.spaces import Actions
 from dubio.agents.model_based.experience import Experience
-from dubio.agents.model_based.regression import Regression
+from dubio.agents.model_based.regression import OutcomeModel
 from dubio.core.errors import InputError
 from dubio.core.protocols import Method, Model
 from dubio.core.records import Record
@@ -28,16 +28,16 @@ _REFIT_SHARE = 20  # of the data so far
 
 
 @dataclass(frozen=True, eq=False)
-class World(Record, kind="world"):
+class WorldModel(Record, kind="world"):
     """Each regression takes `[state, action]`. A step that ends the episode often pays quite unlike the others, so its
     reward is learned apart from theirs.
     """
 
     actions: Actions
-    steps: Regression  # the change of state and then the reward, where they are not given, if the episode goes on
-    ending: Regression | None  # None until an episode has ended
+    steps: OutcomeModel  # the change of state and then the reward, where they are not given, if the episode goes on
+    ending: OutcomeModel | None  # None until an episode has ended
     repeats: int  # how often `ending` was shown each end
-    last_reward: Regression | None
+    last_reward: OutcomeModel | None
     seen: Tensor  # [2, D]: the range of the states
     reward_scale: float
     mean_reward: float  # of steps that go on
@@ -85,11 +85,11 @@ class ModelBased(Agent):
     @abstractmethod
     def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy: ...
 
-    def _stale(self, world: World | None, rows: int) -> bool:
+    def _stale(self, world: WorldModel | None, rows: int) -> bool:
         """Refits thin out as data pile up, so that all of them together cost a fixed multiple of the last."""
         return world is None or rows - world.rows >= max(self.refit_every, world.rows // _REFIT_SHARE)
 
-    def _world(self, data: Experience, actions: Actions, seed: int, start: World | None) -> World:
+    def _world(self, data: Experience, actions: Actions, seed: int, start: WorldModel | None) -> WorldModel:
         assert self.method is not None
         model, method, ended = self.model, self.method, data.terminated
         x, others = torch.cat([data.states, data.actions], 1), data.rewards[~ended]
@@ -101,19 +101,19 @@ class ModelBased(Agent):
         kept = ~ended | bool(self.reward or self.termination)
         y = torch.cat(targets, 1)
         if kept.any():
-            steps = Regression.fitted(model, method, x[kept], y[kept], seed, start.steps if start else None)
+            steps = OutcomeModel.fitted(model, method, x[kept], y[kept], seed, start.steps if start else None)
         else:
-            steps = Regression.constant(y.new_zeros(y.shape[1]))
+            steps = OutcomeModel.constant(y.new_zeros(y.shape[1]))
         ending, repeats, last_reward = None, 1, start.last_reward if start else None
         if ended.any() and not self.termination:
             ending, repeats = self._ending(x, ended, seed, start.ending if start else None)
         if not self.reward and ended.sum() > (len(start.last_rewards) if start else 0):
-            last_reward = Regression.fitted(model, method, x[ended], data.rewards[ended, None], seed, last_reward)
+            last_reward = OutcomeModel.fitted(model, method, x[ended], data.rewards[ended, None], seed, last_reward)
         seen = torch.stack(torch.cat([data.states, data.next_states[kept]]).aminmax(dim=0))
         scale, mean = float(Units.of(others[:, None]).scale), float(others.mean())
-        return World(actions, steps, ending, repeats, last_reward, seen, scale, mean, data.rewards[ended], len(x))
+        return WorldModel(actions, steps, ending, repeats, last_reward, seen, scale, mean, data.rewards[ended], len(x))
 
-    def _ending(self, x: Tensor, ended: Tensor, seed: int, start: Regression | None) -> tuple[Regression, int]:
+    def _ending(self, x: Tensor, ended: Tensor, seed: int, start: OutcomeModel | None) -> tuple[OutcomeModel, int]:
         """A network becomes a classifier, which unlike a regression can be sure that most steps are safe."""
         assert self.method is not None
         model, repeats, y = self.model, 1, ended.double()[:, None]
@@ -121,4 +121,4 @@ class ModelBased(Agent):
             model = NeuralNetwork(hidden=model.hidden[:1], task="classification")
             repeats = math.ceil(_RARE / float(y.mean()))
             x, y = (torch.cat([part, part[ended].repeat(repeats - 1, 1)]) for part in (x, y))
-        return Regression.fitted(model, self.method, x, y, seed, start), repeats
+        return OutcomeModel.fitted(model, self.method, x, y, seed, start), repeats

@@ -75,13 +75,13 @@ class SquashedGaussian:
         return np.tanh(draws), -(0.5 * noise * noise + log_sd + 0.5 * math.log(2 * math.pi) + log_jacobian).sum(-1)
 
     def reparameterised(
-        self, outputs: np.ndarray, noise: np.ndarray, by_choices: Any, log_prob_gradient: float
+        self, outputs: np.ndarray, noise: np.ndarray, choice_gradient: Any, log_prob_gradient: float
     ) -> np.ndarray:
         """The derivative in the outputs, at fixed noise, of a loss with these derivatives in what `choices` gives."""
         mean, log_sd, log_sd_gradient = self.parameters(outputs)
         spread = np.exp(log_sd) * noise
         choices = np.tanh(mean + spread)
-        draw_gradient = by_choices * (1 - choices * choices) + 2 * log_prob_gradient * choices
+        draw_gradient = choice_gradient * (1 - choices * choices) + 2 * log_prob_gradient * choices
         return np.concatenate((draw_gradient, (draw_gradient * spread - log_prob_gradient) * log_sd_gradient), -1)
 
 

@@ -64,7 +64,7 @@ class Network(ABC):
         """Set the gradient of a loss, from its derivative `[K, B, L]` in the outputs."""
 
     @abstractmethod
-    def by_choices(self, upstream: np.ndarray, size: int) -> np.ndarray:
+    def choice_gradient(self, upstream: np.ndarray, size: int) -> np.ndarray:
         """The loss's derivative `[B, size]` in the choices."""
 
     @abstractmethod
@@ -134,7 +134,7 @@ class NativeNetwork(Network):
             passes.weight_gradient, gradient, self._widths, self._values, self._deltas, self._shape[1], self._scratch
         )
 
-    def by_choices(self, upstream: np.ndarray, size: int) -> np.ndarray:
+    def choice_gradient(self, upstream: np.ndarray, size: int) -> np.ndarray:
         self._backpropagate(upstream, size)
         return self._deltas[: self._shape[0], self.widths[0] - size : self.widths[0], : self._shape[1]].sum(0).T
 

@@ -77,7 +77,7 @@ class SACLearner(ReplayLearner):
         outputs = self.actor.forward(batch.states)[0]
         choices, log_probs = self.distribution.choices(outputs, noise)
         first, second = self.critic.forward(batch.states, choices)
-        gradients = self.critic.by_choices(np.array([first <= second, first > second], np.float32), size)
+        gradients = self.critic.choice_gradient(np.array([first <= second, first > second], np.float32), size)
         self.actor.backward(self.distribution.reparameterised(outputs, noise, -gradients, temperature)[None] / rows)
         self.actor.step(self.rate)
 

@@ -88,7 +88,7 @@ class TD3Learner(ReplayLearner):
         outputs = self.actor.forward(batch.states)[0]
         choices = np.tanh(outputs)
         values = self.critic.forward(batch.states, choices, members=1)
-        gradients = self.critic.by_choices(np.ones_like(values), choices.shape[1])
+        gradients = self.critic.choice_gradient(np.ones_like(values), choices.shape[1])
         output_gradient = SATURATION_PENALTY * (outputs - outputs.clip(-SATURATION, SATURATION)) - gradients * (
             1 - choices * choices
         )

@@ -49,7 +49,7 @@ class TorchNetwork(Network):
         pieces = self._derivatives([self._layers, *self._encoder_parameters], upstream)
         self.state[GRADIENT] = torch.cat([piece.flatten() for piece in pieces])
 
-    def by_choices(self, upstream: np.ndarray, size: int) -> np.ndarray:
+    def choice_gradient(self, upstream: np.ndarray, size: int) -> np.ndarray:
         return self._derivatives([self._choices], upstream)[0].cpu().numpy()
 
     def step(self, rate: float) -> None:

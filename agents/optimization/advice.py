@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from dubio.agents.optimization.acquisitions import ExpectedImprovement
-from dubio.agents.optimization.knowledge import CampaignModels
+from dubio.agents.optimization.campaign import CampaignModels
 from dubio.agents.optimization.pareto import undominated
 from dubio.agents.optimization.runs import Runs
 from dubio.agents.optimization.search import CandidateSearch

@@ -2,29 +2,27 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from dubio.agents.optimization import advice, design
 from dubio.agents.optimization.acquisitions import UCB, Acquisition
+from dubio.agents.optimization.campaign import CampaignModels, prediction_columns
 from dubio.agents.optimization.from_botorch import as_acquisition
 from dubio.agents.optimization.goals import Goals, Limits, Names
-from dubio.agents.optimization.knowledge import CampaignModels, prediction_columns
 from dubio.agents.optimization.outcomes import OutcomeFitter, default_model
 from dubio.agents.optimization.pareto import undominated
 from dubio.agents.optimization.runs import Runs
 from dubio.agents.optimization.search import CandidateSearch
 from dubio.agents.optimization.spaces import Setting, Space
 from dubio.agents.optimization.threads import threads_for
-from dubio.core import storage
 from dubio.core.errors import InputError, SpaceExhausted, counted, listing, warn
 from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive
-from dubio.core.records import Record
 from dubio.core.settings import Count, checked
+from dubio.core.storage import Saveable
 from dubio.inference import Exact
 from dubio.inference.fitting import regression_method_for
 from dubio.models import GaussianProcess
@@ -36,7 +34,7 @@ _LARGEST_BATCH = 10_000
 _OPTIONS = ("model", "method", "tuned", "acquisition", "initial", "random_every", "repeats", "seed")
 
 
-class Optimizer(Record, kind="optimizer"):
+class Optimizer(Saveable, kind="optimizer"):
     """Bayesian optimisation by ask and tell: it suggests the settings to run next.
 
     A batch is chosen greedily, one setting at a time (Wilson, Hutter and Deisenroth 2018). A suggestion depends only on
@@ -193,10 +191,6 @@ class Optimizer(Record, kind="optimizer"):
 
         shares = advice.importance(self._known())
         return pd.DataFrame(shares, index=list(self._space.factors), columns=self._goals.outcomes, dtype=float)
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path`, from which `dubio.load` resumes exactly."""
-        storage.save(self, path)
 
     @cached_property
     def _fitters(self) -> dict[str, OutcomeFitter]:

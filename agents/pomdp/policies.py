@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,8 @@ from torch import Tensor
 
 from dubio.agents.control.protocols import Policy
 from dubio.agents.pomdp.simulation import simulate, steps_until
-from dubio.core import storage
-from dubio.core.records import Record
 from dubio.core.settings import Count, checked
+from dubio.core.storage import Saveable
 from dubio.models import POMDP
 from dubio.models.pomdp.arrays import as_beliefs
 
@@ -96,7 +94,7 @@ class BeliefPolicy(Policy, kind="belief_policy"):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Plan(Record, kind="pomdp_plan"):
+class Plan(Saveable, kind="pomdp_plan"):
     """From the start belief of `pomdp`, `policy` earns at least `lower` on average, and none earns more than `upper`.
 
     `history` is `[N, 3]`: a count of backups, and the two bounds at that time. `converged` says whether they met.
@@ -119,16 +117,12 @@ class Plan(Record, kind="pomdp_plan"):
         steps = steps_until(1e-5, self.pomdp, "steps") if steps is None else checked(steps, Count, "steps")
         return simulate(self.pomdp, lambda beliefs, _: self.policy._best(beliefs)[1], episodes, steps, seed)
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path` that `dubio.load` opens."""
-        storage.save(self, path)
-
     def __repr__(self) -> str:
         return f"Plan(lower={self.lower:.7g}, upper={self.upper:.7g}, backups={self.backups}, policy={self.policy})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FinitePlan(Record, kind="pomdp_finite_plan"):
+class FinitePlan(Saveable, kind="pomdp_finite_plan"):
     """The best way to act for `len(policies)` steps: `policies[t]` is for step t, counted from 0."""
 
     pomdp: POMDP
@@ -143,10 +137,6 @@ class FinitePlan(Record, kind="pomdp_finite_plan"):
         """`[episodes]` discounted returns for a `seed`."""
         policies = self.policies
         return simulate(self.pomdp, lambda beliefs, t: policies[t]._best(beliefs)[1], episodes, len(policies), seed)
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path` that `dubio.load` opens."""
-        storage.save(self, path)
 
     def __repr__(self) -> str:
         return f"FinitePlan(value={self.value:.7g}, horizon={len(self.policies)})"

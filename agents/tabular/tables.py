@@ -58,7 +58,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class States(Record, kind="table_states"):
+class StateIndex(Record, kind="table_states"):
     """Numbers the observations from 0. `ranges` has the start and size of each part, and the last varies fastest."""
 
     ranges: tuple[tuple[int, int], ...]
@@ -81,8 +81,8 @@ class States(Record, kind="table_states"):
 
 
 class TabularAgent(Agent, ABC):
-    def _spaces(self, observations: spaces.Space, actions: spaces.Space) -> tuple[States, DiscreteActions]:
-        states = States(tuple(_ranges(observations)))
+    def _spaces(self, observations: spaces.Space, actions: spaces.Space) -> tuple[StateIndex, DiscreteActions]:
+        states = StateIndex(tuple(_ranges(observations)))
         if not isinstance(actions, spaces.Discrete):
             raise InputError(f"a tabular agent needs Discrete actions, not {actions}")
         if states.size * int(actions.n) > MAX_PAIRS:
@@ -98,7 +98,7 @@ class TablePolicy(Policy, kind="table_policy"):
     """
 
     action_values: Tensor
-    _states: States
+    _states: StateIndex
     _actions: DiscreteActions
 
     @cached_property

@@ -18,7 +18,7 @@ from dubio.agents.tabular.tables import (
     DiscountBelowOne,
     Probability,
     Schedule,
-    States,
+    StateIndex,
     TablePolicy,
     TabularAgent,
     epsilon_greedy,
@@ -206,7 +206,7 @@ class FollowedPolicy(Policy, kind="td0_policy"):
 
     values: Tensor
     _agent: TD0
-    _states: States
+    _states: StateIndex
     _actions: DiscreteActions
     _seed: int
 

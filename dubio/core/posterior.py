@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from os import PathLike
 from typing import Any
 
 import torch
@@ -17,11 +16,12 @@ from dubio.core.columns.labels import storable
 from dubio.core.distributions.derived import joined, rescaled
 from dubio.core.distributions.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.errors import InputError, Unavailable, counted
-from dubio.core.protocols import Belief, Conjugate, Fingerprinted, Functions, Linear, Method, Model
+from dubio.core.protocols import Belief, Conjugate, Fingerprinted, Functions, HasWeights, Method, Model
 from dubio.core.randomness import torch_stream
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
 from dubio.core.settings import Count, Settings, checked
+from dubio.core.storage import Saveable
 
 # Predictions are detached for users. A belief that is made of posteriors needs their gradients when it is recalibrated.
 KEEP_GRADIENTS = ContextVar("keep_gradients", default=False)
@@ -134,7 +134,7 @@ class Draws:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior(Record, kind="posterior"):
+class Posterior(Saveable, kind="posterior"):
     """What is believed after the data. `dubio.fit` makes one; it is immutable, and every decision maker takes it.
 
     Args:
@@ -217,7 +217,7 @@ class Posterior(Record, kind="posterior"):
     @property
     def weights(self) -> Weights:
         """A linear model's weights. The intercept, if there is one, comes first."""
-        moments = [belief.weights(scaling) for belief, scaling in self._beliefs(Linear, "weights on its columns")]
+        moments = [belief.weights(scaling) for belief, scaling in self._beliefs(HasWeights, "weights on its columns")]
         return Weights(*(self._per_target(field) for field in zip(*moments, strict=True)))
 
     @property
@@ -225,10 +225,6 @@ class Posterior(Record, kind="posterior"):
         """The fitted variances and lengthscales. Several targets add a first axis."""
         each = [part.belief.hyperparameters(part.scaling) for part in self._parts]
         return {name: self._per_target([values[name] for values in each]) for name in each[0]}
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path`, which `dubio.load` opens."""
-        storage.save(self, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return storage.for_pickling(self)

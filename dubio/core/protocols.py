@@ -28,11 +28,11 @@ class Model(Settings, ABC):
     program on data in your units, which observes the targets at a site named "y". Every method for programs fits it.
 
     Attributes:
-        default_method: What `dubio.fit` uses when it is given none: a `Method`, or a built-in one's kind.
+        default_method: What `dubio.fit` uses when it is given none: a `Method`, its class, or a built-in one's kind.
         classifies: Whether `y` holds class labels. The program then sees their positions 0, 1, ... in sorted order.
     """
 
-    default_method: ClassVar["Method | str"] = "nuts"
+    default_method: ClassVar["Method | type[Method] | str"] = "nuts"
     classifies: ClassVar[bool] = False
     _shares_outputs: ClassVar[bool] = False  # otherwise each target column gets a fit of its own
     _runs_on_cuda: ClassVar[bool] = False
@@ -172,7 +172,7 @@ class Conjugate(Protocol):
 
 
 @runtime_checkable
-class Linear(Protocol):
+class HasWeights(Protocol):
     def weights(self, scaling: Scaling) -> tuple[Tensor, Tensor]:
         """The mean and covariance of the weights on the user's columns, the intercept first."""
 
@@ -187,6 +187,7 @@ class Method(Settings, ABC):
     @classmethod
     def _missing_hooks(cls) -> list[str]:
         entry = f"a function (method, model, data, seed, start) under @inference.fits({cls.__name__}, SomeModel)"
+        entry += "; as a model's default_method, give the class itself"
         return super()._missing_hooks() + [entry] * (is_users(cls) and not has_entry(cls.__mro__))
 
     def _fit(self, model: Model, data: Data, seed: int, start: Belief | None) -> Belief:

@@ -234,4 +234,4 @@ def _numbered(items: Iterable[Any]) -> dict[str, Any]:
 def _as_table(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_as_table, value))
-    return to_table(value) if isinstance(value, Settings) else value
+    return to_table(value) if isinstance(value, Settings) else plain(value)

@@ -6,7 +6,7 @@ import json
 import math
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -35,6 +35,7 @@ class _Attachments:
 
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     code: list[Any] = field(default_factory=list)
+    keeps_lists: bool = False  # dubio's own records take their lists back as tuples, but a user's may not
 
 
 def save(record: Record, path: str | PathLike[str]) -> None:
@@ -59,6 +60,12 @@ def save(record: Record, path: str | PathLike[str]) -> None:
         write_whole(Path(path), buffer.getvalue())
     except OSError as error:
         raise InputError(f"cannot save to {path}: {error.strerror}") from error
+
+
+class Saveable(Record):
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file at `path`, which `dubio.load` opens."""
+        save(self, path)
 
 
 def load(path: str | PathLike[str], code: Any) -> Any:
@@ -132,7 +139,8 @@ def _encode(value: Any, attached: _Attachments) -> Any:
     if isinstance(value, dict):
         return {"items": [[_encode(key, attached), _encode(item, attached)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
-        return [_encode(item, attached) for item in value]
+        items = [_encode(item, attached) for item in value]
+        return {"list": items} if attached.keeps_lists and isinstance(value, list) else items
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -146,6 +154,7 @@ def _encode_record(record: Record, attached: _Attachments) -> Any:
     own = ":" in record.kind
     if not (isinstance(record, Settings) and record._holds_own_code()):
         attached.code += [type(record)] * own
+        attached = replace(attached, keeps_lists=own)
         try:
             return {"kind": record.kind, "state": {k: _encode(item, attached) for k, item in record._state().items()}}
         except InputError as error:
@@ -192,6 +201,8 @@ def _decode(value: Any, attached: _Attachments) -> Any:
             return (tensors[key].T if transposed else tensors[key]).numpy().copy(order="K")
         case {"items": items}:
             return dict(_decode(items, attached))
+        case {"list": items}:
+            return list(_decode(items, attached))
         case {"float": text}:
             return float(text)
         case list():

@@ -17,7 +17,6 @@ from numba.extending import intrinsic
 from dubio._version import __version__
 from dubio.core.progress import note
 from dubio.native import cache
-from dubio.native.exponential import exp
 from dubio.native.fingerprint import fingerprint, source_hash
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
@@ -123,11 +122,6 @@ def is_set(_: Any, flag: Any) -> Any:
 def call_on_rows(handle: Any, inputs: Any, outputs: Any) -> None:
     for row in range(len(inputs)):
         call(handle, inputs[row], outputs[row])
-
-
-@numba.njit(inline="always")
-def exp_of_negative(x: float) -> float:
-    return exp(-x)
 
 
 @inner

@@ -19,7 +19,7 @@ from dubio.experiments.problems.datasets import Dataset
 from dubio.experiments.tables.inputs import training_table
 from dubio.experiments.tables.options import ReadOptions, as_keys
 from dubio.experiments.user_code.files import UserFile
-from dubio.inference.fitting import laid_out
+from dubio.inference.fitting import prepare_data
 from dubio.models import LinearRegression, LogisticRegression
 
 
@@ -75,7 +75,7 @@ class TableData(TableFile, Dataset, kind="table"):
             if kind_of(x[names[at]]) not in ("number", "date"):
                 raise InputError(f"the column {self.time!r} of {self.path} holds neither numbers nor dates")
             x = x[[names.pop(at), *names]]
-        return laid_out(LogisticRegression() if kind_of(y) == "text" else LinearRegression(), x, y)
+        return prepare_data(LogisticRegression() if kind_of(y) == "text" else LinearRegression(), x, y)
 
     def load(self) -> tuple[Any, Any]:
         return self._laid_out[0], self._laid_out[1][:, 0]

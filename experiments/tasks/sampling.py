@@ -18,7 +18,7 @@ from dubio.experiments.user_code.references import user_errors
 from dubio.inference import NUTS, sample
 from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import survey
+from dubio.inference.programs.sites import find_sites
 
 _MAX_PLOTTED = 24
 
@@ -73,7 +73,7 @@ class SamplingTask(Task, kind="sampling"):
         super().__post_init__()
         arguments = deepcopy(self._arguments)
         with user_errors("on its arguments, the program", keep_input_errors=False), isolated():
-            survey(Program(self.program, (), arguments))
+            find_sites(Program(self.program, (), arguments))
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:

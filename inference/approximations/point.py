@@ -8,8 +8,8 @@ import numpy as np
 from dubio.core.errors import InputError, listing
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count
+from dubio.inference.approximations.accuracy import check_gaussian
 from dubio.inference.approximations.pyro_svi import fit_guide
-from dubio.inference.diagnostics.approximation import check_gaussian
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.method import ProgramMethod, Result

@@ -9,12 +9,12 @@ import numpy as np
 
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, Positive
+from dubio.inference.approximations.accuracy import check_gaussian
 from dubio.inference.approximations.pyro_svi import fit_guide
 from dubio.inference.approximations.svi_loop import natural_gradient_steps
-from dubio.inference.diagnostics.approximation import check_gaussian
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.method import ProgramMethod, Result
-from dubio.inference.programs.minibatches import Setup, set_up
+from dubio.inference.programs.minibatches import MinibatchTargets, prepare_minibatches
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.threads import check_running, in_threads
@@ -55,7 +55,7 @@ class SVI(ProgramMethod, kind="svi"):
         if callable(self.guide) or sites.parameters:
             return fit_guide(program, sites, self.guide, self.draws, self.steps, self.rank)
         rng = numpy_stream(seed, "svi")
-        setup = set_up(program, sites, self.batch_size, rng, compile)
+        setup = prepare_minibatches(program, sites, self.batch_size, rng, compile)
         start = self._start(setup, rng)
         ((gaussian, statistics, problems),) = in_threads(
             setup.batched, 1, None, "SVI", lambda _, counter: self._optimise(setup, *start, rng, counter)
@@ -66,7 +66,7 @@ class SVI(ProgramMethod, kind="svi"):
         diagnostics, more_problems = check_gaussian(setup.full, gaussian, points)
         return Result.of(setup.full, points[None], statistics | diagnostics, problems + more_problems, gaussian)
 
-    def _start(self, setup: Setup, rng: np.random.Generator) -> tuple[Approximation, float]:
+    def _start(self, setup: MinibatchTargets, rng: np.random.Generator) -> tuple[Approximation, float]:
         """The best of several guides, and its ELBO. The mode gives all scales, but can lie far from the mass."""
         mode, size = setup.mode, setup.full.size
         family = ("full_rank" if size <= _FULL_RANK_UP_TO else "low_rank") if self.guide == "auto" else self.guide
@@ -78,9 +78,9 @@ class SVI(ProgramMethod, kind="svi"):
             return Approximation(mean, sd, sd[:, None] * rng.normal(0, 0.3 / math.sqrt(size), (size, rank)))
 
         starts = [guide_at(setup.full.start(rng), np.full(size, 0.1)), guide_at(np.zeros(size), np.full(size, 0.1))]
-        if not mode.unsettled:
+        if not mode.unconverged:
             starts.append(guide_at(mode.point, mode.sd))
-        if not mode.unsettled and mode.vectors is not None and rank:
+        if not mode.unconverged and mode.vectors is not None and rank:
             widest = _aligned(mode.root()[:, :rank], starts[-1].factor, mode.sd[:, None])
             starts.append(starts[-1]._replace(factor=widest))
 
@@ -93,7 +93,7 @@ class SVI(ProgramMethod, kind="svi"):
         return max(((guide, elbo(guide)) for guide in starts), key=lambda start: start[1])
 
     def _optimise(
-        self, setup: Setup, guide: Approximation, elbo: float, rng: np.random.Generator, counter: np.ndarray
+        self, setup: MinibatchTargets, guide: Approximation, elbo: float, rng: np.random.Generator, counter: np.ndarray
     ) -> tuple[Approximation, dict[str, np.ndarray], list[str]]:
         """Works in stages. The rate halves, and a stage doubles, once the ELBO has stopped rising."""
         size = len(guide.mean)
@@ -123,7 +123,7 @@ class SVI(ProgramMethod, kind="svi"):
 
 
 def _stage(
-    setup: Setup,
+    setup: MinibatchTargets,
     guide: Approximation,
     rate: float,
     steps: float,

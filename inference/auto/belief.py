@@ -77,7 +77,7 @@ class StackedClassifier(Belief, kind="stacked_classifier"):
     report: dict[str, float]
 
     def predict(self, x: Tensor) -> ClassPredictive:
-        return ClassPredictive._mixing(self._each(x), self.weights)
+        return ClassPredictive.from_members(self._each(x), self.weights)
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:
         chosen = torch.multinomial(self.weights, count, replacement=True, generator=generator)

@@ -44,7 +44,7 @@ def _significant_gain(rows: int) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class CrossValidation:
+class CandidateFits:
     """Fits the members to `x` `[N, D]`. Every row of a small table is held out in turn; of a large one, a sample."""
 
     x: Tensor

@@ -16,7 +16,7 @@ from dubio.core.randomness import derive
 from dubio.core.scaling import Units
 from dubio.inference.auto.belief import Stack, StackedBelief, StackedClassifier, sharpened
 from dubio.inference.auto.blend import Blend, lattice_step, map_estimate, variance_floor, worth_keeping
-from dubio.inference.auto.candidates import DEFAULT_EFFORT, CrossValidation
+from dubio.inference.auto.candidates import DEFAULT_EFFORT, CandidateFits
 from dubio.inference.auto.members import MemberMoments, SoftSteps
 from dubio.models.auto import Auto
 from dubio.models.neural_network import NeuralNetwork
@@ -39,11 +39,11 @@ class Stacking(Method, kind="stacking"):
 def fit_stacking(method: Stacking, model: Auto, data: Data, seed: int, start: Belief | None) -> Belief:
     def at(effort: int) -> tuple[Belief, list[bool]]:
         if model.classifies:
-            return _classifier(CrossValidation(data.x, effort, seed), data.y, without_copies(data.x, data.y))
+            return _classifier(CandidateFits(data.x, effort, seed), data.y, without_copies(data.x, data.y))
         found = []
         for position, y in enumerate(data.y.split(1, 1)):
             rows = without_copies(data.x, y)
-            found.append(_stack(CrossValidation(data.x[rows], effort, derive(seed, position)), y[rows]))
+            found.append(_stack(CandidateFits(data.x[rows], effort, derive(seed, position)), y[rows]))
         return StackedBelief(tuple(stack for stack, _ in found)), [useless for _, useless in found]
 
     effort = 1 if model.seconds else model.effort or DEFAULT_EFFORT
@@ -94,7 +94,7 @@ def _weights(names: list[str], weights: Tensor) -> dict[str, float]:
     return {f"weight_{name}": found.get(name, 0.0) for name in _NAMES}
 
 
-def _stack(validation: CrossValidation, y: Tensor) -> tuple[Stack, bool]:
+def _stack(validation: CandidateFits, y: Tensor) -> tuple[Stack, bool]:
     """The stack for `y` `[N, 1]`, and whether it is no better than the mean."""
     step = lattice_step(y)
     warp = validation.warp(y, step)
@@ -139,7 +139,7 @@ def _stack(validation: CrossValidation, y: Tensor) -> tuple[Stack, bool]:
     return replace(stack, report=report), len(y.unique()) > 1 and _no_better(gains)
 
 
-def _classifier(validation: CrossValidation, y: Tensor, rows: Tensor) -> tuple[StackedClassifier, list[bool]]:
+def _classifier(validation: CandidateFits, y: Tensor, rows: Tensor) -> tuple[StackedClassifier, list[bool]]:
     validation, y = replace(validation, x=validation.x[rows]), y[rows]
     linear = validation.ensemble(NeuralNetwork(hidden=(), task="classification"), SoftSteps.of(validation.x, 0), y)
     members = {"linear": linear, **dict(validation.networks(y, task="classification"))}

@@ -12,10 +12,10 @@ from dubio.core.protocols import Data, JointlyGaussian
 from dubio.core.randomness import normal, torch_stream
 from dubio.core.settings import Count, checked
 from dubio.inference.exact import Exact
-from dubio.inference.fitting import laid_out
+from dubio.inference.fitting import prepare_data
 from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.exact import ExactBelief, require_affordable
 from dubio.inference.gp.posteriors.latent import ProcessBelief
 from dubio.models.gp.process import KernelGP
@@ -37,10 +37,10 @@ def prior(source: Any, x: Any = None) -> Posterior:
         return source._with_beliefs(_prior_belief(b.prior, b.noise, b._support_points()) for b, _ in source._beliefs())
     if not isinstance(source, KernelGP) or source.classifies or x is None:
         raise InputError("prior takes a fitted Gaussian process, or a regression one with some points: prior(model, x)")
-    points, _, layout = laid_out(source, x, torch.zeros(len(x)))
+    points, _, layout = prepare_data(source, x, torch.zeros(len(x)))
     targets = points.new_tensor([[-1.0], [1.0]])
     scaling = source._scaling(points, targets)
-    rows = Observations(scaling.x.to_model(points), targets[:, 0])
+    rows = TrainingRows(scaling.x.to_model(points), targets[:, 0])
     with hyperparameter_search(source, Data(rows.x, targets, scaling), rows, 0) as search:
         belief = _prior_belief(*search.freeze(search.initial()), rows.x)
     return Posterior(source, Exact(), (Part(belief, scaling),), layout)

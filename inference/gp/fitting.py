@@ -18,7 +18,7 @@ from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search, m
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch
 from dubio.inference.gp.inducing import one_per_cluster
 from dubio.inference.gp.kernels.fourier import random_features, sum_of_products
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.basis import BasisBelief, FeatureBelief, SparseBelief, SufficientStatistics
 from dubio.inference.gp.posteriors.exact import ExactBelief, require_affordable
 from dubio.inference.gp.posteriors.local import LocalBelief
@@ -30,8 +30,8 @@ _NEIGHBOURHOODS, _FEW_NEIGHBOURHOODS, _NEIGHBOURHOOD_ROWS = 10, 4, 250
 _VALIDATION_ROWS = 8192
 
 
-def kept_rows(model: GaussianProcess | GPyTorchModel, data: Data, seed: int) -> Observations:
-    rows, subset = Observations.of(model, data), model.subset if isinstance(model, GaussianProcess) else None
+def kept_rows(model: GaussianProcess | GPyTorchModel, data: Data, seed: int) -> TrainingRows:
+    rows, subset = TrainingRows.of(model, data), model.subset if isinstance(model, GaussianProcess) else None
     require_affordable(count := min(subset or len(rows.x), len(rows.x)), data.device)
     if isinstance(model, GaussianProcess) and model.placement == "clustered" and count < len(rows.x):
         return rows.at(one_per_cluster(rows.x, count, seed))
@@ -45,7 +45,7 @@ def fit_exact(method: Exact, model: Any, data: Data, seed: int, start: Belief | 
     return ExactBelief(prior, noise, *search.rows, device=data.device)
 
 
-def _neighbourhoods(rows: Observations, count: int, seed: int) -> list[Observations]:
+def _neighbourhoods(rows: TrainingRows, count: int, seed: int) -> list[TrainingRows]:
     """Disjoint groups of nearby rows, which show the short scales that a thin sample takes for noise."""
     x, blocks = Units.of(rows.x).to_model(rows.x), []
     taken = torch.zeros(len(x), dtype=torch.bool)
@@ -59,7 +59,7 @@ def _neighbourhoods(rows: Observations, count: int, seed: int) -> list[Observati
 
 def best_subset_fit(
     search: HyperparameterSearch,
-    rows: Observations,
+    rows: TrainingRows,
     thin: int,
     seed: int,
     start: Belief | None,
@@ -77,7 +77,7 @@ def best_subset_fit(
 
 @fits(Exact, LocalGP)
 def fit_local(method: Exact, model: LocalGP, data: Data, seed: int, start: Belief | None) -> LocalBelief:
-    rows, threshold = Observations.of(model, data), data.scaling.target_variance(model.threshold) or 0.0
+    rows, threshold = TrainingRows.of(model, data), data.scaling.target_variance(model.threshold) or 0.0
     if model.neighbours is None:
         require_affordable(len(rows.x), data.device)
     with hyperparameter_search(model, data, rows, seed) as search:
@@ -90,7 +90,7 @@ def fit_local(method: Exact, model: LocalGP, data: Data, seed: int, start: Belie
 
 @fits(Exact, RandomFeatureGP)
 def fit_features(method: Exact, model: RandomFeatureGP, data: Data, seed: int, start: Belief | None) -> BasisBelief:
-    rows = Observations.of(model, data)
+    rows = TrainingRows.of(model, data)
 
     def prior_belief(point: np.ndarray) -> FeatureBelief:
         prior, noise = search.freeze(point)
@@ -109,7 +109,7 @@ def fit_features(method: Exact, model: RandomFeatureGP, data: Data, seed: int, s
     return fit_weights(belief, rows, search)
 
 
-def fit_weights(prior: BasisBelief, rows: Observations, search: HyperparameterSearch, check: bool = True) -> Any:
+def fit_weights(prior: BasisBelief, rows: TrainingRows, search: HyperparameterSearch, check: bool = True) -> Any:
     """The posterior given `rows`. It warns if the basis cannot follow them as closely as a given noise says."""
     belief = prior.updated(rows)
     if search.given is None:

@@ -21,7 +21,7 @@ from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search, m
 from dubio.inference.gp.hyperparameters.parameters import Objective
 from dubio.inference.gp.kernels.priors import FittedPrior
 from dubio.inference.gp.posteriors.exact import ExactBelief
-from dubio.inference.programs.target import CalledBack
+from dubio.inference.programs.target import PythonCallback
 from dubio.inference.programs.threads import in_threads
 from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.chains import FullBatchSampler
@@ -74,7 +74,7 @@ class HyperparameterMixture(Belief, kind="sampled_process_belief"):
         return {name: torch.stack([values[name] for values in each]) for name in each[0]} | {"noise_variance": noise}
 
 
-class _HyperparameterDensity(CalledBack):
+class _HyperparameterDensity(PythonCallback):
     """The density of the hyperparameters, for the native sampler."""
 
     compiled, cost = False, 10**7

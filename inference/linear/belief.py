@@ -132,7 +132,9 @@ class LogisticBelief(_LinearBelief, kind="logistic_belief"):
             features = self._design(x)
             return _logistic_normal(features @ self.law.mean[0], (features @ self.law.factor[0]).norm(dim=-1))
         weights, blocks = self.law.mixture().mT, self._design(x).split(1024)
-        return ClassPredictive._joined([ClassPredictive._mixing(_probabilities(rows @ weights)) for rows in blocks])
+        return ClassPredictive._joined(
+            [ClassPredictive.from_members(_probabilities(rows @ weights)) for rows in blocks]
+        )
 
     def _inverse_link(self, predictor: Tensor, components: Tensor) -> tuple[Tensor, Tensor]:
         probs = _probabilities(predictor)
@@ -151,7 +153,7 @@ def _logistic_normal(mean: Tensor, sd: Tensor) -> ClassPredictive:
     """Averages over `logit ~ N(mean, sd^2)` by the trapezoid rule, in whichever variable the integrand is smooth."""
     mean, sd, grid = mean[:, None], sd[:, None], torch.linspace(-1, 1, 129, dtype=torch.float64)
     z, weights = 9 * grid, (-0.5 * (9 * grid) ** 2).softmax(0)
-    narrow = ClassPredictive._mixing(_two_classes(mean + sd * z).transpose(0, 1), weights)
+    narrow = ClassPredictive.from_members(_two_classes(mean + sd * z).transpose(0, 1), weights)
     # For a wide Gaussian: sigmoid is the distribution function of a logistic variable t, so P = E[Phi((m - t) / sd)].
     t, spacing, wide_sd = 40 * grid, 80 / 128, sd.clamp_min(2.0)
     logistic = _two_classes(t).prod(-1)

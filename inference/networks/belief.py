@@ -47,7 +47,7 @@ class NetworkBelief(Belief, kind="network_belief"):
 
     def predict(self, x: Tensor) -> Predictive:
         values, noise = self.each(x)
-        return ClassPredictive._mixing(values) if self.model.classifies else GaussianMixture(values, 0.0, noise)
+        return ClassPredictive.from_members(values) if self.model.classifies else GaussianMixture(values, 0.0, noise)
 
     def each(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Every member's values `[K, N, L]` at `x` `[N, D]`, and its noise variance, which broadcasts to them."""

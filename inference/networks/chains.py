@@ -13,7 +13,7 @@ from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import thinned
 from dubio.inference.diagnostics.convergence import diagnose
 from dubio.inference.networks.belief import NetworkBelief, network_belief
-from dubio.inference.networks.trainer import on_grid
+from dubio.inference.networks.trainer import quantised
 from dubio.inference.networks.validation import draw_count
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.trace import Trace
@@ -59,6 +59,6 @@ def fit_program(method: FullBatchSampler, model: NeuralNetwork, data: Data, seed
         return problems
 
     sampled = replace(model, prior_scale=model.prior_scale or SAMPLING_PRIOR_SCALE)
-    program = Program(partial(sampled._program, data.scaling), (on_grid(data.x), on_grid(data.y)), None)
+    program = Program(partial(sampled._program, data.scaling), (quantised(data.x), quantised(data.y)), None)
     trace, total = method._infer(program, seed, check_predictions)[0], method.chains * method.draws
     return mixture(trace, thinned(total, draw_count(size, total)))

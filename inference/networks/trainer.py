@@ -28,7 +28,7 @@ _MIN_WORK_PER_THREAD, _MAX_WORK_PER_CALL = (
 )  # multiplications in a forward pass, over all of a call's steps
 
 
-def on_grid(values: Tensor) -> Tensor:
+def quantised(values: Tensor) -> Tensor:
     """Training amplifies the smallest difference, so the rounding errors of a change of units must not reach it."""
     return (values / _GRID).round() * _GRID
 
@@ -83,7 +83,7 @@ class Trainer:
         self.model, self.counts, self.widths = model, counts, model._widths(data.x, data.y)
         self.network = model._architecture(self.widths)
         self.native = isinstance(self.network, Dense) and data.device == CPU
-        self.x, self.y = (on_grid(values).to(data.device, torch.float32).contiguous() for values in (data.x, data.y))
+        self.x, self.y = (quantised(values).to(data.device, torch.float32).contiguous() for values in (data.x, data.y))
         self.sizes = counts.sum(1).to(self.x)
         self.batch_size = min(batch_size, int(counts.sum(1).max()))
         self.given_noise, self.steps, self.dropout = model._given_noise(data.scaling), 0, dropout

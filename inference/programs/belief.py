@@ -19,7 +19,7 @@ from dubio.inference.programs.likelihoods import BinaryPredictive, SitePredictiv
 from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import Values, for_each_draw, replay
-from dubio.inference.programs.sites import Sites, survey
+from dubio.inference.programs.sites import Sites, find_sites
 
 _FAMILIES = {"normal": Normal, "bernoulli": Bernoulli, "categorical": Categorical}
 
@@ -57,7 +57,7 @@ class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
     def predict(self, x: Tensor) -> Predictive:
         found = self._moments(self.draws, x[None])
         if self.family in ("two classes", "categorical"):
-            return ClassPredictive._mixing(found["mean"])
+            return ClassPredictive.from_members(found["mean"])
         if self.family == "normal":
             return GaussianMixture(found["mean"], 0.0, found["variance"])
         predictive = BinaryPredictive if self.family == "bernoulli" else SitePredictive
@@ -90,7 +90,7 @@ def _bind(function: Callable[..., Any], x: Tensor, y: Tensor) -> tuple[Program, 
         program = Program(function, (x[:, 0] if flat_x else x, y[:, 0] if flat_y else y), None)
         try:
             with isolated():
-                sites = survey(program)
+                sites = find_sites(program)
         except (ValueError, RuntimeError, IndexError) as error:
             errors.append(error)
             continue

@@ -119,7 +119,7 @@ class BinaryPredictive(SitePredictive):
 
     def _as_classes(self) -> ClassPredictive:
         ones = self._means.flatten(1)
-        return ClassPredictive._mixing(torch.stack([1 - ones, ones], -1))
+        return ClassPredictive.from_members(torch.stack([1 - ones, ones], -1))
 
     @property
     def probs(self) -> Tensor:

@@ -17,7 +17,7 @@ from dubio.core.isolation import isolated
 from dubio.core.randomness import numpy_stream
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import Message, survey, transform_of
+from dubio.inference.programs.sites import Message, find_sites, transform_of
 from dubio.inference.programs.supports import support_of
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import check_running
@@ -62,7 +62,7 @@ class LogDensity(Evaluator):
 
     def __init__(self, program: Program, compile: bool) -> None:
         with isolated():
-            super().__init__(Target(Density(program, survey(program)), numpy_stream(0, "check"), compile=compile))
+            super().__init__(Target(Density(program, find_sites(program)), numpy_stream(0, "check"), compile=compile))
             self._parameters = pyro.get_param_store().get_state()
         self._calls, self._next_check = 0, 1
 

@@ -17,8 +17,8 @@ from dubio.core.protocols import Method
 from dubio.inference.diagnostics.trust import chain_problems, warn_of
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import Sites, survey
-from dubio.inference.programs.target import Target, faithfully
+from dubio.inference.programs.sites import Sites, find_sites
+from dubio.inference.programs.target import Target, with_eager_fallback
 from dubio.inference.programs.threads import single_threaded_blas
 from dubio.inference.programs.trace import Trace
 
@@ -68,16 +68,16 @@ class ProgramMethod(Method):
     ) -> tuple[Trace, Result]:
         began = time.perf_counter()
         with isolated(seed), single_threaded_blas():
-            sites = survey(program)
-            surveyed = time.perf_counter() - began
+            sites = find_sites(program)
+            searched = time.perf_counter() - began
             if sites.parameters and not self._learns_parameters:
                 held = listing(list(dict.fromkeys(sites.parameters)))
                 note(f"{type(self).__name__} holds pyro.param values fixed ({held}); SVI and MAP learn them")
-            result = faithfully(partial(self._run, program, sites, seed), self.compile)
+            result = with_eager_fallback(partial(self._run, program, sites, seed), self.compile)
         trace, target = Trace._of(result.sites, sites, result.statistics), result.target
         problems = [*result.problems, *(judge(trace) if result.chains is not None else [])]
         warn_of(problems, self)
-        compiling = surveyed + (target.compile_seconds if target else 0.0)
+        compiling = searched + (target.compile_seconds if target else 0.0)
         seconds = {"compile": compiling, "run": time.perf_counter() - began - compiling}
         compiled = target is not None and target.compiled
         return replace(trace, compiled=compiled, problems=tuple(problems), seconds=seconds, _program=program), result

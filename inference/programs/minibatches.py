@@ -15,7 +15,7 @@ _DEFAULT_BATCH = 512
 _RUN, _RUNS_FROM = 4, 50_000
 
 
-class Anchor(NamedTuple):
+class ControlVariate(NamedTuple):
     """A point at which the full result is known. A batch's error there is most of its error nearby."""
 
     rows: int  # to choose among; 0 for the full data
@@ -23,11 +23,11 @@ class Anchor(NamedTuple):
     result: np.ndarray
 
 
-class Setup(NamedTuple):
+class MinibatchTargets(NamedTuple):
     full: Target
     batched: Target  # the same, when every step uses all rows
     mode: Mode
-    anchor: Anchor
+    anchor: ControlVariate
 
 
 def _batching(program: Program, sites: Sites, batch_size: int | None) -> Batching | None:
@@ -40,17 +40,19 @@ def _batching(program: Program, sites: Sites, batch_size: int | None) -> Batchin
     return Batching(sites.rows, size, None) if size < sites.rows else None
 
 
-def set_up(program: Program, sites: Sites, batch_size: int | None, rng: np.random.Generator, compile: bool) -> Setup:
+def prepare_minibatches(
+    program: Program, sites: Sites, batch_size: int | None, rng: np.random.Generator, compile: bool
+) -> MinibatchTargets:
     """Finding the mode takes some passes over all the data. After it, no step's cost depends on the number of rows."""
     full = batched = Target(Density(program, sites), rng, compile=compile)
     mode = find_mode(full, rng, starts=1)
     batching = None if full.density.summed_out else _batching(program, sites, batch_size)
     if batching is None:
-        return Setup(full, full, mode, Anchor(0, np.zeros(0), np.zeros(0)))
+        return MinibatchTargets(full, full, mode, ControlVariate(0, np.zeros(0), np.zeros(0)))
     batched = Target(Density(program, sites, batching=batching), rng, compile=full.compiled)
     full.compile_seconds += batched.compile_seconds
-    point = np.zeros(0) if mode.unsettled else mode.point
-    return Setup(full, batched, mode, Anchor(batching.rows, point, full(mode.point)))
+    point = np.zeros(0) if mode.unconverged else mode.point
+    return MinibatchTargets(full, batched, mode, ControlVariate(batching.rows, point, full(mode.point)))
 
 
 @inner

@@ -21,7 +21,7 @@ class Mode(NamedTuple):
     sd: np.ndarray  # of each coordinate, given the others
     values: np.ndarray
     vectors: np.ndarray | None  # None in many dimensions, where only the diagonal is estimated
-    unsettled: list[str]  # the coordinates along which the density still rises
+    unconverged: list[str]  # the coordinates along which the density still rises
 
     def root(self) -> np.ndarray:
         """A factor of the inverse of H. Directions of no curvature count as those of average curvature."""
@@ -37,11 +37,11 @@ class Mode(NamedTuple):
         return np.square(self.vectors[:, ~(self.values > _FLAT)]).sum(1) > 0.1 / len(self.point)
 
     def problems(self) -> list[str]:
-        if not self.unsettled:
+        if not self.unconverged:
             return []
         return [
-            f"the search for the mode did not settle in {listing(self.unsettled)}; the density may have no maximum, as "
-            "when a hierarchical scale can shrink to zero"
+            f"the search for the mode did not settle in {listing(self.unconverged)}; the density may have no maximum, "
+            "as when a hierarchical scale can shrink to zero"
         ]
 
 
@@ -90,4 +90,4 @@ def find_mode(target: Target, rng: np.random.Generator, *, starts: int, dense_up
     mode = _curvature(target, point, sd, dense, rng)
     # What a further Newton step would gain in each coordinate. A huge sd makes even a faint gradient count.
     rising = ~(np.square(target(point)[1:] * mode.sd) < 1e-2)
-    return mode._replace(unsettled=np.array(target.density.coordinate_names())[rising].tolist())
+    return mode._replace(unconverged=np.array(target.density.coordinate_names())[rising].tolist())

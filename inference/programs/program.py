@@ -80,7 +80,7 @@ class _Float64Mode(TorchFunctionMode):
 
 
 class Program:
-    """Call it inside `isolated` and under handlers. `survey` settles how it has to be run."""
+    """Call it inside `isolated` and under handlers. `find_sites` settles how it has to be run."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
         if not callable(function):

@@ -162,7 +162,7 @@ def _require_matching_shape(message: Message, value: Tensor, plate_dims: set[int
     return batch
 
 
-def survey(program: Program) -> Sites:
+def find_sites(program: Program) -> Sites:
     """Also settles the form of the arguments.
 
     They stay as given if the program works on them, since arrays, lists and tensors mean different things by the same

@@ -67,7 +67,7 @@ def guarded_log_prob(fn: Any, value: Tensor, *, check_support: bool, filler: Any
         return inner.where(torch.as_tensor(fn._mask), 0.0)
     if isinstance(fn, MixtureSameFamily) and tensor_bounds(fn.component_distribution.support):
         # A value may lie outside some components' supports, which must not fail their validation.
-        support = fn.component_distribution.support
+        support: Any = fn.component_distribution.support
         valid = support.lower_bound if support.is_discrete else biject_to(support)(value.new_zeros(fn.event_shape))
         each = guarded_log_prob(fn.component_distribution, fn._pad(value), check_support=True, filler=valid)
         return (each + fn.mixture_distribution.logits).logsumexp(-1)

@@ -1,4 +1,4 @@
-"""A density as native loops call it: compiled if that can be done faithfully, and otherwise through Python.
+"""A density as native loops call it: compiled if that can be done with_eager_fallback, and otherwise through Python.
 
 Either way the call maps `[point, rows]` to `[log density, gradient]`, so each sampler is written once.
 """
@@ -32,7 +32,7 @@ class Miscompiled(Exception):
     """The compiled density differed from the eager one where the method ended up; the run must be repeated."""
 
 
-class CalledBack(ABC):
+class PythonCallback(ABC):
     """A Python function from `inputs` numbers to `outputs`, which native loops call through a pointer."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
@@ -55,7 +55,7 @@ class CalledBack(ABC):
             results[:], self.stop[0], self.failure = np.nan, 1, self.failure or error
 
 
-class Target(CalledBack):
+class Target(PythonCallback):
     def __init__(self, density: Density, rng: np.random.Generator, *, compile: bool, gradients: bool = True) -> None:
         self.density, self.size, self.gradients = density, density.size, gradients
         self.batch = density.batching.size if density.batching else 0
@@ -241,7 +241,7 @@ def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
     return _close(actual[:1], expected[:1], 1e-7) and _close(actual[defined][1:], expected[defined][1:])
 
 
-def faithfully(run: Callable[[bool], Any], compile: bool) -> Any:
+def with_eager_fallback(run: Callable[[bool], Any], compile: bool) -> Any:
     """`run(compile)`, repeated eagerly if the compiled density turns out to be wrong where the posterior lies."""
     try:
         return run(compile)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,15 +10,14 @@ import torch
 from pyro.distributions.util import scale_and_mask
 from torch import Tensor
 
-from dubio.core import storage
 from dubio.core.errors import InputError, counted, listing, nearest
 from dubio.core.isolation import isolated
-from dubio.core.records import Record
+from dubio.core.storage import Saveable
 from dubio.inference.diagnostics.convergence import Diagnostics, diagnose
 from dubio.inference.programs import replay
 from dubio.inference.programs.density import element_names
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import Sites, survey
+from dubio.inference.programs.sites import Sites, find_sites
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,7 +26,7 @@ _FLAGS = ("diverging", "reached_max_treedepth")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Trace(Record, kind="trace"):
+class Trace(Saveable, kind="trace"):
     """`trace["mu"]` is that site's draws `[chains, draws, ...]`, in its own support.
 
     Args:
@@ -90,7 +88,7 @@ class Trace(Record, kind="trace"):
         if args is not None or kwargs is not None:
             program = Program(program.function, args or (), kwargs)
         with isolated(seed):
-            survey(program)
+            find_sites(program)
             sites = replay.simulate(program, self._pooled(), self._shape.numel())
         return {name: value.unflatten(0, self._shape) for name, value in sites.items() if name not in self._latent}
 
@@ -106,10 +104,6 @@ class Trace(Record, kind="trace"):
             groups["observed_data"], groups["log_likelihood"] = self._likelihoods(self._program)
         arrays = {key: {name: value.numpy().copy() for name, value in group.items()} for key, group in groups.items()}
         return arviz.from_dict(**{key: group for key, group in arrays.items() if group})
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write the draws, without the program, to one file at `path`, which `dubio.load` opens."""
-        storage.save(self, path)
 
     def _state(self) -> dict[str, Any]:
         return {key: value for key, value in super()._state().items() if key not in ("seconds", "_program")}
@@ -137,7 +131,7 @@ class Trace(Record, kind="trace"):
 
     def _likelihoods(self, program: Program) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         with isolated(), torch.no_grad():
-            observed = (found := survey(program)).observed
+            observed = (found := find_sites(program)).observed
 
             def pointwise(values: dict[str, Tensor]) -> dict[str, Tensor]:
                 sites = replay.replay(program, values)

@@ -11,7 +11,7 @@ from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, NonNegative, Positive
 from dubio.inference.programs.approximation import Approximation, RunningMoments
 from dubio.inference.programs.method import Result
-from dubio.inference.programs.minibatches import Setup, next_batch, set_up
+from dubio.inference.programs.minibatches import MinibatchTargets, next_batch, prepare_minibatches
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.threads import check_running, in_threads
@@ -95,7 +95,7 @@ class SGLD(ChainMethod, kind="sgld"):
 
     def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result:
         rng = numpy_stream(seed, "sgld")
-        setup = set_up(program, sites, self.batch_size, rng, compile)
+        setup = prepare_minibatches(program, sites, self.batch_size, rng, compile)
         streams = [numpy_stream(seed, "chain", number) for number in range(self.chains)]
         starts = [self._start(setup, stream) for stream in streams]
 
@@ -119,18 +119,18 @@ class SGLD(ChainMethod, kind="sgld"):
         gaussian = Approximation.from_covariance(pooled.mean, pooled.covariance)
         return Result.of(setup.full, gaussian.draw(self.chains * self.draws, rng)[None], statistics, problems, gaussian)
 
-    def _start(self, setup: Setup, rng: np.random.Generator) -> np.ndarray:
+    def _start(self, setup: MinibatchTargets, rng: np.random.Generator) -> np.ndarray:
         mode = setup.mode
         nearby = mode.point + np.minimum(mode.sd, 1) * rng.standard_normal(len(mode.point))
-        return nearby if not mode.unsettled and np.isfinite(setup.full(nearby)).all() else setup.full.start(rng)
+        return nearby if not mode.unconverged and np.isfinite(setup.full(nearby)).all() else setup.full.start(rng)
 
     def _chain(
-        self, setup: Setup, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray
+        self, setup: MinibatchTargets, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray
     ) -> tuple[np.ndarray, RunningMoments, float]:
         """The draws (only the last ones for a running Gaussian), their moments, and the chain's temperature."""
         target, thin = setup.batched, self.thin or (40 if setup.batched.compiled else 4)
         dense, schedule = target.size <= _DENSE_UP_TO, np.array([0.0, self.step, self.decay, 0.0, 0.0])
-        scaled = self.precondition and not setup.mode.unsettled
+        scaled = self.precondition and not setup.mode.unconverged
         metric = Metric.diagonal(setup.mode.sd if scaled else np.full(target.size, 0.1 if self.precondition else 1.0))
 
         def set_spacing(draws: int) -> None:

@@ -1,17 +1,15 @@
 """The Kalman filter and smoother over a whole series."""
 
 from dataclasses import dataclass
-from os import PathLike
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core import storage
 from dubio.core.randomness import numpy_stream
-from dubio.core.records import Record
 from dubio.core.settings import Count, checked
+from dubio.core.storage import Saveable
 from dubio.inference.state_space import recursion
 from dubio.inference.state_space.filter_loop import FilterOutputs, SmootherTape
 from dubio.inference.state_space.recursion import FilterState, allocate, run_filter
@@ -20,7 +18,7 @@ from dubio.models.state_space import LinearGaussian
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class States(Series, Record, kind="kalman_states"):
+class States(Series, Saveable, kind="kalman_states"):
     """The state at each observed step: `mean` `[T, N]` and `covariance` `[T, N, N]`.
 
     `residuals`, in the shape of `y`, are the errors of one-step predictions in standard deviations, each given the
@@ -52,10 +50,6 @@ class States(Series, Record, kind="kalman_states"):
         paths[1:] = paths[0]
         recursion.sample(tapes, paths, rng)
         return torch.from_numpy(paths)
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path` that `dubio.load` opens. It holds the model and the observations too."""
-        storage.save(self, path)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, log_likelihood={self._end.log_likelihood:.6g})"

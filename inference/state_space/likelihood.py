@@ -3,18 +3,16 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from os import PathLike
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core import storage
 from dubio.core.errors import InputError, counted, warn
 from dubio.core.randomness import numpy_stream
-from dubio.core.records import Record
 from dubio.core.settings import Count, checked
+from dubio.core.storage import Saveable
 from dubio.inference.lbfgs import minimise
 from dubio.inference.state_space.parameters import Parameterisation, array_parameters, named_parameters
 from dubio.inference.state_space.recursion import FilterState, run_filter
@@ -27,16 +25,12 @@ _LOG_VARIANCE_JUMPS = (3, 8, 13, 20, 30, 45)
 
 
 @dataclass(frozen=True, eq=False)
-class StateSpaceFit(Record, kind="state_space_fit"):
+class StateSpaceFit(Saveable, kind="state_space_fit"):
     """The fitted `model`, the learned `parameters` by name, and the `log_likelihood` that they reach."""
 
     model: LinearGaussian
     parameters: dict[str, Tensor]
     log_likelihood: Tensor
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path` that `dubio.load` opens. It needs none of your code."""
-        storage.save(self, path)
 
 
 def maximum_likelihood(

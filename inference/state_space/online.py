@@ -1,24 +1,22 @@
 """The Kalman filter one step at a time."""
 
 from dataclasses import replace
-from os import PathLike
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core import storage
 from dubio.core.arrays import as_tensor
 from dubio.core.distributions.gaussian import Gaussian
 from dubio.core.errors import InputError, counted, nearest
-from dubio.core.records import Record
+from dubio.core.storage import Saveable
 from dubio.inference.state_space.recursion import FilterState, run_filter
 from dubio.inference.state_space.series import Forecast, forecast
 from dubio.models.state_space.linear_gaussian import AXES, TRANSITION_AXES, LinearGaussian
 
 
-class KalmanFilter(Record, kind="kalman_filter"):
+class KalmanFilter(Saveable, kind="kalman_filter"):
     """A filter for live data. It keeps only the present, and gives what `kalman_filter` would on the same steps.
 
     Args:
@@ -81,10 +79,6 @@ class KalmanFilter(Record, kind="kalman_filter"):
     def forecast(self, steps: int, controls: Any = None) -> Forecast:
         """The next `steps` observations `[steps, M]`. Row 0 of `controls` `[steps, U]` leads from the latest step."""
         return forecast(self.model, self._filter_state, steps, controls, flat=False)
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path`, from which `dubio.load` carries on exactly."""
-        storage.save(self, path)
 
     def _state(self) -> dict[str, Any]:
         return {"model": self.model, "position": self._filter_state}

@@ -6,6 +6,7 @@ import numpy as np
 
 from dubio.core.arrays import as_tensor
 from dubio.core.errors import InputError
+from dubio.core.records import is_users
 from dubio.models.mdp.table import describe_rows, whole_numbers
 
 _SECOND_CALLS = 64  # that test whether a function is fixed
@@ -20,7 +21,7 @@ class SpaceOffsets(NamedTuple):
 
 def schedule_of(policy: Any, rewards: np.ndarray) -> np.ndarray | None:
     """`[H, S]`: the actions at each step, if `policy` is a finite-horizon solution. `rewards` are the MDP's."""
-    if np.ndim(getattr(policy, "policy", 0)) != 2:
+    if is_users(type(policy)) or np.ndim(getattr(policy, "policy", 0)) != 2:
         return None
     states, actions = rewards.shape
     if policy.policy.shape[1] != states:
@@ -34,7 +35,9 @@ def action_probs(policy: Any, rewards: np.ndarray, offsets: SpaceOffsets) -> np.
     """`[S, A]`: the probability of each action in each state."""
     if schedule_of(policy, rewards) is not None:
         raise InputError("this policy changes with the step; for that of the first step, pass solution.policy[0]")
-    policy, (states, actions) = getattr(policy, "policy", policy), rewards.shape
+    if not (is_users(type(policy)) and callable(policy)):  # whose attribute of that name may be anything
+        policy = getattr(policy, "policy", policy)
+    states, actions = rewards.shape
     if callable(policy):
         given = _tabulate(policy, range(offsets.state, offsets.state + states))
         given = given - offsets.action * (given.ndim == 1)

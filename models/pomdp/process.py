@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core import storage
 from dubio.core.errors import InputError, nearest
 from dubio.core.files import write_whole
-from dubio.core.records import Record
 from dubio.core.settings import Discount, checked
+from dubio.core.storage import Saveable
 from dubio.models.mdp.table import numbers, transition_rows
 from dubio.models.pomdp import arrays, parser, writer
 from dubio.models.pomdp.arrays import Names
@@ -23,7 +22,7 @@ from dubio.models.pomdp.arrays import Names
 _MAX_DENSE = 2**28  # entries
 
 
-class POMDP(Record, kind="pomdp_model"):
+class POMDP(Saveable, kind="pomdp_model"):
     """A decision process over S states and A actions, whose state is seen only through O kinds of observation.
 
     `transitions` and `emissions` may also be sparse matrices, whose row `s * A + a` is for state s and action a.
@@ -115,10 +114,6 @@ class POMDP(Record, kind="pomdp_model"):
             write_whole(Path(path), "".join(f"{line}\n" for line in lines).encode())
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path` that `dubio.load` opens."""
-        storage.save(self, path)
 
     @property
     def discount(self) -> float:

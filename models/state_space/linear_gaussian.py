@@ -3,7 +3,6 @@
 import copy
 import math
 from dataclasses import dataclass
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from dubio.core import storage
 from dubio.core.arrays import as_rows, as_tensor, require_finite
 from dubio.core.distributions.covariances import checked_covariance, triangular_root
 from dubio.core.errors import InputError, counted
-from dubio.core.records import Record
 from dubio.core.settings import Count, checked
+from dubio.core.storage import Saveable
 
 # The axes of each array that may vary in time, over states (N), sensors (M) and controls (U).
 TRANSITION_AXES = {"transition": "NN", "transition_cov": "NN", "transition_offset": "N", "control": "NU"}
@@ -26,7 +24,7 @@ AXES = TRANSITION_AXES | OBSERVATION_AXES
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class LinearGaussian(Record, kind="linear_gaussian"):
+class LinearGaussian(Saveable, kind="linear_gaussian"):
     """N hidden states, M sensors and U controls, at steps t = 0, 1, ...
 
         x[0]     ~ N(initial_mean, initial_cov)
@@ -204,10 +202,6 @@ class LinearGaussian(Record, kind="linear_gaussian"):
             raise InputError("the program needs an observation_cov that is not singular, or y has no density")
         with pyro.plate("steps", steps):
             return pyro.sample("y", dist.MultivariateNormal(signal, scale_tril=factor), obs=seen)
-
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one file at `path` that `dubio.load` opens."""
-        storage.save(self, path)
 
     def __repr__(self) -> str:
         varying = "".join(f", {name} varying" for name in filter(self._varies, AXES))

@@ -115,7 +115,7 @@ def test_entropy_asks_near_the_boundary_and_bald_where_the_members_disagree():
     crowd = [[1.5, 9]] * 20 + [[-1.5, -8.5]] * 20
     assert len(agents.select(posterior, crowd, 12, "bald").div(20, rounding_mode="floor").unique()) == 2
     members = double([[[1, 0], [0.5, 0.5]], [[0, 1], [0.5, 0.5]]])
-    check_close(ClassPredictive._mixing(members).mutual_information, [math.log(2), 0])
+    check_close(ClassPredictive.from_members(members).mutual_information, [math.log(2), 0])
 
 
 @pytest.mark.parametrize("site", ["bernoulli", "categorical"])

@@ -39,4 +39,4 @@ def test_a_column_of_targets_is_not_broadcast_and_a_percentage_is_refused():
 
 def test_mutual_information_measures_disagreement_not_doubt():
     members = double([[[1, 0], [0.5, 0.5]], [[0, 1], [0.5, 0.5]]])
-    check_close(ClassPredictive._mixing(members).mutual_information, [np.log(2), 0])
+    check_close(ClassPredictive.from_members(members).mutual_information, [np.log(2), 0])

@@ -13,14 +13,14 @@ EXAMPLES = sorted((Path(__file__).parents[2] / "examples/extending").glob("*.py"
 def private_names(source):
     """Names that begin with one underscore, and whatever is taken from dubio but is not in an `__all__`."""
     public, found = {*PACKAGES, *public_names()}, set()
-    packages = {name.rpartition(".")[2]: name for name in PACKAGES}
+    packages = {".".join(name.split(".")[skipped:]): name for name in PACKAGES for skipped in range(3)}
     for node in ast.walk(ast.parse(source)):
         names = [getattr(node, field, None) for field in ("id", "attr", "name", "arg")]
         found |= {name for name in names if name and name[0] == "_" and name != "_" and not name.endswith("__")}
         if isinstance(node, ast.ImportFrom | ast.Import):
             paths = {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
             found |= {path for path in paths - public if path.startswith("dubio")}
-        if isinstance(node, ast.Attribute) and (package := packages.get(ast.unparse(node.value).rpartition(".")[2])):
+        if isinstance(node, ast.Attribute) and (package := packages.get(ast.unparse(node.value))):
             found |= {f"{package}.{node.attr}"} - public
     return found
 

@@ -55,7 +55,7 @@ class Langevin(inference.Sampler):
 
 
 class ClosedForm(models.Model):
-    default_method = "exact"
+    default_method = inference.Exact
 
 
 class Slope(inference.Belief):
@@ -238,6 +238,13 @@ def test_a_file_needs_the_class_back_and_keeps_its_own_settings(tmp_path):
         assert torch.equal(copy.predict(X).mean, posterior.predict(X).mean)
 
 
+def test_a_users_lists_stay_lists_and_tuples_tuples(tmp_path):
+    posterior = dubio.fit(ClosedForm(), X, Y)
+    posterior._beliefs()[0][0].notes = notes = {"tried": [1, (2, [3])]}
+    posterior.save(tmp_path / "file")
+    assert dubio.load(tmp_path / "file", code=ClosedForm)._beliefs()[0][0].notes == notes
+
+
 def test_a_file_refuses_a_class_that_now_predicts_something_else(tmp_path, monkeypatch):
     dubio.fit(ClosedForm(), X, Y).save(tmp_path / "file")
     monkeypatch.setattr(Slope, "predict", lambda self, x: inference.GaussianMixture(x[None], 0.0, 1.0))
@@ -314,6 +321,7 @@ def test_the_contract_check_passes_built_in_methods_and_models():
     inference.check_method(inference.NUTS())
     inference.check_method(inference.Laplace(), models.LogisticRegression(prior_variance=1.0))
     inference.check_model(models.GaussianProcess())
+    inference.check_model(models.GaussianProcess(kernel=models.kernels.Exponential()))
     inference.check_model(models.LocalGP(neighbours=10))
 
 

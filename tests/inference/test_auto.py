@@ -11,7 +11,7 @@ from dubio import agents
 from dubio.core.randomness import normal, torch_stream
 from dubio.inference.auto import stacking
 from dubio.inference.auto.blend import Blend
-from dubio.inference.auto.candidates import CrossValidation
+from dubio.inference.auto.candidates import CandidateFits
 from dubio.inference.auto.members import MemberMoments
 from dubio.models import Auto
 from tests.agents.worlds import Corridor
@@ -77,7 +77,7 @@ def test_the_blend_of_two_independent_errors_weighs_them_by_precision():
 
 
 def test_the_held_out_predictions_of_the_linear_model_are_those_of_refits():
-    validation, z = CrossValidation(double(X[:12]), 1, 0), double(X[:12, :1] + RNG.normal(size=(12, 1)))
+    validation, z = CandidateFits(double(X[:12]), 1, 0), double(X[:12, :1] + RNG.normal(size=(12, 1)))
     member, held_out, _ = validation._linear_member(z)
     belief, scaling = member.posterior._beliefs()[0]
     design, y = np.c_[np.ones(12), scaling.x.to_model(validation.x)], scaling.y.to_model(z)[:, 0].numpy()

@@ -28,9 +28,9 @@ from dubio.experiments.examples import eight_schools
 from dubio.inference import MALA, MAP, NUTS, SGLD, SVI, Gibbs, Laplace, MetropolisHastings, MomentMatching
 from dubio.inference.approximations.svi_loop import natural_gradient_steps
 from dubio.inference.programs.approximation import RunningMoments
-from dubio.inference.programs.minibatches import set_up
+from dubio.inference.programs.minibatches import prepare_minibatches
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import survey
+from dubio.inference.programs.sites import find_sites
 from tests.checks import check_close, check_moments, double
 
 RNG = np.random.default_rng(0)
@@ -138,7 +138,7 @@ def test_the_reparameterised_gradient_of_a_square_is_twice_the_mean_and_twice_th
     rng, rate, steps, (mean, sd) = np.random.default_rng(0), 1e-10, 100_000, (1.5, 2.0)
     with isolated():
         program = Program(square, (), None)
-        setup = set_up(program, survey(program), None, rng, True)
+        setup = prepare_minibatches(program, find_sites(program), None, rng, True)
     guide = np.array([mean]), np.array([sd]), np.zeros((0, 1))
     natural_gradient_steps(
         setup.full.handle(), setup.anchor, 0, guide, rate, steps, rng, setup.full.stop, np.zeros(1, np.int64)

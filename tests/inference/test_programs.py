@@ -20,7 +20,7 @@ from dubio.core.isolation import isolated
 from dubio.inference import MAP, NUTS, Gibbs, Laplace, MetropolisHastings
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import survey
+from dubio.inference.programs.sites import find_sites
 from dubio.inference.programs.target import Target
 from tests.checks import check_close, check_moments, double
 
@@ -75,7 +75,7 @@ FAMILIES = {
 
 def target_of(function, *args):
     program = Program(function, args, None)
-    return Target(Density(program, survey(program)), np.random.default_rng(0), compile=True)
+    return Target(Density(program, find_sites(program)), np.random.default_rng(0), compile=True)
 
 
 def check_compiles_to_pyros_density(function, *args):

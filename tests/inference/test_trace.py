@@ -8,7 +8,7 @@ from scipy import signal, stats
 import dubio
 from dubio.experiments.examples import eight_schools
 from dubio.inference import prior_predictive
-from dubio.inference.diagnostics.approximation import pareto_shape
+from dubio.inference.approximations.accuracy import pareto_shape
 from dubio.inference.diagnostics.convergence import diagnose, energy_fraction
 from tests.checks import arviz, check_close, check_moments
 

@@ -173,12 +173,10 @@ class ClassPredictive:
     classes: tuple[Any, ...] = ()
 
     @classmethod
-    def _mixing(cls, probs: Tensor, weights: Tensor | None = None) -> "ClassPredictive":
+    def from_members(cls, probs: Tensor, weights: Tensor | None = None) -> "ClassPredictive":
         """The mixture of `probs` `[K, N, C]`, with `weights` `[K]` that are equal by default."""
         weights = torch.full((len(probs),), 1 / len(probs), dtype=probs.dtype) if weights is None else weights
         return cls(torch.einsum("k,knc->nc", weights, probs), weights @ torch.special.entr(probs).sum(-1))
-
-    from_members = _mixing
 
     @classmethod
     def _joined(cls, parts: Sequence["ClassPredictive"]) -> "ClassPredictive":

@@ -24,7 +24,7 @@ from dubio.inference.auto.stacking import without_copies
 from dubio.inference.calibration import calibrate
 from dubio.inference.calibration.calibrating import MIN_ROWS, recalibration_for
 from dubio.inference.calibration.protocols import Recalibration
-from dubio.inference.fitting import default_model, fit_rows, laid_out, method_for
+from dubio.inference.fitting import default_model, fit_rows, method_for, prepare_data
 from dubio.models import Auto
 
 _MIN_ROWS_TO_VALIDATE = 10
@@ -66,7 +66,7 @@ def fit_table(request: FitRequest) -> str:
     recalibration = recalibration and recalibration_for(recalibration, model.classifies)
     if recalibration and len(target) < 10 * MIN_ROWS + 10:
         raise InputError(f"--calibrate takes at least {10 * MIN_ROWS + 10} rows, but there are {len(target)}")
-    x, y, layout = laid_out(model, inputs, target)
+    x, y, layout = prepare_data(model, inputs, target)
     if (isinstance(model, Auto) or recalibration) and (copies := len(y) - len(kept := without_copies(x, y))):
         notes.append(f"left out {counted(copies, 'row')} that only repeat others")
         x, y, inputs, left_out = x[kept], y[kept], inputs.iloc[kept.numpy()], left_out + copies

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from dubio.agents import Category, Integer, Pool, Real, Space
-from dubio.agents.optimization.knowledge import prediction_columns
+from dubio.agents.optimization.campaign import prediction_columns
 from dubio.core.arrays import find_column, find_columns, loosely
 from dubio.core.columns.cells import Kind, as_label, kind_of
 from dubio.core.errors import InputError, counted, nearest

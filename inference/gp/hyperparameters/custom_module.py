@@ -8,14 +8,14 @@ from dubio.core.isolation import exact_gpytorch
 from dubio.inference.gp.hyperparameters.modules import ModuleSearch
 from dubio.inference.gp.kernels.prior_process import PriorProcess
 from dubio.inference.gp.kernels.priors import CustomModulePrior, FittedPrior, forward_process, forward_translation
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.models.kernels.validity import checked_gram
 
 
 class CustomModuleSearch(ModuleSearch):
     """It sees the module only through `forward`: in training mode to fit, and in evaluation mode afterwards."""
 
-    def _prepare(self, rows: Observations) -> None:
+    def _prepare(self, rows: TrainingRows) -> None:
         module, self._owner = self._module, f"{type(self.model).__name__}.module"
         if hasattr(module.likelihood, "second_noise"):
             module.likelihood.noise = module.likelihood.noise.double()

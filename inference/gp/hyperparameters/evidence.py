@@ -14,7 +14,7 @@ from dubio.core.errors import InputError
 from dubio.inference.gp.cholesky import jittered_cholesky
 from dubio.inference.gp.kernels.native import evaluate_kernel, evidence_weights
 from dubio.inference.gp.kernels.prior_process import NO_POINTS, NO_VALUES, PriorProcess, block_rows
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.models.kernels.expression import KernelExpression
 
 
@@ -59,7 +59,7 @@ class FusedEvidence:
         return EvidenceGradient(evidence, by_value, self._diagonal.sum(), solution)
 
 
-def evidence_through_torch(process: PriorProcess, noise: Tensor, rows: Observations, gradient: bool = True) -> float:
+def evidence_through_torch(process: PriorProcess, noise: Tensor, rows: TrainingRows, gradient: bool = True) -> float:
     """The plain twin. It adds the gradient to that of whatever `moments` and `noise` were computed from."""
     residual = rows.y - process.mean(rows.x)
     try:

@@ -22,7 +22,7 @@ from dubio.inference.gp.hyperparameters.parameters import (
 )
 from dubio.inference.gp.kernels.prior_process import PriorProcess
 from dubio.inference.gp.kernels.priors import FittedPrior, ModulePrior, module_process
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.latent import ProcessBelief
 from dubio.inference.lbfgs import minimise
 from dubio.models.gp.module import add_weak_priors
@@ -71,7 +71,7 @@ def _start_inside_priors(module: Any) -> None:
 
 class ModuleSearch(HyperparameterSearch):
     def __init__(
-        self, model: BaseGP, scaling: Scaling, rows: Observations, device: torch.device, seed: int = 0
+        self, model: BaseGP, scaling: Scaling, rows: TrainingRows, device: torch.device, seed: int = 0
     ) -> None:
         """`seed` is that of the global generators at this moment."""
         super().__init__(model, scaling, rows, device)
@@ -89,7 +89,7 @@ class ModuleSearch(HyperparameterSearch):
         self.step_scales = np.array([PERIOD_STEP if _is_period(name) else 1.0 for name in self.names()])
         self.multimodal = self._periodic or sum(name.endswith("lengthscale") for name, _, _ in self._named) > 1
 
-    def _prepare(self, rows: Observations) -> None:
+    def _prepare(self, rows: TrainingRows) -> None:
         """Check that the module suits the rows, and move it to the device."""
         module, x = self._module, rows.x[:2]
         try:
@@ -115,7 +115,7 @@ class ModuleSearch(HyperparameterSearch):
     def initial(self) -> np.ndarray:
         return self._initial
 
-    def starts(self, rows: Observations, rng: np.random.Generator) -> list[np.ndarray]:
+    def starts(self, rows: TrainingRows, rng: np.random.Generator) -> list[np.ndarray]:
         """The kernel as it was given; with shorter lengthscales and less noise; and at random around it."""
         self.set_point(self._with_fitted_mean(rows))
         columns = rows.x.T[: _PERIODIC_COLUMNS * self._periodic]
@@ -139,7 +139,7 @@ class ModuleSearch(HyperparameterSearch):
         count = max(_RANDOM_STARTS * self.multimodal, 2 * (self.model.restarts or 0))
         return starts + [varied(-0.5, -1, 1.5) for _ in range(count)]
 
-    def _with_fitted_mean(self, rows: Observations) -> np.ndarray:
+    def _with_fitted_mean(self, rows: TrainingRows) -> np.ndarray:
         """Least squares for the mean, or starts would be judged by how well their kernels make up for it."""
         learned = isinstance(getattr(self.model, "mean", None), torch.nn.Module)
         if not learned or not any(name.startswith("mean_module") for name in self.names()):

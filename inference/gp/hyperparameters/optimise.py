@@ -12,7 +12,7 @@ from dubio.core.isolation import isolated
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import numpy_stream
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch, KernelSearch, Objective
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.latent import ProcessBelief
 from dubio.inference.lbfgs import Minimum, minimise
 from dubio.models.gp.process import BaseGP, KernelGP
@@ -22,7 +22,7 @@ _FEW_ROWS = 300  # rows, on which several restarts cost little
 
 
 @contextmanager
-def hyperparameter_search(model: BaseGP, data: Data, rows: Observations, seed: int) -> Iterator[HyperparameterSearch]:
+def hyperparameter_search(model: BaseGP, data: Data, rows: TrainingRows, seed: int) -> Iterator[HyperparameterSearch]:
     with isolated(seed) if model._uses_gpytorch else nullcontext(), torch.enable_grad():
         if isinstance(model, KernelGP) and not model._uses_gpytorch:
             yield KernelSearch(model, data.scaling, rows, data.device)
@@ -48,7 +48,7 @@ def _screened(objective: Objective, starts: Sequence[np.ndarray]) -> list[np.nda
 
 
 def maximise_evidence(
-    search: HyperparameterSearch, blocks: Sequence[Observations], seed: int, earlier: Belief | None = None
+    search: HyperparameterSearch, blocks: Sequence[TrainingRows], seed: int, earlier: Belief | None = None
 ) -> np.ndarray:
     """The best point for the evidence of `blocks`. L-BFGS runs from those starts that have the highest value."""
     starts, rows = search.starts(blocks[0], numpy_stream(seed, "starts")), sum(len(block.x) for block in blocks)

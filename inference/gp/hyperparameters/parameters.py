@@ -13,7 +13,7 @@ from dubio.core.scaling import Scaling
 from dubio.inference.gp.hyperparameters.evidence import FusedEvidence, add_gradient, evidence_through_torch
 from dubio.inference.gp.kernels.prior_process import PriorProcess
 from dubio.inference.gp.kernels.priors import FittedPrior, KernelPrior
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.latent import ProcessBelief
 from dubio.models.gp.process import BaseGP, KernelGP
 
@@ -33,7 +33,7 @@ class HyperparameterSearch(ABC):
     has_network: bool = False
     step_scales: np.ndarray | float = 1.0  # of L-BFGS in each coordinate, if there are no bounds
 
-    def __init__(self, model: BaseGP, scaling: Scaling, rows: Observations, device: torch.device) -> None:
+    def __init__(self, model: BaseGP, scaling: Scaling, rows: TrainingRows, device: torch.device) -> None:
         self.model, self.rows, self.device, self.inputs = model, rows, device, rows.x.shape[1]
         self.priors = model._hyperpriors(scaling, rows.x, rows.y)
         self.given, self.floor = self.priors.given_noise, self.priors.noise_floor
@@ -44,7 +44,7 @@ class HyperparameterSearch(ABC):
         """The point that the user's settings describe."""
 
     @abstractmethod
-    def starts(self, rows: Observations, rng: np.random.Generator) -> list[np.ndarray]:
+    def starts(self, rows: TrainingRows, rng: np.random.Generator) -> list[np.ndarray]:
         """Points to screen, beginning with the initial one."""
 
     def warm_start(self, earlier: ProcessBelief) -> np.ndarray | None:
@@ -88,10 +88,10 @@ class HyperparameterSearch(ABC):
             self.priors.kernel.check(process.values, self.rows.x.to(self.device))
         return self._prior(), noise.item() if self.given is None else self.given
 
-    def noise_of(self, rows: Observations, common: Tensor) -> Tensor:
+    def noise_of(self, rows: TrainingRows, common: Tensor) -> Tensor:
         return (common if rows.noise is None else rows.noise).clamp_min(self.min_noise)
 
-    def objective(self, blocks: Sequence[Observations]) -> Objective:
+    def objective(self, blocks: Sequence[TrainingRows]) -> Objective:
         """The log hyperprior plus the evidence of each of `blocks`, as if they were independent."""
         expression, blocks = self.current()[0].expression, [rows.to(self.device) for rows in blocks]
         native = expression and expression.is_native and self.device == CPU
@@ -125,7 +125,7 @@ class KernelSearch(HyperparameterSearch):
 
     model: KernelGP
 
-    def __init__(self, model: KernelGP, scaling: Scaling, rows: Observations, device: torch.device) -> None:
+    def __init__(self, model: KernelGP, scaling: Scaling, rows: TrainingRows, device: torch.device) -> None:
         super().__init__(model, scaling, rows, device)
         self._hyperparameters = [*self.priors.kernel.hyperparameters, self.priors.noise, self.priors.mean]
         self._expression = self.priors.kernel.expression()
@@ -148,7 +148,7 @@ class KernelSearch(HyperparameterSearch):
     def initial(self) -> np.ndarray:
         return np.zeros(len(self._learned))
 
-    def starts(self, rows: Observations, rng: np.random.Generator) -> list[np.ndarray]:
+    def starts(self, rows: TrainingRows, rng: np.random.Generator) -> list[np.ndarray]:
         lengths, noise = self._roles == "lengthscale", self._roles == "noise_variance"
         starts = [self.initial()]
         starts += [length * lengths + level * noise for length in (0.5, -0.3, -1.2, -2) for level in (0.4, -1)]
@@ -195,7 +195,7 @@ class KernelSearch(HyperparameterSearch):
         values = {own.name: piece.clone() for own, piece in zip(self._hyperparameters, pieces, strict=False)}
         return KernelPrior(self.model._dubio_kernel(), self.inputs, values, constant.item())
 
-    def objective(self, blocks: Sequence[Observations]) -> Objective:
+    def objective(self, blocks: Sequence[TrainingRows]) -> Objective:
         if self.device != CPU or not self._expression.is_native:
             return super().objective(blocks)
         # The same without torch, whose overhead is most of the time at a few hundred rows.

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from dubio.models.kernels.expression import Op
-from dubio.native.jit import exp_of_negative, inner, native
+from dubio.native.exponential import exp
+from dubio.native.jit import inner, native
 
 _TILE = 512  # entries of a row; the work space of a dozen nodes then stays in the nearest caches
 
@@ -35,28 +36,28 @@ def _radial_profile(op: int, alpha: float, row: Any, derivative: Any, count: int
     if op == Op.MATERN_52:
         for j in range(count):
             z = math.sqrt(5 * row[j])
-            decay = exp_of_negative(z)
+            decay = exp(-z)
             row[j], derivative[j] = (1 + z + z * z * (1 / 3)) * decay, 5 / 3 * (1 + z) * decay
     elif op == Op.MATERN_32:
         for j in range(count):
             z = math.sqrt(3 * row[j])
-            decay = exp_of_negative(z)
+            decay = exp(-z)
             row[j], derivative[j] = (1 + z) * decay, 3 * decay
     elif op == Op.MATERN_12:
         for j in range(count):
             r = math.sqrt(row[j])
-            row[j] = exp_of_negative(r)
+            row[j] = exp(-r)
             derivative[j] = row[j] / r if r > 0 else 0.0
     elif op == Op.RATIONAL:
         for j in range(count):
             derivative[j] = 1 + row[j] / (2 * alpha)
             row[j] = math.log1p(row[j] / (2 * alpha))
         for j in range(count):
-            row[j] = exp_of_negative(alpha * row[j])
+            row[j] = exp(-alpha * row[j])
             derivative[j] = row[j] / derivative[j]
     else:
         for j in range(count):
-            row[j] = derivative[j] = exp_of_negative(0.5 * row[j])
+            row[j] = derivative[j] = exp(-0.5 * row[j])
 
 
 @inner

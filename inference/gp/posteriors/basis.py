@@ -20,7 +20,7 @@ from dubio.core.scaling import Scaling
 from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.kernels.fourier import FourierFeatures, combine, prior_paths
 from dubio.inference.gp.kernels.prior_process import block_rows
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.latent import LatentGaussianBelief, Paths, Projection
 from dubio.models.gp.scalable import Approximation
 
@@ -120,7 +120,7 @@ class BasisBelief(LatentGaussianBelief):
         noise = normal(generator, len(mean), count).to(self.device)
         return (mean + whitened(factor, noise, transposed=True).T).cpu()
 
-    def updated(self, rows: Observations) -> Self:
+    def updated(self, rows: TrainingRows) -> Self:
         sums, size = self.sums, block_rows(2 * len(self.sums.inner))
         with torch.no_grad(), progress("summing over the rows", len(rows.x), "row") as bar:
             for begin in range(0, len(rows.x), size):
@@ -132,7 +132,7 @@ class BasisBelief(LatentGaussianBelief):
         return replace(self, sums=sums)
 
     def condition(self, x: Tensor, y: Tensor, noise: Tensor | None = None) -> Self:
-        return self.updated(Observations(x, y[:, 0], noise))
+        return self.updated(TrainingRows(x, y[:, 0], noise))
 
     def log_evidence(self) -> tuple[float, int]:
         return self._solved[2], self.sums.rows
@@ -166,7 +166,7 @@ class SparseBelief(BasisBelief, kind="sparse_process_belief"):
         pad, more = torch.nn.functional.pad, len(added)
         sums = replace(self.sums, outer=pad(self.sums.outer, (0, more, 0, more)), inner=pad(self.sums.inner, (0, more)))
         grown = replace(self, sums=sums, points=torch.cat([self.points, added]), room=self.room - more)
-        return grown.updated(Observations(x, y[:, 0], noise))
+        return grown.updated(TrainingRows(x, y[:, 0], noise))
 
     @torch.no_grad()
     def _pivoted_points(self, x: Tensor, noise: Tensor | float) -> tuple[Tensor, float]:

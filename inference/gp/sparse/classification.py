@@ -67,7 +67,7 @@ class ClassifierBelief(Belief, kind="sparse_classifier_belief"):
         size = block_rows(points.numel())
         for mean, variance in zip(means.split(size), variances.split(size), strict=True):
             probs = _all_logits(mean.T + variance.T.sqrt() * points).softmax(1).mT
-            parts.append(ClassPredictive._mixing(probs, weights))
+            parts.append(ClassPredictive.from_members(probs, weights))
         return ClassPredictive._joined(parts)
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:

@@ -14,7 +14,7 @@ from torch import Tensor
 from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.hyperparameters.evidence import add_gradient
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.basis import MIN_RELATIVE_NOISE, inducing_factor, symmetric_product
 from dubio.models.gp.scalable import Approximation
 
@@ -93,7 +93,7 @@ class SparseELBO:
         self._by_whitening = torch.zeros_like(self._factor)
 
     def over(
-        self, rows: Observations, q: VariationalGaussian | None, weight: float = 1.0, gradient: bool = False
+        self, rows: TrainingRows, q: VariationalGaussian | None, weight: float = 1.0, gradient: bool = False
     ) -> tuple[float, NaturalParameters]:
         """These rows' terms of the ELBO and of the optimal q, times `weight`. A `q` of None is a point mass at 0."""
         with torch.set_grad_enabled(gradient):

@@ -17,7 +17,7 @@ from dubio.inference.gp.fitting import best_subset_fit, fit_weights
 from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search, maximise_evidence
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch
 from dubio.inference.gp.inducing import place_inducing
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.basis import SparseBelief, SufficientStatistics
 from dubio.inference.gp.sparse.classification import ClassifierBelief
 from dubio.inference.gp.sparse.optimise import SparseObjective, fit_lbfgs, fit_minibatch, refine_natural_gradient
@@ -40,11 +40,11 @@ def _lengths(search: HyperparameterSearch, x: Tensor) -> Tensor:
     return (10 * spread).index_put((torch.tensor(leaf.columns),), lengths).minimum(10 * spread)
 
 
-def _as_regressions(rows: Observations) -> list[Observations]:
+def _as_regressions(rows: TrainingRows) -> list[TrainingRows]:
     """Each of the commonest classes against the rest, as noisy logits. They give the search its start."""
     labels, counts = rows.y.unique(return_counts=True)
     chosen = labels[counts.argsort(descending=True, stable=True)[: 1 if len(labels) == 2 else 4]]
-    return [Observations(rows.x, 4 * ((own := (rows.y == label).double()) - own.mean())) for label in chosen]
+    return [TrainingRows(rows.x, 4 * ((own := (rows.y == label).double()) - own.mean())) for label in chosen]
 
 
 def prior_belief(model: SparseGP, search: HyperparameterSearch, point: np.ndarray, points: Tensor) -> SparseBelief:
@@ -57,10 +57,10 @@ def prior_belief(model: SparseGP, search: HyperparameterSearch, point: np.ndarra
 @fits(SVI, SparseGP)
 def fit_sparse(requested: Exact | SVI, model: SparseGP, data: Data, seed: int, start: Belief | None) -> Belief:
     method = requested if isinstance(requested, SVI) else None
-    exact = rows = Observations.of(model, data)
+    exact = rows = TrainingRows.of(model, data)
     if model.standardize:
         # The search amplifies the smallest difference, so the rounding errors of a change of units must not reach it.
-        rows = Observations((rows.x / _GRID).round_().mul_(_GRID), (rows.y / _GRID).round_().mul_(_GRID), rows.noise)
+        rows = TrainingRows((rows.x / _GRID).round_().mul_(_GRID), (rows.y / _GRID).round_().mul_(_GRID), rows.noise)
     with hyperparameter_search(model, data, rows, seed) as search:
         given = model._given_points(data.scaling)
         complete = given is None and len(rows.x) <= model._count()

@@ -14,7 +14,7 @@ from dubio.core.randomness import torch_stream
 from dubio.inference.approximations.svi import SVI
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch
 from dubio.inference.gp.kernels.prior_process import block_rows
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.sparse.classification import SoftmaxLikelihood
 from dubio.inference.gp.sparse.elbo import (
     GaussianNoise,
@@ -65,7 +65,7 @@ class SparseObjective:
         return np.concatenate([self.search.gradient(), *moves])
 
     def accumulate(
-        self, bound: SparseELBO, rows: Observations, q: VariationalGaussian | None, gradient: bool = False
+        self, bound: SparseELBO, rows: TrainingRows, q: VariationalGaussian | None, gradient: bool = False
     ) -> tuple[float, NaturalParameters]:
         """The bound's expected log likelihood on `rows`, weighted up to all of them, and their optimal q."""
         size, weight = block_rows(4 * len(self.points) * self.likelihood.functions), len(self.rows.x) / len(rows.x)
@@ -97,7 +97,7 @@ def fit_lbfgs(problem: SparseObjective) -> np.ndarray:
     return minimise(loss, problem.start, problem.bounds, **options).point
 
 
-def _batches(rows: Observations, size: int, seed: int) -> Iterator[Observations]:
+def _batches(rows: TrainingRows, size: int, seed: int) -> Iterator[TrainingRows]:
     generator = torch_stream(seed, "batches")
     while True:
         yield from map(rows.at, torch.randperm(len(rows.x), generator=generator).tensor_split(-(-len(rows.x) // size)))

@@ -69,13 +69,13 @@ def test_thompson_sampling_on_one_state_and_one_step_is_the_bandits():
 
 
 def test_thompson_sampling_keeps_one_draw_for_an_episode_and_its_regret_falls(monkeypatch):
-    seeds, simulator = [], mpc.Simulator
+    seeds, simulator = [], mpc.WorldSimulator
 
     def recorded(agent, world, particles, seed, **options):
         seeds.append(seed)
         return simulator(agent, world, particles, seed, **options)
 
-    monkeypatch.setattr(mpc, "Simulator", recorded)
+    monkeypatch.setattr(mpc, "WorldSimulator", recorded)
     model = models.LinearRegression(noise_variance=0.01)
     agent = agents.MPC(model=model, planner=SHORT, exploration="thompson", random_steps=1, refit_every=5)
     regrets = 10 - agents.train(agent, gymnasium.wrappers.TimeLimit(Corridor(), 5), 60).returns

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from dubio import agents, inference, models
 from dubio.agents.control.spaces import actions_of
 from dubio.agents.model_based.experience import Experience
-from dubio.agents.model_based.simulator import Simulator
+from dubio.agents.model_based.simulator import WorldSimulator
 from dubio.core.randomness import normal, torch_stream
 from tests.agents.worlds import Regulator
 from tests.checks import check_close, double
@@ -54,16 +54,16 @@ def drifting(q=0.5, **settings):
 def test_a_particle_keeps_its_model_and_gets_fresh_noise():
     (agent, wide, (v, q)), count, horizon, start = drifting(), 20_000, 5, double([[0]])
     plans, tolerance = torch.zeros(1, horizon, 1, dtype=torch.float64), 4 * math.sqrt(2 / count)
-    ends = Simulator(agent, wide, count, 0).rollouts(start, horizon, torch_stream(1))(plans).ends
+    ends = WorldSimulator(agent, wide, count, 0).rollouts(start, horizon, torch_stream(1))(plans).ends
     check_close(ends.var(), horizon**2 * v + horizon * q, rtol=tolerance)
     # Thompson sampling has one model, so only the noise is left.
-    ends = Simulator(agent, wide, count, 0, shared=True).rollouts(start, horizon, torch_stream(1))(plans).ends
+    ends = WorldSimulator(agent, wide, count, 0, shared=True).rollouts(start, horizon, torch_stream(1))(plans).ends
     check_close(ends.var(), horizon * q, rtol=tolerance)
 
 
 def test_trajectory_sampling_is_unbiased_and_all_plans_meet_the_same_noise():
     agent, world, (v, q) = drifting(reward=lambda x, a, after: -(after**2), discount=1)
-    rollout = Simulator(agent, world, 20_000, 0).rollouts(double([[0]]), 5, torch_stream(1))
+    rollout = WorldSimulator(agent, world, 20_000, 0).rollouts(double([[0]]), 5, torch_stream(1))
     first, second = rollout(torch.zeros(2, 5, 1, dtype=torch.float64)).returns().T
     check_close(first, second)
     check_close(first.mean(), -sum(h * h * v + h * q for h in range(1, 6)), atol=4 * float(first.std()) / 20_000**0.5)
@@ -90,13 +90,13 @@ def awkward(request):
     return *learned(data, model=model, method=inference.Ensemble(members=3, steps=200)), states[ended][:1]
 
 
-@pytest.mark.parametrize("options", [{}, {"shared": True}, {"optimism": 2.0, "wary": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"shared": True}, {"optimism": 2.0, "pessimistic": True}], ids=str)
 def test_the_native_rollout_is_its_plain_twin(awkward, options):
     agent, world, start = awkward
     plans = normal(torch_stream(2), 70, 6, 1).clamp(-1, 1)
     assert world.steps.networks is not None
     fast, plain = (
-        Simulator(agent, world, 4, 5, native=native, **options).rollouts(start, 6, torch_stream(3))(plans)
+        WorldSimulator(agent, world, 4, 5, native=native, **options).rollouts(start, 6, torch_stream(3))(plans)
         for native in (True, False)
     )
     assert plain.carries.min() < 0.5 < plain.carries.max()
@@ -106,7 +106,7 @@ def test_the_native_rollout_is_its_plain_twin(awkward, options):
 
 def test_the_gradient_of_a_return_is_its_finite_difference(awkward):
     agent, world, start = awkward
-    rollout = Simulator(agent, world, 2, 0, native=False).rollouts(start, 4, torch_stream(3))
+    rollout = WorldSimulator(agent, world, 2, 0, native=False).rollouts(start, 4, torch_stream(3))
     plans = (0.3 * normal(torch_stream(2), 1, 4, 1)).requires_grad_()
     assert torch.autograd.gradcheck(lambda plans: rollout(plans).returns(), plans, eps=1e-4, atol=1e-4)
 
@@ -118,7 +118,7 @@ def test_a_rare_ending_is_placed_and_its_prize_stays_out_of_the_other_rewards():
     data = Experience(states, actions, 100 * ended - 0.1 * actions[:, 0] ** 2, states + 0.01 * actions, ended)
     agent, world = learned(data, discount=1)
     starts, plans = double([[0.2], [0.8], [1.05]]), torch.ones(3, 1, 1, dtype=torch.float64)
-    outlook = Simulator(agent, world, 5, 0).rollouts(starts, 1, torch_stream(0))(plans)
+    outlook = WorldSimulator(agent, world, 5, 0).rollouts(starts, 1, torch_stream(0))(plans)
     check_close(outlook.rewards.mean(0)[0, :2], [-0.1, -0.1], atol=0.05)
     assert outlook.rewards.mean(0)[0, 2] > 50
 

@@ -31,8 +31,8 @@ def test_the_native_network_follows_its_twin_update_by_update(widths, members):
         upstream, found = rng.normal(size=(members, rows, widths[-1])), []
         for network in (native, twin):
             found.append([network.forward(states, choices, target=True), network.forward(states, choices, members=1)])
-            found[-1] += [network.by_choices(upstream[:1], 2), network.forward(states, choices)]
-            found[-1] += [network.by_choices(upstream, 2)]
+            found[-1] += [network.choice_gradient(upstream[:1], 2), network.forward(states, choices)]
+            found[-1] += [network.choice_gradient(upstream, 2)]
             network.forward(states, choices)
             network.backward(upstream)
             network.step(1e-3)

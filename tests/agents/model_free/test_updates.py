@@ -234,7 +234,7 @@ def test_ddpg_is_td3_with_equal_critics_no_noise_and_no_delay():
 
 def test_a_fixed_critic_draws_the_actor_to_its_peak():
     learner, batch = learner_of(agents.DDPG(), Point()), scrambled(agents.DDPG(), Point())[1]
-    learner.critic.by_choices = lambda *_: -2 * (np.tanh(learner.actor.forward(batch.states)[0]) - 0.4)
+    learner.critic.choice_gradient = lambda *_: -2 * (np.tanh(learner.actor.forward(batch.states)[0]) - 0.4)
     for _ in range(200):
         learner.update_actor(batch)
     close(np.tanh(learner.actor.forward(batch.states)), 0.4, atol=0.01)

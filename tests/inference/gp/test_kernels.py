@@ -15,14 +15,14 @@ from dubio.inference.gp.hyperparameters.evidence import evidence_through_torch
 from dubio.inference.gp.hyperparameters.modules import ModuleSearch
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch, KernelSearch
 from dubio.inference.gp.kernels.prior_process import PriorProcess
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.models import GaussianProcess, LinearRegression
 from dubio.models import kernels as k
 from tests.checks import check_close, double
 from tests.inference.gp.cases import FROM_GPYTORCH, GIVEN, LEARNED, POINTS, dense_posterior, surface
 
 X, Y = surface(30)
-ROWS = Observations(double(np.r_[X, X[:1]]), double(np.r_[Y, 0.0]))  # with a repeat, at distance 0
+ROWS = TrainingRows(double(np.r_[X, X[:1]]), double(np.r_[Y, 0.0]))  # with a repeat, at distance 0
 
 
 @pytest.mark.parametrize("name", GIVEN)

@@ -10,7 +10,7 @@ from dubio import inference
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
 from dubio.inference.gp.hyperparameters.parameters import KernelSearch
-from dubio.inference.gp.observations import Observations
+from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.sparse.fitting import prior_belief
 from dubio.inference.gp.sparse.optimise import SparseObjective
 from dubio.models import GaussianProcess, LocalGP, RandomFeatureGP, SparseGP
@@ -72,7 +72,7 @@ def test_the_sparse_posterior_and_evidence_are_the_dense_formulas(approximation)
 def test_the_bounds_gradient_is_that_of_the_evidence_in_hyperparameters_and_points(approximation):
     model, rows = (
         SparseGP(kernel=k.RBF() + k.Linear(), inducing=5, approximation=approximation),
-        Observations(double(X), double(Y)),
+        TrainingRows(double(X), double(Y)),
     )
     search = KernelSearch(model, Scaling.identity(2), rows, CPU)
     problem = SparseObjective(search, search.initial(), rows.x[:5] + 0.1, double([1, 2]))
