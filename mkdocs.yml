@@ -63,6 +63,7 @@ nav:
       - experiments.md
       - clusters.md
       - saved-files.md
+  - extending.md
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/inference.md

@@ -31,6 +31,12 @@ def test_every_link_in_the_manual_leads_to_a_file():
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
+def test_every_test_file_that_the_index_of_methods_names_exists():
+    named = re.findall(r"`([\w/]*test_\w+\.py)`", (ROOT / "docs/methods.md").read_text("utf-8"))
+    assert len(named) > 50
+    assert {name for name in named if not (ROOT / "tests" / name).exists()} == set()
+
+
 def test_the_manual_builds_with_every_public_name_in_its_reference(tmp_path):
     finished = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
     assert finished.returncode == 0, finished.stderr
