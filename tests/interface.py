@@ -90,7 +90,7 @@ def record():
     import_module("dubio.experiments.config")  # which registers the kinds of task
     for kind, cls in KINDS.items():
         found[f"kind {kind}"] = _keys(cls) if issubclass(cls, Settings) else {}
-        found |= {f"arm of {kind}": _keys(cls.arm_type)} if hasattr(cls, "arm_type") else {}
+        found |= {f"arm of {kind}": _keys(cls.Arm)} if hasattr(cls, "Arm") else {}
     for name, command in get_command(app).commands.items():
         arguments = [p for p in command.params if p.param_type_name == "argument"]
         options = {flag: [None, p.required] for p in command.params for flag in p.opts + p.secondary_opts}
