@@ -179,9 +179,8 @@ class WarpedMixture(RegressionPredictive):
         return ((each + self._shares.log()).logsumexp(0) - self._warp.derivative(z).log())[None]
 
     def _cdf(self, y: Tensor) -> Tensor:
-        return (
-            (self._shares * torch.special.ndtr((self._warp.to_model(y) - self._means) / self._sds)).sum(0).clamp(0, 1)
-        )
+        each = torch.special.ndtr((self._warp.to_model(y) - self._means) / self._sds)
+        return (self._shares * each).sum(0).clamp(0, 1)
 
     def _quantile(self, probability: float) -> Tensor:
         each = self._means + self._sds * torch.special.ndtri(torch.tensor(probability, dtype=torch.float64))

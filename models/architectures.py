@@ -124,9 +124,8 @@ class ModuleArchitecture(Architecture):
         self._names, self.shapes = list(free), list(free.values())
         self._units = [math.prod(shape[1:]) ** -0.5 for shape in self.shapes]
         self._convolves = any(len(shape) > 2 for shape in self.shapes)
-        self._supports_vmap = not any(
-            isinstance(part, torch.nn.RNNBase) for part in module.modules()
-        )  # vmap lacks their rules
+        # vmap has no rules for recurrent layers.
+        self._supports_vmap = not any(isinstance(part, torch.nn.RNNBase) for part in module.modules())
 
     def checked_outputs(self, inputs: int) -> Tensor:
         """Its outputs `[3, outputs]` for some rows of this width, once it has proved to be a function of each row."""

@@ -10,8 +10,6 @@ from dubio.core.protocols import Model
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Count, Positive
 
-__all__ = ["Auto"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Model, kind="auto"):

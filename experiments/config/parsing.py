@@ -159,6 +159,5 @@ def _named_tables(table: dict[str, Any], key: str, within: str, header: str) -> 
 
 
 def _grid_points(entries: list[tuple[str, dict[str, Any]]], key: str, within: str) -> list[tuple[str, dict[str, Any]]]:
-    return _named_tables(
-        {key: [point for place, entry in entries for point in expanded(entry, place)]}, key, within, key
-    )
+    points = [point for place, entry in entries for point in expanded(entry, place)]
+    return _named_tables({key: points}, key, within, key)

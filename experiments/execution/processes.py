@@ -106,11 +106,8 @@ def in_processes(
     if min(jobs, len(indices)) > (fitting := max(1, cores // threads)):
         note(f"running {fitting} at once, not {jobs}: {counted(cores, 'core')}, {counted(threads, 'thread')} a trial")
     children = [_WorkerProcess() for _ in range(min(jobs, fitting))]
-    idle, waiting, running = (
-        list(children),
-        deque(indices),
-        dict[Future[TrialResult], tuple[_WorkerProcess, TrialIndex]](),
-    )
+    idle, waiting = list(children), deque(indices)
+    running: dict[Future[TrialResult], tuple[_WorkerProcess, TrialIndex]] = {}
     with ThreadPoolExecutor(len(children)) as pool:
         try:
             while waiting or running:

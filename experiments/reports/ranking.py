@@ -10,7 +10,6 @@ from dubio.experiments.reports import summaries
 
 
 class Ranking(NamedTuple):
-    metric: str
     arms: list[str]  # the best first
     gaps_to_best: dict[str, str]  # each arm's gap to the best, as text
     verdict: str
@@ -48,4 +47,4 @@ def ranking(rank_by: Mapping[str, str], results: pd.DataFrame) -> Ranking | None
     tied = [arm for arm in others if means[arm] == 0]
     winners = f"{listing([best, *tied])} share" if tied else f"{best} has"
     gaps_to_best |= dict.fromkeys([best, *tied], "best")
-    return Ranking(name, [best, *others], gaps_to_best, f"{winners} the best {name}. {evidence}")
+    return Ranking([best, *others], gaps_to_best, f"{winners} the best {name}. {evidence}")

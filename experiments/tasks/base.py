@@ -38,7 +38,7 @@ def _expanded_count(seeds: Any) -> Any:
         if seeds["count"] > MAX_TRIALS:
             raise ValueError(f"the limit is {MAX_TRIALS:,} trials")
         return range(seeds["count"])
-    if not isinstance(seeds, list | tuple | range):
+    if not isinstance(seeds, _SEQUENCES):
         raise ValueError("it should be a list such as [0, 1, 2], or { count = 3 } for the same")
     return seeds
 

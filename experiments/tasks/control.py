@@ -55,7 +55,6 @@ class ControlTask(EnvironmentTask, kind="control"):
         steps = arm.steps or self.steps
         training_env = self._environment() if self.copies == 1 else SyncVectorEnv([self._environment] * self.copies)
         with closing(training_env), self._environment() as evaluation_env:
-            during: dict[str, Any] = {"evaluate_every": self.evaluate_every, "evaluation_episodes": self.episodes}
             run = train(
                 arm.agent,
                 training_env,
@@ -63,7 +62,8 @@ class ControlTask(EnvironmentTask, kind="control"):
                 trial.arm_seed,
                 evaluation_env=evaluation_env,
                 evaluation_seed=trial.task_seed,
-                **during,
+                evaluate_every=self.evaluate_every,
+                evaluation_episodes=self.episodes,
             )
             scores = dict(run.evaluations)
             if steps not in scores:

@@ -70,11 +70,9 @@ class ExplorationTask(TabularTask, kind="exploration"):
 
     def run(self, arm: AgentArm, trial: Trial) -> None:
         q_values = self._mdp.action_values(self._optimal.values).numpy()
-        with _RegretRecorder(
-            self._environment(), q_values.max(1, keepdims=True) - q_values, self._mdp._numbering
-        ) as env:
+        env = _RegretRecorder(self._environment(), q_values.max(1, keepdims=True) - q_values, self._mdp._numbering)
+        with env:
             policy = agents.train(arm.agent, env, self.steps, trial.arm_seed).policy
-        assert isinstance(env, _RegretRecorder)
         steps = np.unique(np.linspace(1, self.steps, _RECORDED).round().astype(int))
         trial.log("cumulative_regret", np.cumsum(env.regrets)[steps - 1], steps)
         trial.log("total_reward", np.cumsum(env.rewards, dtype=float)[steps - 1], steps)

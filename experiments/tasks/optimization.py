@@ -64,9 +64,8 @@ class OptimizationTask(Task, kind="optimization"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(
-            self, "rank_by", {"regret": "minimize", "best": "maximize" if self.objective.maximize else "minimize"}
-        )
+        best = "maximize" if self.objective.maximize else "minimize"
+        object.__setattr__(self, "rank_by", {"regret": "minimize", "best": best})
         if (listed := self.objective.space()._listed) is not None and len(listed) < self.budget:
             raise InputError(f"the budget is {self.budget}, but there are only {len(listed)} settings to try")
 

@@ -57,9 +57,8 @@ class _SnapshotImporter:
         return any(file == str(source.path) for source in self._sources.values())
 
     def add(self, folders: Sequence[Path], sources: Mapping[str, SourceFile]) -> None:
-        self._search_path += (
-            places := [place for place in dict.fromkeys(map(str, folders)) if place not in self._search_path]
-        )
+        places = [place for place in dict.fromkeys(map(str, folders)) if place not in self._search_path]
+        self._search_path += places
         sys.path[:0] = places
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)

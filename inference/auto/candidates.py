@@ -61,7 +61,6 @@ class CandidateFits:
 
     @cached_property
     def held_out_rows(self) -> Tensor:
-        """The rows that are held out."""
         return self._order[-min(len(self.x) // 6, _MOST_HELD_OUT) :] if self.large else torch.arange(len(self.x))
 
     @cached_property

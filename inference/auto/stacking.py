@@ -98,7 +98,7 @@ def _stack(validation: CandidateFits, y: Tensor) -> tuple[Stack, bool]:
     """The stack for `y` `[N, 1]`, and whether it is no better than the mean."""
     step = lattice_step(y)
     warp = validation.warp(y, step)
-    z = warp.to_model(y)
+    z, rows = warp.to_model(y), validation.held_out_rows
     candidates, floor = dict(validation.regressors(z)), variance_floor(step / float(warp.derivative(z).max()))
 
     def blended(names: list[str]) -> tuple[Blend, MemberMoments]:
@@ -106,10 +106,9 @@ def _stack(validation: CandidateFits, y: Tensor) -> tuple[Stack, bool]:
         excess = z.new_tensor([candidates[name].excess for name in names])[:, None] * held_out.epistemic
         # Where the rows cannot decide, the Gaussian process has the safest uncertainty.
         log_prior = z.new_tensor([1.5 * (name == "gaussian_process") for name in names])
-        blend = Blend.fitted(held_out, excess, z[validation.held_out_rows, 0], floor, log_prior)
-        return blend, held_out._replace(
-            epistemic=held_out.epistemic + (blend.weights**2 / blend.spreads)[:, None] * excess
-        )
+        blend = Blend.fitted(held_out, excess, z[rows, 0], floor, log_prior)
+        epistemic = held_out.epistemic + (blend.weights**2 / blend.spreads)[:, None] * excess
+        return blend, held_out._replace(epistemic=epistemic)
 
     names = list(candidates)
     blend, held_out = blended(names)
@@ -118,24 +117,20 @@ def _stack(validation: CandidateFits, y: Tensor) -> tuple[Stack, bool]:
         blend, held_out = blended(names)
     stack = Stack(warp, tuple(candidates[name].member for name in names), blend, {})
 
-    predictive, truth, units = stack.predictive(held_out), y[validation.held_out_rows], Units.of(y)
+    predictive, truth, units = stack.predictive(held_out), y[rows], Units.of(y)
     errors, plain = units.to_model(truth) - units.to_model(predictive.mean), units.to_model(truth)
+    baseline = GaussianMixture(units.shift[None], 0, units.scale**2)
     report = _weights(names, blend.weights) | {
         "transformed": float(warp.is_nonlinear),
         "held_out_coverage": float(((predictive.cdf(truth) - 0.5).abs() <= 0.45).double().mean()),
         "held_out_log_likelihood": float(predictive.log_prob(truth).mean()),
         "held_out_rmse": float(errors.square().mean().sqrt() * units.scale),
-        "baseline_log_likelihood": float(
-            GaussianMixture(units.shift[None], 0, units.scale**2)._log_probs(truth).mean()
-        ),
+        "baseline_log_likelihood": float(baseline._log_probs(truth).mean()),
         "baseline_rmse": float(plain.square().mean().sqrt() * units.scale),
         "effort": float(validation.effort),
     }
     # Judged where the models work, since a few huge values would hide any gain in the user's units.
-    gains = (
-        z[validation.held_out_rows, 0].square()
-        - (z[validation.held_out_rows, 0] - blend.weights @ held_out.mean).square()
-    )
+    gains = z[rows, 0].square() - (z[rows, 0] - blend.weights @ held_out.mean).square()
     return replace(stack, report=report), len(y.unique()) > 1 and _no_better(gains)
 
 

@@ -6,17 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dubio.core.distributions.derived import Affine, joined
+from dubio.core.distributions.derived import joined, rescaled
 from dubio.core.distributions.predictive import GaussianMixture, RegressionPredictive
 from dubio.core.errors import InputError, warn
 from dubio.core.protocols import Belief, Functions
 from dubio.core.scaling import Scaling
-from dubio.inference.calibration.protocols import (
-    ForRegression,
-    RegressionCorrection,
-    at_points,
-    best_factor,
-)
+from dubio.inference.calibration.protocols import ForRegression, RegressionCorrection, at_points, best_factor
 from dubio.inference.calibration.residual_distribution import ResidualDistribution, ResidualPredictive
 
 
@@ -50,10 +45,7 @@ class ScaledResiduals(RegressionCorrection, kind="stretched"):
     factors: Tensor  # [L], on the standard deviation
 
     def __call__(self, predictive: RegressionPredictive) -> RegressionPredictive:
-        shift = (1 - self.factors) * predictive.mean
-        if type(predictive) is GaussianMixture:
-            return predictive._rescaled(shift, self.factors)
-        return Affine(predictive, shift, self.factors)
+        return rescaled(predictive, (1 - self.factors) * predictive.mean, self.factors)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(self.factors), self.factors
@@ -70,9 +62,7 @@ class Conformal(ForRegression, kind="conformal"):
     def _for_regression(self, predictive: RegressionPredictive, y: Tensor) -> RegressionCorrection:
         if len(y) < 9:
             warn(f"{len(y)} held-out rows cannot vouch for a 90% interval; that takes 9", UserWarning)
-        return EmpiricalResiduals(
-            tuple(ResidualDistribution.conformal(column) for column in residuals(predictive, y).T)
-        )
+        return EmpiricalResiduals(tuple(map(ResidualDistribution.conformal, residuals(predictive, y).T)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,10 @@ class GaussianWeights(Record, kind="gaussian_weights"):
     def moments(self) -> tuple[Tensor, Tensor]:
         return self.mean, self.factor @ self.factor.mT
 
+    def whitened(self, columns: Tensor) -> Tensor:
+        """`[..., P]` to vectors whose inner products are the covariances of the first output's predictor."""
+        return columns @ self.factor[0]
+
     def transformed(self, matrix: Tensor) -> "GaussianWeights":
         return GaussianWeights(matrix @ self.mean, torch.einsum("ml,lpr->mpr", matrix, self.factor).contiguous())
 
@@ -112,8 +116,8 @@ class RegressionBelief(_LinearBelief, kind="linear_belief"):
 
     def predict(self, x: Tensor) -> GaussianMixture:
         features = self._design(x)
-        if isinstance(self.law, GaussianWeights):
-            latent = (features @ self.law.factor[0]).square().sum(-1)
+        if not isinstance(self.law, SampledWeights):
+            latent = self.law.whitened(features).square().sum(-1)
             return GaussianMixture((features @ self.law.mean.T)[None], latent[:, None], self.noise)
         kept = thinned(len(self.noise))
         return GaussianMixture((self.law.mixture()[:, 0] @ features.T)[..., None], 0.0, self.noise[kept, None, None])
@@ -130,7 +134,7 @@ class LogisticBelief(_LinearBelief, kind="logistic_belief"):
     def predict(self, x: Tensor) -> ClassPredictive:
         if isinstance(self.law, GaussianWeights) and len(self.law.mean) == 1:
             features = self._design(x)
-            return _logistic_normal(features @ self.law.mean[0], (features @ self.law.factor[0]).norm(dim=-1))
+            return _logistic_normal(features @ self.law.mean[0], self.law.whitened(features).norm(dim=-1))
         weights, blocks = self.law.mixture().mT, self._design(x).split(1024)
         return ClassPredictive._joined(
             [ClassPredictive.from_members(_probabilities(rows @ weights)) for rows in blocks]

@@ -14,7 +14,6 @@ from pyro.distributions import InverseGamma
 from torch import Tensor
 
 from dubio.core.dispatch import fits
-from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import InputError, Unavailable, listing
 from dubio.core.protocols import Belief, Data
 from dubio.core.records import Record
@@ -35,11 +34,6 @@ class ConjugateBelief(RegressionBelief, kind="exact_linear_belief"):
     misfit: float  # the least value of |y - X w|^2 / noise + sum(w^2 / prior_variances)
     rows: int
     prior_variances: Tensor  # [P]
-
-    def predict(self, x: Tensor) -> GaussianMixture:
-        features = self._design(x)
-        latent = self.law.whitened(features).square().sum(-1)
-        return GaussianMixture((features @ self.law.mean.T)[None], latent[:, None], self.noise)
 
     def joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
         features = self._design(x)

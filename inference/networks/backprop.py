@@ -149,11 +149,7 @@ def run(problem: Any, state: Any, member: int, batches: Any, rates: Any, done: i
     """
     widths, (values, deltas, derivatives, scratch) = problem.widths, work
     parameters, gradient = state[PARAMETERS, member], state[GRADIENT, member]
-    inputs, columns, size = (
-        values[: widths[0]],
-        slice(0, values.shape[1]),
-        len(parameters) - problem.y.shape[1],
-    )
+    inputs, columns, size = values[: widths[0]], slice(0, values.shape[1]), len(parameters) - problem.y.shape[1]
     outputs, output_deltas = values[-widths[-1] :], deltas[-widths[-1] :]
     for step in range(len(batches)):
         rows, context = batches[step], (problem.scales, derivatives, problem.dropout, keys[step])

@@ -15,9 +15,8 @@ _BLOCK, _MAX_NUMBERS, _MIN_ROWS = 2**21, 2**27, 256
 
 def diagonal_curvature(trainer: Trainer, member: int, weights: Tensor, noise: Noise) -> Tensor:
     """`[P]`, over the rows that `member` trains on."""
-    return sum(
-        (block.square().sum(0) for block in _jacobian_blocks(trainer, member, weights, noise)), torch.tensor(0.0)
-    )
+    blocks = _jacobian_blocks(trainer, member, weights, noise)
+    return sum((block.square().sum(0) for block in blocks), torch.tensor(0.0))
 
 
 def last_layer_curvature(trainer: Trainer, member: int, weights: Tensor, noise: Noise) -> Tensor:

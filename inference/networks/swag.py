@@ -35,13 +35,10 @@ class IterateMoments:
 
     def draw(self, member: int, count: int, generator: torch.Generator) -> Tensor:
         """With the covariance `(diag(variance) + D D^T / (K - 1)) / 2`, where D holds the K deviations."""
-        deviations, sd = (
-            torch.stack([each[member] for each in self._deviations]),
-            (self._sum_of_squares[member] / self._count).sqrt(),
-        )
-        own, shared = (
-            antithetic_normals(generator, count, len(sd) + len(deviations)).to(sd).split([len(sd), len(deviations)], 1)
-        )
+        deviations = torch.stack([each[member] for each in self._deviations])
+        sd = (self._sum_of_squares[member] / self._count).sqrt()
+        noise = antithetic_normals(generator, count, len(sd) + len(deviations)).to(sd)
+        own, shared = noise.split([len(sd), len(deviations)], 1)
         return self.mean[member] + (sd * own + shared @ deviations / math.sqrt(len(deviations) - 1)) / math.sqrt(2)
 
 

@@ -22,10 +22,8 @@ from dubio.models.neural_network import LEAST_NOISE, WEAK_PRIOR_SCALE, NeuralNet
 from dubio.native.adam import BETA1, torch_adam_step
 
 _GRID = 2.0**-11  # of a standard deviation
-_MIN_WORK_PER_THREAD, _MAX_WORK_PER_CALL = (
-    10**7,
-    4 * 10**9,
-)  # multiplications in a forward pass, over all of a call's steps
+# Work is the multiplications in a forward pass, over all of a call's steps.
+_MIN_WORK_PER_THREAD, _MAX_WORK_PER_CALL = 10**7, 4 * 10**9
 
 
 def quantised(values: Tensor) -> Tensor:
@@ -139,9 +137,8 @@ class Trainer:
         parameters, _, first, second, average = state.unbind()
         if step > 1:
             recent = second.sum(1, keepdim=True) / (1 - BETA2 ** (step - 1))
-            gradient = gradient * (CLIP * (recent / (gradient.square().sum(1, keepdim=True) + 1e-30)).sqrt()).clamp_max(
-                1
-            )
+            factor = CLIP * (recent / (gradient.square().sum(1, keepdim=True) + 1e-30)).sqrt()
+            gradient = gradient * factor.clamp_max(1)
         torch_adam_step(parameters, gradient, first, second, rate * (1 - BETA1**step), step, BETA2)
         average.lerp_(parameters, AVERAGING / (step + AVERAGING - 1))
 

@@ -68,7 +68,7 @@ def maximum_likelihood(
     shifts = sorted(range(-60, 61, 4), key=abs) if parameters.logarithmic.any() else [0]
     origin = min((parameters.start + shift * parameters.logarithmic for shift in shifts), key=likelihood.loss)
     jumps = rng.normal(size=(starts - 1, len(origin))) * np.where(parameters.logarithmic, 2, 0.3)
-    value, point, converged = min(map(likelihood.maximise, [origin, *origin + jumps]), key=lambda maximise: maximise[0])
+    value, point, converged = min(map(likelihood.maximise, [origin, *origin + jumps]), key=lambda found: found[0])
     if likelihood.fits_exactly(point, value):
         warn("the model can fit y exactly, so the likelihood has no maximum: it rises as the variances tend to zero")
     elif not converged:

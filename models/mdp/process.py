@@ -77,7 +77,8 @@ class MDP:
             raise InputError("rewards are limited to 1e100 either way; to forbid an action, use allowed= or -math.inf")
         # Each state's best reward comes first, so that one large penalty cannot hide that the others are tiny.
         self._reward_scale = float(abs(rewards.max(1)).max()) or largest or 1.0
-        self._numbering, self._shape = SpaceOffsets(), toy_text.NO_SHAPE
+        self._numbering = SpaceOffsets()
+        self._shape: tuple[int, ...] | None = None
 
     @classmethod
     def from_env(cls, env: Any, discount: float, *, start: Any = None) -> "MDP":
@@ -158,7 +159,7 @@ class MDP:
         if hasattr(values, "policy"):
             values, policy = values.values, values if policy is None else policy
         probs = None if policy is None else action_probs(policy, self._table.rewards, self._numbering)
-        grid = (self._shape or None) if shape is None else shape
+        grid = self._shape if shape is None else shape
         return plotting.draw(self._outcomes.table, self._start, self._values(values, "values"), probs, grid, axes)
 
     def _simulator(self, policy: Any, start: Any, seed: int) -> simulation.Simulator:

@@ -10,15 +10,13 @@ from dubio.models.mdp.policies import SpaceOffsets
 from dubio.models.mdp.simulation import Outcomes
 from dubio.models.mdp.table import Table, describe_rows, normalised
 
-NO_SHAPE: tuple[int, ...] = ()
-
 
 class ToyText(NamedTuple):
     table: Table
     outcomes: Outcomes
     start: Any
     numbering: SpaceOffsets
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] | None
 
 
 def read(env: Any) -> ToyText:
@@ -43,9 +41,10 @@ def read(env: Any) -> ToyText:
     _warn_of_changes(env)
     numbering, states = SpaceOffsets(*(int(space.start) for space in spaces)), int(spaces[0].n)
     table, outcomes = _tables(inner.P, states, int(spaces[1].n), numbering)
-    shapes = (getattr(inner, "shape", NO_SHAPE), np.shape(getattr(inner, "desc", 0)))
+    shapes = (getattr(inner, "shape", None), np.shape(getattr(inner, "desc", 0)))
     grids = [shape for shape in shapes if isinstance(shape, tuple) and len(shape) == 2 and math.prod(shape) == states]
-    return ToyText(table, outcomes, getattr(inner, "initial_state_distrib", None), numbering, (*grids, NO_SHAPE)[0])
+    start = getattr(inner, "initial_state_distrib", None)
+    return ToyText(table, outcomes, start, numbering, grids[0] if grids else None)
 
 
 def _warn_of_changes(env: Any) -> None:

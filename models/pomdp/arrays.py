@@ -62,11 +62,8 @@ def expected_rewards(rewards: Any, transitions: Any, emissions: Any, states: Nam
         entry_rewards = rewards.reshape(*transitions.shape, -1)[rows, arrivals]
         if rewards.ndim == 4:
             emitted = emissions[arrivals * len(actions) + rows % len(actions)].tocoo()
-            rows, weights, entry_rewards = (
-                rows[emitted.row],
-                weights[emitted.row] * emitted.data,
-                entry_rewards[emitted.coords],
-            )
+            rows, weights = rows[emitted.row], weights[emitted.row] * emitted.data
+            entry_rewards = entry_rewards[emitted.coords]
         rewards = np.bincount(rows, weights * entry_rewards.ravel()).reshape(full[:2])
     for state, action in np.argwhere(~(np.abs(rewards) < 1e200))[:1]:
         raise InputError(

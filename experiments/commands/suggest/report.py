@@ -33,9 +33,8 @@ def render_report(
         size = (9, 1.1 + 0.22 * min(len(shares), _MAX_BARS) * shares.shape[1])
         sections.append(("Which factors matter", caption, [svg_image(partial(_importance, shares), size)]))
         for name in goals.signs:
-            plots = _ResponsePlots(
-                optimizer, batch, name, list(shares[name].sort_values(ascending=False, kind="stable").index)
-            )
+            factors = list(shares[name].sort_values(ascending=False, kind="stable").index)
+            plots = _ResponsePlots(optimizer, batch, name, factors)
             sections.append((f"The fitted {name}", plots.caption(), plots.pictures()))
     title = " and ".join(f"{'raising' if sign > 0 else 'lowering'} {name}" for name, sign in goals.signs.items())
     values = {"request": request, "batch": batch, "findings": findings, "notes": notes, "sections": sections}

@@ -60,7 +60,7 @@ class FusedEvidence:
 
 
 def evidence_through_torch(process: PriorProcess, noise: Tensor, rows: TrainingRows, gradient: bool = True) -> float:
-    """The plain twin. It adds the gradient to that of whatever `moments` and `noise` were computed from."""
+    """The plain twin. It adds the gradient to that of whatever `process` and `noise` were computed from."""
     residual = rows.y - process.mean(rows.x)
     try:
         factor, _ = jittered_cholesky(process.gram(rows.x), noise.detach())

@@ -18,7 +18,7 @@ from dubio.inference.lbfgs import Minimum, minimise
 from dubio.models.gp.process import BaseGP, KernelGP
 
 _DESCRIPTION = "fitting the Gaussian process"
-_FEW_ROWS = 300  # rows, on which several restarts cost little
+_FEW_ROWS = 300  # on which several restarts cost little
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """What the beliefs about a Gaussian process's function share: predictions in chunks, covariances and draws."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -46,20 +45,25 @@ class ProcessBelief(Fingerprinted, Belief):
     def _noise(self) -> float:
         return max(self.noise, 1e-16)  # an interpolating process still needs a density
 
-    def _in_chunks(
-        self, x: Tensor, width: int, each: Callable[[Tensor], tuple[Tensor, Tensor]]
-    ) -> tuple[Tensor, Tensor]:
-        if len(x) <= block_rows(width):  # inner loops make many small calls, for which even a hidden bar is costly
-            mean, variance = each(x.to(self.device))
-            return mean.cpu(), variance.clamp_min(0).cpu()
-        means, variances = [], []
-        with progress("predicting", len(x), "row") as bar:
-            for rows in x.split(block_rows(width)):
-                mean, variance = each(rows.to(self.device))
-                means.append(mean.cpu())
-                variances.append(variance.clamp_min(0).cpu())
-                bar.update(len(rows))
-        return torch.cat(means), torch.cat(variances)
+    @abstractmethod
+    def _marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The function's mean and variance `[N]` at `x` `[N, D]`, on the device."""
+
+    def _entries_per_row(self) -> int:
+        return len(self._support_points())
+
+    def predict(self, x: Tensor) -> GaussianMixture:
+        size = block_rows(self._entries_per_row())
+        if len(x) <= size:  # inner loops make many small calls, for which even a hidden bar is costly
+            mean, variance = self._marginals(x.to(self.device))
+        else:
+            chunks = []
+            with progress("predicting", len(x), "row") as bar:
+                for rows in x.split(size):
+                    chunks.append(torch.stack(self._marginals(rows.to(self.device))).cpu())
+                    bar.update(len(rows))
+            mean, variance = torch.cat(chunks, 1).unbind()
+        return GaussianMixture(mean.cpu()[None, :, None], variance.clamp_min(0).cpu()[:, None], self._noise())
 
     def hyperparameters(self, scaling: Scaling) -> dict[str, Tensor]:
         return self.prior.hyperparameters(scaling) | {"noise_variance": self.noise * scaling.y.scale[0] ** 2}
@@ -97,10 +101,6 @@ class LatentGaussianBelief(ProcessBelief):
 
     def _between(self, a: Tensor, b: Tensor, at_a: Projection, at_b: Projection) -> Tensor:
         return self.process.covariance(a, b) - at_a.removed @ at_b.removed.mT + at_a.added @ at_b.added.mT
-
-    def predict(self, x: Tensor) -> GaussianMixture:
-        mean, variance = self._in_chunks(x, len(self._support_points()), self._marginals)
-        return GaussianMixture(mean[None, :, None], variance[:, None], self._noise())
 
     def joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
         at = self._project(x := x.to(self.device))

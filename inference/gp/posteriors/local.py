@@ -1,6 +1,5 @@
 """An exact Gaussian process on each query's own neighbours."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import Unavailable
 from dubio.core.protocols import Functions
 from dubio.inference.gp.cholesky import jittered_cholesky, whitened
@@ -59,11 +57,10 @@ class LocalBelief(ProcessBelief, kind="local_process_belief"):
         return process.mean(x) + roots.prod(-1).sum(-1), process.variance(x) - roots[..., 0].square().sum(-1)
 
     def _count(self) -> int:
-        return min(self.neighbours or math.inf, len(self.x))  # type: ignore[return-value]
+        return min(self.neighbours or len(self.x), len(self.x))
 
-    def predict(self, x: Tensor) -> GaussianMixture:
-        mean, variance = self._in_chunks(x, 4 * self._count() ** 2, self._marginals)
-        return GaussianMixture(mean[None, :, None], variance[:, None], self._noise())
+    def _entries_per_row(self) -> int:
+        return 4 * self._count() ** 2
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:
         raise Unavailable(

@@ -87,8 +87,8 @@ class SparseELBO:
 
     def __init__(self, search: HyperparameterSearch, points: Tensor, likelihood: SparseLikelihood) -> None:
         self._search, self._points, self._likelihood = search, points, likelihood
-        self._moments, self._noise = search.current()
-        self._covariance = self._moments.covariance(points, points)
+        self._process, self._noise = search.current()
+        self._covariance = self._process.covariance(points, points)
         self._factor = inducing_factor(self._covariance.detach())
         self._by_whitening = torch.zeros_like(self._factor)
 
@@ -97,8 +97,8 @@ class SparseELBO:
     ) -> tuple[float, NaturalParameters]:
         """These rows' terms of the ELBO and of the optimal q, times `weight`. A `q` of None is a point mass at 0."""
         with torch.set_grad_enabled(gradient):
-            cross = self._moments.covariance(self._points, rows.x)
-            prior_mean, variance = self._moments.mean(rows.x), self._moments.variance(rows.x)
+            cross = self._process.covariance(self._points, rows.x)
+            prior_mean, variance = self._process.mean(rows.x), self._process.variance(rows.x)
             noise = self._search.noise_of(rows, self._noise).clamp_min(MIN_RELATIVE_NOISE * variance.detach())
         with torch.no_grad():
             basis = whitened(self._factor, cross)
@@ -134,22 +134,22 @@ class SparseELBO:
         pinned, points = derivative - _times(q.covariance, derivative), self._points.detach()
         self._by_whitening += symmetric_product(pinned.T, q.mean.T)
         by_values = whitened(self._factor, pinned.T, transposed=True)
-        add_gradient(-self._moments.mean(points) @ by_values.sum(1))
+        add_gradient(-self._process.mean(points) @ by_values.sum(1))
         if self._points.requires_grad:
             (self._mean_offset(q, self._points) * by_values).sum().backward(inputs=[self._points], retain_graph=True)
 
     def _mean_offset(self, q: VariationalGaussian, x: Tensor) -> Tensor:
-        return self._moments.covariance(x, self._points.detach()) @ whitened(self._factor, q.mean.T, transposed=True)
+        return self._process.covariance(x, self._points.detach()) @ whitened(self._factor, q.mean.T, transposed=True)
 
     @torch.no_grad()
     def function(self, q: VariationalGaussian, x: Tensor) -> Tensor:
         """The posterior mean `[N, C]`."""
-        return self._moments.mean(x)[:, None] + self._mean_offset(q, x)
+        return self._process.mean(x)[:, None] + self._mean_offset(q, x)
 
     @torch.no_grad()
     def transported(self, natural: NaturalParameters, q: VariationalGaussian, function: Tensor) -> NaturalParameters:
         """The same q after a step along that path. `function` is its earlier mean at the present points."""
-        mean = whitened(self._factor, function - self._moments.mean(self._points)[:, None]).T
+        mean = whitened(self._factor, function - self._process.mean(self._points)[:, None]).T
         return NaturalParameters(natural.outer, natural.inner + _times(natural.outer, mean - q.mean))
 
     def finish(self) -> float:
