@@ -14,7 +14,7 @@ from dubio.core.errors import InputError
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Positive, Settings
 from dubio.models.kernels.builder import ExpressionBuilder, Hyperprior, OutputScale
-from dubio.models.kernels.custom import build_custom
+from dubio.models.kernels.custom import build_custom, hyperparameter_fields
 from dubio.models.kernels.expression import Op
 
 WIDE_SD = 3.0  # the sd of a log variance where terms share the signal, as one may be far smaller than another
@@ -36,6 +36,12 @@ class Kernel(Settings, ABC):
 
         When dubio calls this, each hyperparameter of `self` is a float64 tensor: a scalar, or `[D]`.
         """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self)._build is Kernel._build and hyperparameter_fields(type(self)).get("variance"):
+            advice = "give a value for each column another name"
+            raise InputError(f"{type(self).__name__}: variance is the whole kernel's scale, so one number; {advice}")
 
     @classmethod
     def _adopt(cls, foreign: type, options: dict[str, Any]) -> Any:
@@ -100,6 +106,8 @@ class BuiltInKernel(Kernel):
 
     def covariance(self, a: Tensor, b: Tensor) -> Tensor:
         """The covariance `[A, B]` of the points `a` with the points `b`, once every value is given."""
+        if type(self)._build is Kernel._build:  # the call below would come back to the subclass, without end
+            raise InputError(f"{type(self).__name__}.covariance cannot call super(); write the whole formula in torch")
         return self(a, b)
 
 

@@ -135,6 +135,27 @@ def test_a_subclass_of_a_built_in_kernel_uses_its_own_formula():
     check_close(Flat(lengthscale=1, variance=2)(X), np.full((30, 30), 2))
 
 
+def test_a_subclass_that_calls_the_formula_it_replaced_is_told_so():
+    class Stretched(k.RBF):
+        def covariance(self, a, b):
+            return super().covariance(2 * a, 2 * b)
+
+    with pytest.raises(dubio.InputError, match=r"Stretched.covariance cannot call super\(\)"):
+        dubio.fit(GaussianProcess(kernel=Stretched()), X, Y)
+
+
+def test_a_variance_for_each_column_is_refused_rather_than_shared():
+    @dataclass(frozen=True)
+    class Weighted(k.Kernel):
+        variance: float | tuple[float, ...] | None = None
+
+        def covariance(self, a, b):
+            return (self.variance * a) @ b.T
+
+    with pytest.raises(dubio.InputError, match="Weighted: variance is the whole kernel's scale"):
+        Weighted()
+
+
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
