@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from dubio.agents.control.checkpoints import Resumable
 from dubio.agents.control.protocols import Agent, Learner, Policy, Setup, Transition
 from dubio.agents.control.raw import RawActions
 from dubio.core.errors import InputError
@@ -85,7 +86,7 @@ class FixedPolicy(Policy, kind="fixed_policy"):
         return f"FixedPolicy({self._agent.policy!r})"
 
 
-class _FixedLearner(Learner):
+class _FixedLearner(Resumable, Learner):
     def __init__(self, agent: Fixed, setup: Setup) -> None:
         self._agent, self._actions = agent, setup.actions
         self._controllers = Controller.for_each_env(agent.policy, setup.num_envs)
@@ -102,12 +103,6 @@ class _FixedLearner(Learner):
 
     def policy(self) -> Policy:
         return FixedPolicy(self._agent, self._actions)
-
-    def snapshot(self) -> dict[str, Any]:
-        return {}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        """Nothing lasts from one episode to the next."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,11 +140,12 @@ class RandomPolicy(Policy, kind="random_policy"):
         return f"RandomPolicy({self._actions.space})"
 
 
-class _RandomLearner(Learner):
+class _RandomLearner(Resumable, Learner):
     """Each episode has a stream of its own, so their count is all that a checkpoint needs."""
 
     def __init__(self, policy: RandomPolicy) -> None:
         self._policy, self._episodes = policy, 0
+        self.keep("_episodes")
 
     def reset(self, env_index: int) -> None:
         self._space = self._policy._seeded(derive(self._policy._seed, "episode", self._episodes))
@@ -163,9 +159,3 @@ class _RandomLearner(Learner):
 
     def policy(self) -> Policy:
         return copy.copy(self._policy)
-
-    def snapshot(self) -> dict[str, Any]:
-        return {"episodes": self._episodes}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self._episodes = snapshot["episodes"]

@@ -1,6 +1,7 @@
 """A run's state between two episodes, in a file from which it goes on exactly."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -17,6 +18,37 @@ from dubio.core.records import Record
 from dubio.core.settings import differences, keys_at_default, to_table
 
 _SHARE_OF_TIME = 0.05
+
+
+class Resumable:
+    """A learner, or a part of one, whose `snapshot` and `restore` cover the attributes that it names to `keep`.
+
+    Each is a value that can be saved, a NumPy generator, or a part with a `snapshot` and a `restore` of its own.
+    """
+
+    _kept: Mapping[str, str] = {}  # each attribute's name, by its key in the file
+
+    def keep(self, *names: str, **names_by_key: str) -> None:
+        """A key that is not given is the name without its leading underscore. Keys are part of the file format."""
+        self._kept = {**self._kept, **{name.removeprefix("_"): name for name in names}, **names_by_key}
+
+    def snapshot(self) -> dict[str, Any]:
+        snapshot = {key: getattr(self, name) for key, name in self._kept.items()}
+        for key, part in snapshot.items():
+            if isinstance(part, np.random.Generator):
+                snapshot[key] = part.bit_generator.state
+            elif hasattr(part, "snapshot"):
+                snapshot[key] = part.snapshot()
+        return snapshot
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        for key, name in self._kept.items():
+            if isinstance(part := getattr(self, name), np.random.Generator):
+                part.bit_generator.state = snapshot[key]
+            elif hasattr(part, "restore"):
+                part.restore(snapshot[key])
+            else:
+                setattr(self, name, snapshot[key])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -66,6 +65,7 @@ class _ModelBasedACLearner(TD3Learner):
         self.log, self._pessimistic = TransitionLog(setup.observations.size, setup.actions), pessimistic
         self._world: WorldModel | None = None
         self._simulator: WorldSimulator | None = None
+        self.keep("_world", rows="log")
 
     def update(self, transition: Transition) -> None:
         self.log.add(transition)
@@ -129,10 +129,3 @@ class _ModelBasedACLearner(TD3Learner):
             draw = derive(seed, "draws", self._world.rows)
             self._simulator = WorldSimulator(agent, self._world, agent.particles, draw, pessimistic=self._pessimistic)
         return self._simulator
-
-    def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"rows": self.log.table(), "world": self._world}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        super().restore(snapshot)
-        self.log.rows, self._world = list(snapshot["rows"]), snapshot["world"]

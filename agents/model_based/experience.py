@@ -25,21 +25,24 @@ class TransitionLog:
 
     def __init__(self, size: int, actions: Actions) -> None:
         self._size, self._actions = size, actions
-        self.rows: list[np.ndarray] = []
+        self._rows: list[np.ndarray] = []
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self._rows)
 
     def add(self, transition: Transition) -> None:
         discrete = isinstance(self._actions, DiscreteActions)
         choice = np.arange(self._actions.size) == transition.choice if discrete else transition.choice
         outcome = [transition.reward, transition.terminated]
-        self.rows.append(np.concatenate([transition.state, choice, transition.next_state, outcome], dtype=np.float64))
+        self._rows.append(np.concatenate([transition.state, choice, transition.next_state, outcome], dtype=np.float64))
 
-    def table(self) -> np.ndarray:
-        return np.array(self.rows)
+    def snapshot(self) -> np.ndarray:
+        return np.array(self._rows)
+
+    def restore(self, snapshot: np.ndarray) -> None:
+        self._rows = list(snapshot)
 
     def experience(self) -> Experience:
         sizes = [self._size, self._actions.size, self._size, 1, 1]
-        states, choices, following, rewards, ended = torch.from_numpy(self.table()).split(sizes, 1)
+        states, choices, following, rewards, ended = torch.from_numpy(self.snapshot()).split(sizes, 1)
         return Experience(states, self._actions.features(choices), rewards[:, 0], following, ended[:, 0] > 0)

@@ -10,6 +10,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from dubio.agents.control.checkpoints import Resumable
 from dubio.agents.control.protocols import Learner, Policy, Setup, Transition
 from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
 from dubio.agents.model_based.experience import TransitionLog
@@ -155,7 +156,7 @@ class _WarmStart(NamedTuple):
     guess: Tensor
 
 
-class _MPCLearner(Learner):
+class _MPCLearner(Resumable, Learner):
     def __init__(self, agent: MPC, setup: Setup) -> None:
         self._agent, self._setup = agent, setup
         self._log = TransitionLog(setup.observations.size, setup.actions)
@@ -164,6 +165,7 @@ class _MPCLearner(Learner):
         self._warm_starts: dict[int, _WarmStart] = {}
         self._episodes = 0
         self._optimism = agent.optimism if agent.exploration == "optimism" else 0.0
+        self.keep("_world", "_value", "_episodes", rows="_log")
 
     def reset(self, env_index: int) -> None:
         self._warm_starts[env_index] = _WarmStart(self._episodes, self._agent._zero_plan(self._setup.actions))
@@ -197,13 +199,6 @@ class _MPCLearner(Learner):
     def policy(self) -> Policy:
         world, value = self._refitted(_FINAL_SWEEPS, pessimistic=True)
         return PredictivePolicy(self._agent, self._setup.observations, world, value, derive(self._setup.seed, "policy"))
-
-    def snapshot(self) -> dict[str, Any]:
-        return {"rows": self._log.table(), "world": self._world, "value": self._value, "episodes": self._episodes}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self._log.rows = list(snapshot["rows"])
-        self._world, self._value, self._episodes = snapshot["world"], snapshot["value"], snapshot["episodes"]
 
     def _refitted(
         self, sweeps: int, *, optimism: float = 0.0, pessimistic: bool = False

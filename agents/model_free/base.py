@@ -11,6 +11,7 @@ import torch
 from gymnasium import Space
 from pydantic import Field
 
+from dubio.agents.control.checkpoints import Resumable
 from dubio.agents.control.protocols import Agent, Learner, Setup, Transition
 from dubio.agents.control.spaces import Actions, BoxActions, DiscreteActions
 from dubio.agents.model_free.encoders import Encoder, is_recurrent
@@ -73,19 +74,17 @@ class NetworkAgent(Agent, ABC):
         return found
 
 
-class NetworkLearner(Learner, ABC):
-    """`parts` names all that has a `snapshot` and a `restore` of its own."""
-
+class NetworkLearner(Resumable, Learner, ABC):
     def __init__(self, agent: NetworkAgent, setup: Setup) -> None:
         self.agent, self.setup, self._device = agent, setup, checked_device(agent.device)
         self.memory = agent.memory or (_RECURRENT_MEMORY if is_recurrent(agent.encoder) else 1)
         self.normaliser, self.scale = Normaliser(setup.observations.space), ValueScale(agent.discount)
-        self.parts: dict[str, Any] = {"normaliser": self.normaliser, "scale": self.scale}
         self.rng, self.step = numpy_stream(setup.seed, "learning"), 0
         self._windows: list[Any] = [None] * setup.num_envs
+        self.keep("step", "rng", "normaliser", "scale")
 
     def network(self, name: str, outputs: int, *, choices: int = 0, members: int = 1) -> Network:
-        """A new network on the states, and on this many `choices`, which checkpoints keep under `name`."""
+        """A new network on the states, and on this many `choices`, for the attribute `name`, which is kept."""
         agent, observations = self.agent, self.setup.observations
         encoder, inputs = None, self.memory * observations.size
         if agent.encoder is not None:
@@ -95,9 +94,9 @@ class NetworkLearner(Learner, ABC):
         if members * sum((below + 1) * above for below, above in pairwise(widths)) > MAX_WEIGHTS:
             raise InputError(f"layers of widths {widths} have more than the limit of {MAX_WEIGHTS:,} weights")
         weights = initial_weights(widths, members, numpy_stream(self.setup.seed, "weights", name))
+        self.keep(name)
         native = encoder is None and self._device == CPU
-        network = NativeNetwork(widths, weights) if native else TorchNetwork(widths, weights, encoder, self._device)
-        return self.parts.setdefault(name, network)
+        return NativeNetwork(widths, weights) if native else TorchNetwork(widths, weights, encoder, self._device)
 
     @property
     def annealing(self) -> float:
@@ -144,12 +143,3 @@ class NetworkLearner(Learner, ABC):
             self.memory,
             None if self.agent.encoder is None else self.agent,
         )
-
-    def snapshot(self) -> dict[str, Any]:
-        parts = {name: part.snapshot() for name, part in self.parts.items()}
-        return {"step": self.step, "rng": self.rng.bit_generator.state, **parts}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self.step, self.rng.bit_generator.state = snapshot["step"], snapshot["rng"]
-        for name, part in self.parts.items():
-            part.restore(snapshot[name])

@@ -48,7 +48,7 @@ class ReplayLearner(NetworkLearner, ABC):
         capacity = agent.buffer_size or min(_MAX_FRAMES, _MAX_NUMBERS // size)
         choice_size = setup.actions.size if self._continuous else 1
         self.replay = ReplayBuffer(capacity, size, choice_size, agent.discount, agent.n_step, self.memory)
-        self.parts["replay"] = self.replay
+        self.keep("replay")
         self.warmup = min(setup.steps // 10, 500) if agent.warmup is None else agent.warmup
 
     def act(self, state: np.ndarray, env_index: int) -> Any:

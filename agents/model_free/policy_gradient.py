@@ -122,10 +122,11 @@ class PolicyGradientLearner(StochasticLearner):
         super().__init__(agent, setup)
         self._estimator = estimator
         self.critic = self.network("critic", 1) if estimator.baseline == "value" else None
-        self.parts["spread"] = self.spread = RunningRMS()
+        self.spread = RunningRMS()
         self._open: list[list[tuple]] = [[] for _ in range(setup.num_envs)]
         self._times, self._mean_return = [0] * setup.num_envs, 0.0
         self._closed: list[Segment] = []
+        self.keep("spread", "_mean_return", stretches="_closed")
 
     def reset(self, env_index: int) -> None:
         super().reset(env_index)
@@ -184,9 +185,6 @@ class PolicyGradientLearner(StochasticLearner):
     def policy(self) -> Policy:
         return self.frozen_policy(self.actor, self.critic)
 
-    def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"stretches": self._closed, "mean_return": self._mean_return}
-
     def restore(self, snapshot: dict[str, Any]) -> None:
         super().restore(snapshot)
-        self._closed, self._mean_return = [Segment(*parts) for parts in snapshot["stretches"]], snapshot["mean_return"]
+        self._closed = [Segment(*parts) for parts in self._closed]  # a file holds plain tuples

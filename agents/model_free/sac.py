@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -54,6 +53,7 @@ class SACLearner(ReplayLearner):
         self.critic = self.network("critic", 1, choices=setup.actions.size, members=2)
         self._log_temperature = math.log(INITIAL_TEMPERATURE)
         self.scale.bonus = agent.temperature or 0.0
+        self.keep("_log_temperature")
 
     @property
     def temperature(self) -> float:
@@ -88,10 +88,3 @@ class SACLearner(ReplayLearner):
 
     def policy(self) -> Policy:
         return self.frozen_policy(self.actor, self.critic, takes_choices=True)
-
-    def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"log_temperature": self._log_temperature}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        super().restore(snapshot)
-        self._log_temperature = snapshot["log_temperature"]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from dubio.agents.control.checkpoints import Resumable
 from dubio.native.jit import inner, native_in_place
 
 LIMIT = 10.0  # a normalised input is cut off this many standard deviations from its mean
@@ -58,13 +59,14 @@ def _fixed_units(space: Any) -> np.ndarray:
     return np.array(units)[:, None].repeat(spaces.flatdim(space), 1)
 
 
-class Normaliser:
+class Normaliser(Resumable):
     """Each column's mean and spread over all states so far. A column that has never varied is ignored."""
 
     def __init__(self, space: spaces.Space) -> None:
         fixed = _fixed_units(space)
         self.units, self._learned = np.nan_to_num(fixed), np.flatnonzero(np.isnan(fixed[0]))
         self._squares, self._count = np.zeros(fixed.shape[1]), 0
+        self.keep("units", "_squares", "_count")
 
     def observe(self, frame: np.ndarray) -> None:
         self._count += 1
@@ -73,12 +75,6 @@ class Normaliser:
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         """Float64 frames `[..., D]` as float32 inputs of the same shape."""
         return normalised(frames.ravel(), self.units).reshape(frames.shape)
-
-    def snapshot(self) -> dict[str, Any]:
-        return {"units": self.units, "squares": self._squares, "count": self._count}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self.units, self._squares, self._count = snapshot["units"], snapshot["squares"], snapshot["count"]
 
 
 class ValueScale:
@@ -144,21 +140,16 @@ class ValueScale:
         self._lowest, self._highest = snapshot["extremes"]
 
 
-class RunningRMS:
+class RunningRMS(Resumable):
     """The root mean square of the errors of about the last `SPAN` steps."""
 
     SPAN = 1000
 
     def __init__(self) -> None:
         self._square, self._count = 0.0, 0
+        self.keep("_square", "_count")
 
     def after(self, mean_square: float, steps: int) -> float:
         self._count += steps
         self._square += min(steps / min(self._count, self.SPAN), 1) * (mean_square - self._square)
         return math.sqrt(self._square) or 1.0
-
-    def snapshot(self) -> dict[str, Any]:
-        return {"square": self._square, "count": self._count}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self._square, self._count = snapshot["square"], snapshot["count"]

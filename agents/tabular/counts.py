@@ -204,18 +204,16 @@ class CountModel:
         matrix = csr_array((weights[on], places), shape=(rewards.size, len(rewards)))
         return MDP._unchecked(Table.of(matrix, rewards), self.discount)
 
+    @property
+    def _tables(self) -> dict[str, np.ndarray]:
+        return {"pairs": self.pairs, "edges": self._edges, "states": self.states, "tally": self._tally}
+
     def snapshot(self) -> dict[str, Any]:
-        tables = {"pairs": self.pairs, "edges": self._edges, "states": self.states, "tally": self._tally}
-        fields = {key: {name: table[name] for name in table.dtype.names or ()} for key, table in tables.items()}
+        fields = {key: {name: table[name] for name in table.dtype.names or ()} for key, table in self._tables.items()}
         return fields | {"queue": self._queue}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self._edges, self._queue = np.zeros(len(snapshot["edges"]["pair"]), _EDGE), snapshot["queue"].copy()
-        for key, table in {
-            "pairs": self.pairs,
-            "edges": self._edges,
-            "states": self.states,
-            "tally": self._tally,
-        }.items():
+        for key, table in self._tables.items():
             for name, values in snapshot[key].items():
                 table[name] = values

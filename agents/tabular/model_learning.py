@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dubio.agents.control.checkpoints import Resumable
 from dubio.agents.control.protocols import Learner, Policy, Setup, Transition
 from dubio.agents.tabular.counts import CountModel
 from dubio.agents.tabular.tables import (
@@ -17,7 +18,6 @@ from dubio.agents.tabular.tables import (
     exceeds,
     exploration_rate,
     highest_value,
-    warn_of_reward,
 )
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, Finite
@@ -36,7 +36,7 @@ class EpsilonGreedyModel(TabularAgent, kind="epsilon_greedy_model"):
     epsilon: Probability | Schedule | None = None
 
     def learner(self, setup: Setup) -> Learner:
-        return _EpsilonGreedyModelLearner(self, setup, 0.0)
+        return _EpsilonGreedyModelLearner(self, setup)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,13 +63,13 @@ def is_update_due(count: int, times_between_doublings: int) -> bool:
     return count % max(1, (1 << count.bit_length() - 1) // times_between_doublings) == 0
 
 
-class CountingLearner(Learner):
+class CountingLearner(Resumable, Learner):
     """However it explores, its policy is the best one for the counts themselves."""
 
-    def __init__(self, agent: Any, setup: Setup, initial_value: float) -> None:
+    def __init__(self, agent: Any, setup: Setup, initial_value: float = 0.0) -> None:
         self._agent, self._setup, self._rng = agent, setup, numpy_stream(setup.seed, "exploration")
         self.counts = CountModel(setup.observations.size, setup.actions.size, agent.discount, initial_value)
-        self._statistics: dict[str, Any] = {}  # whatever else a snapshot needs
+        self.keep("counts", random="_rng")
 
     def act(self, state: int, env_index: int) -> int:
         return self.counts.choose(state, 0.0, self._rng.random())
@@ -84,20 +84,10 @@ class CountingLearner(Learner):
         values = torch.from_numpy(self.counts.estimated_values())
         return TablePolicy(values, self._setup.observations, self._setup.actions)
 
-    def snapshot(self) -> dict[str, Any]:
-        return {"counts": self.counts.snapshot(), "random": self._rng.bit_generator.state, **self._statistics}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self.counts.restore(snapshot["counts"])
-        self._rng.bit_generator.state, self._statistics = (
-            snapshot["random"],
-            {key: snapshot[key] for key in self._statistics},
-        )
-
 
 class _EpsilonGreedyModelLearner(CountingLearner):
-    def __init__(self, agent: EpsilonGreedyModel, setup: Setup, initial_value: float) -> None:
-        super().__init__(agent, setup, initial_value)
+    def __init__(self, agent: EpsilonGreedyModel, setup: Setup) -> None:
+        super().__init__(agent, setup)
         self._tries = self.counts.pairs["count"].reshape(-1, setup.actions.size)
 
     def act(self, state: int, env_index: int) -> int:
@@ -113,25 +103,25 @@ class _EpsilonGreedyModelLearner(CountingLearner):
 class _RMaxLearner(CountingLearner):
     def __init__(self, agent: RMax, setup: Setup) -> None:
         super().__init__(agent, setup, highest_value(agent.reward_max, agent.discount))
-        self._statistics = {"steps": 0, "tried": 0, "visits": agent.visits or 1, "reward_max": agent.reward_max}
+        self._steps, self._tried, self._visits, self._reward_max = 0, 0, agent.visits or 1, agent.reward_max
+        self.keep("_steps", "_tried", "_visits", "_reward_max")
 
     def update(self, transition: Transition) -> None:
-        (pair, count), statistics, growing = self._record(transition), self._statistics, self._agent.visits is None
-        statistics["steps"], statistics["tried"] = statistics["steps"] + 1, statistics["tried"] + (count == 1)
-        if count == statistics["visits"] or (growing and count > statistics["visits"] and is_update_due(count, 8)):
+        (pair, count), growing = self._record(transition), self._agent.visits is None
+        self._steps += 1
+        self._tried += count == 1
+        if count == self._visits or (growing and count > self._visits and is_update_due(count, 8)):
             self.counts.use_estimates(pair)
-        if exceeds(transition.reward, statistics["reward_max"]):
-            if statistics["reward_max"] == self._agent.reward_max:
-                warn_of_reward(transition.reward, statistics["reward_max"])
-            statistics["reward_max"] = transition.reward
+        if exceeds(transition.reward, self._reward_max, self._agent.reward_max):
+            self._reward_max = transition.reward
             self._reset_optimism()
         # The tries that this asks for grow as the square root of the steps.
-        if growing and statistics["steps"] >= 2 * statistics["visits"] ** 2 * statistics["tried"]:
-            statistics["visits"] *= 2
+        if growing and self._steps >= 2 * self._visits**2 * self._tried:
+            self._visits *= 2
             self._reset_optimism()
 
     def _reset_optimism(self) -> None:
-        counts, highest = self.counts, highest_value(self._statistics["reward_max"], self._agent.discount)
-        unknown = counts.pairs["count"] < self._statistics["visits"]
+        counts, highest = self.counts, highest_value(self._reward_max, self._agent.discount)
+        unknown = counts.pairs["count"] < self._visits
         counts.pairs["payoff"][unknown], counts.edges["weight"][unknown[counts.edges["pair"]]] = highest, 0
         counts.enqueue(np.flatnonzero(unknown.reshape(counts.end, -1).any(1)))

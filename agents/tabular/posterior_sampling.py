@@ -45,27 +45,23 @@ class _PosteriorSamplingLearner(CountingLearner):
     """
 
     def __init__(self, agent: PosteriorSampling, setup: Setup) -> None:
-        super().__init__(agent, setup, 0.0)
-        self._statistics = {
-            "steps": 0,
-            "due": 0,
-            "discovered": 0,
-            "total": 0.0,
-            "level": 0.0,
-            "reward_max": agent.reward_max,
-        }
-        self._statistics["seen"] = np.zeros(self.counts.end, bool)
+        super().__init__(agent, setup)
+        self._steps = self._next_draw = self._last_discovery = 0
+        self._total, self._reward_max = 0.0, agent.reward_max  # of the rewards
+        self._level, self._seen = 0.0, np.zeros(self.counts.end, bool)
+        self.keep("_steps", "_total", "_reward_max", "_level", "_seen", due="_next_draw", discovered="_last_discovery")
 
     def act(self, state: int, env_index: int) -> int:
         self._discover(state)
-        if self._statistics["steps"] >= self._statistics["due"]:
+        if self._steps >= self._next_draw:
             self._draw_all()
         return super().act(state, env_index)
 
     def update(self, transition: Transition) -> None:
-        (pair, count), statistics = self._record(transition, _PRIOR_SUCCESSORS), self._statistics
-        statistics["steps"], statistics["total"] = statistics["steps"] + 1, statistics["total"] + transition.reward
-        statistics["reward_max"] = max(statistics["reward_max"], transition.reward)
+        pair, count = self._record(transition, _PRIOR_SUCCESSORS)
+        self._steps += 1
+        self._total += transition.reward
+        self._reward_max = max(self._reward_max, transition.reward)
         if not transition.terminated:
             self._discover(transition.next_state)
         if is_update_due(count, 1):  # the old draw is no longer plausible, and could hold the agent in a loop
@@ -75,32 +71,32 @@ class _PosteriorSamplingLearner(CountingLearner):
 
     def _prior(self) -> tuple[float, float]:
         """The centre and the scale of the prior on a mean reward."""
-        centre, top = self._statistics["total"] / max(self._statistics["steps"], 1), self._statistics["reward_max"]
+        centre, top = self._total / max(self._steps, 1), self._reward_max
         return centre, max(top - centre, abs(top)) or 1.0
 
     def _untried_values(self, *shape: int) -> np.ndarray:
         centre, scale = self._prior()
-        return self._rng.normal(centre + scale * self._statistics["level"], scale, shape) / (1 - self._agent.discount)
+        return self._rng.normal(centre + scale * self._level, scale, shape) / (1 - self._agent.discount)
 
     def _discover(self, state: int) -> None:
-        if not self._statistics["seen"][state]:
-            self._statistics["seen"][state], actions = True, self.counts.actions
-            self._statistics["discovered"] = self._statistics["steps"]
+        if not self._seen[state]:
+            self._seen[state], actions = True, self.counts.actions
+            self._last_discovery = self._steps
             self.counts.pairs["payoff"][state * actions : (state + 1) * actions] = self._untried_values(actions)
             self.counts.enqueue(np.array([state]))
 
     def _draw_all(self) -> None:
-        counts, seen, steps = self.counts, np.flatnonzero(self._statistics["seen"]), self._statistics["steps"]
+        counts, seen, steps = self.counts, np.flatnonzero(self._seen), self._steps
         pairs, edges = (seen[:, None] * counts.actions + np.arange(counts.actions)).ravel(), counts.edges
         tried = counts.pairs["count"][pairs] > 0
-        self._statistics["level"] = self._rng.normal(0, _MAX_LEVEL_SCALE ** self._rng.random())
+        self._level = self._rng.normal(0, _MAX_LEVEL_SCALE ** self._rng.random())
         counts.pairs["payoff"][pairs[~tried]] = self._untried_values(len(pairs) - int(tried.sum()))
         prior_edges = np.flatnonzero(edges["count"] == 0)
         counts.retarget(prior_edges, self._rng.choice(np.append(seen, counts.end), len(prior_edges)))
         rows = np.searchsorted(pairs[tried], edges["pair"])
         self._draw(pairs[tried], slice(None), rows)
         # Some states may never turn up, so fewer draws include them the longer it is since one last did.
-        expects_new = self._rng.random() * steps < self._statistics["discovered"] + _PATIENCE
+        expects_new = self._rng.random() * steps < self._last_discovery + _PATIENCE
         odds = expects_new * (1 - len(seen) / counts.end) / np.sqrt(counts.pairs["count"][edges["pair"][prior_edges]])
         new = prior_edges[self._rng.random(len(prior_edges)) < odds]
         new_values = self._untried_values(len(new), counts.actions).max(1)
@@ -109,7 +105,7 @@ class _PosteriorSamplingLearner(CountingLearner):
         counts.replan(seen)
         # Long enough to carry a plan out, and to pay for drawing and solving it.
         period = max(10, 2 * min(1 / (1 - counts.discount), len(seen)), math.sqrt(steps), len(edges) / 20)
-        self._statistics["due"] = steps + (self._agent.period or math.ceil(period))
+        self._next_draw = steps + (self._agent.period or math.ceil(period))
 
     def _draw(self, pairs: np.ndarray, at: np.ndarray | slice, rows: np.ndarray) -> None:
         """Draws tried `pairs` anew. `rows` says to which of them each of the edges `at` belongs."""

@@ -154,14 +154,13 @@ def highest_value(reward_max: float, discount: float) -> float:
     return max(reward_max, reward_max / (1 - discount))
 
 
-def exceeds(reward: float, reward_max: float) -> bool:
-    """By more than an environment's float32 would explain."""
-    return reward > reward_max + 1e-6 * abs(reward_max)
-
-
-def warn_of_reward(reward: float, reward_max: float) -> None:
-    warn(
-        f"a reward of {reward:g} is above reward_max={reward_max:g}, so the agent was not optimistic and may have "
-        "missed better actions; set reward_max to the largest reward that is possible",
-        UserWarning,
-    )
+def exceeds(reward: float, highest: float, reward_max: float) -> bool:
+    """Whether it is above the `highest` so far. The first that is above the user's `reward_max` is warned of."""
+    above = reward > highest + 1e-6 * abs(highest)  # by more than an environment's float32 would explain
+    if above and highest == reward_max:
+        warn(
+            f"a reward of {reward:g} is above reward_max={reward_max:g}, so the agent was not optimistic and may have "
+            "missed better actions; set reward_max to the largest reward that is possible",
+            UserWarning,
+        )
+    return above

@@ -11,6 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from dubio.agents.control.checkpoints import Resumable
 from dubio.agents.control.protocols import Learner, Policy, Setup, Transition
 from dubio.agents.control.raw import EncodedAndRaw
 from dubio.agents.control.spaces import DiscreteActions
@@ -26,7 +27,6 @@ from dubio.agents.tabular.tables import (
     exploration_rate,
     highest_value,
     scheduled,
-    warn_of_reward,
 )
 from dubio.core.errors import InputError
 from dubio.core.randomness import numpy_stream
@@ -121,13 +121,14 @@ class TD0(TabularAgent, kind="td0"):
         return _TD0Learner(self, setup)
 
 
-class _TableLearner(Learner):
+class _TableLearner(Resumable, Learner):
     """`values` and `counts` have a row for each state, and a column for each action that is told apart."""
 
     def __init__(self, agent: Any, setup: Setup, columns: int, initial_value: float) -> None:
         self._agent, self._setup, self._rng = agent, setup, numpy_stream(setup.seed, "exploration")
         shape = setup.observations.size, columns
         self.values, self.counts = np.full(shape, initial_value, np.float64), np.zeros(shape, np.int64)
+        self.keep("values", "counts", random="_rng")
 
     def _learn(self, state: int, column: int, following: int, transition: Transition) -> None:
         future = 0.0 if transition.terminated else max(self.values[following].tolist())
@@ -141,13 +142,6 @@ class _TableLearner(Learner):
 
     def _estimates(self) -> Tensor:
         return torch.from_numpy(np.where(self.counts > 0, self.values, np.nan))
-
-    def snapshot(self) -> dict[str, Any]:
-        return {"values": self.values, "counts": self.counts, "random": self._rng.bit_generator.state}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self.values, self.counts = snapshot["values"].copy(), snapshot["counts"].copy()
-        self._rng.bit_generator.state = snapshot["random"]
 
 
 class _TabularQLearner(_TableLearner):
@@ -170,6 +164,7 @@ class _OptimisticLearner(_TabularQLearner):
         super().__init__(agent, setup, agent._initial_value(agent.reward_max))
         # How often each error has changed its sign (Kesten's rule). It is odd while the error is positive.
         self._sign_changes, self._reward_max = np.zeros_like(self.counts), agent.reward_max
+        self.keep("_reward_max", turns="_sign_changes")
 
     def act(self, state: int, env_index: int) -> int:
         counts = self.counts[state].tolist()
@@ -178,9 +173,7 @@ class _OptimisticLearner(_TabularQLearner):
         return epsilon_greedy(self.values[state], 0.0, self._rng.random())
 
     def update(self, transition: Transition) -> None:
-        if exceeds(transition.reward, self._reward_max):
-            if self._reward_max == self._agent.reward_max:
-                warn_of_reward(transition.reward, self._reward_max)
+        if exceeds(transition.reward, self._reward_max, self._agent.reward_max):
             self._reward_max = transition.reward
             self.values[self.counts == 0] = self._agent._initial_value(transition.reward)
         super().update(transition)
@@ -191,13 +184,6 @@ class _OptimisticLearner(_TabularQLearner):
         changes = self._sign_changes.item(state, column)
         self._sign_changes[state, column] = changes = changes + ((error > 0) != changes % 2)
         return _default_rate(self._agent.discount, 1 + 2 * changes + count / 32)
-
-    def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"turns": self._sign_changes, "reward_max": self._reward_max}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        super().restore(snapshot)
-        self._sign_changes, self._reward_max = snapshot["turns"].copy(), snapshot["reward_max"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
