@@ -129,9 +129,8 @@ class ModelBeliefs(ArmBeliefs):
         posterior, fitted = self._posteriors.get(arm, (None, 0))
         if self._model.classifies:
             self._beta.update(arm, reward, None)
-        if len(rows) >= max(
-            self._fewest_rows(len(context)), 0 if self._has_constant_rewards(arm) else _GROWTH * fitted
-        ):
+        due = 0 if self._has_constant_rewards(arm) else _GROWTH * fitted
+        if len(rows) >= max(self._fewest_rows(len(context)), due):
             x, y = torch.tensor(rows, dtype=torch.float64).split(len(context), 1)
             if not self._model.classifies or y.min() < y.max():
                 seed = derive(self._seed, arm, len(rows))

@@ -65,16 +65,14 @@ class Fixed(Agent, kind="fixed"):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FixedPolicy(Policy, kind="fixed_policy"):
-    _agent: Fixed
-    _actions: RawActions
+class GivenPolicy(Policy):
+    """Follows its own copy of the `policy` that its agent holds."""
+
+    _agent: Any
 
     @cached_property
     def _controller(self) -> Controller:
         return Controller(self._agent.policy)
-
-    def __call__(self, observation: Any) -> Any:
-        return self._actions.decode(self._controller.act(observation))
 
     def reset(self) -> None:
         self._controller.reset()
@@ -83,7 +81,15 @@ class FixedPolicy(Policy, kind="fixed_policy"):
         return self._state()
 
     def __repr__(self) -> str:
-        return f"FixedPolicy({self._agent.policy!r})"
+        return f"{type(self).__name__}({self._agent.policy!r})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FixedPolicy(GivenPolicy, kind="fixed_policy"):
+    _actions: RawActions
+
+    def __call__(self, observation: Any) -> Any:
+        return self._actions.decode(self._controller.act(observation))
 
 
 class _FixedLearner(Resumable, Learner):

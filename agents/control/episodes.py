@@ -90,9 +90,9 @@ def _hooks(learner: Any) -> tuple[Callable[[int], None], Callable[[Any, int], An
     return reset, learner.act if takes_env_index(learner.act, 1) else lambda state, _: learner.act(state)
 
 
-def _encoded(setup: Setup, observation: Any, reward: Any = 0.0) -> tuple[Any, float]:
+def encoded(observations: Any, observation: Any, reward: Any = 0.0) -> tuple[Any, float]:
     try:
-        return setup.observations.encode(observation), finite_reward(reward)
+        return observations.encode(observation), finite_reward(reward)
     except InputError as error:
         raise EnvironmentFault(error) from None
 
@@ -103,13 +103,13 @@ def single_transitions(
     """Each episode has a seed of its own, so a run can resume between any two."""
     (reset, act), decode = _hooks(learner), decoder(learner, setup.actions)
     for episode in count(first_episode):
-        state, _ = _encoded(setup, env.reset(seed=episode_seed(seed, "training", episode))[0])
+        state, _ = encoded(setup.observations, env.reset(seed=episode_seed(seed, "training", episode))[0])
         reset(0)
         terminated = truncated = False
         while not (terminated or truncated):
             choice = act(state, 0)
             observation, paid, terminated, truncated, _info = env.step(decode(choice))
-            following, reward = _encoded(setup, observation, paid)
+            following, reward = encoded(setup.observations, observation, paid)
             yield Transition(state, choice, reward, following, bool(terminated), bool(truncated))
             state = following
 
@@ -124,7 +124,7 @@ def vector_transitions(env: VectorEnv, learner: Learner, setup: Setup, seed: int
     def begin(batch: Any, starting: Any) -> None:
         for env_index, observation in enumerate(iterate(env.observation_space, batch)):
             if starting[env_index]:
-                states[env_index], _ = _encoded(setup, observation)
+                states[env_index], _ = encoded(setup.observations, observation)
                 reset(env_index)
 
     begin(env.reset(seed=episode_seed(seed, "training", 0))[0], [True] * env.num_envs)
@@ -139,21 +139,11 @@ def vector_transitions(env: VectorEnv, learner: Learner, setup: Setup, seed: int
         batch, rewards, terminated, truncated, info = env.step(batch)
         observations, ended = list(iterate(env.observation_space, batch)), np.logical_or(terminated, truncated)
         for env_index, choice in zip(live, choices, strict=True):
-            last = (
-                info["final_obs"][env_index]
-                if ended[env_index] and mode is AutoresetMode.SAME_STEP
-                else observations[env_index]
-            )
-            following, reward = _encoded(setup, last, rewards[env_index])
-            yield Transition(
-                states[env_index],
-                choice,
-                reward,
-                following,
-                bool(terminated[env_index]),
-                bool(truncated[env_index]),
-                env_index,
-            )
+            was_reset = ended[env_index] and mode is AutoresetMode.SAME_STEP
+            last = info["final_obs"][env_index] if was_reset else observations[env_index]
+            following, reward = encoded(setup.observations, last, rewards[env_index])
+            ending = bool(terminated[env_index]), bool(truncated[env_index])
+            yield Transition(states[env_index], choice, reward, following, *ending, env_index)
             states[env_index] = None if ended[env_index] else following
         if mode is AutoresetMode.DISABLED and ended.any():
             batch = env.reset(options={"reset_mask": ended.copy()})[0]

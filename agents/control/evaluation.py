@@ -48,9 +48,8 @@ def evaluate(
                     observation, reward, terminated, truncated, _ = environment.step(policy(observation))
                     total += discount**step * finite_reward(reward)
                 except InputError as error:
-                    raise InputError(
-                        f"evaluation failed at step {step + 1} of episode {episode + 1}: {error}"
-                    ) from None
+                    place = f"step {step + 1} of episode {episode + 1}"
+                    raise InputError(f"evaluation failed at {place}: {error}") from None
                 if terminated or truncated:
                     break
             else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from dubio.agents.control.episodes import EnvironmentFault, episode_seed, finite_reward
+from dubio.agents.control.episodes import encoded, episode_seed
 from dubio.agents.control.protocols import ExternalLearner
 from dubio.agents.control.raw import RawObservations
 from dubio.core.errors import InputError
@@ -32,10 +32,7 @@ class _Monitor(gymnasium.Wrapper):
             raise _Finished
         self._training.step += 1
         observation, reward, terminated, truncated, info = self.env.step(self._decode(action))
-        try:
-            observation, reward = self._observations.encode(observation), finite_reward(reward)
-        except InputError as error:
-            raise EnvironmentFault(error) from None
+        observation, reward = encoded(self._observations, observation, reward)
         self._training.record(reward, terminated or truncated, 0)
         return observation, reward, terminated, truncated, info
 

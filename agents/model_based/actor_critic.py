@@ -82,15 +82,15 @@ class _ModelBasedACLearner(TD3Learner):
     def update_actor(self, batch: Batch) -> None:
         with torch.inference_mode(False), torch.enable_grad():
             weights = self.actor.state[WEIGHTS].clone().requires_grad_()
-            objective, imagined, targets = self._imagined(weights, batch.states)
+            objective, states, choices, targets = self._imagined(weights, batch.states)
             self.actor.state[GRADIENT] = torch.autograd.grad(-objective, weights)[0].nan_to_num(0, 0, 0)
         self.actor.step(self.rate)
         steps = self.critic.steps  # `delay` counts the updates on real steps
-        self.fit_critic(self.critic, imagined, targets)
+        self.critic.regress(states, choices, targets, self.rate)
         self.critic.steps = steps
 
-    def _imagined(self, weights: Tensor, starts: np.ndarray) -> tuple[Tensor, Batch, np.ndarray]:
-        """The actor's objective, and one step of each rollout with the return that followed, in the networks' units."""
+    def _imagined(self, weights: Tensor, starts: np.ndarray) -> tuple[Tensor, np.ndarray, np.ndarray, np.ndarray]:
+        """The actor's objective; and a state, its choice and their return from each rollout, in the networks' units."""
         simulator, horizon = self._current_simulator(), self.agent.horizon
         generator = torch_stream(self.setup.seed, "imagination", self.actor.steps)
         shift, gain = torch.tensor(self.normaliser.units)
@@ -100,10 +100,8 @@ class _ModelBasedACLearner(TD3Learner):
         for step in range(horizon + 1):
             x = ((states - shift) * gain).clamp(-LIMIT, LIMIT).flatten(0, 1)
             outputs = self.actor.differentiable(weights, x)[0].to(x)
-            penalty = (
-                penalty
-                + SATURATION_PENALTY / 2 * (outputs - outputs.clamp(-SATURATION, SATURATION)).square().sum(1).mean()
-            )
+            excess = outputs - outputs.clamp(-SATURATION, SATURATION)
+            penalty = penalty + SATURATION_PENALTY / 2 * excess.square().sum(1).mean()
             visits.append(torch.cat([x, choices := outputs.tanh()], 1).detach())
             if step < horizon:
                 rewards, carries, states = simulator.step(states, choices.unflatten(0, states.shape[:2]), generator)
@@ -117,8 +115,8 @@ class _ModelBasedACLearner(TD3Learner):
             targets.append((reward + carries * targets[-1]).detach())
         picked = torch.arange(len(x)) % horizon, torch.arange(len(x))
         inputs, size = torch.stack(visits)[picked].float().numpy(), x.shape[1]
-        batch = Batch(inputs[:, :size], inputs[:, size:], *[starts[:0]] * 3)
-        return value.mean() - penalty, batch, torch.stack(targets[::-1])[picked].float().numpy()
+        returns = torch.stack(targets[::-1])[picked].float().numpy()
+        return value.mean() - penalty, inputs[:, :size], inputs[:, size:], returns
 
     def _current_simulator(self) -> WorldSimulator:
         agent, seed = self.agent, self.setup.seed

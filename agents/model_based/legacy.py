@@ -46,9 +46,8 @@ class LegacyMPCPolicy(Policy, kind="planning_policy"):
         steps, best = torch.arange(planner.horizon, dtype=torch.float64), state.new_zeros(planner.horizon, actions.size)
         mean, sd = best, torch.full_like(best, _INITIAL_SD)
         for iteration in range(planner.iterations):
-            smoothing = torch.linalg.cholesky(
-                _AUTOCORRELATION ** ((1 + iteration / 3) * (steps[:, None] - steps).abs())
-            )
+            lags = (1 + iteration / 3) * (steps[:, None] - steps).abs()
+            smoothing = torch.linalg.cholesky(_AUTOCORRELATION**lags)
             noise = smoothing @ normal(generator, planner.candidates, *best.shape)
             plans = torch.cat([torch.stack([best, mean]), (mean + sd * noise).clamp(-1, 1)])
             order = self._returns(state, plans, shocks).nan_to_num(-torch.inf).argsort(descending=True, stable=True)

@@ -16,7 +16,7 @@ from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
 from dubio.agents.model_based.experience import TransitionLog
 from dubio.agents.model_based.known import called
 from dubio.agents.model_based.planners import CrossEntropy, GradientAscent, Planner
-from dubio.agents.model_based.regression import OutcomeModel
+from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.simulator import Rollouts, WorldSimulator
 from dubio.agents.model_based.values import learned_value
 from dubio.agents.model_based.world import ModelBased, WorldModel
@@ -87,7 +87,7 @@ class MPC(ModelBased, kind="mpc"):
     def _planned(
         self,
         simulator: WorldSimulator,
-        value: OutcomeModel | None,
+        value: Regression | None,
         state: np.ndarray,
         guess: Tensor,
         rng: torch.Generator,
@@ -118,7 +118,7 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
     _agent: MPC
     _observations: Observations
     _world: WorldModel
-    _value: OutcomeModel | None
+    _value: Regression | None
     _seed: int
 
     @cached_property
@@ -161,7 +161,7 @@ class _MPCLearner(Resumable, Learner):
         self._agent, self._setup = agent, setup
         self._log = TransitionLog(setup.observations.size, setup.actions)
         self._world: WorldModel | None = None
-        self._value: OutcomeModel | None = None
+        self._value: Regression | None = None
         self._warm_starts: dict[int, _WarmStart] = {}
         self._episodes = 0
         self._optimism = agent.optimism if agent.exploration == "optimism" else 0.0
@@ -172,12 +172,8 @@ class _MPCLearner(Resumable, Learner):
         self._episodes += 1
 
     def act(self, state: Any, env_index: int) -> Any:
-        agent, seen, seed, (episode, guess) = (
-            self._agent,
-            len(self._log),
-            self._setup.seed,
-            self._warm_starts[env_index],
-        )
+        agent, seen, seed = self._agent, len(self._log), self._setup.seed
+        episode, guess = self._warm_starts[env_index]
         generator = torch_stream(seed, "acting", seen, env_index)
         if seen < agent.random_steps:
             plan = 2 * torch.rand(guess[:1].shape, generator=generator, dtype=torch.float64) - 1
@@ -202,13 +198,11 @@ class _MPCLearner(Resumable, Learner):
 
     def _refitted(
         self, sweeps: int, *, optimism: float = 0.0, pessimistic: bool = False
-    ) -> tuple[WorldModel, OutcomeModel | None]:
+    ) -> tuple[WorldModel, Regression | None]:
         agent, data, seed = self._agent, self._log.experience(), self._setup.seed
         world = agent._world(data, self._setup.actions, seed, self._world)
         if not agent._learns_value(world):
             return world, None
-        # Optimism needs two draws to compare.
-        simulators = partial(
-            WorldSimulator, agent, world, 2 if optimism else 1, optimism=optimism, pessimistic=pessimistic
-        )
+        particles = 2 if optimism else 1  # optimism needs two draws to compare
+        simulators = partial(WorldSimulator, agent, world, particles, optimism=optimism, pessimistic=pessimistic)
         return world, learned_value(simulators, data.states, sweeps, derive(seed, "value", world.rows), self._value)

@@ -1,4 +1,4 @@
-"""Fully connected networks, applied to rows and rollout forward in time, as native loops.
+"""Fully connected networks, applied to rows and rolled forward in time, as native loops.
 
 Rows come and go as float64 in the user's units. Only standardised numbers are float32, so offsets cost no digits.
 """

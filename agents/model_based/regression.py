@@ -22,7 +22,7 @@ from dubio.native.dense import CHUNK
 
 
 @dataclass(frozen=True, eq=False)
-class OutcomeModel(Record, kind="regression_of_outcomes"):
+class Regression(Record, kind="regression_of_outcomes"):
     """The posterior covers the targets that have varied. The others keep their one value, in `constants` `[L]`.
 
     A classifier's one target is the log odds of its second class.
@@ -34,9 +34,7 @@ class OutcomeModel(Record, kind="regression_of_outcomes"):
     span: Tensor  # [2, L]: the range of the targets
 
     @classmethod
-    def fitted(
-        cls, model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: "OutcomeModel | None"
-    ) -> Self:
+    def fitted(cls, model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: "Regression | None") -> Self:
         # A user's program may count on its columns.
         varies = (y != y[0]).any(0) | model._has_own_program
         earlier = start.posterior if start and torch.equal(start.varies, varies) else None
@@ -88,7 +86,7 @@ class ParticleFunctions:
     """
 
     def __init__(
-        self, source: OutcomeModel, particles: int, seed: int, *, shared: bool, held: Tensor | None, native: bool
+        self, source: Regression, particles: int, seed: int, *, shared: bool, held: Tensor | None, native: bool
     ) -> None:
         self._source, self._seed, self._count = source, seed, 1 if shared else particles
         self._networks, self._held = source.networks if native else None, held

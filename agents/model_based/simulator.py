@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubio.agents.control.spaces import DiscreteActions
 from dubio.agents.model_based.known import as_taken, called
-from dubio.agents.model_based.regression import OutcomeModel, ParticleFunctions
+from dubio.agents.model_based.regression import ParticleFunctions, Regression
 from dubio.agents.model_based.world import ModelBased, WorldModel
 from dubio.core.randomness import derive, normal
 
@@ -65,7 +65,7 @@ class WorldSimulator:
         # A column that has never varied has no known effect, so what is learned always sees its one value.
         held = None if agent.dynamics or (low < high).all() else low.where(low == high, torch.nan)
 
-        def drawn(source: OutcomeModel, name: str) -> ParticleFunctions:
+        def drawn(source: Regression, name: str) -> ParticleFunctions:
             return ParticleFunctions(source, particles, derive(seed, name), shared=shared, held=held, native=native)
 
         self.agent, self.world, self.particles, self.drawn, self._optimism = agent, world, particles, drawn, optimism
@@ -175,6 +175,5 @@ class WorldSimulator:
         """It grows smoothly from the middle of the range, so that there is always a gradient back towards it."""
         low, high = self.world.seen
         places = (states - (low + high) / 2) * (2 / (high - low).where(high > low, torch.inf))
-        return (places.square() @ torch.full_like(low, _HAZARD / max(1, int((high > low).sum())))).clamp_max(
-            _MAX_HAZARD
-        )
+        weights = torch.full_like(low, _HAZARD / max(1, int((high > low).sum())))
+        return (places.square() @ weights).clamp_max(_MAX_HAZARD)

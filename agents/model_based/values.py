@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dubio.agents.model_based.planners import perturbations
-from dubio.agents.model_based.regression import OutcomeModel
+from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.simulator import WorldSimulator
 from dubio.core.randomness import derive, torch_stream
 from dubio.inference.networks.ensemble import Ensemble
@@ -14,15 +14,13 @@ from dubio.models import NeuralNetwork
 
 _NETWORK, _METHOD = NeuralNetwork(hidden=(32, 32)), Ensemble(members=2, steps=900, learning_rate=0.03)
 _STATES, _PLANS, _STEPS = 500, 12, 8  # of a sweep: its states, the plans that are tried from each, and their length
-_IMAGINED_SHARE = (
-    0.6  # the share of the states that move on along a plan after a sweep; the others go back to real ones
-)
+_IMAGINED_SHARE = 0.6  # of the states: those move on along a plan after a sweep, and the others go back to real ones
 
 
 @torch.no_grad()
 def learned_value(
-    simulators: Callable[[int], WorldSimulator], states: Tensor, sweeps: int, seed: int, value: OutcomeModel | None
-) -> OutcomeModel | None:
+    simulators: Callable[[int], WorldSimulator], states: Tensor, sweeps: int, seed: int, value: Regression | None
+) -> Regression | None:
     """Each sweep regresses V(x) on the best of a few short plans from x, each followed by the last sweep's `value`.
 
     The x are real `states` `[N, D]`, and imagined ones that follow from them, since that is where plans end.
@@ -49,7 +47,7 @@ def learned_value(
         if discount < 1:
             # No return can beat the best step repeated for ever, which stops a maximum of errors from feeding itself.
             targets = targets.clamp(*(outlook.rewards / (1 - outlook.carries)).nan_to_num().aminmax())
-        value = OutcomeModel.fitted(_NETWORK, _METHOD, x[usable], targets[usable, None], derive(seed, sweep), value)
+        value = Regression.fitted(_NETWORK, _METHOD, x[usable], targets[usable, None], derive(seed, sweep), value)
 
         taken = positions * _PLANS + best.where(positions % 2 == 0, 0)  # the best plan, or a random one
         alive = (outlook.carries[0, :, taken] / discount).prod(0) if isinstance(outlook.carries, Tensor) else 1.0

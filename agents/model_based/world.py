@@ -13,7 +13,7 @@ from torch import Tensor
 from dubio.agents.control.protocols import Agent, Policy, Setup, Transition
 from dubio.agents.control.spaces import Actions
 from dubio.agents.model_based.experience import Experience
-from dubio.agents.model_based.regression import OutcomeModel
+from dubio.agents.model_based.regression import Regression
 from dubio.core.errors import InputError
 from dubio.core.protocols import Method, Model
 from dubio.core.records import Record
@@ -34,10 +34,10 @@ class WorldModel(Record, kind="world"):
     """
 
     actions: Actions
-    steps: OutcomeModel  # the change of state and then the reward, where they are not given, if the episode goes on
-    ending: OutcomeModel | None  # None until an episode has ended
+    steps: Regression  # the change of state and then the reward, where they are not given, if the episode goes on
+    ending: Regression | None  # None until an episode has ended
     repeats: int  # how often `ending` was shown each end
-    last_reward: OutcomeModel | None
+    last_reward: Regression | None
     seen: Tensor  # [2, D]: the range of the states
     reward_scale: float
     mean_reward: float  # of steps that go on
@@ -101,19 +101,19 @@ class ModelBased(Agent):
         kept = ~ended | bool(self.reward or self.termination)
         y = torch.cat(targets, 1)
         if kept.any():
-            steps = OutcomeModel.fitted(model, method, x[kept], y[kept], seed, start.steps if start else None)
+            steps = Regression.fitted(model, method, x[kept], y[kept], seed, start.steps if start else None)
         else:
-            steps = OutcomeModel.constant(y.new_zeros(y.shape[1]))
+            steps = Regression.constant(y.new_zeros(y.shape[1]))
         ending, repeats, last_reward = None, 1, start.last_reward if start else None
         if ended.any() and not self.termination:
             ending, repeats = self._ending(x, ended, seed, start.ending if start else None)
         if not self.reward and ended.sum() > (len(start.last_rewards) if start else 0):
-            last_reward = OutcomeModel.fitted(model, method, x[ended], data.rewards[ended, None], seed, last_reward)
+            last_reward = Regression.fitted(model, method, x[ended], data.rewards[ended, None], seed, last_reward)
         seen = torch.stack(torch.cat([data.states, data.next_states[kept]]).aminmax(dim=0))
         scale, mean = float(Units.of(others[:, None]).scale), float(others.mean())
         return WorldModel(actions, steps, ending, repeats, last_reward, seen, scale, mean, data.rewards[ended], len(x))
 
-    def _ending(self, x: Tensor, ended: Tensor, seed: int, start: OutcomeModel | None) -> tuple[OutcomeModel, int]:
+    def _ending(self, x: Tensor, ended: Tensor, seed: int, start: Regression | None) -> tuple[Regression, int]:
         """A network becomes a classifier, which unlike a regression can be sure that most steps are safe."""
         assert self.method is not None
         model, repeats, y = self.model, 1, ended.double()[:, None]
@@ -121,4 +121,4 @@ class ModelBased(Agent):
             model = NeuralNetwork(hidden=model.hidden[:1], task="classification")
             repeats = math.ceil(_RARE / float(y.mean()))
             x, y = (torch.cat([part, part[ended].repeat(repeats - 1, 1)]) for part in (x, y))
-        return OutcomeModel.fitted(model, self.method, x, y, seed, start), repeats
+        return Regression.fitted(model, self.method, x, y, seed, start), repeats

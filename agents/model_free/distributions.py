@@ -69,9 +69,7 @@ class SquashedGaussian:
         mean, log_sd, _ = self.parameters(outputs)
         draws = mean + np.exp(log_sd) * noise
         size = np.abs(draws)
-        log_jacobian = 2 * (
-            math.log(2) - size - np.log1p(np.exp(-2 * size))
-        )  # log(1 - tanh(u)**2), which cannot be -inf
+        log_jacobian = 2 * (math.log(2) - size - np.log1p(np.exp(-2 * size)))  # log(1 - tanh(u)**2), but never -inf
         return np.tanh(draws), -(0.5 * noise * noise + log_sd + 0.5 * math.log(2 * math.pi) + log_jacobian).sum(-1)
 
     def reparameterised(

@@ -75,6 +75,11 @@ class Network(ABC):
     def move_target(self, share: float) -> None:
         """Polyak averaging; a share of 1 is a copy."""
 
+    def regress(self, states: np.ndarray, choices: np.ndarray | None, targets: np.ndarray, rate: float) -> None:
+        """A step of each member of a critic down half its mean squared error from the `targets` `[B]`."""
+        self.backward((self.forward(states, choices) - targets[:, None]) / len(targets))
+        self.step(rate)
+
     def forward_one(self, state: np.ndarray) -> np.ndarray:
         """`forward` for one member and one state: `[D]` to `[L]`."""
         return self.forward(state[None])[0, 0]
@@ -129,10 +134,8 @@ class NativeNetwork(Network):
 
     def backward(self, upstream: np.ndarray) -> None:
         self._backpropagate(upstream, 0)
-        gradient = self._rows[GRADIENT]
-        self._run(
-            passes.weight_gradient, gradient, self._widths, self._values, self._deltas, self._shape[1], self._scratch
-        )
+        gradient, count = self._rows[GRADIENT], self._shape[1]
+        self._run(passes.weight_gradient, gradient, self._widths, self._values, self._deltas, count, self._scratch)
 
     def choice_gradient(self, upstream: np.ndarray, size: int) -> np.ndarray:
         self._backpropagate(upstream, size)

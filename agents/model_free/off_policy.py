@@ -11,7 +11,6 @@ from pydantic import Field
 from dubio.agents.control.protocols import Setup, Transition
 from dubio.agents.control.spaces import BoxActions
 from dubio.agents.model_free.base import NetworkAgent, NetworkLearner
-from dubio.agents.model_free.networks import Network
 from dubio.agents.model_free.replay import Batch, ReplayBuffer
 from dubio.core.settings import Count, Natural, Positive
 
@@ -74,8 +73,3 @@ class ReplayLearner(NetworkLearner, ABC):
 
     @abstractmethod
     def learn(self, batch: Batch) -> None: ...
-
-    def fit_critic(self, critic: Network, batch: Batch, targets: np.ndarray) -> None:
-        """A step of each member of a critic of states and choices down half its mean squared error."""
-        critic.backward((critic.forward(batch.states, batch.choices) - targets[:, None]) / len(targets))
-        critic.step(self.rate)

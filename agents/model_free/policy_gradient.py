@@ -12,7 +12,6 @@ import numpy as np
 from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.model_free.base import NetworkAgent, NetworkLearner
 from dubio.agents.model_free.distributions import distribution_for
-from dubio.agents.model_free.networks import Network
 from dubio.agents.model_free.scales import RunningRMS
 from dubio.agents.model_free.targets import advantages
 from dubio.core.settings import Count, Discount, NonNegative, Positive
@@ -75,9 +74,8 @@ class A2C(StochasticAgent, kind="a2c"):
     trace_decay: Discount = 0.9
 
     def learner(self, setup: Setup) -> "PolicyGradientLearner":
-        return PolicyGradientLearner(
-            self, setup, ReturnEstimator(self.n_step, self.n_step * setup.num_envs, self.trace_decay)
-        )
+        estimator = ReturnEstimator(self.n_step, self.n_step * setup.num_envs, self.trace_decay)
+        return PolicyGradientLearner(self, setup, estimator)
 
 
 class ReturnEstimator(NamedTuple):
@@ -158,7 +156,9 @@ class PolicyGradientLearner(StochasticLearner):
         next_values[ends] = last_values.clip(*self.scale.possible()) if self.critic else last_values
         advantage = advantages(self.scale.rewards(rewards, discounts), discounts, values, next_values, traces)
         if self.critic:
-            self._fit(self.critic, states, values + advantage)
+            returns = values + advantage
+            for _ in range(_CRITIC_STEPS):
+                self.critic.regress(states, None, returns, self.agent.critic_speed * self.rate)
         elif self._estimator.baseline == "mean":
             self._mean_return += max(_RECENT, 1 / (self.actor.steps + 1)) * self.scale.unit * advantage.mean()
 
@@ -170,11 +170,6 @@ class PolicyGradientLearner(StochasticLearner):
         # Dividing by the number of steps would favour short episodes.
         self.actor.backward(-ascent[None] / self._estimator.batch_size)
         self.actor.step(self.rate)
-
-    def _fit(self, critic: Network, states: np.ndarray, returns: np.ndarray) -> None:
-        for _ in range(_CRITIC_STEPS):
-            critic.backward((critic.forward(states) - returns[:, None]) / len(states))
-            critic.step(self.agent.critic_speed * self.rate)
 
     def _baseline(self, states: np.ndarray) -> np.ndarray:
         """In the networks' units."""

@@ -70,7 +70,7 @@ class SACLearner(ReplayLearner):
         choices, log_probs = self.distribution.choices(self.actor.forward(batch.next_states)[0], next_noise)
         values = self.critic.forward(batch.next_states, choices, target=True)[..., 0]
         targets = td_target(batch.rewards, batch.discounts, soft_values(values, log_probs, temperature))
-        self.fit_critic(self.critic, batch, targets)
+        self.critic.regress(batch.states, batch.choices, targets, self.rate)
         self.critic.move_target(self.agent.target_rate)
 
         # The actor descends the mean of temperature * log_probs - the lesser critic.

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
-from dubio.agents.control.baselines import Controller
+from dubio.agents.control.baselines import Controller, GivenPolicy
 from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.control.raw import EncodedAndRaw, RawActions
 from dubio.agents.control.spaces import actions_of
@@ -36,21 +35,10 @@ class SemiGradientTD(NetworkAgent, kind="semi_gradient_td"):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class EvaluatedPolicy(Policy, kind="evaluated_policy"):
+class EvaluatedPolicy(GivenPolicy, kind="evaluated_policy"):
     """The policy that was given, with its learned value."""
 
-    _agent: SemiGradientTD
     _values: NetworkPolicy
-
-    def __repr__(self) -> str:
-        return f"EvaluatedPolicy({self._agent.policy!r})"
-
-    @cached_property
-    def _controller(self) -> Controller:
-        return Controller(self._agent.policy)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self._state()
 
     def __call__(self, observation: Any) -> Any:
         self._values._inputs(observation, remember=True)
@@ -62,7 +50,7 @@ class EvaluatedPolicy(Policy, kind="evaluated_policy"):
 
     def reset(self) -> None:
         self._values.reset()
-        self._controller.reset()
+        super().reset()
 
 
 class TDLearner(NetworkLearner):

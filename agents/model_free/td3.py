@@ -11,10 +11,8 @@ from dubio.agents.model_free.replay import Batch
 from dubio.agents.model_free.targets import smoothed, td_target
 from dubio.core.settings import Count, NonNegative
 
-SATURATION, SATURATION_PENALTY = (
-    3.0,
-    0.01,
-)  # beyond the first, tanh is too flat to learn through, so its input is penalised
+# Beyond the first, tanh is too flat to learn through, so its input is penalised.
+SATURATION, SATURATION_PENALTY = 3.0, 0.01
 _NOISE_LIMIT = 2.5  # standard deviations of the target noise
 
 
@@ -81,7 +79,8 @@ class TD3Learner(ReplayLearner):
         if sd := self.agent.target_noise:
             choices = smoothed(choices, sd * self.rng.standard_normal(choices.shape, np.float32), _NOISE_LIMIT * sd)
         next_values = self.critic.forward(batch.next_states, choices, target=True)[..., 0].min(0)
-        self.fit_critic(self.critic, batch, td_target(batch.rewards, batch.discounts, next_values))
+        targets = td_target(batch.rewards, batch.discounts, next_values)
+        self.critic.regress(batch.states, batch.choices, targets, self.rate)
 
     def update_actor(self, batch: Batch) -> None:
         """Ascend the mean over the batch of the first critic's value of the actor's choice."""
@@ -89,9 +88,8 @@ class TD3Learner(ReplayLearner):
         choices = np.tanh(outputs)
         values = self.critic.forward(batch.states, choices, members=1)
         gradients = self.critic.choice_gradient(np.ones_like(values), choices.shape[1])
-        output_gradient = SATURATION_PENALTY * (outputs - outputs.clip(-SATURATION, SATURATION)) - gradients * (
-            1 - choices * choices
-        )
+        excess = outputs - outputs.clip(-SATURATION, SATURATION)
+        output_gradient = SATURATION_PENALTY * excess - gradients * (1 - choices * choices)
         self.actor.backward(output_gradient[None] / len(choices))
         self.actor.step(self.rate)
 

@@ -22,9 +22,8 @@ class TorchNetwork(Network):
         self.widths, self.members, self._split = widths, len(weights), weights.size
         self._encoders = {WEIGHTS: encoder, TARGET: copy.deepcopy(encoder)} if encoder else {}
         self._encoder_parameters = encoder.parameters if encoder else []
-        flat = torch.cat(
-            [torch.from_numpy(weights).to(device).flatten(), *(p.detach().flatten() for p in self._encoder_parameters)]
-        )
+        pieces = [torch.from_numpy(weights).to(device), *self._encoder_parameters]
+        flat = torch.cat([piece.detach().flatten() for piece in pieces])
         self.state = flat.new_zeros(6, len(flat))
         for row in (WEIGHTS, TARGET, AVERAGE):
             self.state[row] = flat

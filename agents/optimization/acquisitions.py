@@ -108,9 +108,8 @@ class Acquisition(Settings):
 
     def _score_at(self, context: AcquisitionContext, points: Tensor) -> Tensor:
         posterior = context.model.posterior(points)
-        return self.score(
-            posterior.mean.flatten(), posterior.variance.flatten().clamp_min(LEAST_VARIANCE).sqrt(), context
-        )
+        sd = posterior.variance.flatten().clamp_min(LEAST_VARIANCE).sqrt()
+        return self.score(posterior.mean.flatten(), sd, context)
 
 
 class BanditPolicy(Settings, ABC):

@@ -94,9 +94,8 @@ class FromBoTorch(Acquisition, kind="botorch"):
         return self.function == "botorch.acquisition:qKnowledgeGradient"
 
     def _holds_own_code(self) -> bool:
-        plain = all(
-            isinstance(value, bool | int | float | str | list | tuple | Tensor) for value in self.options.values()
-        )
+        storable = bool | int | float | str | list | tuple | Tensor
+        plain = all(isinstance(value, storable) for value in self.options.values())
         return not plain or not str(self.function).startswith("botorch.acquisition")
 
     def build(self, context: AcquisitionContext) -> Any:
@@ -105,9 +104,8 @@ class FromBoTorch(Acquisition, kind="botorch"):
         if "sampler" in parameters and not parameters.keys() & {"num_fantasies", "mc_points"}:  # those count fantasies
             arguments["sampler"] = context.sampler()
         for name, value in self.options.items():  # a config has lists where BoTorch takes tensors
-            numbers = isinstance(value, list | tuple) and "Tensor" in str(
-                getattr(parameters.get(name), "annotation", "")
-            )
+            annotation = str(getattr(parameters.get(name), "annotation", ""))
+            numbers = isinstance(value, list | tuple) and "Tensor" in annotation
             arguments[name] = torch.tensor(value, dtype=torch.float64) if numbers else value
         function = self._class(**arguments)  # type: ignore[attr-defined]
         return partial(_knowledge_gradient, function, context) if self._is_knowledge_gradient() else function

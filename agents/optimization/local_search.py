@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,17 +28,10 @@ _SOFTNESS = 1e-2  # of the outcome's sd
 Limit = tuple[Surrogate, float | None, float | None]
 
 
-class LocalSearch(Protocol):
-    def __call__(self, points: Tensor) -> Tensor:
-        """`[N, D]` to `[N]`."""
-
-    def maximise(self, starts: Tensor, free: Tensor) -> Tensor:
-        """Local maxima from `starts` `[K, D]`, moving the features marked in `free` `[D]`."""
-
-
 def local_search(
     acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], space: Space
-) -> LocalSearch:
+) -> "LocalSearch":
+    """Either search maps points `[N, D]` to values `[N]`, and can `maximise` them."""
     plain = context.model.gaussian and context.pending is None and not limits
     if plain and (space._region is None or space._listed) and acquisition._has_formula:
         return FiniteDifferenceSearch(partial(_closed_form, acquisition, context))
@@ -71,6 +64,7 @@ class AutogradSearch:
         return _values(self._function, points)
 
     def maximise(self, starts: Tensor, free: Tensor) -> Tensor:
+        """Local maxima from `starts` `[K, D]`, moving the features marked in `free` `[D]`."""
         constraints = self._constraints()
         try:
             if any(constraints.values()):
@@ -150,26 +144,27 @@ class FiniteDifferenceSearch:
             values, gradients = self.value_and_gradient(whole, moving)
             return -values, -_FIRST_STEP * gradients
 
-        points[:, moving] = (
-            _FIRST_STEP
-            * fmin_l_bfgs_b_batched(
-                loss_and_gradient,
-                np.ascontiguousarray(points[:, moving]) / _FIRST_STEP,
-                [(0.0, 1 / _FIRST_STEP)] * int(moving.sum()),
-                factr=None,
-                ftol=_TOLERANCE,
-                maxiter=_ITERATIONS,
-                maxls=10,
-                pass_batch_indices=True,
-            )[0]
+        ends, *_ = fmin_l_bfgs_b_batched(
+            loss_and_gradient,
+            np.ascontiguousarray(points[:, moving]) / _FIRST_STEP,
+            [(0.0, 1 / _FIRST_STEP)] * int(moving.sum()),
+            factr=None,
+            ftol=_TOLERANCE,
+            maxiter=_ITERATIONS,
+            maxls=10,
+            pass_batch_indices=True,
         )
+        points[:, moving] = _FIRST_STEP * ends
         return torch.from_numpy(points)
+
+
+LocalSearch = AutogradSearch | FiniteDifferenceSearch
 
 
 class _ConstrainedAcquisition(AcquisitionFunction):
     """Under limits, the log of an acquisition's gain times the chance of meeting them (Gardner et al. 2014).
 
-    They weight expected improvement. For other acquisitions the gain is the smoothed excess over a known point's value.
+    Their gain is expected improvement. For other acquisitions it is the smoothed excess over a known point's value.
     """
 
     def __init__(self, acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit]) -> None:

@@ -169,18 +169,16 @@ class Optimizer(Saveable, kind="optimizer"):
             within = campaign.chance_within_limits(self._space._cube.to_user(points)) >= 0.5
             return within & campaign.likely_to_work(points) if campaign.likely_to_work else within
 
-        setting, _ = campaign.choose(
-            UCB(multiplier=0), CandidateSearch(self._space, preferred=acceptable), 1, limited=False
-        )
+        search = CandidateSearch(self._space, preferred=acceptable)
+        setting, _ = campaign.choose(UCB(multiplier=0), search, 1, limited=False)
         best = self._predicted([setting]).to_dict("records")[0]
         return best if best.get("p_feasible", 1) >= 0.5 else None
 
     def stopping_hint(self) -> advice.StoppingHint:
         """Whether more runs seem worth their cost, and why."""
         campaign = self._known()
-        return advice.stopping_hint(
-            campaign, CandidateSearch(self._space, self._tried(), (), campaign.likely_to_work), self._initial
-        )
+        search = CandidateSearch(self._space, self._tried(), (), campaign.likely_to_work)
+        return advice.stopping_hint(campaign, search, self._initial)
 
     def importance(self) -> "pd.DataFrame":
         """For each factor (row) and outcome, the share of the predictions' variance over the space that involves it.
@@ -194,8 +192,7 @@ class Optimizer(Saveable, kind="optimizer"):
 
     @cached_property
     def _fitters(self) -> dict[str, OutcomeFitter]:
-        space, seed, tuned = self._space, self._seed, self._tuned
-        signs = self._goals.signs
+        space, seed, tuned, signs = self._space, self._seed, self._tuned, self._goals.signs
         return {
             name: OutcomeFitter(space, self._model, self._method, signs[name], seed, warp=tuned, inflate=tuned)
             if name in signs

@@ -26,9 +26,8 @@ def hypervolume_gain(front: Tensor, seed: int) -> Callable[[Tensor], Tensor]:
     """
     (worst, best), count = front.aminmax(dim=0), front.shape[1]
     span = (best - worst).clamp_min(1)
-    quantiles = torch.quasirandom.SobolEngine(count, scramble=True, seed=seed).draw(
-        _RAYS_PER_OBJECTIVE * count, dtype=torch.float64
-    )
+    sobol = torch.quasirandom.SobolEngine(count, scramble=True, seed=seed)
+    quantiles = sobol.draw(_RAYS_PER_OBJECTIVE * count, dtype=torch.float64)
     rays = torch.special.ndtri(0.5 + quantiles.clamp(1e-6, 1 - 1e-6) / 2)
     rays = rays / rays.norm(dim=1, keepdim=True)
     # The volume of one orthant of the unit ball.

@@ -1,4 +1,4 @@
-"""CandidateSearch spaces: the settings on offer. A setting is a tuple with one value for each factor."""
+"""Search spaces: the settings on offer. A setting is a tuple with one value for each factor."""
 
 import itertools
 import math
@@ -173,9 +173,8 @@ class Space(Record, kind="space"):
         if region is not None:
             if (rows := region.listed()) is None or len(rows) > _LISTED_UP_TO:
                 return None
-            parts = list(
-                zip(*(f._plain(column) for f, column in zip(region.factors, rows.T, strict=True)), strict=True)
-            )
+            columns = [factor._plain(column) for factor, column in zip(region.factors, rows.T, strict=True)]
+            parts = list(zip(*columns, strict=True))
         if len(parts) * math.prod(factors[position]._count() for position in loose) > _LISTED_UP_TO:
             return None
         order = np.argsort(bound + loose).tolist()

@@ -147,7 +147,7 @@ class CountModel:
         return _choose(self._model, state, self.discount, self._q_values, epsilon, draw)
 
     def record(self, pair: int, reward: float, target: int, spare_edges: int = 0) -> int:
-        """CountModel a transition, and gives the pair's count. A new pair also gets some edges with no count."""
+        """Counts a transition, and gives the pair's count. A new pair also gets some edges with no count."""
         count, used = _record(self._model, pair, reward, target, spare_edges)
         if used + spare_edges + 1 >= len(self._edges):
             self._edges = np.concatenate([self._edges, np.zeros_like(self._edges)])

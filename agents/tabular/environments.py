@@ -126,9 +126,6 @@ class GridWorld(TableEnvironment):
 
 def register() -> None:
     chain = {"states": 20, "forward": 1.0, "backward": 0.0, "restart": True}
-    for name, kind, options in [
-        ("RiverSwim", RiverSwim, {}),
-        ("Chain", RiverSwim, chain),
-        ("GridWorld", GridWorld, {}),
-    ]:
+    variants = [("RiverSwim", RiverSwim, {}), ("Chain", RiverSwim, chain), ("GridWorld", GridWorld, {})]
+    for name, kind, options in variants:
         gymnasium.register(f"dubio/{name}-v0", f"{__name__}:{kind.__name__}", max_episode_steps=500, kwargs=options)

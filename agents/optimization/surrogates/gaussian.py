@@ -9,10 +9,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Size, Tensor
 
 from dubio.agents.optimization.surrogates.base import Surrogate
-from dubio.agents.optimization.surrogates.posteriors import (
-    GaussianPosterior,
-    MarginalsPosterior,
-)
+from dubio.agents.optimization.surrogates.posteriors import GaussianPosterior, MarginalsPosterior
 from dubio.agents.optimization.surrogates.rescaling import RescaledPosterior
 from dubio.core.errors import InputError
 from dubio.core.protocols import Functions

@@ -10,10 +10,7 @@ from botorch.sampling import MCSampler
 from torch import Size, Tensor
 
 from dubio.agents.optimization.surrogates.base import Surrogate
-from dubio.agents.optimization.surrogates.posteriors import (
-    AllDrawsSampler,
-    DrawsPosterior,
-)
+from dubio.agents.optimization.surrogates.posteriors import AllDrawsSampler, DrawsPosterior
 from dubio.agents.optimization.surrogates.rescaling import RescaledPosterior
 from dubio.core.errors import InputError
 from dubio.core.protocols import Functions
