@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 import torch
 
+from dubio.agents.control.episodes import sizes_of
 from dubio.agents.control.protocols import Agent
 from dubio.core import storage
 from dubio.core.errors import InputError, listing
@@ -99,7 +100,7 @@ class Checkpointer:
             "name": spec.id if spec else type(env.unwrapped).__name__,
             "options": spec.kwargs if spec else {},
             "time_limit": spec.max_episode_steps if spec else None,
-            "shapes": [gymnasium.spaces.flatdim(space) for space in (env.observation_space, env.action_space)],
+            "shapes": sizes_of(env),
             "wrappers": _wrappers(env),
         }
         self._settings = _plain({"agent": to_table(agent), "environment": environment, **run})

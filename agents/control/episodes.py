@@ -46,6 +46,18 @@ def spaces_of(env: gymnasium.Env | VectorEnv) -> tuple[gymnasium.Space, gymnasiu
     return env.observation_space, env.action_space
 
 
+def sizes_of(env: gymnasium.Env | VectorEnv) -> list[int | None]:
+    """Of the flattened observations and actions. None for a space with no fixed size, such as a Sequence."""
+
+    def size(space: gymnasium.Space) -> int | None:
+        try:
+            return gymnasium.spaces.flatdim(space)
+        except (ValueError, NotImplementedError):
+            return None
+
+    return [size(space) for space in spaces_of(env)]
+
+
 def episode_seed(seed: int, purpose: str, episode: int) -> int:
     return derive(seed, purpose, episode) % 2**32
 

@@ -11,7 +11,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.spaces import flatdim
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
@@ -23,6 +22,7 @@ from dubio.agents.control.episodes import (
     decoder,
     opened,
     single_transitions,
+    sizes_of,
     spaces_of,
     takes_env_index,
     vector_transitions,
@@ -121,7 +121,7 @@ def train(
             raise InputError("evaluate_every with a vector environment needs evaluation_env=, a single one or an id")
         observations, actions = agent._spaces(*spaces_of(train_env))
         setup = Setup(observations, actions, steps, derive(seed, "agent"), train_env.num_envs if vector else 1)
-        if every and [*map(flatdim, spaces_of(eval_env))] != [*map(flatdim, spaces_of(train_env))]:
+        if every and sizes_of(eval_env) != sizes_of(train_env):
             raise InputError(f"evaluation_env has other spaces than env: {listing(spaces_of(eval_env))}")
         learner = _new_learner(agent, setup, vector, checkpoint is not None)
         score = partial(evaluate, env=eval_env, episodes=episodes, seed=evaluation_seed)

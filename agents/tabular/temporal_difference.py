@@ -11,6 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from dubio.agents.control.baselines import Controller, GivenPolicy
 from dubio.agents.control.checkpoints import Resumable
 from dubio.agents.control.protocols import Learner, Policy, Setup, Transition
 from dubio.agents.control.raw import EncodedAndRaw
@@ -104,7 +105,7 @@ class TD0(TabularAgent, kind="td0"):
     """TD(0) (Sutton, 1988): learns the values of a policy, and does not improve it.
 
     Args:
-        policy: A function from observation to action. None acts uniformly at random.
+        policy: A callable from observation to action, as for `Fixed`. None acts uniformly at random.
         discount: The factor by which a reward counts less for each step that it lies ahead.
         learning_rate: A number, or a function of the visits to the state. None falls slowly enough to converge.
     """
@@ -187,11 +188,10 @@ class _OptimisticLearner(_TabularQLearner):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FollowedPolicy(Policy, kind="td0_policy"):
+class FollowedPolicy(GivenPolicy, kind="td0_policy"):
     """The policy that TD(0) followed, and its `values` `[S]`, which are NaN for a state that was never seen."""
 
     values: Tensor
-    _agent: TD0
     _states: StateIndex
     _actions: DiscreteActions
     _seed: int
@@ -202,7 +202,12 @@ class FollowedPolicy(Policy, kind="td0_policy"):
 
     def __call__(self, observation: Any) -> Any:
         self._states.encode(observation)
-        return self._actions.action(_choice(self._agent, self._actions, observation, self._rng))
+        controller = None if self._agent.policy is None else self._controller
+        return self._actions.action(_choice(controller, self._actions, observation, self._rng))
+
+    def reset(self) -> None:
+        if self._agent.policy is not None:
+            super().reset()
 
     def value(self, observation: Any) -> float:
         """The estimated discounted return from here."""
@@ -212,10 +217,10 @@ class FollowedPolicy(Policy, kind="td0_policy"):
         return f"FollowedPolicy({int((~self.values.isnan()).sum())} of {len(self.values)} states seen)"
 
 
-def _choice(agent: TD0, actions: Any, observation: Any, rng: np.random.Generator) -> int:
-    if agent.policy is None:
+def _choice(controller: Controller | None, actions: Any, observation: Any, rng: np.random.Generator) -> int:
+    if controller is None:
         return int(rng.random() * actions.size)
-    action, last = agent.policy(observation), actions.start + actions.size - 1
+    action, last = controller.act(observation), actions.start + actions.size - 1
     if np.ndim(action) or action not in range(actions.start, last + 1):
         raise InputError(f"the policy gave {action!r:.80} for {observation}; the actions are {actions.start} to {last}")
     return int(action) - actions.start
@@ -224,13 +229,20 @@ def _choice(agent: TD0, actions: Any, observation: Any, rng: np.random.Generator
 class _TD0Learner(_TableLearner):
     def __init__(self, agent: TD0, setup: Setup) -> None:
         super().__init__(agent, replace(setup, observations=setup.observations.encoded), 1, 0.0)
+        self._controllers = [] if agent.policy is None else Controller.for_each_env(agent.policy, setup.num_envs)
+        self._policy_is_a_copy = not any(controller.shared for controller in self._controllers)
+
+    def reset(self, env_index: int) -> None:
+        if self._controllers:
+            self._controllers[env_index].reset()
 
     def act(self, state: tuple[int, Any], env_index: int) -> int:
-        return _choice(self._agent, self._setup.actions, state[1], self._rng)
+        controller = self._controllers[env_index] if self._controllers else None
+        return _choice(controller, self._setup.actions, state[1], self._rng)
 
     def update(self, transition: Transition) -> None:
         self._learn(transition.state[0], 0, transition.next_state[0], transition)
 
     def policy(self) -> Policy:
         setup = self._setup
-        return FollowedPolicy(self._estimates()[:, 0], self._agent, setup.observations, setup.actions, setup.seed)
+        return FollowedPolicy(self._agent, self._estimates()[:, 0], setup.observations, setup.actions, setup.seed)

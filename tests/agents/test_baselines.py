@@ -69,6 +69,25 @@ def test_a_memory_that_cannot_be_copied_is_never_used_twice_at_once():
         agents.train(agent, SyncVectorEnv([Clock] * 2), 20)
 
 
+def test_td0_starts_a_memory_afresh_in_each_episode_and_environment():
+    def clock():
+        env = Clock(spaces.Discrete(200))
+        return gymnasium.wrappers.TransformObservation(env, lambda seen: seen["time"], spaces.Discrete(6))
+
+    vector, evaluated = SyncVectorEnv([clock] * 2), clock()
+    agents.evaluate(agents.train(agents.TD0(policy=Counter()), vector, 20).policy, evaluated, 2)
+    assert [env.unwrapped.actions[:5] + env.unwrapped.actions[-5:] for env in vector.envs] == [[*range(5)] * 2] * 2
+    assert evaluated.unwrapped.actions == [*range(5)] * 2
+
+
+def test_a_space_with_no_fixed_size_allows_evaluations_and_checkpoints(tmp_path):
+    (env := Clock()).observation_space = spaces.Sequence(spaces.Discrete(2))
+    for steps in (5, 10):
+        run = agents.train(agents.Fixed(policy=Counter), env, steps, evaluate_every=5, checkpoint=tmp_path / "kept")
+    assert run.returns.tolist() == [5, 5]
+    assert {step: returns.unique().tolist() for step, returns in run.evaluations.items()} == {5: [5], 10: [5]}
+
+
 def test_a_class_that_needs_arguments_is_refused():
     class Tuned(Counter):
         def __init__(self, gain):
