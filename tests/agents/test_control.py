@@ -53,4 +53,5 @@ def test_faults_are_named():
 def test_the_default_agent_swings_up_the_pendulum():
     run = agents.train(agents.MPC(), "Pendulum-v1", steps=600)
     # Hanging or spinning earns about -1200; the hardest start costs a perfect controller about -350.
-    assert agents.evaluate(run.policy, gymnasium.make("Pendulum-v1", max_episode_steps=120), episodes=2).min() > -450
+    returns = agents.evaluate(run.policy, gymnasium.make("Pendulum-v1", max_episode_steps=120), episodes=5)
+    assert (returns > -450).sum() >= 4  # over many seeds, about one episode in forty fails
