@@ -51,7 +51,8 @@ def test_faults_are_named():
 
 
 def test_the_default_agent_swings_up_the_pendulum():
-    run = agents.train(agents.MPC(), "Pendulum-v1", steps=600)
+    """On most seeds. One that has seldom seen the bottom can stay hanging there, as the manual says."""
+    short = gymnasium.make("Pendulum-v1", max_episode_steps=120)
+    policies = [agents.train(agents.MPC(), "Pendulum-v1", steps=600, seed=seed).policy for seed in range(3)]
     # Hanging or spinning earns about -1200; the hardest start costs a perfect controller about -350.
-    returns = agents.evaluate(run.policy, gymnasium.make("Pendulum-v1", max_episode_steps=120), episodes=5)
-    assert (returns > -450).sum() >= 4  # over many seeds, about one episode in forty fails
+    assert sum(agents.evaluate(policy, short, episodes=2).min() > -450 for policy in policies) >= 2
