@@ -38,6 +38,7 @@ nav:
       - tables.md
       - your-own-program.md
       - inference.md
+      - compiler.md
       - calibration.md
   - Models:
       - linear-regression.md

@@ -12,10 +12,12 @@ from dubio.core.errors import ConvergenceWarning, InputError, SpaceExhausted
 if TYPE_CHECKING:
     from dubio import agents, experiments, inference, models
     from dubio._loading import load
+    from dubio.control_flow import scan
     from dubio.core.distributions.gaussian import Gaussian
     from dubio.core.distributions.probability_table import ProbabilityTable
     from dubio.core.posterior import Posterior
     from dubio.inference import Trace, fit, sample
+    from dubio.ode import odeint
 
 
 __all__ = [
@@ -32,7 +34,9 @@ __all__ = [
     "inference",
     "load",
     "models",
+    "odeint",
     "sample",
+    "scan",
 ]
 
 _HOMES = {
@@ -42,7 +46,9 @@ _HOMES = {
     "Trace": "dubio.inference",
     "fit": "dubio.inference",
     "load": "dubio._loading",
+    "odeint": "dubio.ode",
     "sample": "dubio.inference",
+    "scan": "dubio.control_flow",
 }
 
 

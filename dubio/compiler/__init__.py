@@ -1,1 +1,3 @@
-"""A torch function in, native code out. Private. docs/architecture.md describes the stages."""
+"""A torch function in, native code out."""
+
+import dubio.compiler.primitives  # noqa: F401  (which fills the table that every stage reads)

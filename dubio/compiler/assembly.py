@@ -53,13 +53,13 @@ class Value:
 
     # Fusing a product into a sum is the only liberty taken, so infinities and NaNs keep their meaning.
     def __add__(self, other: "Value | float") -> "Value":
-        return self.binary("fadd contract" if self.element == "double" else "add", other)
+        return self.binary(f"fadd {self.code.contract}" if self.element == "double" else "add", other)
 
     def __sub__(self, other: "Value | float") -> "Value":
-        return self.binary("fsub contract" if self.element == "double" else "sub", other)
+        return self.binary(f"fsub {self.code.contract}" if self.element == "double" else "sub", other)
 
     def __mul__(self, other: "Value | float") -> "Value":
-        return self.binary("fmul contract" if self.element == "double" else "mul", other)
+        return self.binary(f"fmul {self.code.contract}" if self.element == "double" else "mul", other)
 
     def __truediv__(self, other: "Value | float") -> "Value":
         return self.binary("fdiv", other)
@@ -76,6 +76,9 @@ class Assembly:
 
     def __init__(self) -> None:
         self.declarations: dict[str, None] = {}
+        self.contract = (
+            "contract"  # the flag that lets a product fuse into a sum; empty while rounding must be as written
+        )
         self._variables: list[str] = []
         self._lines: list[str] = []
         self._numbers = count()
@@ -116,7 +119,20 @@ class Assembly:
         self.store(initial, pointer)
         return pointer
 
+    def array(self, size: int) -> Value:
+        """A pointer to a local array, which the optimiser may turn into registers."""
+        pointer = Value(self, f"%v{next(self._numbers)}", 1, "ptr")
+        self._variables.append(f"{pointer.name} = alloca [{size} x double], align 64")
+        return pointer
+
+    def copy(self, source: Value, target: Value, size: int) -> None:
+        self.procedure(
+            "llvm.memcpy.p0.p0.i64", target, source, self.literal(8 * size, 1, "i64"), self.literal(0, 1, "i1")
+        )
+
     def offset(self, pointer: Value, elements: Value | int) -> Value:
+        if isinstance(elements, int) and not elements:
+            return pointer
         index = elements if isinstance(elements, Value) else f"i64 {elements}"
         return self.value(f"getelementptr inbounds double, {pointer}, {index}", 1, "ptr")
 
@@ -149,6 +165,13 @@ class Assembly:
         following = index.binary("add nuw nsw", step)
         self.store(following, counter)
         self.line(f"br {following.binary('icmp slt', stop)}, label %{label}, label %{label}.end\n{label}.end:")
+
+    @contextmanager
+    def repeat(self, enter: Value | None = None) -> Iterator[Callable[[Value], None]]:
+        """Runs the body, if `enter` holds, and again for as long as the truth value that it ends by passing on."""
+        label = f"repeat{next(self._numbers)}"
+        self.line(f"br {enter or 'i1 true'}, label %{label}, label %{label}.end\n{label}:")
+        yield lambda again: self.line(f"br {again}, label %{label}, label %{label}.end\n{label}.end:")
 
     def unless_any(self, usual: Value, exceptional: Value, rare: Callable[[], Value]) -> Value:
         """`usual`, except in the `exceptional` lanes. `rare` is computed only if there is such a lane."""

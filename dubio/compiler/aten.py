@@ -12,9 +12,29 @@ import torch
 from dubio.compiler import functions as f
 from dubio.compiler import graph
 from dubio.compiler.graph import Node, Operand, Unsupported, lift, pointwise
+from dubio.compiler.loops import Carry, Iterations
+from dubio.compiler.strides import row_major
 
 Axes = int | Sequence[int] | None
-_MAX_SORT = 256
+_UNROLLED = 16  # the longest cumulative operation that is written out
+_SAME_NAME: tuple[str, ...] = (
+    "mul",
+    "neg",
+    "lt",
+    "le",
+    "eq",
+    "where",
+    "abs",
+    "floor",
+    "reciprocal",
+    "sqrt",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+)
+_SAME_NAME += ("sin", "cos", "atan", "erf", "erfc", "lgamma", "digamma")
+_SAME_NAME += ("asin", "acos", "asinh", "acosh", "atan2", "fmod", "erfinv")
 
 
 def _axes(x: Node, dim: Axes) -> list[int]:
@@ -31,9 +51,14 @@ def _truncate(x: Node) -> Node:
 
 
 def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
-    if rounding_mode is not None:
-        raise Unsupported("it rounds a quotient of parameters")
-    return lift(a) / b
+    if rounding_mode == "floor":  # as torch and Python do, so that 1 // 0.1 is 9
+        return pointwise("round", (a - _remainder(a, b)) / b)
+    return _truncate(pointwise("div", a, b)) if rounding_mode else lift(a) / b
+
+
+def _remainder(a: Operand, b: Operand) -> Node:
+    rest = pointwise("fmod", a, b)
+    return f.where(f.less(f.sign(rest) * b, 0), rest + b, rest)
 
 
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
@@ -104,14 +129,46 @@ def _log_softmax(x: Node, dim: int, half_to_float: bool = False) -> Node:
     return x - f.logsumexp(x, _axes(x, dim))
 
 
+def _cumulative(combine: Callable[[Node, Node], Node], empty: float, x: Node, dim: int, dtype: Any = None) -> Node:
+    if x.size <= 1:
+        return x
+    if x.shape[axis := dim % len(x.shape)] <= _UNROLLED:
+        return f.concatenate(list(accumulate(f.slices(x, axis), combine)), axis)
+    items = f.from_last(f.to_last(x, axis), 0)
+    item, total = (graph.variable(items.shape[1:], stepwise=x.stepwise) for _ in range(2))
+    loop, following = Iterations(x.shape[axis], {item: items}), combine(total, item)
+    loop.recur([Carry(total, graph.constant(np.full(total.shape, empty)), following)])
+    return f.from_last(f.to_last(loop.stacked(following), 0), axis)
+
+
 def _product(x: Node, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Node:
     x = graph.reshape(x, (x.size,)) if dim is None or not x.shape else x
-    return reduce(Node.__mul__, f.slices(x, (dim or 0) % len(x.shape)))
+    axis = (dim or 0) % len(x.shape)
+    if x.shape[axis] <= _UNROLLED:
+        return reduce(Node.__mul__, f.slices(x, axis))
+    return graph.first(f.flip(_cumulative(Node.__mul__, 1, x, axis), [axis]), [axis])
 
 
-def _cumprod(x: Node, dim: int, dtype: Any = None) -> Node:
-    axis = dim % max(len(x.shape), 1)
-    return f.concatenate(list(accumulate(f.slices(x, axis), Node.__mul__)), axis) if x.size > 1 else x
+def _argmax(x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+    """The first position of the maximum."""
+    x = f.to_last(x, dim % len(x.shape)) if dim is not None and x.shape else graph.reshape(x, (x.size,))
+    earlier = graph.constant(-np.arange(x.shape[-1]))
+    return -_amax(f.where(f.equal(x, _amax(x, -1)), earlier, 1 - x.shape[-1]), -1)
+
+
+def _search(edges: Node, x: Operand, out_int32: bool = False, right: bool = False, side: str | None = None) -> Node:
+    below = f.at_most if right or side == "right" else f.less
+    edges = graph.reshape(edges, (*edges.shape[:-1], 1, edges.shape[-1]))
+    return _sum(below(edges, graph.reshape(lift(x), (*lift(x).shape, 1))), -1)
+
+
+def _eigh(a: Node, UPLO: str = "L", compute_v: bool = True) -> tuple[Node, Node]:
+    packed = f.eigh(f.transpose(a) if UPLO.upper() == "U" else a)
+    return f.rows_of(packed, 0, 1), f.rows_of(packed, 1, a.shape[-1] + 1)
+
+
+def _scaled_by_exp(name: str, sign: int) -> Callable[[Node], Node]:
+    return lambda x: pointwise(name, x) * f.exp(pointwise("abs", x) * sign)
 
 
 def _times_vector(a: Node, b: Node) -> Node:
@@ -152,18 +209,16 @@ def _solve(a: Node, b: Node, left: bool = True, check_errors: bool = False) -> t
     return f.matmul(inverse, b) if left else f.matmul(b, inverse), None, None, None
 
 
-def _sort(x: Node, dim: int = -1, descending: bool = False, stable: bool = False) -> tuple[Node, None]:
-    """Each value goes to its rank, which is a count of the values before it."""
+def _sort(
+    x: Node, dim: int = -1, descending: bool = False, stable: bool = False, most: int | None = None
+) -> tuple[Node, Node]:
     axis = dim % max(len(x.shape), 1)
-    outer, length = math.prod(x.shape[:axis]), x.shape[axis] if x.shape else 1
-    if length > _MAX_SORT:
-        raise Unsupported(f"it sorts more than {_MAX_SORT} values")
-    inner, keys = x.size // (outer * length), -x if descending else x
-    mine, others = graph.reshape(keys, (outer, length, 1, inner)), graph.reshape(keys, (outer, 1, length, inner))
-    earlier = graph.constant(np.tri(length, k=-1)[..., None])
-    ranks = f.reduce_sum(f.less(others, mine) + f.equal(others, mine) * earlier, [2])
-    places = ranks * inner + graph.constant(np.arange(x.size).reshape(outer, length, 1, inner)[:, :1])
-    return graph.accumulate([graph.put_at(graph.reshape(x, places.shape), places)], x.shape), None
+    rows = f.to_last(x if x.shape else graph.reshape(x, (1,)), axis)
+    order = graph.procedure(
+        "argsort", [-rows if descending else rows], rows.shape, math.prod(rows.shape[:-1]), rows.shape[-1]
+    )
+    order = graph.view(order, (*rows.shape[:-1], most or rows.shape[-1]), row_major(rows.shape))
+    return f.from_last(f.take_along_last(rows, order), axis), f.from_last(order, axis)
 
 
 def _log_normal_cdf(x: Node) -> Node:
@@ -183,7 +238,7 @@ def cast(x: Node, source: torch.dtype, target: torch.dtype) -> Node:
 # A result need only have the right elements in row-major order: the tracer gives it torch's shape.
 # None stands for an output that cannot be computed, which matters only if the function uses it.
 RULES: dict[str, Callable[..., Any]] = {
-    **{name: partial(pointwise, name) for name in graph.POINTWISE.keys() - {"copy"}},
+    **{name: partial(pointwise, name) for name in _SAME_NAME},
     "add": lambda a, b, alpha=1: lift(a) + lift(b) * alpha,
     "sub": lambda a, b, alpha=1: lift(a) - lift(b) * alpha,
     "rsub": lambda a, b, alpha=1: lift(b) - lift(a) * alpha,
@@ -193,8 +248,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "pow": f.power,
     "rsqrt": lambda x: 1 / f.sqrt(x),
     "exp2": lambda x: f.exp(x * math.log(2)),
-    "log2": lambda x: f.log(x) / math.log(2),
-    "log10": lambda x: f.log(x) / math.log(10),
+    "log2": lambda x: pointwise("log2", x) if x.stepwise else f.log(x) / math.log(2),
+    "log10": lambda x: pointwise("log10", x) if x.stepwise else f.log(x) / math.log(10),
     "tan": lambda x: pointwise("sin", x) / pointwise("cos", x),
     "sinh": lambda x: (pointwise("expm1", x) - pointwise("expm1", -x)) * 0.5,
     "cosh": lambda x: (f.exp(x) + f.exp(-x)) * 0.5,
@@ -244,15 +299,20 @@ RULES: dict[str, Callable[..., Any]] = {
     "_euclidean_dist": _distances,
     "amax": _amax,
     "amin": lambda x, *args, **kwargs: -_amax(-x, *args, **kwargs),
-    "max": lambda x, *args, **kwargs: (_amax(x, *args, **kwargs), None),
-    "min": lambda x, *args, **kwargs: (-_amax(-x, *args, **kwargs), None),
+    "argmax": _argmax,
+    "argmin": lambda x, *args, **kwargs: _argmax(-x, *args, **kwargs),
+    "max": lambda x, *args, **kwargs: (_amax(x, *args, **kwargs), _argmax(x, *args, **kwargs)),
+    "min": lambda x, *args, **kwargs: (-_amax(-x, *args, **kwargs), _argmax(-x, *args, **kwargs)),
     "any": lambda x, *args, **kwargs: _truth(_sum(_truth(x), *args, **kwargs)),
     "all": lambda x, *args, **kwargs: f.equal(_sum(f.equal(x, 0), *args, **kwargs), 0),
     "logsumexp": lambda x, dim, keepdim=False: f.logsumexp(x, _axes(x, dim)),
     "_log_softmax": _log_softmax,
     "_softmax": lambda *args: f.exp(_log_softmax(*args)),
     "prod": _product,
-    "cumprod": _cumprod,
+    "cumprod": partial(_cumulative, Node.__mul__, 1),
+    "logcumsumexp": partial(_cumulative, _logaddexp, -math.inf),
+    "cummax": lambda x, dim: (_cumulative(f.maximum, -math.inf, x, dim), None),
+    "cummin": lambda x, dim: (_cumulative(f.minimum, math.inf, x, dim), None),
     "cumsum": lambda x, dim, dtype=None: f.cumsum(x, dim % max(len(x.shape), 1)),
     "dot": _times_vector,
     "mv": _times_vector,
@@ -265,15 +325,34 @@ RULES: dict[str, Callable[..., Any]] = {
     "cholesky": lambda a, upper=False: _cholesky(a, upper)[0],
     "linalg_solve_triangular": _solve_triangular,
     "cholesky_solve": _cholesky_solve,
+    "cholesky_inverse": lambda a, upper=False: _cholesky_solve(graph.constant(np.eye(a.shape[-1])), a, upper),
     "linalg_inv_ex": lambda a, check_errors=False: (f.inverted(a)[0], None),
     "_linalg_solve_ex": _solve,
     "_linalg_slogdet": lambda a: (f.inverted(a)[2], f.inverted(a)[1], None, None),
     "_linalg_det": lambda a: (f.inverted(a)[2] * f.exp(f.inverted(a)[1]), None, None),
     "trace": lambda x: _sum(graph.view(x, (min(x.shape),), [x.shape[1] + 1])),
     "sort": _sort,
-    "remainder": lambda a, b: a - pointwise("floor", lift(a) / b) * b,
+    "topk": lambda x, k, dim=-1, largest=True, sorted=True: _sort(x, dim, largest, most=k),
+    "searchsorted": _search,
+    "bucketize": lambda x, edges, **kwargs: _search(edges, x, **kwargs),
+    "linalg_matrix_exp": f.matrix_exp,
+    "_linalg_eigh": _eigh,
+    "remainder": _remainder,
+    "floor_divide": partial(_divide, rounding_mode="floor"),
+    "round": lambda x, decimals=0: pointwise("div", pointwise("round", x * 10.0**decimals), 10.0**decimals),
+    "hypot": lambda a, b: f.sqrt(a * a + b * b),
+    "logical_xor": lambda a, b: 1 - f.equal(_truth(a), _truth(b)),
+    "igamma": partial(pointwise, "gammainc"),
+    "igammac": partial(pointwise, "gammaincc"),
+    "polygamma": lambda n, x: (
+        f.hurwitz_zeta(n + 1, x) * (-((-1) ** n) * math.factorial(n)) if n else pointwise("digamma", x)
+    ),
+    "special_zeta": lambda s, x: f.hurwitz_zeta(s, lift(x)),
+    **{f"special_{name}": partial(pointwise, name) for name in ("i0e", "i1e", "erfcx", "ndtri")},
+    **{f"special_bessel_{name}": partial(pointwise, name) for name in ("j0", "j1", "y0", "y1")},
+    **dict.fromkeys(("i0", "special_modified_bessel_i0"), _scaled_by_exp("i0e", 1)),
+    **dict.fromkeys(("special_i1", "special_modified_bessel_i1"), _scaled_by_exp("i1e", 1)),
+    **{f"special_modified_bessel_{name}": _scaled_by_exp(f"{name}e", -1) for name in ("k0", "k1")},
+    **{f"special_scaled_modified_bessel_{name}": partial(pointwise, f"{name}e") for name in ("k0", "k1")},
     "special_log_ndtr": _log_normal_cdf,
 }
-
-# On truth values these are the logical operations; on integers they are not supported.
-BITWISE = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "bitwise_not": "logical_not"}

@@ -1,8 +1,7 @@
-"""Pointwise operations as instructions. The costly ones are polynomials, which vectorise where libm's calls do not."""
+"""The elementary functions as instructions: polynomials, which vectorise where libm's calls do not."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from dubio.compiler.assembly import Value
 from dubio.native.exponential import EXP_SERIES
@@ -10,11 +9,11 @@ from dubio.native.exponential import EXP_SERIES
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10  # the first times any exponent is exact
 _ROUNDER = 1.5 * 2.0**52  # adding it rounds to a whole number, which then sits in the low bits
 _ROOT_HALF_BITS, _ONE_BITS = 0x3FE6A09E667F3BCD, 0x3FF0000000000000
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 _SHIFT = 8  # the gamma functions move their argument up by this much, to where Stirling's series is accurate
 
 
-def _library(name: str, *args: Value) -> Value:
+def library(name: str, *args: Value) -> Value:
     code = args[0].code
     return code.vector([code.call(name, *lane) for lane in zip(*(arg.lanes() for arg in args), strict=True)])
 
@@ -34,9 +33,9 @@ def _power_of_two(biased: Value) -> Value:
     return biased.binary("shl", 52).convert("bitcast", "double")
 
 
-def _exp(x: Value) -> Value:
-    if x.width == 1:
-        return _library("exp", x)
+def exp(x: Value) -> Value:
+    if x.width == 1 or not x.code.contract:
+        return library("exp", x)
     x = (x < -746.0).select(-746.0, x)
     x = (x > 710.0).select(710.0, x)
     rounded = x * (1 / math.log(2)) + _ROUNDER
@@ -54,27 +53,27 @@ def _twice_atanh(s: Value) -> Value:
     return s * _polynomial(s * s, [2 / (2 * power + 1) for power in range(10)])
 
 
-def _log(x: Value) -> Value:
-    if x.width == 1:
-        return _library("log", x)
+def log(x: Value) -> Value:
+    if x.width == 1 or not x.code.contract:
+        return library("log", x)
     bits = x.convert("bitcast", "i64")
     biased = (bits + (_ONE_BITS - _ROOT_HALF_BITS)).binary("lshr", 52)
     mantissa = (bits - biased.binary("shl", 52) + _ONE_BITS).convert("bitcast", "double")
     exponent = biased.binary("or", 0x4330000000000000).convert("bitcast", "double") - (2.0**52 + 1023)
     usual = exponent * math.log(2) + _twice_atanh((mantissa - 1) / (mantissa + 1))
     abnormal = x.binary("fcmp ult", 2.0**-1022).binary("or", x > 1e308)
-    return x.code.unless_any(usual, abnormal, lambda: _library("log", x))
+    return x.code.unless_any(usual, abnormal, lambda: library("log", x))
 
 
-def _log1p(x: Value) -> Value:
-    if x.width == 1:
-        return _library("log1p", x)
+def log1p(x: Value) -> Value:
+    if x.width == 1 or not x.code.contract:
+        return library("log1p", x)
     total = x + 1
     correction = (x - (total - 1)) / total
-    return _log(total) + correction.binary("fcmp ord", 0).select(correction, 0)
+    return log(total) + correction.binary("fcmp ord", 0).select(correction, 0)
 
 
-def _softplus(x: Value, decay: Value) -> Value:
+def softplus(x: Value, decay: Value) -> Value:
     large = decay > math.sqrt(2) - 1
     ratio = (decay - large.select(1, 0)) / (decay + large.select(3, 2))
     return (x < 0).select(0, x) + (_twice_atanh(ratio) + large.select(math.log(2), 0))
@@ -92,59 +91,28 @@ def _outside_series(x: Value) -> Value:
     return x.binary("fcmp ule", 1e-300).binary("or", x > 1e30)
 
 
-def _lgamma(x: Value) -> Value:
+def lgamma(x: Value) -> Value:
     z = x + _SHIFT
     inverse = x.like(1) / z
-    series = _polynomial(inverse * inverse, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)])
-    usual = (z - 0.5) * _log(z) - z + 0.5 * math.log(2 * math.pi) + series * inverse - _log(_rising_factorial(x)[0])
-    return x.code.unless_any(usual, _outside_series(x), lambda: _library("lgamma", x))
+    series = _polynomial(inverse * inverse, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)])
+    usual = (z - 0.5) * log(z) - z + 0.5 * math.log(2 * math.pi) + series * inverse - log(_rising_factorial(x)[0])
+    return x.code.unless_any(usual, _outside_series(x), lambda: library("lgamma", x))
 
 
-def _digamma(x: Value) -> Value:
+def digamma(x: Value) -> Value:
     def for_positive(x: Value) -> Value:
         z = x + _SHIFT
         inverse = x.like(1) / z
         square = inverse * inverse
-        series = _polynomial(square, [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)])
+        series = _polynomial(square, [b / (2 * k) for k, b in enumerate(BERNOULLI, 1)])
         product, derivative = _rising_factorial((x > 1e30).select(1e30, x))
-        return _log(z) - inverse * 0.5 - series * square - derivative / product
+        return log(z) - inverse * 0.5 - series * square - derivative / product
 
     def reflected() -> Value:
-        return for_positive(x.like(1) - x) - x.like(math.pi) / _library("tan", x * math.pi)
+        return for_positive(x.like(1) - x) - x.like(math.pi) / library("tan", x * math.pi)
 
     return x.code.unless_any(for_positive(x), x < 0, reflected)
 
 
-def _comparison(condition: str) -> Callable[[Value, Value], Value]:
-    return lambda a, b: a.binary(f"fcmp {condition}", b).select(1, 0)
-
-
 def greater_or_nan(a: Value, b: Value) -> Value:
     return (a > b).binary("or", a.binary("fcmp uno", 0)).select(a, b)
-
-
-INSTRUCTIONS: dict[str, Callable[..., Value]] = {
-    "add": Value.__add__,
-    "sub": Value.__sub__,
-    "mul": Value.__mul__,
-    "neg": lambda x: x.code.value(f"fneg contract {x}", x.width),
-    "square": lambda x: x * x,
-    "reciprocal": lambda x: x.like(1) / x,
-    "copy": lambda x: x,
-    "stop_gradient": lambda x: x,
-    "lt": _comparison("olt"),
-    "le": _comparison("ole"),
-    "eq": _comparison("oeq"),
-    "where": lambda condition, a, b: condition.binary("fcmp une", 0).select(a, b),
-    "abs": lambda x: x.code.intrinsic("fabs", x),
-    "sqrt": lambda x: x.code.intrinsic("sqrt", x),
-    "floor": lambda x: x.code.intrinsic("floor", x),
-    "exp": _exp,
-    "log": _log,
-    "log1p": _log1p,
-    "softplus": _softplus,
-    "sigmoid": lambda x, decay: (x < 0).select(decay, 1) * (x.like(1) / (decay + 1)),
-    "lgamma": _lgamma,
-    "digamma": _digamma,
-    **{name: partial(_library, name) for name in ("atan", "cos", "erf", "erfc", "expm1", "pow", "sin")},
-}

@@ -1,6 +1,7 @@
 """Turns graphs into machine code, through the LLVM that Numba ships, and calls it."""
 
 import threading
+from bisect import bisect
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,29 +11,24 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from dubio.compiler import graph, routines
 from dubio.compiler.graph import Node
+from dubio.compiler.loops import packed
 from dubio.compiler.lowering import aligned_zeros, lower
-from dubio.compiler.strides import row_major
 from dubio.native import cache
 from dubio.native.fingerprint import source_hash
 from dubio.native.jit import call_on_rows
 
 Handle = tuple[int, int, int]
-_LONG_ASSEMBLY = 400_000  # characters; past this, careful instruction selection costs more than it saves
+_LONG_ASSEMBLY = (400_000, 4_000_000)  # characters; past each, careful code generation costs more than it saves
 
 
 class Executable:
     """A native function from the concatenated inputs to the concatenated `outputs`, all flat float64."""
 
     def __init__(self, outputs: Sequence[Node]) -> None:
-        starts = np.cumsum([0, *(node.size for node in outputs)]).tolist()
-        terms = [graph.put(n, row_major(n.shape), at) for n, at in zip(outputs, starts, strict=False) if n.size]
-        self.output_size: int = starts[-1]
-        self._lowered = lower(graph.make("accumulate", terms, (self.output_size,), "add"))
+        output = packed(outputs)
+        self.output_size, self._lowered = output.size, lower(output)
         self.cost = self._lowered.cost
-        for name in self._lowered.routines:
-            routines.link(name)
         self._engine = _load(self._lowered.assembly)
         self._address = self._engine.get_function_address("entry")
         self._threads = threading.local()
@@ -59,7 +55,7 @@ def _load(assembly: str) -> Any:
         _, cpu, features = cpu_target.target_context.codegen().magic_tuple()
         processor = {"cpu": cpu, "features": features}
         target = llvm.Target.from_triple(llvm.get_process_triple())
-        machine = target.create_target_machine(**processor, opt=1 if len(assembly) > _LONG_ASSEMBLY else 2, jit=True)
+        machine = target.create_target_machine(**processor, opt=2 - bisect(_LONG_ASSEMBLY, len(assembly)), jit=True)
         key = repr((source_hash(__file__), llvm.llvm_version_info, machine.triple, processor, assembly))
         if (code := cache.fetch(key)) is None:
             code = _machine_code(assembly, machine)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from dubio.compiler import graph
+from dubio.compiler.elementary import BERNOULLI
 from dubio.compiler.graph import Node, Operand, pointwise
 from dubio.compiler.least_squares import compress_squares
 from dubio.compiler.strides import Shape, row_major
@@ -15,6 +16,7 @@ exp, log, log1p, sqrt, square, where = (
     partial(pointwise, op) for op in ("exp", "log", "log1p", "sqrt", "square", "where")
 )
 less, at_most, equal = (partial(pointwise, op) for op in ("lt", "le", "eq"))
+_ZETA_TERMS = 16
 _BLAS_FROM, _LAPACK_FROM = 12, 24  # below this length on any side, our own loops beat a library call
 
 
@@ -52,6 +54,8 @@ def power(x: Operand, exponent: Operand) -> Node:
     if (base := graph.access(exponent)[0]).op == "constant" and base.size == 1:
         x = graph.broadcast(x, np.broadcast_shapes(x.shape, exponent.shape))
         number = base.detail.item()
+        if x.stepwise and number not in (0.5, 1, 2, 3):  # torch multiplies out only these
+            return pointwise("pow", x, exponent)
         if number in (0.5, 1):
             return x if number == 1 else sqrt(x)
         if number in range(2, 9):
@@ -76,6 +80,8 @@ def reduce_sum(x: Node, axes: Sequence[int]) -> Node:
     base, strides, _ = graph.access(x)
     if base is not x and math.prod(shape) == 1 and base.size == x.size and strides == row_major(x.shape):
         return graph.reshape(reduce_sum(base, range(len(base.shape))), shape)
+    if x.stepwise:  # a change of order could move it across a threshold
+        return graph.accumulate([graph.put(x, row_major(shape))], shape)
     if x.op == "neg":
         return -reduce_sum(x.args[0], axes)
     if x.op in ("add", "sub") and any(graph.uniform_along(a, axes) or graph.known(a) is not None for a in x.args):
@@ -127,15 +133,11 @@ def concatenate(parts: Sequence[Node], axis: int) -> Node:
     return graph.accumulate(terms, shape)
 
 
-def _routine(name: str, args: Sequence[Node], shape: Shape, *sizes: int) -> Node:
-    return graph.make("routine", [graph.contiguous(arg) for arg in args], shape, (name, sizes))
-
-
 def cumsum(x: Node, axis: int) -> Node:
     if not x.shape or x.shape[axis] <= 1:
         return x
     sizes = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    return _routine("cumsum", [x], x.shape, *sizes, axis)
+    return graph.procedure("cumsum", [x], x.shape, *sizes, axis)
 
 
 def matmul(a: Node, b: Node) -> Node:
@@ -143,7 +145,7 @@ def matmul(a: Node, b: Node) -> Node:
     *batch, rows, inner = a.shape
     columns = b.shape[-1]
     if min(rows, inner, columns) >= _BLAS_FROM:
-        return _routine("matmul", [a, b], (*batch, rows, columns), math.prod(batch), rows, inner, columns)
+        return graph.procedure("matmul", [a, b], (*batch, rows, columns), math.prod(batch), rows, inner, columns)
     products = graph.reshape(a, (*batch, rows, inner, 1)) * graph.reshape(b, (*batch, 1, inner, columns))
     return graph.reshape(reduce_sum(products, [len(batch) + 1]), (*batch, rows, columns))
 
@@ -158,26 +160,73 @@ def _sized(name: str, matrix: Node) -> str:
 
 def cholesky(a: Node) -> Node:
     """The lower factor, from the lower triangle of `a`; NaN if that is not positive definite."""
-    return _routine(_sized("cholesky", a), [a], a.shape, math.prod(a.shape[:-2]), a.shape[-1])
+    return graph.procedure(_sized("cholesky", a), [a], a.shape, math.prod(a.shape[:-2]), a.shape[-1])
 
 
 def solve_triangular(a: Node, b: Node, *, transposed: bool = False) -> Node:
     """`L^-1 b`, or `L^-T b`, where `L` is the lower triangle of `a`."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = graph.broadcast(a, batch + a.shape[-2:]), graph.broadcast(b, batch + b.shape[-2:])
-    return _routine(_sized("solve", a), [a, b], b.shape, math.prod(batch), *b.shape[-2:], int(transposed))
+    return graph.procedure(_sized("solve", a), [a, b], b.shape, math.prod(batch), *b.shape[-2:], int(transposed))
 
 
 def inverted(a: Node) -> tuple[Node, Node, Node]:
     """A square matrix's inverse, the log of its determinant's size, and that determinant's sign."""
     n = a.shape[-1]
-    return unpacked(_routine("invert", [a], (*a.shape[:-2], n * n + 2), math.prod(a.shape[:-2]), n), n)
+    return unpacked(graph.procedure("invert", [a], (*a.shape[:-2], n * n + 2), math.prod(a.shape[:-2]), n), n)
 
 
 def unpacked(packed: Node, n: int) -> tuple[Node, Node, Node]:
-    """The three results of the routine "invert", each with two trailing axes."""
+    """The three results of the primitive "invert", each with two trailing axes."""
     batch, strides = packed.shape[:-1], (*row_major(packed.shape)[:-1], n, 1)
     inverse, log_det, sign = (
         graph.view(packed, (*batch, size, size), strides, start) for size, start in ((n, 0), (1, n * n), (1, n * n + 1))
     )
     return inverse, log_det, pointwise("stop_gradient", sign)
+
+
+def hurwitz_zeta(s: Operand, x: Node) -> Node:
+    """The sum of (x + k)^-s over k from 0: its first terms, and then the Euler-Maclaurin formula."""
+    s, z = graph.lift(s), x + _ZETA_TERMS
+    total = sum((power(x + k, -s) for k in range(_ZETA_TERMS)), power(z, -s) * (z / (s - 1) + 0.5))
+    term = power(z, -s) * s / z
+    for k, bernoulli in enumerate(BERNOULLI, 1):
+        total = total + term * (bernoulli / math.factorial(2 * k))
+        term = term * (s + (2 * k - 1)) * (s + 2 * k) / square(z)
+    return total
+
+
+def to_last(x: Node, axis: int) -> Node:
+    return graph.permute(x, [other for other in range(len(x.shape)) if other != axis] + [axis])
+
+
+def from_last(x: Node, axis: int) -> Node:
+    last = len(x.shape) - 1
+    return graph.permute(x, [*range(axis), last, *range(axis, last)])
+
+
+def take_along_last(x: Node, index: Node) -> Node:
+    starts = x.shape[-1] * np.arange(x.size // x.shape[-1]).reshape(*x.shape[:-1], 1)
+    return graph.gather(x, index + graph.constant(starts))
+
+
+def matrix_exp(a: Node) -> Node:
+    return graph.procedure("matrix_exp", [a], a.shape, math.prod(a.shape[:-2]), a.shape[-1])
+
+
+def eigh(a: Node) -> Node:
+    """From the lower triangle of `a`: a row of the eigenvalues, above the eigenvectors in columns."""
+    n = a.shape[-1]
+    return graph.procedure("eigh", [a], (*a.shape[:-2], n + 1, n), math.prod(a.shape[:-2]), n)
+
+
+def rows_of(x: Node, start: int, stop: int) -> Node:
+    return graph.view(x, (*x.shape[:-2], stop - start, x.shape[-1]), row_major(x.shape), start * x.shape[-1])
+
+
+def fft(x: Node) -> Node:
+    """The discrete Fourier transform of `[..., N, 2]`, real and imaginary parts, where N is a power of two."""
+    n = x.shape[-2]
+    angles = -2 * math.pi * np.arange(max(n // 2, 1)) / n
+    twiddles = graph.constant(np.stack([np.cos(angles), np.sin(angles)], -1))
+    return graph.procedure("fft", [x, twiddles], x.shape, math.prod(x.shape[:-2]), n)

@@ -8,11 +8,11 @@ and equal expressions are the same object (hash consing).
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-import torch
 
 from dubio.compiler.strides import Shape, as_strides, axis_steps, positions, row_major, strides_under
 
@@ -21,14 +21,43 @@ class Unsupported(Exception):
     """The function cannot be compiled faithfully. The message completes "it runs eagerly because ..."."""
 
 
-class Node:
-    """An immutable array expression. `detail` holds whatever else the operation needs."""
+@dataclass(frozen=True)
+class Primitive:
+    """All that the compiler knows about one operation.
 
-    __slots__ = ("__weakref__", "args", "detail", "op", "shape", "size")
+    It is lowered by `instruction`, element by element in a fused loop; or by `procedure`, on whole row-major arrays.
+    With neither it only moves elements, and the loops around it do that.
+    """
+
+    evaluate: Callable[..., Any]  # the node and its arguments' values, to its own, in NumPy
+    # The node, its cotangent and which arguments vary, to pairs of an array and a cotangent for it. None if unknown.
+    vjp: Callable[["Node", "Node", Callable[["Node"], bool]], Iterable[tuple["Node", "Node"]]] | None = None
+    instruction: Callable[..., Any] | None = None
+    procedure: Callable[[Any, "Node"], None] | None = None
+    stepwise: bool = False  # whether it is piecewise constant
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+_BOUND: frozenset["Node"] = frozenset()
+
+
+class Node:
+    """An immutable array expression. `detail` holds whatever else the operation needs.
+
+    A `stepwise` node is piecewise constant in the inputs, as a function of discrete sites is. It can tie exactly with
+    a threshold, so it is computed as written. `free` holds the loop variables that it depends on.
+    """
+
+    __slots__ = ("__weakref__", "args", "detail", "free", "op", "primitive", "shape", "size", "stepwise")
     __array_ufunc__ = None
 
     def __init__(self, op: str, args: tuple["Node", ...], shape: Shape, detail: Any) -> None:
         self.op, self.args, self.shape, self.detail, self.size = op, args, shape, detail, math.prod(shape)
+        self.primitive = PRIMITIVES[op]
+        self.stepwise: bool = self.primitive.stepwise or (bool(args) and all(arg.stepwise for arg in args))
+        self.free = _BOUND
+        for arg in args:
+            self.free = self.free | arg.free if arg.free else self.free
 
     def __add__(self, other: "Operand") -> "Node":
         return pointwise("add", self, other)
@@ -43,10 +72,13 @@ class Node:
         return pointwise("mul", self, other)
 
     def __truediv__(self, other: "Operand") -> "Node":
-        return self * pointwise("reciprocal", other)
+        other = lift(other)
+        return (
+            pointwise("div", self, other) if self.stepwise and other.stepwise else self * pointwise("reciprocal", other)
+        )
 
     def __rtruediv__(self, other: "Operand") -> "Node":
-        return pointwise("reciprocal", self) * other
+        return lift(other) / self
 
     def __neg__(self) -> "Node":
         return pointwise("neg", self)
@@ -66,6 +98,13 @@ def make(op: str, args: Sequence[Node], shape: Shape, detail: Any = None, identi
     return node
 
 
+def variable(shape: Shape, *, stepwise: bool = False) -> Node:
+    """A loop variable: it stands for another value in each iteration."""
+    node = Node("variable", (), shape, None)
+    node.free, node.stepwise = frozenset([node]), stepwise
+    return node
+
+
 def constant(values: Any) -> Node:
     values = np.asarray(values)
     if values.size == 0:
@@ -76,7 +115,8 @@ def constant(values: Any) -> Node:
         if compact.shape != values.shape:
             return broadcast(constant(compact), values.shape)
     stored = np.array(values, dtype=np.float64, order="C")
-    return make("constant", (), stored.shape, stored, hashlib.sha1(stored.data, usedforsecurity=False).digest())
+    key = stored.tobytes() if stored.size < 8 else hashlib.sha1(stored.data, usedforsecurity=False).digest()
+    return make("constant", (), stored.shape, stored, key)
 
 
 def lift(operand: Operand) -> Node:
@@ -93,7 +133,7 @@ def access(node: Node) -> tuple[Node, Shape, int]:
 def known(node: Node) -> np.ndarray | None:
     """The values of `node`, if they do not depend on any input."""
     base, strides, offset = access(node)
-    return _strided(base.detail, node.shape, strides, offset) if base.op == "constant" else None
+    return strided(base.detail, node.shape, strides, offset) if base.op == "constant" else None
 
 
 def equals(node: Node, number: float) -> bool:
@@ -101,7 +141,7 @@ def equals(node: Node, number: float) -> bool:
     return base.op == "constant" and base.size == 1 and base.detail.item() == number
 
 
-def _strided(values: np.ndarray, shape: Shape, strides: Shape, offset: int) -> np.ndarray:
+def strided(values: np.ndarray, shape: Shape, strides: Shape, offset: int) -> np.ndarray:
     return np.ndarray(shape, np.float64, values.data, 8 * offset, [8 * stride for stride in strides])
 
 
@@ -123,7 +163,7 @@ def view(base: Node, shape: Shape, strides: Sequence[int], offset: int = 0) -> N
     if base.op == "constant":
         compact = tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
         if compact != base.shape or strides != row_major(compact):
-            return broadcast(constant(_strided(base.detail, compact, strides, offset)), shape)
+            return broadcast(constant(strided(base.detail, compact, strides, offset)), shape)
     return make("view", (base,), shape, (strides, offset))
 
 
@@ -162,32 +202,9 @@ def uniform_along(node: Node, axes: Iterable[int]) -> bool:
     return all(strides[axis] == 0 for axis in axes)
 
 
-def _through_torch(name: str) -> Callable[..., Any]:
-    return lambda *values: getattr(torch, name)(*(torch.from_numpy(np.array(value)) for value in values)).numpy()
-
-
-# What each pointwise operation means. Truth values are 0 and 1.
-POINTWISE: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-    "lt": np.less,
-    "le": np.less_equal,
-    "eq": np.equal,
-    "where": np.where,
-    "copy": np.copy,
-    "stop_gradient": np.copy,
-    "pow": np.power,
-    "atan": np.arctan,
-    # Both take exp(-|x|) as a second argument, so that a value and its derivative share one exponential.
-    "softplus": lambda x, decay: np.maximum(x, 0) + np.log1p(decay),
-    "sigmoid": lambda x, decay: np.where(x >= 0, 1, decay) / (1 + decay),
-    **{name: getattr(np, name) for name in ("abs", "cos", "exp", "expm1", "floor", "log", "log1p", "sin", "sqrt")},
-    "reciprocal": np.reciprocal,
-    "square": np.square,
-    **{name: _through_torch(name) for name in ("digamma", "erf", "erfc", "lgamma")},
-}
+def procedure(op: str, args: Sequence[Node], shape: Shape, *sizes: int) -> Node:
+    """A primitive that works on whole arrays."""
+    return make(op, [contiguous(arg) for arg in args], shape, sizes)
 
 
 def pointwise(op: str, *operands: Operand) -> Node:
@@ -203,7 +220,7 @@ def pointwise(op: str, *operands: Operand) -> Node:
         return broadcast(pointwise(op, *(first(arg, invariant) for arg in args)), shape)
     if all(access(arg)[0].op == "constant" for arg in args):
         with np.errstate(all="ignore"):
-            return constant(POINTWISE[op](*map(known, args)))
+            return constant(PRIMITIVES[op].evaluate(None, *map(known, args)))
     return _simplified(op, args) or make(op, args, shape)
 
 
@@ -213,11 +230,13 @@ def _simplified(op: str, args: list[Node]) -> Node | None:
         return a
     if (op == "add" and equals(a, 0)) or (op == "mul" and equals(a, 1)):
         return b
+    if op == "div" and equals(b, 1):
+        return a
     if op == "mul" and a is b:
         return pointwise("square", a)
     if op == "where" and (equals(a, 1) or equals(a, 0)):
         return args[1] if equals(a, 1) else b
-    if (op, a.op) in (("neg", "neg"), ("log", "exp")):
+    if op == a.op == "neg" or (op == "log" and a.op == "exp" and not a.stepwise):
         return a.args[0]
     return None
 
@@ -263,25 +282,17 @@ def accumulate(terms: Sequence[Node], shape: Shape, combine: str = "add") -> Nod
     if any(access(arg)[0].op != "constant" for term in terms for arg in term.args):
         return make("accumulate", terms, shape, combine)
     node = Node("accumulate", tuple(terms), shape, combine)
+    return constant(evaluate(node, {arg: known(arg) for term in terms for arg in term.args}))
+
+
+def evaluate(root: Node, given: dict[Node, Any]) -> Any:
+    """What `root` means, in NumPy, given the values of its inputs or of any other nodes."""
+    results = dict(given)
     with np.errstate(all="ignore"):
-        return constant(evaluate(node, {arg: known(arg) for term in terms for arg in term.args}))
-
-
-def evaluate(node: Node, results: dict[Node, Any]) -> Any:
-    """What `node` means, in NumPy, given the `results` of its arguments. Terms only count in their accumulation."""
-    if node.op in POINTWISE:
-        return POINTWISE[node.op](*(results[arg] for arg in node.args))
-    if node.op == "view":
-        return _strided(np.ascontiguousarray(results[node.args[0]], np.float64), node.shape, *node.detail)
-    if node.op == "gather":
-        return results[node.args[0]].reshape(-1)[results[node.args[1]].astype(np.int64)]
-    if node.op == "accumulate":
-        combined = np.full(node.size, 0.0 if node.detail == "add" else -np.inf)
-        for term in node.args:
-            index = positions(term.shape, *term.detail) if term.op == "put" else results[term.args[1]].astype(np.int64)
-            (np.add if node.detail == "add" else np.maximum).at(combined, index.ravel(), results[term.args[0]].ravel())
-        return combined.reshape(node.shape)
-    return node.detail if node.op == "constant" else None
+        for node in topological_order([root], lambda node: node not in given):
+            if node not in given:
+                results[node] = node.primitive.evaluate(node, *(results[arg] for arg in node.args))
+    return results[root]
 
 
 def topological_order(roots: Sequence[Node], descend: Callable[[Node], bool] = lambda node: True) -> list[Node]:

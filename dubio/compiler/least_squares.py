@@ -33,8 +33,8 @@ def compress_squares(terms: Node) -> Node | None:
     loop_work = sum(node.size for node in order if node.op not in ("view", "constant", "put", "accumulate"))
     if not unknowns or width > terms.size / 2 or width**2 > loop_work or width * terms.size > _MAX_ENTRIES:
         return None
-    columns = [_evaluate(order, unknowns, probe) / _HUGE for probe in _HUGE * np.eye(width - 1)]
-    offset = _evaluate(order, unknowns, np.zeros(width - 1))
+    columns = [_evaluate(residual, unknowns, probe) / _HUGE for probe in _HUGE * np.eye(width - 1)]
+    offset = _evaluate(residual, unknowns, np.zeros(width - 1))
     matrix = np.stack([*columns, offset], 1)
     matrix[:, :-1][matrix[:, :-1] == (offset / _HUGE)[:, None]] = 0
     matrix *= np.sqrt(weights).reshape(-1, 1)
@@ -66,12 +66,8 @@ def _is_affine(node: Node, rows: int) -> bool:
     return affine and node.size >= rows
 
 
-def _evaluate(order: list[Node], unknowns: list[Node], values: np.ndarray) -> np.ndarray:
-    """The last node of `order`, flat, with `values` standing in for the unknowns."""
+def _evaluate(residual: Node, unknowns: list[Node], values: np.ndarray) -> np.ndarray:
+    """The residual, flat, with `values` standing in for the unknowns."""
     pieces = np.split(values, np.cumsum([node.size for node in unknowns])[:-1])
-    results = {node: piece.reshape(node.shape) for node, piece in zip(unknowns, pieces, strict=True)}
-    with np.errstate(all="ignore"):
-        for node in order:
-            if node not in results:
-                results[node] = graph.evaluate(node, results)
-    return results[order[-1]].reshape(-1)
+    given = {node: piece.reshape(node.shape) for node, piece in zip(unknowns, pieces, strict=True)}
+    return graph.evaluate(residual, given).reshape(-1)

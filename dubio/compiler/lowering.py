@@ -8,17 +8,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 
 import numpy as np
 
 from dubio.compiler import graph
 from dubio.compiler.assembly import Assembly, Value
-from dubio.compiler.elementary import INSTRUCTIONS, greater_or_nan
+from dubio.compiler.elementary import greater_or_nan
 from dubio.compiler.graph import Node
 from dubio.compiler.schedule import Loop, LoopStatement, is_elementwise_use, schedule, vector_axis
 from dubio.compiler.strides import Shape, axis_last, axis_steps, row_major, strides_under
 
 LANES = 8
+_SMALL = 64  # elements; in a loop's body, arrays up to this size are local and their loops are unrolled
 _COMBINE: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "add": (Value.__add__, 0.0),
     "max": (greater_or_nan, -math.inf),
@@ -30,7 +32,6 @@ class Lowered:
     assembly: str
     data: np.ndarray
     work_size: int
-    routines: frozenset[str]
     cost: int  # roughly the arithmetic in one call
 
 
@@ -46,51 +47,74 @@ def _start_for(size: int, used: int) -> int:
 
 def lower(output: Node) -> Lowered:
     """`output` is the accumulation that fills the function's outputs."""
-    function = _FunctionWriter(output)
-    for loop in function.schedule.loops:
-        function.write(loop)
+    memory = _Memory(code := Assembly())
+    cost = _GraphWriter(memory, output, Value(code, "%outputs", 1, "ptr"), None).write()
     pointers = ", ".join(f"ptr noalias %{name}" for name in ("inputs", "outputs", "work", "data"))
-    nodes = [statement.node for loop in function.schedule.loops for statement in loop.statements]
-    data = aligned_zeros(function.data_size)
-    for start, values in function.data.items():
+    data = aligned_zeros(memory.data_size)
+    for start, values in memory.data.items():
         data[start : start + values.size] = values
-    return Lowered(
-        function.code.text(f"@entry({pointers})"),
-        data,
-        function.work_size,
-        frozenset(node.detail[0] for node in nodes if node.op == "routine"),
-        sum(node.size for node in nodes),
-    )
+    return Lowered(code.text(f"@entry({pointers})"), data, memory.work_size, cost)
 
 
-class _FunctionWriter:
-    """Where every array lives, and the loops around their statements."""
+class _Memory:
+    """The function's two blocks of memory: one for what it computes, and one for its constants."""
 
-    def __init__(self, output: Node) -> None:
-        self.code, self.schedule = Assembly(), schedule(output)
-        self.scalars: dict[Node, Value] = {}
+    def __init__(self, code: Assembly) -> None:
+        self.code, self.data_size, self.work_size = code, 0, 0
         self.data: dict[int, np.ndarray] = {}
-        self.data_size = self.work_size = 0
         self._constants: dict[object, int] = {}
-        self._cleared: set[Node] = set()
-        self._starts = {output: ("outputs", 0)}
-        for array in self.schedule.stored:
-            if array is not output:
-                self._starts[array] = ("work", start := _start_for(array.size, self.work_size))
-                self.work_size = start + array.size
 
-    def pointer(self, array: Node, offset: int = 0) -> Value:
-        if array.op == "constant":
-            return self.embed(array, array.detail)
-        name, start = ("inputs", array.detail) if array.op == "input" else self._starts[array]
-        return self.code.offset(Value(self.code, f"%{name}", 1, "ptr"), start + offset)
+    def at(self, block: str, start: int) -> Value:
+        return self.code.offset(Value(self.code, f"%{block}", 1, "ptr"), start)
+
+    def allocate(self, size: int) -> Value:
+        start = _start_for(size, self.work_size)
+        self.work_size = start + size
+        return self.at("work", start)
 
     def embed(self, key: object, values: np.ndarray) -> Value:
         if key not in self._constants:
             start = self._constants[key] = _start_for(values.size, self.data_size)
             self.data[start] = np.ascontiguousarray(values).reshape(-1).view(np.float64)
             self.data_size = start + values.size
-        return self.code.offset(Value(self.code, "%data", 1, "ptr"), self._constants[key])
+        return self.at("data", self._constants[key])
+
+
+class _GraphWriter:
+    """Where every array of one graph lives, and the loops around their statements.
+
+    The body of a scan is a graph of its own, whose leaves are `bound` to pointers.
+    """
+
+    def __init__(self, memory: _Memory, output: Node, target: Value, bound: dict[Node, Value] | None) -> None:
+        self.memory, self.code, self.schedule = memory, memory.code, schedule(output, bound or ())
+        self.scalars: dict[Node, Value] = {}
+        self._is_body, self._cost = bound is not None, 0
+        self._cleared: set[Node] = set()
+        self._pointers = {output: target} | (bound or {})
+        for array in self.schedule.stored:
+            if array is not output:
+                local = self._is_body and array.size <= _SMALL
+                self._pointers[array] = self.code.array(array.size) if local else memory.allocate(array.size)
+
+    def write(self) -> int:
+        """Returns roughly the arithmetic that was written."""
+        for loop in self.schedule.loops:
+            self._write_loop(loop)
+        return self._cost + sum(node.size for loop in self.schedule.loops for node, _ in loop.statements)
+
+    def write_body(self, output: Node, target: Value, bound: dict[Node, Value], repeats: int) -> None:
+        local = self.code.array(output.size) if output.size <= _SMALL else target
+        self._cost += repeats * _GraphWriter(self.memory, output, local, bound).write()
+        if local is not target:
+            self.code.copy(local, target, output.size)
+
+    def pointer(self, array: Node, offset: int = 0) -> Value:
+        if array in self._pointers:
+            return self.code.offset(self._pointers[array], offset)
+        if array.op == "constant":
+            return self.memory.embed(array, array.detail)
+        return self.memory.at("inputs", array.detail + offset)
 
     def locate(self, array: Node, shape: Shape, strides: Shape, offset: int) -> tuple[Value, Shape]:
         """The start and the strides, over the loop's axes, of an access to `array` as it is really laid out."""
@@ -98,7 +122,7 @@ class _FunctionWriter:
             strides, offset = strides_under(axis_steps(array.shape, shape, strides, offset) or [], layout)
         return self.pointer(array, offset), tuple(s for s, size in zip(strides, shape, strict=True) if size > 1)
 
-    def write(self, loop: Loop) -> None:
+    def _write_loop(self, loop: Loop) -> None:
         for _, target in loop.statements:
             if target is not None and target not in self._cleared:
                 self._clear(target)
@@ -106,22 +130,31 @@ class _FunctionWriter:
             _LoopBodyWriter(self, {}, 0, 1, {}).write(loop)
             return
         axis = vector_axis(loop.domain)
-        whole, rest = loop.domain[axis] - loop.domain[axis] % LANES, loop.domain[axis] % LANES
+        others = {other: size for other, size in enumerate(loop.domain) if other != axis}
+        if self._is_body and math.prod(loop.domain) <= _SMALL:
+            for index in product(*map(range, others.values())):
+                self._write_row(
+                    loop, axis, {a: self.code.literal(i, 1, "i64") for a, i in zip(others, index, strict=True)}
+                )
+            return
         with ExitStack() as nest:
-            outer = {a: nest.enter_context(self.code.loop(size)) for a, size in enumerate(loop.domain) if a != axis}
-            if whole:
-                # Sums along the vector axis stay in registers until the loop ends.
-                sums = {
-                    statement: self.code.variable(self.code.literal(_COMBINE[statement.target.detail][1], LANES))
-                    for statement in loop.statements
-                    if statement.target is not None and _reduces(statement.node, axis)
-                }
-                with self.code.loop(whole, LANES) as index:
-                    _LoopBodyWriter(self, {**outer, axis: index}, axis, LANES, sums).write(loop)
-                for statement, partial in sums.items():
-                    _LoopBodyWriter(self, outer, axis, LANES, {}).add_term(statement, self.code.load(partial, LANES))
-            if rest:
-                _LoopBodyWriter(self, {**outer, axis: self.code.literal(whole, 1, "i64")}, axis, rest, {}).write(loop)
+            self._write_row(loop, axis, {a: nest.enter_context(self.code.loop(size)) for a, size in others.items()})
+
+    def _write_row(self, loop: Loop, axis: int, outer: dict[int, Value]) -> None:
+        whole, rest = loop.domain[axis] - loop.domain[axis] % LANES, loop.domain[axis] % LANES
+        if whole:
+            # Sums along the vector axis stay in registers until the loop ends.
+            sums = {
+                statement: self.code.variable(self.code.literal(_COMBINE[statement.target.detail][1], LANES))
+                for statement in loop.statements
+                if statement.target is not None and _reduces(statement.node, axis)
+            }
+            with self.code.loop(whole, LANES) as index:
+                _LoopBodyWriter(self, {**outer, axis: index}, axis, LANES, sums).write(loop)
+            for statement, partial in sums.items():
+                _LoopBodyWriter(self, outer, axis, LANES, {}).add_term(statement, self.code.load(partial, LANES))
+        if rest:
+            _LoopBodyWriter(self, {**outer, axis: self.code.literal(whole, 1, "i64")}, axis, rest, {}).write(loop)
 
     def _clear(self, target: Node) -> None:
         self._cleared.add(target)
@@ -142,7 +175,7 @@ class _LoopBodyWriter:
 
     def __init__(
         self,
-        function: _FunctionWriter,
+        function: _GraphWriter,
         indices: dict[int, Value],
         axis: int,
         width: int,
@@ -155,12 +188,11 @@ class _LoopBodyWriter:
     def write(self, loop: Loop) -> None:
         for statement in loop.statements:
             node = statement.node
+            self._code.contract = "" if node.stepwise else "contract"
             if statement.target is not None:
                 self.add_term(statement, self._read(node, node.args[0]))
-            elif node.op == "routine":
-                arrays = [self._function.pointer(array) for array in (node, node.args[0], node.args[-1])]
-                sizes = [self._code.literal(size, 1, "i64") for size in (*node.detail[1], 0, 0)[:4]]
-                self._code.procedure(f"dubio_{node.detail[0]}", *arrays, *sizes)
+            elif node.primitive.procedure:
+                node.primitive.procedure(self._function, node)
             else:
                 self._values[node] = self._compute(node)
                 if node in self._function.schedule.stored:
@@ -180,9 +212,9 @@ class _LoopBodyWriter:
                 self._update(pointer, 1, lane, combine)
 
     def _compute(self, node: Node) -> Value:
-        if node.op == "gather":
+        if node.primitive.instruction is None:  # a gather
             return self._code.vector([self._code.load(pointer) for pointer in self._indexed(node, node.args[0])])
-        return INSTRUCTIONS[node.op](*(self._read(node, arg) for arg in node.args))
+        return node.primitive.instruction(*(self._read(node, arg) for arg in node.args))
 
     def _read(self, user: Node, arg: Node) -> Value:
         base, strides, offset = graph.access(arg)
@@ -201,7 +233,7 @@ class _LoopBodyWriter:
         arranged = np.moveaxis(values, self._axis, -1) if values.ndim else values
         walk = tuple(step for step in zip(arranged.shape, arranged.strides, strict=True) if step[0] > 1)
         key = (graph.access(node)[0], element, walk)
-        start = self._function.embed(key, arranged if element == "double" else arranged.astype(np.int64))
+        start = self._function.memory.embed(key, arranged if element == "double" else arranged.astype(np.int64))
         return self._address(start, axis_last(values.shape, self._axis))
 
     def _indexed(self, node: Node, array: Node) -> list[Value]:

@@ -1,9 +1,10 @@
 """Operations that only move elements: indexing, joining, padding, and writes into part of an array.
 
-None needs a rule of its own. Running the operation on the elements' serial numbers shows where each one goes.
+With fixed indices none needs a rule of its own: running it on the elements' serial numbers shows where each one goes.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from torch import Tensor
 from dubio.compiler import functions as f
 from dubio.compiler import graph
 from dubio.compiler.graph import Node, Unsupported
+from dubio.compiler.record import Argument, Read, Record
 from dubio.compiler.row_selection import select_rows
 from dubio.compiler.strides import row_major
+
+Reader = Callable[[Any], Argument]
 
 # For each operation, the positions of the arguments whose elements it moves.
 MOVES = {
@@ -26,101 +30,85 @@ MOVES = {
 }
 
 
-class ElementPool:
-    """Nodes whose elements are numbered consecutively from 1. Number 0 is a zero."""
-
-    def __init__(self) -> None:
-        self._nodes: list[Node] = [graph.constant(0.0)]
-        self._starts = [0, 1]
-
-    def add(self, node: Node) -> np.ndarray:
-        """The serial numbers of the node's elements, in its shape."""
-        self._nodes.append(node)
-        self._starts.append(self._starts[-1] + node.size)
-        return np.arange(*self._starts[-2:]).reshape(node.shape)
-
-    def collect(self, numbers: np.ndarray) -> Node:
-        """The array of the elements with these serial numbers."""
-        flat = numbers.reshape(-1)
-        owners = np.searchsorted(self._starts, flat, side="right") - 1
-        if flat.size and (owners == owners[0]).all():
-            return graph.take(self._nodes[owners[0]], np.asarray(numbers - self._starts[owners[0]]))
-        order = np.argsort(owners, kind="stable")
-        terms = []
-        for places in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if flat.size else []:
-            owner = owners[places[0]]
-            # A solid block keeps its axes, so that it can be copied with strides.
-            block = tuple(np.ptp(coordinates) + 1 for coordinates in np.unravel_index(places, numbers.shape))
-            places = places.reshape(block if np.prod(block) == places.size else -1)
-            values = graph.take(self._nodes[owner], flat[places] - self._starts[owner])
-            terms.append(graph.put_at(values, graph.constant(places)))
-        return graph.accumulate(terms, numbers.shape)
-
-
-def moved(name: str, op: Callable[..., Tensor], args: Sequence[Any], kwargs: Any, read: Callable[[Any], Node]) -> Node:
+def moved(record: Record, name: str, op: Callable[..., Tensor], args: Sequence[Any], kwargs: Any, read: Reader) -> Read:
     """The result of an operation in `MOVES` whose indices are all fixed."""
-    pool = ElementPool()
+    sources: list[Argument] = []
+    count = 1
 
     def numbered(value: Any) -> Any:
+        nonlocal count
         if isinstance(value, list | tuple):
             return [numbered(item) for item in value]
-        numbers = pool.add(read(value))
-        return torch.from_numpy(numbers) if isinstance(value, Tensor) else int(numbers)
+        sources.append(read(value))
+        first, count = count, count + (value.numel() if isinstance(value, Tensor) else 1)
+        return torch.arange(first, count).reshape(value.shape) if isinstance(value, Tensor) else first
 
     args = [numbered(arg) if position in MOVES[name] else arg for position, arg in enumerate(args)]
-    return pool.collect(op(*args, **kwargs).numpy())
+    return record.select(sources, op(*args, **kwargs).numpy())
 
 
 def adds_at_indices(name: str, args: Sequence[Any]) -> bool:
     return name in ("index_add", "scatter_add") or ("index_put" in name and len(args) > 3 and bool(args[3]))
 
 
-def added_at_indices(name: str, args: Sequence[Any], kwargs: Any, read: Callable[[Any], Node]) -> Node:
+def added_at_indices(record: Record, name: str, args: Sequence[Any], kwargs: Any, read: Reader) -> Read:
     """The result of an operation that adds values at fixed, possibly repeated, indices."""
     numbers = torch.arange(args[0].numel()).reshape(args[0].shape)
     if "index_put" in name:
         places = torch.ops.aten.index(numbers, args[1])
-        values = graph.broadcast(read(args[2]), tuple(places.shape))
+        values = args[2].expand(places.shape)
     elif name == "index_add":
-        places, values = numbers.index_select(args[1], args[2]), read(args[3]) * kwargs.get("alpha", 1)
+        places, values = numbers.index_select(args[1], args[2]), args[3]
     else:
-        places, source = numbers.gather(args[1], args[2]), read(args[3])
-        values = graph.view(source, tuple(places.shape), row_major(source.shape))
-    return read(args[0]) + graph.accumulate([graph.put_at(values, graph.constant(places))], tuple(numbers.shape))
+        places = numbers.gather(args[1], args[2])
+        values = args[3][tuple(map(slice, places.shape))]
+    arguments = [read(value) for value in (args[0], values, places, kwargs.get("alpha", 1))]
+    return record.add("add at", _add_at, arguments, tuple(numbers.shape))[0]
 
 
-def dynamic_index(name: str, args: Sequence[Any], read: Callable[[Any], Node]) -> Node:
-    """Indexing by values known only at run time, such as the rows of a minibatch."""
-    fills = "index_put" in name and not adds_at_indices(name, args) and len(args[1]) == args[2].numel() == 1
-    if fills and (mask := args[1][0]).dtype == torch.bool:  # x[mask] = number
-        condition = graph.reshape(read(mask), (*mask.shape, *[1] * (args[0].ndim - mask.ndim)))
-        return f.where(condition, graph.reshape(read(args[2]), ()), read(args[0]))
+def _add_at(base: Node, values: Node, places: Node, alpha: Node) -> list[Node]:
+    return [base + graph.accumulate([graph.put_at(graph.reshape(values * alpha, places.shape), places)], base.shape)]
+
+
+def indices_of(name: str, args: Sequence[Any]) -> dict[int, Tensor]:
+    """Each indexed axis with its index, for indexing by values that are known only at run time."""
     if name not in ("gather", "index_select", "index"):
         raise Unsupported(f"the indices of {name} depend on a parameter")
-    base = read(args[0])
-    strides = row_major(base.shape)
-    if name == "index":
-        indices = {axis: index for axis, index in enumerate(args[1]) if index is not None}
-    else:
-        indices = {args[1] % len(base.shape): args[2]}
-    low, high = min(indices), max(indices) + 1
-    if high - low != len(indices) or any(index.dtype == torch.bool for index in indices.values()):
-        raise Unsupported("it indexes by a mask, or by scattered axes, that depend on a parameter")
-    chosen = graph.constant(0.0)
-    for axis, index in indices.items():
-        place = read(index)
-        place = f.where(f.less(place, 0), place + base.shape[axis], place)
-        if name != "gather" and len(indices) == len(place.shape) == 1:
-            return select_rows(base, axis, place)
+    if name != "index":
+        return {args[1] % max(args[0].ndim, 1): args[2]}
+    indices = {axis: index for axis, index in enumerate(args[1]) if index is not None}
+    if any(index.dtype == torch.bool for index in indices.values()):
+        raise Unsupported("it selects by a mask that depends on a parameter, so its shapes are not fixed")
+    return indices
+
+
+def lookup(name: str, axes: Sequence[int]) -> Callable[..., list[Node]]:
+    """Builds the result of such indexing from the array and its indices."""
+    return partial(_lookup, name == "gather", axes)
+
+
+def _lookup(is_gather: bool, axes: Sequence[int], base: Node, *indices: Node) -> list[Node]:
+    strides, chosen = row_major(base.shape), graph.constant(0.0)
+    for axis, index in zip(axes, indices, strict=True):
+        place = f.where(f.less(index, 0), index + base.shape[axis], index)
+        if not is_gather and len(axes) == len(place.shape) == 1:
+            return [select_rows(base, axis, place)]
         chosen = chosen + place * strides[axis]
-    # The other axes contribute their own coordinates.
-    if name == "gather":
-        others = [(axis, axis, size) for axis, size in enumerate(chosen.shape) if axis != low]
+    # The other axes contribute their own coordinates. Indices on axes that are not neighbours come first.
+    others = [axis for axis in range(len(base.shape)) if axis not in axes]
+    if is_gather:
+        sizes = {axis: (axis, chosen.shape[axis]) for axis in others}
     else:
-        shift = len(chosen.shape) - len(indices)
-        others = [(a, a if a < low else a + shift, size) for a, size in enumerate(base.shape) if a not in indices]
-        chosen = graph.reshape(chosen, (1,) * low + chosen.shape + (1,) * (len(base.shape) - high))
-    for axis, result_axis, size in others:
+        before, rank = axes[0] * (axes[-1] - axes[0] < len(axes)), len(chosen.shape)
+        sizes = {axis: (n if n < before else n + rank, base.shape[axis]) for n, axis in enumerate(others)}
+        chosen = graph.reshape(chosen, (1,) * before + chosen.shape + (1,) * (len(others) - before))
+    for axis, (result_axis, size) in sizes.items():
         trailing = (1,) * (len(chosen.shape) - result_axis - 1)
         chosen = chosen + graph.constant(strides[axis] * np.arange(size).reshape(size, *trailing))
-    return graph.gather(base, chosen)
+    return [graph.gather(base, chosen)]
+
+
+def in_range(index: Node, low: Node, size: Node) -> list[Node]:
+    """Whether all of `index` lies from `low` up to below `size`."""
+    outside = 1 - f.at_most(low, index) * f.less(index, size)
+    return [f.equal(f.reduce_sum(outside, range(len(index.shape))), 0)]

@@ -22,11 +22,11 @@ def select_rows(node: Node, axis: int, rows: Node) -> Node:
         shape, (base, strides, offset) = shortened(node.shape, axis), graph.access(node)
         if strides[axis] == 0:
             return graph.view(base, shape, strides, offset)
-        if node.op in graph.POINTWISE:
+        if node.primitive.instruction:
             return graph.pointwise(node.op, *(select(arg, axis) for arg in node.args))
         if node.op == "gather":
             return graph.gather(node.args[0], select(node.args[1], axis))
-        if node.op == "routine" and node.detail[0] == "matmul" and axis == len(shape) - 2:
+        if node.op == "matmul" and axis == len(shape) - 2:
             return f.matmul(select(node.args[0], axis), node.args[1])
         if node.op == "view":
             steps, pairs = _paired_axes(base.shape, node)

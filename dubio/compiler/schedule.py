@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class LoopStatement(NamedTuple):
 
 @dataclass
 class Loop:
-    """Statements that run together over the elements of one shape. Scalars and routines have an empty domain."""
+    """Statements that run together over the elements of one shape. Scalars and procedures have an empty domain."""
 
     domain: Shape
     statements: list[LoopStatement] = field(default_factory=list)
@@ -32,7 +33,7 @@ class Schedule:
 
 
 def domain_of(node: Node) -> Shape:
-    return () if node.op == "routine" else tuple(size for size in node.shape if size > 1)
+    return () if node.primitive.procedure else tuple(size for size in node.shape if size > 1)
 
 
 def vector_axis(shape: Shape) -> int:
@@ -42,26 +43,29 @@ def vector_axis(shape: Shape) -> int:
 
 def addressed_whole(node: Node) -> tuple[Node, ...]:
     """The arguments that `node` addresses as whole arrays rather than element by element."""
-    return node.args if node.op == "routine" else node.args[:1] if node.op == "gather" else ()
+    return node.args if node.primitive.procedure else node.args[:1] if node.op == "gather" else ()
 
 
 def is_elementwise_use(node: Node, arg: Node) -> bool:
     """Whether each element of `node` needs only the same element of a computed `arg`, so that one loop can do both."""
     base, strides, _ = graph.access(arg)
-    if base.op in ("input", "constant", "accumulate", "routine") or arg in addressed_whole(node):
+    if not (base.primitive.instruction or base.op == "gather") or arg in addressed_whole(node):
         return False
     return domain_of(base) == domain_of(node) and strides == row_major(arg.shape)
 
 
-def schedule(output: Node) -> Schedule:
+def schedule(output: Node, given: Collection[Node] = ()) -> Schedule:
+    """The `given` arrays are in memory already."""
     statements = []
-    for node in graph.topological_order([output]):
+    for node in graph.topological_order([output], lambda node: node not in given):
+        if node in given:
+            continue
         if node.op == "accumulate":
             statements += [LoopStatement(term, node) for term in node.args]
         elif node.op not in ("input", "constant", "view", "put", "put_at"):
             statements.append(LoopStatement(node))
     loops = _fuse(statements)
-    return Schedule(loops, _layouts(loops, output))
+    return Schedule(loops, _layouts(loops, output, given))
 
 
 def _fuse(statements: list[LoopStatement]) -> list[Loop]:
@@ -103,13 +107,13 @@ def _fuse(statements: list[LoopStatement]) -> list[Loop]:
     return loops
 
 
-def _layouts(loops: list[Loop], output: Node) -> dict[Node, Shape | None]:
+def _layouts(loops: list[Loop], output: Node, given: Collection[Node]) -> dict[Node, Shape | None]:
     home = {statement.node: loop for loop in loops for statement in loop.statements}
     stored: dict[Node, Shape | None] = {output: None}
 
     def keep(array: Node, shape: Shape | None = None, strides: Shape = (), offset: int = 0) -> None:
         """Store `array` with its longest axis innermost, unless some use needs it row-major."""
-        movable = shape is not None and len(domain_of(array)) > 1 and array.op != "routine"
+        movable = shape is not None and len(domain_of(array)) > 1 and not array.primitive.procedure
         if movable and axis_steps(array.shape, shape, strides, offset) is not None:
             stored.setdefault(array, axis_last(array.shape, vector_axis(array.shape)))
         else:
@@ -119,11 +123,11 @@ def _layouts(loops: list[Loop], output: Node) -> dict[Node, Shape | None]:
         for node, target in loop.statements:
             if target is not None and node.op == "put":
                 keep(target, node.shape, *node.detail)
-            elif target is not None or node.op == "routine":
+            elif target is not None or node.primitive.procedure:
                 keep(target or node)
             for arg in node.args:
                 base, strides, offset = graph.access(arg)
-                if base.op in ("input", "constant"):
+                if base.op in ("input", "constant") or base in given:
                     continue
                 if arg in addressed_whole(node):
                     keep(base)

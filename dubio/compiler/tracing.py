@@ -1,12 +1,14 @@
-"""Runs a torch function once and records, as a graph, whatever depends on its inputs.
+"""Runs a torch function once and records whatever depends on its inputs.
 
 Values are tracked by storage, not by tensor. So views need no rules, and a write in place is seen by every alias.
-Anything that would freeze an input's present value into the graph raises `Unsupported`.
+Where Python reads a truth value or a whole number, the record holds only while a guard does. Anything else that would
+freeze an input's present value raises `Unsupported`.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,17 +16,22 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dubio.compiler import aten, graph, rearranging
+from dubio.compiler import functions as f
+from dubio.compiler import graph, rearranging
+from dubio.compiler.decompositions import decomposition_for
 from dubio.compiler.graph import Node, Unsupported
-from dubio.compiler.strides import positions
+from dubio.compiler.record import Argument, Read, Record, Storage, stack
+from dubio.compiler.rolling import GraphBuilder
+from dubio.compiler.rules import rule_for
+from dubio.core.progress import progress
 
-MAX_OPERATIONS = 30_000
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")} | {
     f"new_{fill}" for fill in ("empty", "empty_strided", "zeros", "ones", "full")
 }
 _ASSERTIONS = {"_is_all_true", "_linalg_check_errors"}  # torch uses these only to raise
-_BRANCHES = {"_local_scalar_dense", "is_nonzero", "equal", "allclose"}
+_SCALAR_READS = {"__bool__", "__int__", "__index__", "__float__", "item"}
 _ESCAPES = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "tensor", "as_tensor", "asarray", "new_tensor"}
+TRACER = ContextVar["Tracer | None"]("the tracer that is running", default=None)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
@@ -37,80 +44,92 @@ def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-class _Storage:
-    """What a block of memory holds: one node, or after partial writes the serial number of each element."""
-
-    def __init__(self, node: Node | None, owner: Tensor) -> None:
-        self._node = node
-        self._owner = owner  # keeps the address from being reused
-        self._pool = rearranging.ElementPool()
-        self._numbers: np.ndarray | None = None
-
-    def read(self, tensor: Tensor) -> Node:
-        if self._node is None:
-            raise Unsupported("it uses a by-product of an operation, such as the position of a maximum")
-        if self._numbers is None:
-            return graph.view(self._node, *_layout(tensor))
-        return self._pool.collect(np.asarray(self._numbers[positions(*_layout(tensor))]))
-
-    def write(self, tensor: Tensor, node: Node) -> None:
-        if self._node is None or (tensor.is_contiguous() and node.size == self._node.size):
-            self._node, self._numbers = node, None
-            return
-        if self._numbers is None:
-            self._numbers = self._pool.add(self._node).reshape(-1)
-        self._numbers[positions(*_layout(tensor))] = self._pool.add(node)
-
-
-class _TracingMode(TorchDispatchMode):
-    def __init__(self) -> None:
+class Tracer(TorchDispatchMode):
+    def __init__(self, on_call: Callable[[], Any]) -> None:
         super().__init__()
-        self._storages: dict[int, _Storage] = {}
-        self._operations = 0
+        self.record, self._on_call = Record(), on_call
+        self.guards: list[Argument] = []
+        self.limits: dict[int, int] = {}  # for the calls that are inputs of whole numbers, one more than the largest
         self.refusal: Unsupported | None = None
+        self.branches, self.is_paused = 0, False
+        self._storages: dict[int, Storage] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default wrapper imports torch's own compiler, which takes over a second
 
     def varies(self, value: Any) -> bool:
-        return any(tensor.untyped_storage()._cdata in self._storages for tensor in _tensors_in(value))
+        dense = (tensor for tensor in _tensors_in(value) if tensor.layout == torch.strided)
+        return not self.is_paused and any(tensor.untyped_storage()._cdata in self._storages for tensor in dense)
 
-    def track(self, tensor: Tensor, node: Node | None) -> None:
-        self._storages[tensor.untyped_storage()._cdata] = _Storage(node, tensor)
+    def track(self, tensor: Tensor, contents: Argument) -> None:
+        self._storages[tensor.untyped_storage()._cdata] = Storage(self.record, contents, tensor)
 
-    def read(self, value: Any) -> Node:
+    def read(self, value: Any) -> Argument:
         if not isinstance(value, Tensor):
             return graph.lift(value)
         if value.is_complex() or value.device.type != "cpu":
             raise Unsupported(f"it uses a {value.dtype} tensor on {value.device}")
         if (storage := self._storages.get(value.untyped_storage()._cdata)) is not None:
-            return storage.read(value)
+            return storage.read(*_layout(value))
         with torch._C.DisableTorchFunction():
             return graph.constant(value.detach().numpy())
+
+    def emit(
+        self, key: Hashable, build: Callable[..., Sequence[Node]], arguments: Any, results: Sequence[Tensor]
+    ) -> None:
+        """Record that `results`, which are new contiguous tensors, are `build` of the `arguments`."""
+        reads = self.record.add(key, build, list(map(self.read, arguments)), *(tuple(r.shape) for r in results))
+        for result, read in zip(results, reads, strict=True):
+            self.track(result, read)
+
+    def assume(self, value: Tensor, seen: float, *, as_truth: bool = False) -> None:
+        """Python has read this one-element tensor, so what follows holds only where it has the same value."""
+        arguments, self.branches = [self.read(value), graph.lift(seen)], self.branches + 1
+        self.guards += self.record.add(("assume", as_truth), partial(_has_value, as_truth), arguments, ())
+
+    def refuse(self, reason: str) -> Unsupported:
+        """Remembered, in case the function catches it and carries on along another path."""
+        self.refusal = self.refusal or Unsupported(reason)
+        return self.refusal
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             with torch._C.DisableTorchFunction():
                 return self._record(func, args, kwargs or {})
         except Unsupported as refusal:
-            # Remembered, in case the function catches it and carries on along another path.
-            self.refusal = self.refusal or refusal
-            raise
+            raise self.refuse(str(refusal)) from None
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, in_place, aliases, is_random = _describe(op)
+        # Inside a decomposition, operations such as reshape arrive whole, and might copy what they seem to view.
+        if _is_composite(op):
+            with self:
+                return op.decompose(*args, **kwargs)
         if is_random:
             raise Unsupported("it draws random numbers")
-        if aliases or name in _SHAPE_ONLY or name in _ASSERTIONS or not self.varies([args, list(kwargs.values())]):
+        if (
+            aliases
+            or (name == "equal" and args[0].shape != args[1].shape)
+            or name in _SHAPE_ONLY
+            or name in _ASSERTIONS
+            or not self.varies([args, list(kwargs.values())])
+        ):
             return op(*args, **kwargs)
-        self._operations += 1
-        if self._operations > MAX_OPERATIONS:
-            raise Unsupported(f"it unrolls to more than {MAX_OPERATIONS:,} operations")
-        if name in _BRANCHES:
-            raise Unsupported("it branches on a parameter, or turns one into a Python number")
-        nodes = self._translate(name, op, args, {key: value for key, value in kwargs.items() if key != "out"})
-        if nodes is NotImplemented:
+        if name == "_local_scalar_dense" and not args[0].is_floating_point():
+            self.assume(args[0], number := op(*args))
+            return number
+        if name == "equal":
+            with self:
+                return bool((args[0] == args[1]).all())
+        if name == "_local_scalar_dense":
+            raise Unsupported("it turns a parameter into a Python number")
+        self._on_call()
+        if not in_place and (decomposition := decomposition_for(name, args, kwargs, self.emit)):
+            with self:
+                return decomposition(*args, **kwargs)
+        options = {key: value for key, value in kwargs.items() if key != "out"}
+        if (translation := self._translate(name, op, args, options)) is None:
             return self._decompose(op, args, kwargs)
         target = args[0] if in_place else kwargs.get("out")
         if target is not None and not self.varies(target):
@@ -118,36 +137,46 @@ class _TracingMode(TorchDispatchMode):
             self.track(target, self.read(whole))
         result = op(*args, **kwargs)
         outputs = [output if target is not None else output.contiguous() for output in _tensors_in(result)]
-        for output, node in zip(outputs, nodes if isinstance(nodes, tuple) else (nodes,), strict=False):
-            if node is not None:
-                source = args[1] if name == "copy" else args[0]
-                if name in ("copy", "_to_copy") or (name in ("add", "sub") and output.dtype == torch.bool):
-                    node = aten.cast(node, source.dtype if "copy" in name else torch.int64, output.dtype)
-                node = graph.reshape(node, tuple(output.shape))
-            if target is None or node is None:
-                self.track(output, node)
+        for output, read in zip(outputs, translation(outputs), strict=False):
+            if target is None:
+                self.track(output, read)
             else:
-                self._storages[output.untyped_storage()._cdata].write(output, node)
+                self._storages[output.untyped_storage()._cdata].write(read, *_layout(output))
         return outputs[0] if isinstance(result, Tensor) else tuple(outputs) or None
 
-    def _translate(self, name: str, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _translate(self, name: str, op: Any, args: Any, kwargs: Any) -> Callable[[list[Tensor]], list[Read]] | None:
+        """Reads the arguments before a write in place changes them. It returns what records the call's results."""
         adds = rearranging.adds_at_indices(name, args)
         if adds or (name in rearranging.MOVES and "reduce" not in kwargs):
             moving = rearranging.MOVES.get(name, (0, 3))
-            if self.varies([arg for position, arg in enumerate(args) if position not in moving]):
-                return rearranging.dynamic_index(name, args, self.read)
-            if adds:
-                return rearranging.added_at_indices(name, args, kwargs, self.read)
-            return rearranging.moved(name, op, args, kwargs, self.read)
-        if name in aten.BITWISE and args[0].dtype == torch.bool:
-            name = aten.BITWISE[name]
-        if name not in aten.RULES:
-            return NotImplemented
+            if not self.varies([arg for position, arg in enumerate(args) if position not in moving]):
+                fixed = rearranging.added_at_indices if adds else partial(rearranging.moved, op=op)
+                read = fixed(self.record, name, args=args, kwargs=kwargs, read=self.read)
+                return lambda outputs: [read]
+            if (
+                "index_put" in name
+                and not adds
+                and len(args[1]) == args[2].numel() == 1
+                and args[1][0].dtype == torch.bool
+            ):
+                mask = args[1][0][(..., *[None] * (args[0].ndim - args[1][0].ndim))]  # x[mask] = number
+                return self._translate("masked_fill", op, (args[0], mask, args[2].reshape(())), {})
+            return self._lookup(name, args)
+        if (rule := rule_for(name, args, kwargs)) is None:
+            return None
+        arguments = list(map(self.read, rule.operands))
+        return lambda outputs: self.record.add(*rule.giving(outputs), arguments, *(tuple(o.shape) for o in outputs))
 
-        def translated(value: Any) -> Any:
-            return self.read(value) if isinstance(value, Tensor) else value
-
-        return aten.RULES[name](*map(translated, args), **{key: translated(value) for key, value in kwargs.items()})
+    def _lookup(self, name: str, args: Any) -> Callable[[list[Tensor]], list[Read]]:
+        indices = rearranging.indices_of(name, args)
+        base, *reads = arguments = [self.read(value) for value in (args[0], *indices.values())]
+        for axis, read in zip(indices, reads, strict=True):
+            size = base.shape[axis] if base.shape else 1
+            if isinstance(read, Read) and self.limits.get(read.call, size + 1) > size:
+                bounds: list[Argument] = [read, graph.lift(-size if name == "index" else 0), graph.lift(size)]
+                self.guards += self.record.add("in range", rearranging.in_range, bounds, ())
+        build = rearranging.lookup(name, tuple(indices))
+        return lambda outputs: self.record.add((name, *indices), build, arguments, tuple(outputs[0].shape))
 
     def _decompose(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Rarer operations are rewritten by torch itself in terms of common ones."""
@@ -162,6 +191,20 @@ class _TracingMode(TorchDispatchMode):
         raise Unsupported(f"the operation {op.overloadpacket.__name__} is not supported")
 
 
+def _has_value(as_truth: bool, value: Node, seen: Node) -> list[Node]:
+    return [f.equal(1 - f.equal(value, 0) if as_truth else value, seen)]
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    keys = torch._C.DispatchKey
+    return (
+        op.namespace == "aten"
+        and op.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd)
+        and not op.has_kernel_for_dispatch_key(keys.CPU)
+    )
+
+
 @cache
 def _describe(op: Any) -> tuple[str, bool, bool, bool]:
     name = op.overloadpacket.__name__
@@ -174,37 +217,76 @@ def _describe(op: Any) -> tuple[str, bool, bool, bool]:
 class _EscapeGuard(TorchFunctionMode):
     """Catches the ways of reading a tensor's values that bypass the dispatcher."""
 
-    def __init__(self, tracer: _TracingMode) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        name, tracer = getattr(func, "__name__", ""), self._tracer
         if name in _ESCAPES and args:
             source = args[-1] if name == "new_tensor" else args[0]
-            if self._tracer.varies(source) and not (isinstance(source, Tensor) and "tensor" in name):
-                self._tracer.refusal = Unsupported(f"it copies a parameter's value out of torch with {name}()")
-                raise self._tracer.refusal
-        if name == "__getitem__" and self._tracer.varies(args[1]):
-            # torch would turn a one-element index into a Python number.
-            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if all(isinstance(index, Tensor) for index in indices):
-                return torch.ops.aten.index(args[0], list(indices))
+            if tracer.varies(source) and not (isinstance(source, Tensor) and "tensor" in name):
+                raise tracer.refuse(f"it copies a parameter's value out of torch with {name}()")
+        elif name in _SCALAR_READS and tracer.varies(value := args[0]):
+            if name == "__int__" and value.is_floating_point():
+                return self.__torch_function__(func, types, (value.long(),))
+            if name != "__bool__" and value.is_floating_point():
+                raise tracer.refuse("it turns a parameter into a Python number")
+            with torch._C._DisableTorchDispatch():
+                number = func(value)
+            tracer.assume(value, number, as_truth=name == "__bool__")
+            return number
+        elif name == "__getitem__" and tracer.varies(args[1]):
+            args = self._with_scalars_applied(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
         return func(*args, **(kwargs or {}))
 
+    def _with_scalars_applied(self, base: Tensor, indices: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
+        """torch would turn an index with no axes into a Python number, and so into a path for each of its values."""
 
-def trace(function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]) -> tuple[list[Node], list[Node]]:
-    """The input nodes and the output nodes of `function`, run on tensors like `examples`."""
-    tracer = _TracingMode()
+        def axes(index: Any) -> int:
+            is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+            return (
+                index.ndim if is_mask else int(index is not None and index is not ... and not isinstance(index, bool))
+            )
+
+        skipped, axis, rest = base.ndim - sum(map(axes, indices)), 0, []
+        for index in indices:
+            if isinstance(index, Tensor) and index.ndim == 0 and index.dtype != torch.bool:
+                base = torch.ops.aten.index(base, [None] * axis + [index])
+            else:
+                rest.append(index)
+                axis += skipped if index is ... else axes(index)
+        return base, tuple(rest)
+
+
+class Traced(NamedTuple):
+    inputs: list[Node]
+    outputs: list[Node]
+    guard: Node | None  # 1 wherever the function takes the path that was traced, and its indices are in range
+
+
+def trace(
+    function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor], limits: Mapping[int, int] = {}
+) -> Traced:
+    """The graph of `function`, run on `examples`. The input at each position in `limits` is an index below it."""
     tensors = [example.detach().clone(memory_format=torch.contiguous_format) for example in examples]
     starts = np.cumsum([0, *(tensor.numel() for tensor in tensors)]).tolist()
     inputs = [graph.make("input", (), tuple(t.shape), start) for t, start in zip(tensors, starts, strict=False)]
-    for tensor, node in zip(tensors, inputs, strict=True):
-        tracer.track(tensor, node)
-    try:
-        with torch.no_grad(), _EscapeGuard(tracer), tracer:
-            outputs = function(*tensors)
-    finally:
-        if tracer.refusal is not None:
-            raise tracer.refusal
-    return inputs, [tracer.read(output) for output in outputs]
+    with progress("tracing the program", None, "operation") as bar:
+        tracer = Tracer(bar.update)
+        tracer.limits.update(limits)
+        for tensor, node in zip(tensors, inputs, strict=True):
+            tracer.emit(node, partial(list, [node]), [], [tensor])
+        running = TRACER.set(tracer)
+        try:
+            with torch.no_grad(), _EscapeGuard(tracer), tracer:
+                outputs = function(*tensors)
+        finally:
+            TRACER.reset(running)
+            if tracer.refusal is not None:
+                raise tracer.refusal
+    reads = [tracer.read(output) for output in outputs]
+    builder = GraphBuilder(tracer.record, [*reads, *tracer.guards])
+    guards = list(dict.fromkeys(map(builder.node, tracer.guards)))
+    guard = f.equal(f.reduce_sum(1 - stack(guards), [0]), 0) if guards else None
+    return Traced(inputs, list(map(builder.node, reads)), guard)

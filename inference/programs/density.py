@@ -1,9 +1,9 @@
 """A program's log density as a plain torch function of one flat vector. The compiled form is traced from this one."""
 
-import copy
 import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,13 +16,17 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from dubio.core.errors import InputError, listing
+from dubio.compiler.tracing import TRACER
+from dubio.core.errors import InputError, listing, warn
 from dubio.core.progress import note
 from dubio.inference.programs import sites as site
+from dubio.inference.programs.enumeration import Elimination
+from dubio.inference.programs.precision import as_discrete
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Message, Sites
 from dubio.inference.programs.supports import guarded_log_prob, support_of
 
+_MANY_TERMS = 16  # beyond which one sum of them all is quicker than adding them in turn
 _MOST_RECORDED = 2**16  # values of one deterministic site in one draw
 
 
@@ -35,7 +39,8 @@ class Evaluation:
 
     @property
     def log_density(self) -> Tensor:
-        return sum(self.terms.values(), torch.zeros(()))
+        terms = list(self.terms.values())
+        return torch.stack(terms).sum() if len(terms) > _MANY_TERMS else sum(terms, torch.zeros(()))
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Density:
         batching: Batching | None = None,
     ) -> None:
         self.program, self.sites, self.raw, self.jacobian, self.batching = program, sites, raw, jacobian, batching
-        self.summed_out = [name for name, latent in sites.latent.items() if latent.discrete and name not in raw]
+        self.summed_out = {name: None for name, latent in sites.latent.items() if latent.discrete and name not in raw}
         if endless := [repr(name) for name in self.summed_out if not sites.latent[name].enumerable]:
             raise InputError(f"the discrete sites {listing(endless)} cannot be summed out; use inference.Gibbs()")
         self.shapes = {
@@ -71,6 +76,7 @@ class Density:
             for name, latent in sites.latent.items()
             if name not in self.summed_out
         }
+        self.discrete_size = sum(math.prod(sites.latent[name].batch_shape) for name in self.summed_out)
         self.slices: dict[str, slice] = {}
         self.size = 0
         for name, shape in self.shapes.items():
@@ -90,29 +96,46 @@ class Density:
         return [label for name, shape in self.shapes.items() for label in element_names(name, shape)]
 
     def run(self, point: Tensor, rows: Tensor | None = None, *, validate: bool = False) -> Evaluation:
-        """Evaluate at `point` `[size]`. With `rows`, the log density is an unbiased estimate from those rows."""
-        handler = _DensityMessenger(self, point, rows)
-        with pyro.validation_enabled(validate):
-            if self.summed_out:
-                return self._enumerated(handler)
-            with handler:
-                plate = self.batching.plate if self.batching else None
-                self.program({plate: rows} if plate and rows is not None else None)
-        return handler.run
+        """Evaluate at `point` `[size]`. With a minibatch's `rows`, the log density is an unbiased estimate."""
+        return self._run(_DensityMessenger(self, point, rows if self.batching else None), validate)
 
-    def values(self, point: Tensor) -> dict[str, Tensor]:
-        """Every recorded site at `point`. Summed-out sites are drawn from their conditional distribution."""
-        handler = _DensityMessenger(self, point, None, scoring=False)
-        with torch.no_grad(), pyro.validation_enabled(False):
-            if not self.summed_out:
-                with handler:
-                    self.program()
-                return handler.run.values
-            model = pyro.infer.infer_discrete(self._enumerating(handler), -1 - self.sites.plate_nesting)
-            nodes = poutine.trace(model).get_trace().nodes
-            with poutine.condition(data={name: nodes[name]["value"] for name in self.sites.latent}):
-                nodes = poutine.trace(self.program).get_trace().nodes
-        return {name: nodes[name]["value"] for name in self.recorded}
+    def record(self, point: Tensor, uniforms: Tensor, *, checked: bool = False) -> Evaluation:
+        """Every recorded site at `point`. Summed-out ones are drawn given the rest, by `[discrete_size]` uniforms.
+
+        Only a `checked` result is sure to have its log density too.
+        """
+        marginal = self._run(handler := _DensityMessenger(self, point, None, scoring=checked or bool(self.summed_out)))
+        if handler.elimination is None:
+            return marginal
+        drawn, log_prob = handler.elimination.draw(uniforms)
+        if not checked and not self.sites.deterministic:
+            return Evaluation(marginal.values | drawn)
+        joint = self._run(_DensityMessenger(self, point, None, scoring=checked, discrete=drawn))
+        # p(x, z) = p(x) p(z | x), unless the program means something else when its sites are enumerated.
+        if checked and not torch.isclose(joint.log_density - log_prob, marginal.log_density, 1e-7, 1e-6):
+            warn(
+                f"the program gives another density when {listing(list(self.summed_out))} hold all their values at "
+                "once, so summing them out is wrong; count axes from the right and index with Vindex, or use Gibbs()"
+            )
+        return Evaluation(joint.values, marginal.terms)
+
+    def _run(self, handler: "_DensityMessenger", validate: bool = False) -> Evaluation:
+        plate, rows = self.batching.plate if self.batching else None, handler.rows
+        enumerating = poutine.enum(first_available_dim=-1 - self.sites.batch_rank)
+        try:
+            with pyro.validation_enabled(validate), enumerating if handler.elimination else nullcontext(), handler:
+                self.program({plate: rows} if plate and rows is not None else None)
+        except (IndexError, RuntimeError) as error:
+            if not re.search("out of (bounds|range)", str(error)) or TRACER.get():
+                raise
+            if handler.run.log_density == -math.inf:  # a proposal outside a support, which plain Pyro never meets
+                return handler.run
+            values = [f"{name} = {value.tolist()}"[:80] for name, value in handler.run.values.items()]
+            raise InputError(f"the program fails at {listing(values[::-1], 3)}: {error}") from error
+        if handler.elimination:
+            name = next(iter(self.summed_out))
+            handler.run.terms[name] = handler.elimination.log_marginal() + handler.run.terms.get(name, 0)
+        return handler.run
 
     def raw_values(self, point: np.ndarray) -> dict[str, Tensor]:
         values = {name: torch.tensor(point[self.slices[name]]).reshape(self.shapes[name]) for name in self.raw}
@@ -135,33 +158,6 @@ class Density:
             handler.starts = True
             self.program()
 
-    def _enumerating(self, handler: "_DensityMessenger") -> Any:
-        chosen = poutine.infer_config(
-            self.program, lambda message: {"enumerate": "parallel"} if message["name"] in self.summed_out else {}
-        )
-        handler.scoring, handler.observes = False, True
-        return handler(chosen)
-
-    def _enumerated(self, handler: "_DensityMessenger") -> Evaluation:
-        from pyro.infer.mcmc.util import TraceEinsumEvaluator
-
-        nesting = self.sites.plate_nesting
-        trace = poutine.trace(poutine.enum(self._enumerating(handler), -1 - nesting)).get_trace()
-        trace = poutine.util.prune_subsample_sites(trace)
-        with _naming(self.summed_out):
-            handler.run.terms[self.summed_out[0]] = TraceEinsumEvaluator(trace, True, nesting).log_prob(trace)
-        return handler.run
-
-
-@contextmanager
-def _naming(discrete: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"cannot sum out {listing(discrete)}; every batch axis needs a pyro.plate: {error}") from error
-
 
 def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
     """`theta[0]`, `theta[1]`, ..., as ArviZ labels them."""
@@ -170,12 +166,21 @@ def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
 
 
 class _DensityMessenger(Messenger):
-    def __init__(self, density: Density, point: Tensor, rows: Tensor | None, *, scoring: bool = True) -> None:
+    """Gives each latent site its value, and scores every site. Summed-out ones are enumerated, or take `discrete`."""
+
+    def __init__(
+        self,
+        density: Density,
+        point: Tensor,
+        rows: Tensor | None,
+        *,
+        scoring: bool = True,
+        discrete: dict[str, Tensor] | None = None,
+    ) -> None:
         super().__init__()
-        self.run, self.scoring = Evaluation(), scoring
-        self.observes = False  # marks values as observed, so that Pyro's enumeration leaves them alone
-        self.starts = False
-        self._density, self._point, self._rows = density, point, rows
+        self.run, self.scoring, self.rows, self.starts = Evaluation(), scoring, rows, False
+        self.elimination = Elimination(density.sites.batch_rank) if density.summed_out and discrete is None else None
+        self._density, self._point, self._discrete = density, point, discrete or {}
 
     def __exit__(self, kind: Any, *details: Any) -> None:
         super().__exit__(kind, *details)
@@ -183,23 +188,30 @@ class _DensityMessenger(Messenger):
             raise _changing(absent[0])
 
     def _pyro_sample(self, message: Message) -> None:
-        name, density = message["name"], self._density
-        if site_is_subsample(message) or name in density.summed_out:
+        name = message["name"]
+        if site_is_subsample(message) or message["value"] is not None or site.is_deterministic(message):
             return
-        if site.is_deterministic(message):
-            if name in density.recorded:
-                self.run.values[name] = torch.as_tensor(message["value"])
-            return
-        latent = message["value"] is None
-        if latent:
+        if name in self._discrete:
+            self.run.values[name] = message["value"] = as_discrete(self._discrete[name])
+        elif name in self._density.summed_out:
+            message["infer"] = message["infer"] | {"enumerate": "parallel", "expand": False, "num_samples": None}
+        else:
             self._substitute(message)
-        if self.scoring:
-            term = self._log_prob(message, latent).sum()
-            self.run.terms[name] = term + self.run.terms.get(name, 0)
-        elif self.observes:
-            # Pyro does the summing here, so it gets the guards as part of the distribution.
-            fn, message["fn"] = message["fn"], copy.copy(message["fn"])
-            message["fn"].log_prob = lambda value: self._guarded(name, fn, value)
+
+    def _pyro_post_sample(self, message: Message) -> None:
+        name, density = message["name"], self._density
+        if site_is_subsample(message):
+            return
+        if name in density.sites.deterministic and name in density.recorded:
+            self.run.values[name] = torch.as_tensor(message["value"])
+        if not self.scoring or (message["is_observed"] and site.is_deterministic(message)):
+            return
+        if self.elimination and name in density.summed_out:
+            self.elimination.declare(message, density.sites.latent[name].batch_shape)
+            as_discrete(message["value"])
+        log_prob = self._log_prob(message, name in density.sites.latent)
+        if (term := self.elimination.add(message, log_prob) if self.elimination else log_prob.sum()) is not None:
+            self.run.terms[name] = term + self.run.terms[name] if name in self.run.terms else term
 
     def _substitute(self, message: Message) -> None:
         name, density = message["name"], self._density
@@ -209,17 +221,18 @@ class _DensityMessenger(Messenger):
         if name in density.raw:
             if self.starts:
                 free.copy_(self._start(message, free))
-            value = free.to(density.sites.latent[name].dtype)
+            latent = density.sites.latent[name]
+            # Saying that a value is whole tells the compiler that it can tie with a threshold.
+            value = as_discrete(free.floor().to(latent.dtype)) if latent.discrete else free
         else:
             # Taken anew in each run, because a bound may depend on another site.
             transform = site.transform_of(message)
             value = transform(free)
             if value.shape != density.sites.latent[name].shape:
                 raise InputError(f"the support of {name!r} depends on a discrete site; use inference.Gibbs()")
-            if density.jacobian and (self.scoring or self.observes):
+            if density.jacobian and self.scoring:
                 self.run.terms[name] = transform.log_abs_det_jacobian(free, value).sum()
         self.run.values[name] = message["value"] = value
-        message["is_observed"] = self.observes
 
     def _start(self, message: Message, numbers: Tensor) -> Tensor:
         latent = self._density.sites.latent[message["name"]]
@@ -244,14 +257,8 @@ class _DensityMessenger(Messenger):
         mask = None if latent and name.endswith("_unobserved") else message["mask"]
         log_prob = scale_and_mask(log_prob, message["scale"], mask)
         batching = density.batching
-        if (
-            self._rows is not None
-            and batching
-            and not batching.plate
-            and not latent
-            and batching.rows in log_prob.shape
-        ):
-            chosen = log_prob.index_select(log_prob.shape.index(batching.rows), self._rows)
+        if self.rows is not None and batching and not batching.plate and not latent and batching.rows in log_prob.shape:
+            chosen = log_prob.index_select(log_prob.shape.index(batching.rows), self.rows)
             return chosen * (batching.rows / batching.size)
         return log_prob
 

@@ -11,6 +11,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from dubio.compiler.graph import Unsupported
 from dubio.core.arrays import as_tensor
 from dubio.core.errors import InputError, listing, nearest, warn
 from dubio.core.isolation import isolated
@@ -85,15 +86,20 @@ class LogDensity(Evaluator):
 
     def _evaluate(self, point: np.ndarray) -> np.ndarray:
         self._calls += 1
-        if self.compiled and self._calls < self._next_check:
-            return self._target(point)
         # No run ends here, after which compiled code could be checked. So it is checked now and then on the way.
-        self._next_check = 4 * self._calls
-        with self._as_built():
-            if self.compiled and not self._target.is_faithful(point):
-                warn("the compiled density disagrees with the program here, so it now runs eagerly; start again")
-                self._target = Target(self._target.density, numpy_stream(0, "check"), compile=False)
+        checks = self.compiled and self._calls >= self._next_check
+        if self.compiled and not checks and not self._target.branches:
             return self._target(point)
+        with self._as_built():
+            try:
+                if checks:
+                    self._next_check = 4 * self._calls
+                    self._target.require_faithful(point)
+                return self._target(point)
+            except Unsupported as reason:
+                warn(f"this density now runs eagerly, and its earlier values are in doubt, because {reason}")
+                self._target = Target(self._target.density, numpy_stream(0, "check"), compile=False)
+                return self._target(point)
 
     @contextmanager
     def _as_built(self, seed: int = 0) -> Iterator[None]:

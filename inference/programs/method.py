@@ -44,7 +44,7 @@ class Result:
         gaussian: Approximation | None = None,
     ) -> "Result":
         sites = target.values(points)
-        target.confirm(points[0, -1])
+        target.confirm(points)
         return cls(sites, statistics, tuple(problems), gaussian, None if gaussian else points, target)
 
 

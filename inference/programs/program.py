@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import reduce
+from functools import partial, reduce
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+from pyro.poutine.broadcast_messenger import BroadcastMessenger
+from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from dubio.core.arrays import as_tensor, is_series, is_table
 from dubio.core.errors import InputError
-
-_NARROW = (torch.float16, torch.bfloat16, torch.float32)
+from dubio.inference.programs.precision import NARROW, Float64Mode, widened
 
 
 def _as_tensors(value: Any, *, convert: bool = True) -> Any:
@@ -25,7 +26,7 @@ def _as_tensors(value: Any, *, convert: bool = True) -> Any:
     if type(value) is dict:
         return {key: _as_tensors(item, convert=convert) for key, item in value.items()}
     if isinstance(value, Tensor):
-        return value.detach().double() if value.is_floating_point() else value
+        return widened(value.detach()) if value.is_floating_point() else value
     if type(value) in (list, tuple):
         items = [_as_tensors(item, convert=convert) for item in value]
         if not convert or type(value) is tuple or not items:
@@ -37,7 +38,8 @@ def _as_tensors(value: Any, *, convert: bool = True) -> Any:
     if convert and (isinstance(value, np.ndarray) or is_series(value) or is_table(value)):
         array = np.asarray(value)
         if dtype := {"f": np.float64, "i": np.int64, "u": np.int64, "b": np.bool_}.get(array.dtype.kind):
-            return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
+            narrow = array.dtype == np.float32
+            return _as_tensors(torch.from_numpy(np.array(array, dtype=array.dtype if narrow else dtype, order="C")))
     return value
 
 
@@ -51,34 +53,6 @@ class _Observations(Messenger):
             message["value"] = value.long() if labels else value
 
 
-class _Float64Mode(TorchFunctionMode):
-    """Widens float32 tensors that a program makes or has captured, which would otherwise round its density."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.used = False
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def _wide(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.dtype in _NARROW:
-            self.used = True
-            if id(value) not in self._copies:
-                with torch.enable_grad():  # the copy outlives any no_grad block that it is first needed in
-                    self._copies[id(value)] = value, value.double()
-            return self._copies[id(value)][1]
-        if isinstance(value, torch.dtype) and value in _NARROW:
-            self.used = True
-            return torch.float64
-        return type(value)(map(self._wide, value)) if type(value) in (list, tuple) else value
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.contiguous, Tensor.requires_grad_) and isinstance(args[0], torch.nn.Parameter):
-            return func(*args, **(kwargs or {}))  # Pyro's store must get a module's own parameter, not a copy
-        if func is Tensor.float:
-            func, self.used = Tensor.double, True
-        return func(*self._wide(args), **{key: self._wide(value) for key, value in (kwargs or {}).items()})
-
-
 class Program:
     """Call it inside `isolated` and under handlers. `find_sites` settles how it has to be run."""
 
@@ -90,11 +64,13 @@ class Program:
         self.function = function
         self._given = self.arguments = tuple(args), dict(kwargs or {})
         self.subsampled: dict[str, tuple[int, int]] = {}  # each such plate's size, and the subsample size it asks for
-        self._widens: bool | None = None
+        narrow = any(isinstance(leaf, Tensor) and leaf.dtype in NARROW for leaf in tree_leaves(self._given))
+        self._mode = Float64Mode(has_narrow_data=narrow)  # of the last run
+        self._needs_mode, self._is_first_run = True, False
 
     def __call__(self, batch: Mapping[str, Tensor] | None = None) -> Any:
         """Run once. A subsampling plate sees the rows that `batch` gives it, or else all of them."""
-        with _replacing(SubsampleMessenger, "_subsample", self._subsample(batch or {})):
+        with _replacing(SubsampleMessenger, "__init__", self._plate_constructor(batch or {})):
             return self.subsampling()
 
     def forms(self) -> list[Any]:
@@ -108,31 +84,54 @@ class Program:
 
     def subsampling(self) -> Any:
         """Run once, with plates that subsample as they do in plain Pyro."""
-        widen, check = _Float64Mode(), Distribution._validate_sample if Distribution._validate_args else _unchecked
+        self._mode = Float64Mode(has_narrow_data=self._mode.has_narrow_data, compares=self._is_first_run)
+        check = Distribution._validate_sample if Distribution._validate_args else _unchecked
         with (
             _replacing(torch, "broadcast_shapes", _broadcast_shapes),
             _replacing(Distribution, "_validate_sample", check),
-            nullcontext() if self._widens is False else widen,
+            self._mode if self._needs_mode else nullcontext(),
             _Observations(),
         ):
-            result = self.function(*self.arguments[0], **self.arguments[1])
-        if self._widens is None:
-            self._widens = widen.used
-        return result
+            return self.function(*self.arguments[0], **self.arguments[1])
 
-    def _subsample(self, batch: Mapping[str, Tensor]) -> Any:
+    def first_run(self, has_discrete_sites: Callable[[], bool]) -> None:
+        """Watching every operation is slow, so after this run it stops unless float32 can make a difference."""
+        self._needs_mode = self._is_first_run = True
+        try:
+            self()
+        finally:
+            self._is_first_run = False
+        self._needs_mode = self._mode.matters or (self._mode.has_narrow_data and has_discrete_sites())
+
+    def _plate_constructor(self, batch: Mapping[str, Tensor]) -> Any:
         # No handler can do this: a plate rejects indices whose number differs from its own `subsample_size`.
-        original = SubsampleMessenger._subsample
+        original = SubsampleMessenger.__init__
 
-        def subsample(name: str, size: Any = None, wanted: Any = None, indices: Any = None, *rest: Any) -> Any:
+        def construct(
+            plate: Any,
+            name: str,
+            size: Any = None,
+            subsample_size: Any = None,
+            subsample: Any = None,
+            *args: Any,
+            **kwargs: Any,
+        ) -> None:
             if size == 0:
-                raise InputError(f"the plate {name!r} is empty; leave it and its sites out when it has no rows")
-            if indices is None and wanted is not None and wanted < size:
-                self.subsampled[name] = int(size), int(wanted)
-                wanted, indices = None, batch.get(name)
-            return original(name, size, wanted, indices, *rest)
+                original(plate, name, None, None, None, *args, **kwargs)
+                plate._indices, plate._process_message = torch.arange(0), partial(_enter_empty, plate)
+                return
+            if subsample is None and subsample_size is not None and subsample_size < size:
+                self.subsampled[name] = int(size), int(subsample_size)
+                subsample_size, subsample = None, batch.get(name)
+            original(plate, name, size, subsample_size, subsample, *args, **kwargs)
 
-        return staticmethod(subsample)
+        return construct
+
+
+def _enter_empty(plate: Any, message: Any) -> None:
+    """What a plate of size 0 would do to a site, if Pyro did not divide by its size."""
+    message["cond_indep_stack"] = (CondIndepStackFrame(plate.name, plate.dim, 0, 0, 0), *message["cond_indep_stack"])
+    BroadcastMessenger._pyro_sample(message)
 
 
 def _unchecked(distribution: Distribution, value: Tensor) -> None:

@@ -10,9 +10,10 @@ from pyro import distributions
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
-from torch.distributions import Transform, biject_to, constraints
+from torch.distributions import Transform, constraints
 
 from dubio.core.errors import InputError, listing
+from dubio.inference.programs.bijections import bijection
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.supports import (
     counted_elements,
@@ -24,6 +25,8 @@ from dubio.inference.programs.supports import (
 )
 
 Message = Any
+_OF_INDICES = (distributions.OneOneMatching, distributions.OneTwoMatching, distributions.SpanningTree)
+_SKIPS_BLANKS = (distributions.NanMaskedNormal, distributions.NanMaskedMultivariateNormal)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Latent:
     enumerable: bool = False
     categories: int = 0  # each element takes the values 0, 1, ... below this; 0 if there is no such limit
     joint: bool = False  # whether its elements must keep their sum
+    batch_shape: tuple[int, ...] = ()
 
 
 @dataclass
@@ -46,28 +50,38 @@ class Sites:
     parameters: list[str] = field(default_factory=list)
     plates_of_latents: set[str] = field(default_factory=set)
     plate_nesting: int = 0
+    batch_rank: int = 0  # the most batch axes of any site, whether or not plates declare them
     rows: int = 0  # the longest batch axis of any observation
+
+    def has_discrete(self) -> bool:
+        return any(latent.discrete for latent in self.latent.values())
 
     def log_likelihood(self, name: str, fn: Any, value: Tensor) -> Tensor:
         """Of an observed site's elements. Those that a mask hides may hold anything."""
         filler = self.fillers.get(name)
-        value = value.double() if filler is None else value.double().nan_to_num(filler, filler, filler)
+        if not isinstance(unwrapped(fn), _OF_INDICES):
+            value = _floating(value) if filler is None else _floating(value).nan_to_num(filler, filler, filler)
         return guarded_log_prob(fn, value, check_support=True, filler=filler)
+
+
+def _floating(value: Tensor) -> Tensor:
+    """Not `double` alone, which would forget that data were float32 when they meet the bounds of a support."""
+    return value if value.is_floating_point() else value.double()
 
 
 def transform_of(message: Message) -> Transform:
     """From unconstrained numbers onto the site's support as it is in this run."""
     try:
-        return biject_to(support_of(message["fn"]))
+        return bijection(support_of(message["fn"]))
     except NotImplementedError:
         raise InputError(f"the site {message['name']!r} has a support with no unconstrained form") from None
 
 
 def is_deterministic(message: Message) -> bool:
-    """Sites from `pyro.deterministic`, and those that a reparameteriser has replaced."""
+    """Sites from `pyro.deterministic`, those that a reparameteriser has replaced, and latent point masses."""
     fn = message["fn"]
-    hidden = message["value"] is not None and isinstance(fn, distributions.MaskedDistribution) and fn._mask is False
-    return bool(message["infer"].get("_deterministic")) or (hidden and isinstance(fn.base_dist, distributions.Delta))
+    hidden = not message["is_observed"] or (isinstance(fn, distributions.MaskedDistribution) and fn._mask is False)
+    return bool(message["infer"].get("_deterministic")) or (hidden and isinstance(unwrapped(fn), distributions.Delta))
 
 
 class _SiteRecorder(Messenger):
@@ -91,12 +105,17 @@ class _SiteRecorder(Messenger):
         frames = [frame for frame in message["cond_indep_stack"] if frame.vectorized]
         self.sites.plate_nesting = max([self.sites.plate_nesting, *(-frame.dim for frame in frames)])
         if is_deterministic(message):
-            self.sites.deterministic[name] = tuple(torch.as_tensor(message["value"]).shape)
-        elif message["value"] is None:
+            value = message["fn"].sample() if message["value"] is None else message["value"]
+            self.sites.deterministic[name] = tuple(torch.as_tensor(value).shape)
+            return
+        fn, value = message["fn"], message["value"]
+        observed_rank = 0 if value is None else value.ndim - len(fn.event_shape)
+        self.sites.batch_rank = max(self.sites.batch_rank, self.sites.plate_nesting, len(fn.batch_shape), observed_rank)
+        if message["value"] is None:
             self.sites.plates_of_latents.update(frame.name for frame in message["cond_indep_stack"])
             self.sites.latent[name] = self._start(message)
         elif not site_is_factor(message):
-            value = message["value"].double()
+            value = _floating(message["value"])
             self.sites.observed[name] = value.detach()
             batch = _require_matching_shape(message, value, {frame.dim for frame in frames})
             self.sites.rows = max([self.sites.rows, *batch])
@@ -104,8 +123,6 @@ class _SiteRecorder(Messenger):
 
     def _start(self, message: Message) -> Latent:
         fn = message["fn"]
-        if isinstance(unwrapped(fn), distributions.Delta):
-            raise InputError(f"the site {message['name']!r} is a Delta, which has no density; use pyro.deterministic")
         shape = tuple(fn.batch_shape + fn.event_shape)
         support = innermost(support_of(fn))
         if not support.is_discrete:
@@ -117,17 +134,19 @@ class _SiteRecorder(Messenger):
         top = 1 if support is constraints.boolean else getattr(support, "upper_bound", -1)
         top = -1 if isinstance(top, Tensor) else top  # such a bound may move with another site
         value = message["value"] = fn.sample()
-        return Latent(shape, shape, value.dtype, True, fn.has_enumerate_support, top + 1, joint)
+        return Latent(shape, shape, value.dtype, True, fn.has_enumerate_support, top + 1, joint, tuple(fn.batch_shape))
 
     def _require_in_support(self, message: Message, value: Tensor) -> None:
         """What depends on a latent site cannot be judged from one run. The density rules that out where it must."""
         name, fn = message["name"], message["fn"]
+        if isinstance(unwrapped(fn), _OF_INDICES + _SKIPS_BLANKS):
+            return
         support = innermost(support_of(fn))
-        after_discrete = any(latent.discrete for latent in self.sites.latent.values())
+        after_discrete = bool(tensor_bounds(support)) and self.sites.has_discrete()
         moves = value.requires_grad or any(after_discrete or bound.requires_grad for bound in tensor_bounds(support))
         valid = value.isfinite() | value.requires_grad
+        inside = support.check(value)  # even if it moves, to see whether float32 data lie on a bound
         if not moves:
-            inside = support.check(value)
             valid = valid & inside.reshape(inside.shape + (1,) * support.event_dim)
         mask = torch.as_tensor(True if message["mask"] is None else message["mask"])
         faulty = ~valid & counted_elements(fn) & mask.reshape(mask.shape + (1,) * len(fn.event_shape))
@@ -174,7 +193,7 @@ def find_sites(program: Program) -> Sites:
         program.arguments = arguments
         try:
             with _SiteRecorder() as found, torch.set_grad_enabled(gradients), pyro.validation_enabled(False):
-                program()
+                program.first_run(found.sites.has_discrete)
         except InputError:
             raise
         except Exception as error:

@@ -1,15 +1,14 @@
 """Where a distribution is defined. With validation off, many log densities are finite outside of that."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
 from pyro.distributions import MaskedDistribution
 from torch import Tensor
 from torch.distributions import ComposeTransform, Independent, MixtureSameFamily, biject_to, constraints
-
-# Negative values of these parameters, and probabilities above 1, give a finite density rather than NaN.
-_UNGUARDED = ("rate", "concentration", "concentration0", "concentration1", "total_count")
+from torch.distributions.utils import lazy_property
 
 
 def innermost(support: Any) -> Any:
@@ -28,7 +27,10 @@ def tensor_bounds(support: Any) -> list[Tensor]:
 
 def support_of(fn: Any) -> Any:
     """For a mixture, the smallest support that holds every component's."""
-    support = fn.support
+    try:
+        support = fn.support
+    except NotImplementedError:  # a few of Pyro's, and many a user's own, declare none
+        return constraints.independent(constraints.real, len(fn.event_shape))
     if isinstance(support, constraints.independent) and isinstance(fn, Independent):
         return constraints.independent(support_of(fn.base_dist), fn.reinterpreted_batch_ndims)
     if not isinstance(support, constraints.MixtureSameFamilyConstraint):
@@ -81,14 +83,36 @@ def guarded_log_prob(fn: Any, value: Tensor, *, check_support: bool, filler: Any
         conditions.append(support_of(fn.base_dist).check(original))
     log_prob = fn.log_prob(value)
     for condition in conditions:
-        log_prob = log_prob.where(condition, -math.inf)
+        log_prob = log_prob.where(_fitted_to(condition, log_prob.shape), -math.inf)
     return log_prob
 
 
+def _fitted_to(condition: Tensor, shape: torch.Size) -> Tensor:
+    """A distribution may misstate the axes of its support or parameters, and broadcasting would repeat its density."""
+    while condition.ndim > len(shape):
+        condition = condition.all(-1)
+    return (
+        condition
+        if all(own in (1, size) for own, size in zip(condition.shape[::-1], shape[::-1], strict=False))
+        else condition.all()
+    )
+
+
 def _valid_parameters(fn: Any) -> list[Tensor]:
+    """Many densities are finite, and not NaN, where a parameter is outside its bounds."""
     if fn.event_shape:
         return []
-    conditions = [value >= 0 for name in _UNGUARDED if isinstance(value := getattr(fn, name, None), Tensor)]
+    conditions: list[Tensor] = []
+    declared = {}
+    with suppress(NotImplementedError, AttributeError):
+        declared = fn.arg_constraints
+    for name, constraint in declared.items():
+        # A negative scale gives NaN by itself, and a parameter that is derived only on demand is not in use.
+        unused = name not in vars(fn) and isinstance(getattr(type(fn), name, None), lazy_property | None)
+        if name not in ("scale", "probs") and not unused and isinstance(value := getattr(fn, name, None), Tensor):
+            low, high = (getattr(constraint, side, None) for side in ("lower_bound", "upper_bound"))
+            conditions += [value >= low] if isinstance(low, int | float) else []
+            conditions += [value <= high] if isinstance(high, int | float) else []
     if "probs" in vars(fn):
         inside = (fn.probs >= 0) & (fn.probs <= 1)
         conditions.append(inside.all(-1) if inside.ndim > len(fn.batch_shape) else inside)

@@ -113,7 +113,7 @@ class Trace(Saveable, kind="trace"):
         return self._sites[self._latent[0]].shape[:2]
 
     def _table(self, names: Sequence[str]) -> np.ndarray:
-        return np.concatenate([self._sites[name].numpy().reshape(*self._shape, -1) for name in names], -1)
+        return np.concatenate([self._sites[name][..., None].flatten(2).numpy() for name in names], -1)
 
     def _labels(self, names: Sequence[str]) -> list[str]:
         return [label for name in names for label in element_names(name, tuple(self._sites[name].shape[2:]))]

@@ -5,7 +5,10 @@ import random
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
+from pyro.ops.tensor_utils import dct, idct
+from torch import special
 from torch.nn import functional
 
 from dubio.compiler.executable import Executable
@@ -25,7 +28,7 @@ def compiled(function, *examples):
         value = function(*inputs)
         return [(value * fixed(*value.shape).add(2)).sum(), value]
 
-    inputs, (total, value) = trace(outputs, examples)
+    inputs, (total, value), _ = trace(outputs, examples)
     return Executable([value, gradient(total, inputs[0])]), outputs
 
 
@@ -87,6 +90,25 @@ ANY_SHAPE = {
     "tails": lambda x: torch.special.log_ndtr(25 * x) / 100 + x.remainder(0.7),
     "sort": lambda x: (x[:200] + fixed(*x.shape)[:200]).sort(0, descending=True).values,
     "fill": filled,
+    "inverse_trigonometric": lambda x: (
+        x.tanh().asin() + x.tanh().acos() * x.asinh() + (2 + x * x).acosh() + x.atan2(x.cos())
+    ),
+    "bessel": lambda x: x.tanh().i0() + special.i0e(x) + special.i1(x.sin()) * special.i1e(x),
+    "gamma_family": lambda x: (
+        special.gammainc(2 + fixed(*x.shape), x.abs() + 0.1)
+        - 2 * special.gammaincc(torch.tensor(0.7, dtype=x.dtype), x * x + 0.1)
+        + (x.abs() + 0.5).polygamma(2)
+        + special.zeta(2.5, x.abs() + 0.2)
+    ),
+    "quantiles": lambda x: special.ndtri(x.sigmoid()) + (0.9 * x.tanh()).erfinv() + special.erfcx(x.sin()),
+    "cumulative": lambda x: x.logcumsumexp(0) + (x + fixed(*x.shape)).cummax(-1).values + x.logcumsumexp(-1),
+    "ranks": lambda x: (x + fixed(*x.shape)).argsort(-1) * x + (x + fixed(*x.shape)).topk(1, 0).values + x.median(),
+    "rounding": lambda x: (
+        (1.3 * x + 0.07).round()
+        + (x + 0.03).div(0.7, rounding_mode="floor")
+        + x.fmod(0.9)
+        + x * torch.bucketize(x, fixed(5).sort().values + 0.01)
+    ),
     "logaddexp": lambda x: torch.logaddexp(x, x.flip(0) * 0.7),
     "sum": lambda x: x + x.sum(-1, keepdim=True) * 0.1 - x.mean(0),
     "softmax": lambda x: x.softmax(0) + x.log_softmax(-1) - x.logsumexp(-1, keepdim=True),
@@ -109,7 +131,32 @@ ANY_SHAPE = {
     "matrix_vector": lambda x: x * (x @ fixed(x.shape[-1]))[..., None].tanh(),
     "matrix_matrix": lambda x: functional.linear(x, fixed(13, x.shape[-1]), x.flatten()[0].expand(13)),
 }
+SIGNALS = {
+    "convolution": lambda x: functional.conv1d(
+        x[None], x[:, None, :1].expand(-1, 1, 3) * fixed(3), x[:, 0], 2, 2, 2, len(x)
+    ),
+    "image": lambda x: functional.conv2d(x[None, None], fixed(2, 1, 2, 3) * x[0, 0], padding=(1, 2)),
+    "rfft": lambda x: torch.view_as_real(torch.fft.rfft(x, dim=0, norm="ortho")),
+    "filter": lambda x: torch.fft.irfft(
+        torch.fft.rfft(x, 2 * x.shape[1] + 1) * torch.fft.rfft(x.cos(), 2 * x.shape[1] + 1).conj()
+    ),
+    "spectrum": lambda x: torch.fft.ifft(torch.fft.fft(x) / (2 + 1j * x.sin()) + 1).abs(),
+    "cosine": lambda x: dct(x) + idct(x.sin(), 0),
+    "sparse": lambda x: (
+        torch.sparse.mm((matrix := fixed(5, len(x)).relu()).to_sparse(), x)
+        + matrix.to_sparse_csr() @ x
+        + (matrix.to_sparse() @ x[:, 0])[:, None]
+    ),
+    "positions": lambda x: (
+        x[x.argmax(0), torch.arange(x.shape[1])] * x.min(1).indices[0]
+        + x[None].expand(2, -1, -1)[x.argmin() % 2, :, 0].sum()
+    ),
+}
 MATRICES = {
+    "matrix_exp": lambda x: torch.stack([x, 0.01 * x, x - 30 * torch.eye(len(x))]).matrix_exp(),
+    "eigh": lambda x: (
+        (found := torch.linalg.eigh(definite(x)))[1] * found[0].log() @ found[1].T + torch.linalg.eigvalsh(x + x.T)
+    ),
     "recurrence": lambda x: recurrence(x[:3]),
     "triangles": lambda x: x.tril() + x.triu(2) * 2 + x.diagonal().diag_embed(),
     "products": lambda x: torch.einsum("ij,kj->ik", x, x.sin()) + (torch.stack([x, -x]) @ x).sum(0),
@@ -128,6 +175,24 @@ MATRICES = {
 @pytest.mark.parametrize("name", ANY_SHAPE)
 def test_each_operation(name, shape):
     check_against_autograd(ANY_SHAPE[name], shape)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("shape", [(2, 8), (16, 7), (5, 30)], ids=str)
+@pytest.mark.parametrize("name", SIGNALS)
+def test_each_operation_on_signals(name, shape):
+    check_against_autograd(SIGNALS[name], shape)
+
+
+@pytest.mark.parametrize("name", ["j0", "j1", "y0", "y1", "k0", "k1", "psi"])
+def test_functions_whose_derivative_torch_lacks_or_rounds_have_scipys(name):
+    function = special.psi if name == "psi" else getattr(special, f"{'modified_' * (name[0] == 'k')}bessel_{name}")
+    points, exact = double([0.3, 1.1, 4.0, 17.0]), getattr(scipy.special, name)
+    (x,), (value, total), _ = trace(lambda x: [function(x), function(x).sum()], [points])
+    slopes = exact(points.numpy() + 1e-6) / 2e-6 - exact(points.numpy() - 1e-6) / 2e-6
+    check_close(
+        Executable([value, gradient(total, x)])(points.numpy()[None])[0], np.r_[exact(points.numpy()), slopes], 1e-6
+    )
 
 
 @pytest.mark.parametrize("size", [1, 5, 26])
@@ -158,7 +223,7 @@ def test_the_vector_functions_hold_over_the_whole_range(function):
     points = torch.cat([sizes, -sizes[400:] - 0.0])
     if function is torch.digamma:
         points = points[(points.abs() > 1e-300) & ((points > 0) | (points != points.round()))]
-    _, (value,) = trace(lambda x: [function(x)], [points])
+    (value,) = trace(lambda x: [function(x)], [points]).outputs
     absolute = 1e-13 if function in (torch.lgamma, torch.digamma) else 1e-307
     check_close(
         Executable([value])(points.numpy()[None])[0], function(points), 1e-10 if absolute > 1e-20 else 2e-15, absolute
@@ -203,16 +268,15 @@ def swallowed(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x if x[0] > 0 else -x, "branches"),
-        (lambda x: x * math.exp(x[0]), "branches"),
-        (swallowed, "branches"),
+        (lambda x: x * math.exp(x[0]), "Python number"),
+        (swallowed, "Python number"),
         (lambda x: x * x.tolist()[0], "tolist"),
         (lambda x: x * np.sin(x.detach().numpy())[0], "numpy"),
         (lambda x: torch.tensor([x[0], x[1]]), "tensor"),
         (lambda x: x + torch.randn(3), "random"),
         (lambda x: x[x > 0], "mask"),
-        (lambda x: x * x.max(0).indices, "position of a maximum"),
-        (lambda x: torch.special.i0(x), "i0"),
+        (lambda x: x * x.cummax(0).indices, "by-product"),
+        (lambda x: special.airy_ai(x), "airy_ai"),
     ],
 )
 def test_what_cannot_be_traced_faithfully_is_refused(function, reason):

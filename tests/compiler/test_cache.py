@@ -14,7 +14,7 @@ built = []
 build = executable._machine_code
 executable._machine_code = lambda *args: built.append(1) or build(*args)
 scale = torch.tensor([2.0, 3.0, {}], dtype=torch.float64)
-_, outputs = tracing.trace(lambda x: [(x * scale).cumsum(0)], [torch.zeros(3, dtype=torch.float64)])
+_, outputs, _ = tracing.trace(lambda x: [(x * scale).cumsum(0)], [torch.zeros(3, dtype=torch.float64)])
 print(executable.Executable(outputs)(np.ones((1, 3)))[0, -1], len(built))
 """
 

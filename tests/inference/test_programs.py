@@ -232,14 +232,13 @@ def branching():
     pyro.factor("fold", -1.5 * x**2 if x > 0 else 0 * x)
 
 
-def test_a_branch_on_a_parameter_runs_eagerly_and_says_why(capsys):
-    trace = dubio.sample(branching, method=NUTS(chains=1, warmup=100, draws=800))
-    assert not trace.compiled
-    assert capsys.readouterr().err.count("because it branches on a parameter") == 1
+def test_a_branch_on_a_parameter_is_compiled_for_each_side():
+    trace = dubio.sample(branching)
+    assert trace.compiled
     check_moments(trace["x"] > 0, 1 / 3)
 
 
-def test_discrete_sites_are_summed_out_and_then_drawn(capsys):
+def test_discrete_sites_are_summed_out_and_then_drawn():
     def program():
         shift = pyro.sample("shift", dist.Normal(0.0, 1.0))
         z = pyro.sample("z", dist.Bernoulli(0.3))
@@ -247,16 +246,9 @@ def test_discrete_sites_are_summed_out_and_then_drawn(capsys):
 
     trace = dubio.sample(program, method=NUTS(chains=1, warmup=100, draws=600))
     chance = special.softmax(np.log([0.7, 0.3]) + stats.norm([0, 2], 2**0.5).logpdf(1.5))[1]
-    assert "enumerated" in capsys.readouterr().err
+    assert trace.compiled
     check_moments(trace["z"], chance)
     check_moments(trace["shift"], (1.5 - 2 * chance) / 2)
-
-
-def test_a_long_loop_runs_eagerly(monkeypatch, capsys):
-    monkeypatch.setattr(tracing, "MAX_OPERATIONS", 5)
-    trace = dubio.sample(regression, ([1, 2, 3], [1, 2, 3]), method=MAP())
-    assert "more than 5 operations" in capsys.readouterr().err
-    check_close(trace["slope"], [[14 / 15]], 1e-6)
 
 
 @pytest.mark.parametrize("beyond", [-math.inf, 5.0], ids=["everywhere", "at_the_posterior"])
@@ -300,9 +292,6 @@ def in_a_plate(mean_shape, y_shape):
         (lambda: [pyro.sample("a", dist.Normal(0.0, 1.0)) for _ in range(2)], "two sites named 'a'"),
         (lambda: pyro.sample("n", dist.Poisson(3.0)), "'n' cannot be summed out; use inference.Gibbs"),
         (lambda: None, "no continuous latent site"),
-        (lambda: pyro.plate("rows", 0), "the plate 'rows' is empty"),
-        (lambda: pyro.sample("a", dist.Delta(torch.ones(2)).to_event(1)), "'a' is a Delta.*pyro.deterministic"),
-        (lambda: pyro.sample("a", dist.Delta(torch.ones(())).mask(False)), "'a' is a Delta"),
         (lambda: pyro.sample("a", dist.Normal), "'a' needs a distribution"),
         (observing(lambda a: dist.Categorical(logits=a.expand(2)), [1, -1]), r"'seen' observes -1.0 \(at 1\)"),
         (

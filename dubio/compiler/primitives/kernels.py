@@ -1,26 +1,18 @@
-"""The operations that do not fit a fused loop. Compiled functions call them by name, on row-major arrays.
+"""The Numba kernels of the matrix primitives, on row-major arrays. Large matrices go to BLAS and LAPACK."""
 
-Each takes pointers to its result and to two arguments, then four sizes. Large matrices go to BLAS and LAPACK.
-"""
-
-from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 from numba import carray, types
-from numba.core.ccallback import CFunc
 from numba.core.cgutils import alloca_once_value
-from numba.extending import get_cython_function_address, intrinsic
-
-from dubio.native.jit import CheckedCache
+from numba.extending import intrinsic
 
 _LETTER, _SIZE, _ARRAY = (types.CPointer(element) for element in (types.uint8, types.int32, types.float64))
-_ARGUMENTS = (*[_ARRAY] * 3, *[types.int64] * 4)
 _dpotrf = types.ExternalFunction("dubio_dpotrf", types.void(_LETTER, _SIZE, _ARRAY, _SIZE, _SIZE))
 _dtrsm = types.ExternalFunction(
     "dubio_dtrsm", types.void(*[_LETTER] * 4, _SIZE, _SIZE, _ARRAY, _ARRAY, _SIZE, _ARRAY, _SIZE)
 )
+_TAYLOR_TERMS = 14
 _UPPER, _RIGHT, _PLAIN, _TRANSPOSED = (np.uint8(ord(letter)) for letter in "URNT")
 
 
@@ -30,7 +22,7 @@ def _pointer_to(_: Any, value: Any) -> Any:
     return types.CPointer(value)(value), lambda context, builder, signature, args: alloca_once_value(builder, args[0])
 
 
-def cumsum(result: Any, source: Any, _: Any, outer: int, length: int, inner: int, axis: int) -> None:
+def cumsum(result: Any, source: Any, outer: int, length: int, inner: int, axis: int) -> None:
     sums, values = carray(result, (outer, length, inner)), carray(source, (outer, length, inner))
     for i in range(outer):
         for k in range(inner):
@@ -47,7 +39,7 @@ def matmul(result: Any, left: Any, right: Any, batch: int, rows: int, inner: int
         np.dot(a[item], b[item], products[item])
 
 
-def cholesky(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, unused_too: int) -> None:
+def cholesky(result: Any, source: Any, batch: int, n: int) -> None:
     factors, matrices = carray(result, (batch, n, n)), carray(source, (batch, n, n))
     for item in range(batch):
         for j in range(n):
@@ -80,7 +72,7 @@ def solve(result: Any, lower: Any, right: Any, batch: int, n: int, columns: int,
                     x[item, j, column] -= weight * x[item, i, column]
 
 
-def invert(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, unused_too: int) -> None:
+def invert(result: Any, source: Any, batch: int, n: int) -> None:
     """Gauss-Jordan elimination with row pivoting. Each inverse is followed by log |determinant| and its sign."""
     packed, matrices, work = carray(result, (batch, n * n + 2)), carray(source, (batch, n, n)), np.empty((n, 2 * n))
     for item in range(batch):
@@ -105,8 +97,74 @@ def invert(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, un
         packed[item, -2], packed[item, -1] = log_det, sign
 
 
+def argsort(result: Any, source: Any, batch: int, n: int) -> None:
+    order, values = carray(result, (batch, n)), carray(source, (batch, n))
+    for item in range(batch):
+        for position, origin in enumerate(np.argsort(values[item], kind="mergesort")):
+            order[item, position] = origin
+
+
+def matrix_exp(result: Any, source: Any, batch: int, n: int) -> None:
+    """Scaling and squaring (Moler and Van Loan, 2003), with a Taylor series at a norm of at most 1/2."""
+    powers, matrices, work = carray(result, (batch, n, n)), carray(source, (batch, n, n)), np.empty((n, n))
+    for item in range(batch):
+        a, total, norm = matrices[item], powers[item], 0.0
+        for i in range(n):
+            row = 0.0
+            for j in range(n):
+                row, total[i, j] = row + abs(a[i, j]), i == j
+            norm = max(norm, row)
+        squarings = int(np.ceil(np.log2(2 * norm))) if 0.5 < norm < np.inf else 0
+        for step in range(_TAYLOR_TERMS, -squarings, -1):  # Horner's rule, and from step 0 the squarings
+            left, weight = (a, 0.5**squarings / step) if step > 0 else (total, 1.0)
+            for i in range(n):
+                for j in range(n):
+                    work[i, j] = step > 0 and i == j
+                for k in range(n):
+                    for j in range(n):
+                        work[i, j] += weight * left[i, k] * total[k, j]
+            for i in range(n):
+                for j in range(n):
+                    total[i, j] = work[i, j]
+
+
+def eigh(result: Any, source: Any, batch: int, n: int) -> None:
+    packed, matrices = carray(result, (batch, n + 1, n)), carray(source, (batch, n, n))
+    for item in range(batch):
+        packed[item] = np.nan
+        if np.isfinite(matrices[item].sum()):  # or else Numba raises
+            values, vectors = np.linalg.eigh(matrices[item])
+            for j in range(n):
+                packed[item, 0, j] = values[j]
+                for i in range(n):
+                    packed[item, 1 + i, j] = vectors[i, j]
+
+
+def fft(result: Any, source: Any, factors: Any, batch: int, n: int) -> None:
+    """Cooley and Tukey's radix-2 transform, decimated in time."""
+    spectra, signals = (
+        carray(result, (batch, 2 * n)).view(np.complex128),
+        carray(source, (batch, 2 * n)).view(np.complex128),
+    )
+    twiddles = carray(factors, 2 * max(n // 2, 1)).view(np.complex128)
+    for item in range(batch):
+        x, reversed_bits = spectra[item], 0
+        for i in range(n):
+            x[reversed_bits], bit = signals[item, i], n >> 1
+            while reversed_bits & bit:
+                reversed_bits, bit = reversed_bits ^ bit, bit >> 1
+            reversed_bits |= bit
+        half = 1
+        while half < n:
+            for start in range(0, n, 2 * half):
+                for k in range(start, start + half):
+                    turned = twiddles[(k - start) * (n // (2 * half))] * x[k + half]
+                    x[k], x[k + half] = x[k] + turned, x[k] - turned
+            half *= 2
+
+
 # LAPACK sees the transposes of our arrays, so our lower triangle is its upper one, and our left side its right.
-def large_cholesky(result: Any, source: Any, _: Any, batch: int, n: int, unused: int, unused_too: int) -> None:
+def large_cholesky(result: Any, source: Any, batch: int, n: int) -> None:
     factors, matrices = carray(result, (batch, n, n)), carray(source, (batch, n, n))
     for item in range(batch):
         for i in range(n):
@@ -127,17 +185,3 @@ def large_solve(result: Any, lower: Any, right: Any, batch: int, n: int, columns
     width, height = _pointer_to(np.int32(columns)), _pointer_to(np.int32(n))
     for item in range(batch):
         _dtrsm(side, upper, transpose, plain, width, height, one, factors[item].ctypes, height, x[item].ctypes, width)
-
-
-@cache
-def link(name: str) -> CFunc:
-    """Make the routine available to compiled functions as `dubio_NAME`."""
-    if name.startswith("large"):
-        llvm.add_symbol("dubio_dpotrf", get_cython_function_address("scipy.linalg.cython_lapack", "dpotrf"))
-        llvm.add_symbol("dubio_dtrsm", get_cython_function_address("scipy.linalg.cython_blas", "dtrsm"))
-    function = globals()[name]
-    routine = CFunc(function, (_ARGUMENTS, types.void), {}, {"error_model": "numpy"})
-    routine._cache = CheckedCache(function)
-    routine.compile()
-    llvm.add_symbol(f"dubio_{name}", routine.address)
-    return routine

@@ -1,0 +1,53 @@
+"""Primitives that are lowered to a call of a Numba function, on row-major arrays."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from numba import types
+from numba.core.ccallback import CFunc
+from numba.extending import get_cython_function_address
+
+from dubio.compiler.graph import PRIMITIVES, Node, Primitive
+from dubio.native.jit import CheckedCache
+
+
+def define_routine(
+    kernel: Callable[..., None], vjp: Any, uses: tuple[str, ...] = (), *, stepwise: bool = False
+) -> None:
+    """The primitive that has the kernel's name. `graph.procedure` makes its nodes.
+
+    The kernel takes a pointer to the result, one to each argument, and then the node's sizes. It may call the
+    functions "blas.NAME" and "lapack.NAME" that it `uses`, as the external functions "dubio_NAME".
+    """
+
+    def linked(node: Node) -> CFunc:
+        return link(kernel, 1 + len(node.args), len(node.detail), uses)
+
+    def evaluate(node: Node, *values: Any) -> np.ndarray:
+        arrays = [np.empty(node.shape), *(np.array(value, np.float64, order="C") for value in values)]
+        linked(node).ctypes(*(array.ctypes.data_as(ctypes.POINTER(ctypes.c_double)) for array in arrays), *node.detail)
+        return arrays[0]
+
+    def procedure(writer: Any, node: Node) -> None:
+        linked(node)
+        sizes = [writer.code.literal(size, 1, "i64") for size in node.detail]
+        writer.code.procedure(f"dubio_{kernel.__name__}", *map(writer.pointer, (node, *node.args)), *sizes)
+
+    PRIMITIVES[kernel.__name__] = Primitive(evaluate, vjp, procedure=procedure, stepwise=stepwise)
+
+
+@cache
+def link(kernel: Callable[..., None], arrays: int, sizes: int, uses: tuple[str, ...] = ()) -> CFunc:
+    """Compile the kernel, and make it available to generated code as `dubio_NAME`."""
+    for library, _, name in (use.partition(".") for use in uses):
+        llvm.add_symbol(f"dubio_{name}", get_cython_function_address(f"scipy.linalg.cython_{library}", name))
+    signature = (*[types.CPointer(types.float64)] * arrays, *[types.int64] * sizes)
+    routine = CFunc(kernel, (signature, types.void), {}, {"error_model": "numpy"})
+    routine._cache = CheckedCache(kernel)
+    routine.compile()
+    llvm.add_symbol(f"dubio_{kernel.__name__}", routine.address)
+    return routine
