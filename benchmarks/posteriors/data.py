@@ -1,13 +1,12 @@
-"""Reads posteriordb's data into the arguments that all three sets of programs take."""
+"""Each posterior's data, as the arguments that every library's program takes."""
 
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-Data = dict[str, Any]
+from benchmarks.posteriors.simulated import SIMULATORS, Data
 
 
 def _lagged(d: Data) -> Data:
@@ -33,16 +32,25 @@ FILES: dict[str, tuple[str, Callable[[Data], Data]]] = {
     "gauss_mix": ("low_dim_gauss_mix-low_dim_gauss_mix", lambda d: {"y": d["y"]}),
     "gp_regr": ("gp_pois_regr-gp_regr", lambda d: {"x": d["x"], "y": d["y"]}),
     "gp_pois_regr": ("gp_pois_regr-gp_pois_regr", lambda d: {"x": d["x"], "k": d["k"]}),
+    "hmm_drive_0": ("bball_drive_event_0-hmm_drive_0", lambda d: {name: d[name] for name in ("u", "v", "alpha")}),
+    "lotka_volterra": (
+        "hudson_lynx_hare-lotka_volterra",
+        lambda d: {"times": np.append(0.0, d["ts"]), "y": np.vstack([d["y_init"], d["y"]])},
+    ),
     "radon": (
         "radon_mn",
         lambda d: {"county": d["county_idx"].astype(int) - 1, "floor": d["floor_measure"], "y": d["log_radon"]},
     ),
     "wells": ("wells", _wells),
 }
+REFERENCES = tuple(name for name in FILES if name not in ("radon", "wells"))
+POSTERIORS = (*FILES, *SIMULATORS)
 
 
 def load(folder: Path, name: str) -> tuple[Data, Data]:
     """The program's keyword arguments, and the reference summaries under our 0-based labels, if there are any."""
+    if name in SIMULATORS:
+        return SIMULATORS[name](np.random.default_rng(0)), {}
     file, prepare = FILES[name]
     contents = json.loads((folder / "posteriordb" / f"{file}.json").read_text(encoding="utf-8"))
     data = {
@@ -51,5 +59,6 @@ def load(folder: Path, name: str) -> tuple[Data, Data]:
     reference = {}
     for label, summary in contents.get("reference", {}).items():
         site, _, index = label.rstrip("]").partition("[")
+        site = "lam" if site == "lambda" else site  # a keyword in Python
         reference[f"{site}[{int(index) - 1}]" if index else site] = summary
     return prepare(data), reference

@@ -1,10 +1,16 @@
 """The posteriors as plain Pyro programs. Nothing here is written for dubio's compiler."""
 
+import math
+
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro.distributions import constraints
 from torch import Tensor
+
+import dubio
+
+ENUMERATE = {"enumerate": "parallel"}
 
 
 def _flat(name: str, support: constraints.Constraint = constraints.real, *shape: int) -> Tensor:
@@ -94,6 +100,39 @@ def gp_pois_regr(x: Tensor, k: Tensor) -> None:
         pyro.sample("k", dist.Poisson(f.exp()), obs=k)
 
 
+def _increasing(name: str, support: constraints.Constraint, prior: dist.Normal) -> Tensor:
+    value = _flat(name, support, *prior.batch_shape)
+    pyro.factor(f"{name}_prior", prior.log_prob(value).sum())
+    return value
+
+
+def hmm_drive_0(u: Tensor, v: Tensor, alpha: Tensor) -> None:
+    transition = torch.stack([pyro.sample(f"theta{k + 1}", dist.Dirichlet(alpha[k])) for k in range(2)])
+    prior = dist.Normal(torch.tensor([0.0, 3.0]), 1.0)
+    phi, lam = (_increasing(name, constraints.positive_ordered_vector, prior) for name in ("phi", "lam"))
+    probs = torch.ones(2) / 2
+    for t in pyro.markov(range(len(u))):
+        state = pyro.sample(f"state_{t}", dist.Categorical(probs), infer=ENUMERATE)
+        pyro.sample(f"u_{t}", dist.Exponential(phi[state]), obs=u[t])
+        pyro.sample(f"v_{t}", dist.Exponential(lam[state]), obs=v[t])
+        probs = transition[state]
+
+
+def _predation(t: Tensor, z: Tensor, theta: Tensor) -> Tensor:
+    prey, predators = z
+    return torch.stack([(theta[0] - theta[1] * predators) * prey, (theta[3] * prey - theta[2]) * predators])
+
+
+def lotka_volterra(times: Tensor, y: Tensor) -> None:
+    theta = _flat("theta", constraints.positive, 4)
+    prior = dist.Normal(torch.tensor([1.0, 0.05, 1.0, 0.05]), torch.tensor([0.5, 0.05, 0.5, 0.05]))
+    pyro.factor("theta_prior", prior.log_prob(theta).sum())
+    z_init = pyro.sample("z_init", dist.LogNormal(math.log(10), 1.0).expand([2]).to_event(1))
+    sigma = pyro.sample("sigma", dist.LogNormal(-1.0, 1.0).expand([2]).to_event(1))
+    z = dubio.odeint(_predation, z_init, times, args=(theta,), rtol=1e-5, atol=1e-3, max_steps=500)
+    pyro.sample("y", dist.LogNormal(z.log(), sigma).to_event(2), obs=y)
+
+
 def radon(county: Tensor, floor: Tensor, y: Tensor) -> None:
     mu, tau = pyro.sample("mu", dist.Normal(0.0, 10.0)), pyro.sample("tau", dist.HalfNormal(1.0))
     with pyro.plate("counties", int(county.max()) + 1):
@@ -107,3 +146,68 @@ def wells(x: Tensor, y: Tensor) -> None:
     beta = pyro.sample("beta", dist.Normal(0.0, 10.0).expand([x.shape[1]]).to_event(1))
     with pyro.plate("rows", len(y)):
         pyro.sample("y", dist.Bernoulli(logits=alpha + x @ beta), obs=y)
+
+
+def mixture(y: Tensor) -> None:
+    weights = pyro.sample("weights", dist.Dirichlet(torch.full((3,), 2.0)))
+    mu = _increasing("mu", constraints.ordered_vector, dist.Normal(torch.zeros(3), 5.0))
+    with pyro.plate("components", 3):
+        sigma = pyro.sample("sigma", dist.LogNormal(0.0, 0.5))
+    with pyro.plate("rows", len(y)):
+        component = pyro.sample("component", dist.Categorical(weights), infer=ENUMERATE)
+        pyro.sample("y", dist.Normal(mu[component], sigma[component]), obs=y)
+
+
+def hmm(y: Tensor) -> None:
+    transition = pyro.sample("transition", dist.Dirichlet(1 + 4 * torch.eye(3)).to_event(1))
+    mu = _increasing("mu", constraints.ordered_vector, dist.Normal(torch.zeros(3), 5.0))
+    sigma = pyro.sample("sigma", dist.LogNormal(0.0, 0.5))
+    probs = torch.ones(3) / 3
+    for t in pyro.markov(range(len(y))):
+        state = pyro.sample(f"state_{t}", dist.Categorical(probs), infer=ENUMERATE)
+        pyro.sample(f"y_{t}", dist.Normal(mu[state], sigma), obs=y[t])
+        probs = transition[state]
+
+
+def cjs(y: Tensor) -> None:
+    """Cormack-Jolly-Seber: survival `phi` varies with time, and the chance of recapture `p` does not."""
+    animals, occasions = y.shape
+    phi = pyro.sample("phi", dist.Uniform(0.0, 1.0).expand([occasions - 1]).to_event(1))
+    p = pyro.sample("p", dist.Uniform(0.0, 1.0))
+    alive, marked = torch.ones(animals), y[:, 0].bool()
+    with pyro.plate("animals", animals):
+        for t in pyro.markov(range(1, occasions)):
+            # An animal that is not yet marked stays alive for certain, so that summing its state out adds nothing.
+            survival = torch.where(marked, phi[t - 1] * alive, 1.0)
+            alive = pyro.sample(f"alive_{t}", dist.Bernoulli(survival), infer=ENUMERATE)
+            pyro.sample(f"y_{t}", dist.Bernoulli(p * alive).mask(marked), obs=y[:, t])
+            marked = marked | y[:, t].bool()
+
+
+def arma(y: Tensor) -> None:
+    mu, sigma = pyro.sample("mu", dist.Normal(0.0, 10.0)), pyro.sample("sigma", dist.HalfCauchy(2.5))
+    phi, theta = pyro.sample("phi", dist.Uniform(-1.0, 1.0)), pyro.sample("theta", dist.Uniform(-1.0, 1.0))
+    forecast = mu + phi * mu
+    for t in range(len(y)):
+        pyro.sample(f"y_{t}", dist.Normal(forecast, sigma), obs=y[t])
+        forecast = mu + phi * y[t] + theta * (y[t] - forecast)
+
+
+def volatility(y: Tensor) -> None:
+    """The log variance is a stationary AR(1) process, not centred."""
+    mu, phi = pyro.sample("mu", dist.Normal(0.0, 5.0)), pyro.sample("phi", dist.Uniform(-1.0, 1.0))
+    sigma = pyro.sample("sigma", dist.HalfNormal(1.0))
+    shocks = sigma * pyro.sample("shocks", dist.Normal(0.0, 1.0).expand([len(y)]).to_event(1))
+    h = [shocks[0] / torch.sqrt(1 - phi**2)]
+    for t in range(1, len(y)):
+        h.append(phi * h[-1] + shocks[t])
+    _observe(torch.zeros(()), torch.exp((mu + torch.stack(h)) / 2), y)
+
+
+def logistic_mixed(x: Tensor, group: Tensor, y: Tensor) -> None:
+    alpha, tau = pyro.sample("alpha", dist.Normal(0.0, 2.5)), pyro.sample("tau", dist.HalfNormal(1.0))
+    beta = pyro.sample("beta", dist.Normal(0.0, 2.5).expand([x.shape[1]]).to_event(1))
+    with pyro.plate("groups", int(group.max()) + 1):
+        intercepts = alpha + tau * pyro.sample("offsets", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Bernoulli(logits=intercepts[group] + x @ beta), obs=y)
