@@ -28,13 +28,10 @@ def errors(draws: Draws, reference: Data) -> dict[str, float]:
     means, sds, sizes = [], [], []
     for label, truth in reference.items():
         values = element(draws, label)
-        sd, mcse_mean, mcse_sd = values.std(ddof=1), arviz.mcse(values), arviz.mcse(values, method="sd")
+        squares, sd = (values - values.mean()) ** 2, values.std(ddof=1)
+        mcse_mean, mcse_sd = arviz.mcse(values), arviz.mcse(squares) / (2 * sd)  # by the delta method
         # The reference gives no error for its sd. That follows from the kurtosis and the reference's own ESS.
-        kurtosis, reference_ess = (
-            np.mean((values - values.mean()) ** 4) / sd**4,
-            (truth["sd"] / truth["mcse_mean"]) ** 2,
-        )
-        reference_mcse_sd = truth["sd"] * np.sqrt((kurtosis - 1) / (4 * reference_ess))
+        reference_mcse_sd = truth["mcse_mean"] * squares.std() / (2 * sd**2)
         means.append(abs(values.mean() - truth["mean"]) / np.hypot(mcse_mean, truth["mcse_mean"]))
         sds.append(abs(sd - truth["sd"]) / np.hypot(mcse_sd, reference_mcse_sd))
         sizes.append(arviz.ess(values))
