@@ -72,20 +72,31 @@ class Value:
 
 
 class Assembly:
-    """The body of one function."""
+    """A module, and the function of it that is being written."""
 
     def __init__(self) -> None:
         self.declarations: dict[str, None] = {}
         self.contract = (
             "contract"  # the flag that lets a product fuse into a sum; empty while rounding must be as written
         )
+        self._functions: list[str] = []
         self._variables: list[str] = []
         self._lines: list[str] = []
         self._numbers = count()
 
-    def text(self, signature: str) -> str:
-        body = "\n".join([*self._variables, *self._lines, "ret void"])
-        return "\n".join([*self.declarations, f"define void {signature} nounwind {{", "entry:", body, "}"])
+    def text(self) -> str:
+        return "\n".join([*self.declarations, *self._functions])
+
+    def name(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    @contextmanager
+    def function(self, signature: str) -> Iterator[None]:
+        around, self._variables, self._lines = (self._variables, self._lines), [], []
+        yield
+        self._functions += [f"define void {signature} nounwind {{", "entry:", *self._variables, *self._lines]
+        self._functions += ["ret void", "}"]
+        self._variables, self._lines = around
 
     def line(self, text: str) -> None:
         self._lines.append(text)
@@ -130,6 +141,9 @@ class Assembly:
             "llvm.memcpy.p0.p0.i64", target, source, self.literal(8 * size, 1, "i64"), self.literal(0, 1, "i1")
         )
 
+    def zero(self, target: Value, size: Value) -> None:
+        self.procedure("llvm.memset.p0.i64", target, self.literal(0, 1, "i8"), size * 8, self.literal(0, 1, "i1"))
+
     def offset(self, pointer: Value, elements: Value | int) -> Value:
         if isinstance(elements, int) and not elements:
             return pointer
@@ -156,9 +170,16 @@ class Assembly:
         self.line(f"call void @{name}({', '.join(map(str, args))})")
 
     @contextmanager
-    def loop(self, stop: int, step: int = 1) -> Iterator[Value]:
-        """Runs the body at least once, for 0, step, ... below `stop`."""
-        counter, label = self.variable(self.literal(0, 1, "i64")), f"loop{next(self._numbers)}"
+    def when(self, condition: Value) -> Iterator[None]:
+        label = self.name("when")
+        self.line(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
+        yield
+        self.line(f"br label %{label}.end\n{label}.end:")
+
+    @contextmanager
+    def loop(self, stop: Value | int, step: int = 1, start: Value | None = None) -> Iterator[Value]:
+        """Runs the body at least once, for `start` or 0, and on by `step` while below `stop`."""
+        counter, label = self.variable(start or self.literal(0, 1, "i64")), self.name("loop")
         self.line(f"br label %{label}\n{label}:")
         index = self.load(counter, 1, "i64")
         yield index
@@ -169,17 +190,15 @@ class Assembly:
     @contextmanager
     def repeat(self, enter: Value | None = None) -> Iterator[Callable[[Value], None]]:
         """Runs the body, if `enter` holds, and again for as long as the truth value that it ends by passing on."""
-        label = f"repeat{next(self._numbers)}"
+        label = self.name("repeat")
         self.line(f"br {enter or 'i1 true'}, label %{label}, label %{label}.end\n{label}:")
         yield lambda again: self.line(f"br {again}, label %{label}, label %{label}.end\n{label}.end:")
 
     def unless_any(self, usual: Value, exceptional: Value, rare: Callable[[], Value]) -> Value:
         """`usual`, except in the `exceptional` lanes. `rare` is computed only if there is such a lane."""
-        result, label = self.variable(usual), f"rare{next(self._numbers)}"
-        flags = exceptional
+        result, flags = self.variable(usual), exceptional
         if usual.width > 1:
             flags = self.value(f"bitcast {exceptional} to i{usual.width}", 1, f"i{usual.width}").binary("icmp ne", 0)
-        self.line(f"br {flags}, label %{label}, label %{label}.end\n{label}:")
-        self.store(exceptional.select(rare(), usual), result)
-        self.line(f"br label %{label}.end\n{label}.end:")
+        with self.when(flags):
+            self.store(exceptional.select(rare(), usual), result)
         return self.load(result, usual.width)

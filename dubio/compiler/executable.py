@@ -1,5 +1,8 @@
 """Turns graphs into machine code, through the LLVM that Numba ships, and calls it."""
 
+import json
+import subprocess
+import sys
 import threading
 from bisect import bisect
 from collections.abc import Sequence
@@ -11,6 +14,7 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from dubio.compiler import machine_code, team
 from dubio.compiler.graph import Node
 from dubio.compiler.loops import packed
 from dubio.compiler.lowering import aligned_zeros, lower
@@ -20,6 +24,7 @@ from dubio.native.jit import call_on_rows
 
 Handle = tuple[int, int, int]
 _LONG_ASSEMBLY = (400_000, 4_000_000)  # characters; past each, careful code generation costs more than it saves
+_INTERRUPTIBLE = 200_000  # characters; LLVM does not hear Ctrl-C, so longer code is made in a process of its own
 
 
 class Executable:
@@ -37,6 +42,8 @@ class Executable:
         """What `native.call` needs. It is valid on the calling thread, for as long as this object lives."""
         if not hasattr(self._threads, "work"):
             self._threads.work = aligned_zeros(self._lowered.work_size)
+        if self._lowered.chunks > 1:
+            team.fill_header(self._threads.work, self._lowered.chunks)
         return self._address, self._threads.work.ctypes.data, self._lowered.data.ctypes.data
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
@@ -49,30 +56,20 @@ class Executable:
 @lru_cache(maxsize=64)
 def _load(assembly: str) -> Any:
     with global_compiler_lock:  # LLVM's global context is shared with Numba
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
         # The host, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES says otherwise.
-        _, cpu, features = cpu_target.target_context.codegen().magic_tuple()
-        processor = {"cpu": cpu, "features": features}
-        target = llvm.Target.from_triple(llvm.get_process_triple())
-        machine = target.create_target_machine(**processor, opt=2 - bisect(_LONG_ASSEMBLY, len(assembly)), jit=True)
-        key = repr((source_hash(__file__), llvm.llvm_version_info, machine.triple, processor, assembly))
+        triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
+        options = {"cpu": cpu, "features": features, "opt": 2 - bisect(_LONG_ASSEMBLY, len(assembly))}
+        key = repr((source_hash(machine_code.__file__), llvm.llvm_version_info, triple, options, assembly))
         if (code := cache.fetch(key)) is None:
-            code = _machine_code(assembly, machine)
-            cache.keep(key, code)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            cache.keep(key, code := _generated(assembly, options))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine_code.target_machine(options))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         return engine
 
 
-def _machine_code(assembly: str, machine: Any) -> bytes:
-    module = llvm.parse_assembly(assembly)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    # The loops are already fused and vectorised, so a few clean-up passes are enough.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
-    return bytes(machine.emit_object(module))
+def _generated(assembly: str, options: dict[str, Any]) -> bytes:
+    if len(assembly) < _INTERRUPTIBLE:
+        return machine_code.machine_code(assembly, options)
+    command, job = [sys.executable, "-P", machine_code.__file__], json.dumps([assembly, options]).encode()
+    return subprocess.run(command, input=job, capture_output=True, check=True).stdout

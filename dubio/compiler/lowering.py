@@ -3,23 +3,24 @@
 Constants go in `data` rather than in the code, so the same code serves other data of the same shapes.
 """
 
+import copy
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 
 import numpy as np
 
-from dubio.compiler import graph
+from dubio.compiler import graph, team
 from dubio.compiler.assembly import Assembly, Value
+from dubio.compiler.chunks import Region, in_regions
 from dubio.compiler.elementary import greater_or_nan
 from dubio.compiler.graph import Node
-from dubio.compiler.schedule import Loop, LoopStatement, is_elementwise_use, schedule, vector_axis
-from dubio.compiler.strides import Shape, axis_last, axis_steps, row_major, strides_under
+from dubio.compiler.schedule import LANES, Loop, LoopStatement, is_elementwise_use, schedule, vector_axis
+from dubio.compiler.strides import Shape, axis_last, row_major
 
-LANES = 8
 _SMALL = 64  # elements; in a loop's body, arrays up to this size are local and their loops are unrolled
 _COMBINE: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "add": (Value.__add__, 0.0),
@@ -33,6 +34,7 @@ class Lowered:
     data: np.ndarray
     work_size: int
     cost: int  # roughly the arithmetic in one call
+    chunks: int  # the most threads that it can use
 
 
 def aligned_zeros(size: int) -> np.ndarray:
@@ -48,29 +50,33 @@ def _start_for(size: int, used: int) -> int:
 def lower(output: Node) -> Lowered:
     """`output` is the accumulation that fills the function's outputs."""
     memory = _Memory(code := Assembly())
-    cost = _GraphWriter(memory, output, Value(code, "%outputs", 1, "ptr"), None).write()
-    pointers = ", ".join(f"ptr noalias %{name}" for name in ("inputs", "outputs", "work", "data"))
+    with code.function(f"@entry({team.PARAMETERS})"):
+        writer = _GraphWriter(memory, output, Value(code, "%outputs", 1, "ptr"), None)
+        cost = writer.write()
     data = aligned_zeros(memory.data_size)
     for start, values in memory.data.items():
         data[start : start + values.size] = values
-    return Lowered(code.text(f"@entry({pointers})"), data, memory.work_size, cost)
+    return Lowered(code.text(), data, memory.work_size, cost, writer.chunks)
 
 
 class _Memory:
     """The function's two blocks of memory: one for what it computes, and one for its constants."""
 
     def __init__(self, code: Assembly) -> None:
-        self.code, self.data_size, self.work_size = code, 0, 0
+        self.code, self.data_size, self.work_size = code, 0, team.HEADER
         self.data: dict[int, np.ndarray] = {}
         self._constants: dict[object, int] = {}
 
     def at(self, block: str, start: int) -> Value:
         return self.code.offset(Value(self.code, f"%{block}", 1, "ptr"), start)
 
-    def allocate(self, size: int) -> Value:
+    def reserve(self, size: int) -> int:
         start = _start_for(size, self.work_size)
         self.work_size = start + size
-        return self.at("work", start)
+        return start
+
+    def allocate(self, size: int) -> Value:
+        return self.at("work", self.reserve(size))
 
     def embed(self, key: object, values: np.ndarray) -> Value:
         if key not in self._constants:
@@ -89,18 +95,24 @@ class _GraphWriter:
     def __init__(self, memory: _Memory, output: Node, target: Value, bound: dict[Node, Value] | None) -> None:
         self.memory, self.code, self.schedule = memory, memory.code, schedule(output, bound or ())
         self.scalars: dict[Node, Value] = {}
-        self._is_body, self._cost = bound is not None, 0
+        self._is_body, self._cost, self.chunks = bound is not None, 0, 1
         self._cleared: set[Node] = set()
         self._pointers = {output: target} | (bound or {})
+        self._starts: dict[Node, int] = {}  # in the work block
+        self._part: tuple[Value, Value] | None = None  # of each vector axis, while a chunk is written
         for array in self.schedule.stored:
-            if array is not output:
-                local = self._is_body and array.size <= _SMALL
-                self._pointers[array] = self.code.array(array.size) if local else memory.allocate(array.size)
+            if array is not output and self._is_body and array.size <= _SMALL:
+                self._pointers[array] = self.code.array(array.size)
+            elif array is not output:
+                self._starts[array] = memory.reserve(array.size)
 
     def write(self) -> int:
         """Returns roughly the arithmetic that was written."""
-        for loop in self.schedule.loops:
-            self._write_loop(loop)
+        for part in self.schedule.loops if self._is_body else in_regions(self.schedule):
+            if isinstance(part, Region):
+                self._write_region(part)
+            else:
+                self._write_loop(part)
         return self._cost + sum(node.size for loop in self.schedule.loops for node, _ in loop.statements)
 
     def write_body(self, output: Node, target: Value, bound: dict[Node, Value], repeats: int) -> None:
@@ -112,15 +124,53 @@ class _GraphWriter:
     def pointer(self, array: Node, offset: int = 0) -> Value:
         if array in self._pointers:
             return self.code.offset(self._pointers[array], offset)
+        if array in self._starts:
+            return self.memory.at("work", self._starts[array] + offset)
         if array.op == "constant":
             return self.memory.embed(array, array.detail)
         return self.memory.at("inputs", array.detail + offset)
 
     def locate(self, array: Node, shape: Shape, strides: Shape, offset: int) -> tuple[Value, Shape]:
-        """The start and the strides, over the loop's axes, of an access to `array` as it is really laid out."""
-        if (layout := self.schedule.stored.get(array)) is not None:
-            strides, offset = strides_under(axis_steps(array.shape, shape, strides, offset) or [], layout)
-        return self.pointer(array, offset), tuple(s for s, size in zip(strides, shape, strict=True) if size > 1)
+        strides, offset = self.schedule.locate(array, shape, strides, offset)
+        return self.pointer(array, offset), strides
+
+    def _write_region(self, region: Region) -> None:
+        code, self.chunks = self.code, max(self.chunks, region.chunks)
+        targets = dict.fromkeys(target for loop in region.loops for _, target in loop.statements if target is not None)
+        tiled = [t for t in targets if t not in self._cleared and t.detail == "add" and region.tile(t)]
+        for target in targets:
+            if target not in self._cleared and target not in tiled:
+                self._clear(target)
+        self._cleared.update(targets)
+        slots = {scalar: self.memory.reserve(1) for scalar in region.uses.owners if scalar in self.scalars}
+        for scalar, slot in slots.items():
+            code.store(self.scalars[scalar], self.memory.at("work", slot))
+        # Whole cache lines, so that threads share none.
+        widths = {array: array.size + -array.size % LANES for array in region.shared}
+        copies = {array: self.memory.reserve(region.chunks * width) for array, width in widths.items()}
+
+        def copy_of(array: Node, chunk: Value) -> Value:
+            return code.offset(self.memory.at("work", copies[array]), chunk * widths[array])
+
+        with team.for_each_chunk(code, region.chunks, self.memory.allocate(2)) as chunk:
+            inner, start = copy.copy(self), chunk * region.span
+            stop = chunk.binary("icmp slt", region.chunks - 1).select(start + region.span, region.length)
+            inner.scalars = {scalar: code.load(self.memory.at("work", slot)) for scalar, slot in slots.items()}
+            inner._part, inner._pointers = (start, stop), self._pointers | {a: copy_of(a, chunk) for a in copies}
+            for array in copies:
+                inner._clear(array)
+            for array in tiled:
+                tile = region.tile(array)
+                with code.loop(array.size, tile * region.length) as block:
+                    code.zero(code.offset(inner.pointer(array), block + start * tile), (stop - start) * tile)
+            for loop in region.loops:
+                inner._write_loop(loop)
+        for array in copies:
+            with code.loop(region.chunks) as chunk:
+                total, own = self.pointer(array), copy_of(array, chunk)
+                for index, width in self._vectors(array.size):
+                    values = [code.load(code.offset(pointer, index), width) for pointer in (total, own)]
+                    code.store(_COMBINE[array.detail][0](*values), code.offset(total, index))
 
     def _write_loop(self, loop: Loop) -> None:
         for _, target in loop.statements:
@@ -149,21 +199,28 @@ class _GraphWriter:
                 for statement in loop.statements
                 if statement.target is not None and _reduces(statement.node, axis)
             }
-            with self.code.loop(whole, LANES) as index:
+            start, stop = (self._part[0], self._part[1].binary("and", -LANES)) if self._part else (None, whole)
+            with self.code.loop(stop, LANES, start) as index:
                 _LoopBodyWriter(self, {**outer, axis: index}, axis, LANES, sums).write(loop)
             for statement, partial in sums.items():
                 _LoopBodyWriter(self, outer, axis, LANES, {}).add_term(statement, self.code.load(partial, LANES))
         if rest:
-            _LoopBodyWriter(self, {**outer, axis: self.code.literal(whole, 1, "i64")}, axis, rest, {}).write(loop)
+            with self.code.when(self._part[1].binary("icmp sgt", whole)) if self._part else nullcontext():
+                _LoopBodyWriter(self, {**outer, axis: self.code.literal(whole, 1, "i64")}, axis, rest, {}).write(loop)
 
     def _clear(self, target: Node) -> None:
         self._cleared.add(target)
-        empty, start, rest = _COMBINE[target.detail][1], self.pointer(target), target.size % LANES
-        if target.size >= LANES:
-            with self.code.loop(target.size - rest, LANES) as index:
-                self.code.store(self.code.literal(empty, LANES), self.code.offset(start, index))
-        if rest:
-            self.code.store(self.code.literal(empty, rest), self.code.offset(start, target.size - rest))
+        start = self.pointer(target)
+        for index, width in self._vectors(target.size):
+            self.code.store(self.code.literal(_COMBINE[target.detail][1], width), self.code.offset(start, index))
+
+    def _vectors(self, size: int) -> Iterator[tuple[Value | int, int]]:
+        """The start and width of each vector of a flat array: the whole ones in a loop, and then the rest."""
+        if size >= LANES:
+            with self.code.loop(size - size % LANES, LANES) as index:
+                yield index, LANES
+        if size % LANES:
+            yield size - size % LANES, size % LANES
 
 
 def _reduces(term: Node, axis: int) -> bool:

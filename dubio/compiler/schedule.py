@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from dubio.compiler import graph
 from dubio.compiler.graph import Node
-from dubio.compiler.strides import Shape, axis_last, axis_steps, row_major
+from dubio.compiler.strides import Shape, axis_last, axis_steps, row_major, strides_under
+
+LANES = 8
 
 
 class LoopStatement(NamedTuple):
@@ -30,6 +32,12 @@ class Loop:
 class Schedule:
     loops: list[Loop]
     stored: dict[Node, Shape | None]  # the arrays kept in memory, with their strides; None means row-major
+
+    def locate(self, array: Node, shape: Shape, strides: Shape, offset: int) -> tuple[Shape, int]:
+        """The strides over a loop's axes, and the offset, of an access to `array` as it is really laid out."""
+        if (layout := self.stored.get(array)) is not None:
+            strides, offset = strides_under(axis_steps(array.shape, shape, strides, offset) or [], layout)
+        return tuple(stride for stride, size in zip(strides, shape, strict=True) if size > 1), offset
 
 
 def domain_of(node: Node) -> Shape:

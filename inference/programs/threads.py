@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
+from dubio.compiler.team import CORES
 from dubio.core.progress import progress
 from dubio.inference.programs.target import Target
 
@@ -46,10 +47,11 @@ def in_threads(
     """`work(job, counter)` for each job. It counts its steps in `counter[0]`, and ends when `target.stop` is set."""
     counters = np.zeros((jobs, 16), np.int64)  # a cache line or two apart
     # Pyro's handlers are global, so eager chains take turns.
-    workers = min(jobs, torch.get_num_threads()) if target.compiled and not in_turn else 1
+    cores = CORES.get() or torch.get_num_threads()
+    workers = min(jobs, cores) if target.compiled and not in_turn else 1
     with (
         single_threaded_blas(),
-        ThreadPoolExecutor(workers) as pool,
+        ThreadPoolExecutor(workers, initializer=CORES.set, initargs=(cores // workers,)) as pool,
         progress(description, steps and jobs * steps) as bar,
     ):
         try:
