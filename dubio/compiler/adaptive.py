@@ -1,7 +1,6 @@
 """The loop of an adaptive solver, as torch code that a tracer records once, however many steps it takes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from dubio.compiler import graph
 from dubio.compiler.graph import Node
 from dubio.compiler.loops import Carry, Iterations
 from dubio.compiler.primitives.while_loop import while_loop
-from dubio.compiler.tracing import TRACER, Tracer
+from dubio.compiler.tracing import TRACER
 
 Step = Callable[[Tensor, Tensor], Tensor]  # a state and a goal, to the next state
 
@@ -28,7 +27,7 @@ def advance(step: Step, state: Tensor, goals: Tensor, max_steps: int) -> Tensor:
     """The state `[goals, size]` on reaching each goal in turn. Its form is the one that `while_loop` takes."""
     if (tracer := TRACER.get()) is None or tracer.is_paused:
         return _in_python(step, state, goals)
-    with _paused(tracer):
+    with tracer.paused(), torch._C._DisableTorchDispatch():
         states = _in_python(step, state, goals)
         variables = state.clone(), goals[0].clone()
     # No other call has these keys, so no loop that is rolled up can cut the body in two.
@@ -63,13 +62,3 @@ def _in_python(step: Step, state: Tensor, goals: Tensor) -> Tensor:
                 break
         states.append(state)
     return torch.stack(states)
-
-
-@contextmanager
-def _paused(tracer: Tracer) -> Iterator[None]:
-    tracer.is_paused = True
-    try:
-        with torch._C._DisableTorchDispatch():
-            yield
-    finally:
-        tracer.is_paused = False

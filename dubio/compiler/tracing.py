@@ -5,7 +5,8 @@ Where Python reads a truth value or a whole number, the record holds only while 
 freeze an input's present value raises `Unsupported`.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -23,7 +24,6 @@ from dubio.compiler.graph import Node, Unsupported
 from dubio.compiler.record import Argument, Read, Record, Storage, stack
 from dubio.compiler.rolling import GraphBuilder
 from dubio.compiler.rules import rule_for
-from dubio.core.progress import progress
 
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")} | {
     f"new_{fill}" for fill in ("empty", "empty_strided", "zeros", "ones", "full")
@@ -45,9 +45,9 @@ def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, on_call: Callable[[], Any]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.record, self._on_call = Record(), on_call
+        self.record = Record()
         self.guards: list[Argument] = []
         self.limits: dict[int, int] = {}  # for the calls that are inputs of whole numbers, one more than the largest
         self.refusal: Unsupported | None = None
@@ -61,6 +61,15 @@ class Tracer(TorchDispatchMode):
     def varies(self, value: Any) -> bool:
         dense = (tensor for tensor in _tensors_in(value) if tensor.layout == torch.strided)
         return not self.is_paused and any(tensor.untyped_storage()._cdata in self._storages for tensor in dense)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Whatever is computed meanwhile counts as a constant."""
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
 
     def track(self, tensor: Tensor, contents: Argument) -> None:
         self._storages[tensor.untyped_storage()._cdata] = Storage(self.record, contents, tensor)
@@ -124,7 +133,6 @@ class Tracer(TorchDispatchMode):
                 return bool((args[0] == args[1]).all())
         if name == "_local_scalar_dense":
             raise Unsupported("it turns a parameter into a Python number")
-        self._on_call()
         if not in_place and (decomposition := decomposition_for(name, args, kwargs, self.emit)):
             with self:
                 return decomposition(*args, **kwargs)
@@ -272,19 +280,18 @@ def trace(
     tensors = [example.detach().clone(memory_format=torch.contiguous_format) for example in examples]
     starts = np.cumsum([0, *(tensor.numel() for tensor in tensors)]).tolist()
     inputs = [graph.make("input", (), tuple(t.shape), start) for t, start in zip(tensors, starts, strict=False)]
-    with progress("tracing the program", None, "operation") as bar:
-        tracer = Tracer(bar.update)
-        tracer.limits.update(limits)
-        for tensor, node in zip(tensors, inputs, strict=True):
-            tracer.emit(node, partial(list, [node]), [], [tensor])
-        running = TRACER.set(tracer)
-        try:
-            with torch.no_grad(), _EscapeGuard(tracer), tracer:
-                outputs = function(*tensors)
-        finally:
-            TRACER.reset(running)
-            if tracer.refusal is not None:
-                raise tracer.refusal
+    tracer = Tracer()
+    tracer.limits.update(limits)
+    for tensor, node in zip(tensors, inputs, strict=True):
+        tracer.emit(node, partial(list, [node]), [], [tensor])
+    running = TRACER.set(tracer)
+    try:
+        with torch.no_grad(), _EscapeGuard(tracer), tracer:
+            outputs = function(*tensors)
+    finally:
+        TRACER.reset(running)
+        if tracer.refusal is not None:
+            raise tracer.refusal
     reads = [tracer.read(output) for output in outputs]
     builder = GraphBuilder(tracer.record, [*reads, *tracer.guards])
     guards = list(dict.fromkeys(map(builder.node, tracer.guards)))

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dubio.compiler.tracing import TRACER
+
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _ROUNDING = re.compile(
     r"(floor|ceil|round|trunc|fix|frac|sign|sgn|heaviside|fmod|remainder|floor_divide|__r?(mod|floordiv)__)$"
@@ -68,13 +70,30 @@ def as_discrete(value: Tensor) -> Tensor:
     return _marked(value, None, False) if value.is_floating_point() else value
 
 
+class Marks(NamedTuple):
+    """The marks of some tensors, apart from their values, so that a loop can carry both as ordinary tensors."""
+
+    are_data: list[bool | None]  # None where there is no mark
+
+    @classmethod
+    def taken(cls, tensors: list[Tensor]) -> tuple[list[Tensor], "Marks"]:
+        """The tensors, followed by the plain values of those that are marked."""
+        marks = list(map(_mark_of, tensors))
+        plain = [_plain(tensor) for tensor, mark in zip(tensors, marks, strict=True) if mark]
+        return [*tensors, *plain], cls([mark.is_data if mark else None for mark in marks])
+
+    def restored(self, flat: list[Tensor]) -> list[Tensor]:
+        plain, pairs = iter(flat[len(self.are_data) :]), zip(flat, self.are_data, strict=False)
+        return [tensor if is_data is None else _marked(tensor, next(plain), is_data) for tensor, is_data in pairs]
+
+
 class Float64Mode(TorchFunctionMode):
     """If it `compares`, then `matters` says afterwards whether the run would have gone otherwise without this mode."""
 
     def __init__(self, *, has_narrow_data: bool = False, compares: bool = False) -> None:
         super().__init__()
         self.matters, self.has_narrow_data = False, has_narrow_data
-        self._compares = compares  # which a tracer cannot do
+        self._compares = compares
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def _wide(self, value: Any) -> Any:
@@ -125,7 +144,7 @@ class Float64Mode(TorchFunctionMode):
         if is_data and decides and isinstance(plain, Tensor):
             decided = widened(plain) if plain.is_floating_point() else plain
             self.matters |= self._compares and not (
-                decided.shape == result.shape and decided.allclose(result, atol=1e-5)
+                TRACER.get() is None and decided.shape == result.shape and decided.allclose(result, atol=1e-5)
             )
             return decided
         plains = plain if type(plain) is tuple else [plain] * len(results)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial, reduce
 from numbers import Real
 from typing import Any
@@ -16,9 +17,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves
 
+from dubio.control_flow import LOOP
 from dubio.core.arrays import as_tensor, is_series, is_table
 from dubio.core.errors import InputError
 from dubio.inference.programs.precision import NARROW, Float64Mode, widened
+from dubio.inference.programs.scans import Scans
 
 
 def _as_tensors(value: Any, *, convert: bool = True) -> Any:
@@ -67,6 +70,7 @@ class Program:
         narrow = any(isinstance(leaf, Tensor) and leaf.dtype in NARROW for leaf in tree_leaves(self._given))
         self._mode = Float64Mode(has_narrow_data=narrow)  # of the last run
         self._needs_mode, self._is_first_run = True, False
+        self.scans = Scans()
 
     def __call__(self, batch: Mapping[str, Tensor] | None = None) -> Any:
         """Run once. A subsampling plate sees the rows that `batch` gives it, or else all of them."""
@@ -86,7 +90,9 @@ class Program:
         """Run once, with plates that subsample as they do in plain Pyro."""
         self._mode = Float64Mode(has_narrow_data=self._mode.has_narrow_data, compares=self._is_first_run)
         check = Distribution._validate_sample if Distribution._validate_args else _unchecked
+        self.scans.allowed = self._is_first_run or not torch.is_grad_enabled()
         with (
+            _setting(LOOP, self.scans),
             _replacing(torch, "broadcast_shapes", _broadcast_shapes),
             _replacing(Distribution, "_validate_sample", check),
             self._mode if self._needs_mode else nullcontext(),
@@ -151,3 +157,12 @@ def _replacing(owner: Any, name: str, substitute: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

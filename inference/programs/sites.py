@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import Transform, constraints
 
 from dubio.core.errors import InputError, listing
+from dubio.core.progress import waiting
 from dubio.inference.programs.bijections import bijection
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.supports import (
@@ -192,7 +193,12 @@ def find_sites(program: Program) -> Sites:
     for arguments, gradients in [*((form, True) for form in forms), *((form, False) for form in forms)]:
         program.arguments = arguments
         try:
-            with _SiteRecorder() as found, torch.set_grad_enabled(gradients), pyro.validation_enabled(False):
+            with (
+                waiting("reading the program"),
+                _SiteRecorder() as found,
+                torch.set_grad_enabled(gradients),
+                pyro.validation_enabled(False),
+            ):
                 program.first_run(found.sites.has_discrete)
         except InputError:
             raise

@@ -21,7 +21,7 @@ from dubio.compiler.gradient import gradient
 from dubio.compiler.graph import Unsupported
 from dubio.compiler.paths import Path, Paths
 from dubio.core.errors import InputError, warn
-from dubio.core.progress import note, progress
+from dubio.core.progress import note, progress, waiting
 from dubio.core.randomness import thinned
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.eager import EagerDensity, agree, close
@@ -64,6 +64,8 @@ class Target(PythonCallback):
         self.batch = density.batching.size if density.batching else 0
         super().__init__(self.size + self.batch, 1 + self.size if gradients else 1)
         self._rng, self._eager = rng, EagerDensity(density, gradients)
+        # A check through autograd would need every step of a long scan in Python.
+        self._reference = EagerDensity(density, False) if density.program.scans.ran_natively else self._eager
         self._native: Paths | None = None
         self._native_draws: Paths | None = None  # every site, where discrete ones have to be drawn
         self._draws_compile = bool(density.summed_out)
@@ -72,7 +74,8 @@ class Target(PythonCallback):
         began = time.perf_counter()
         if compile:
             try:
-                self._compile()
+                with waiting("compiling the program"):
+                    self._compile()
             except Unsupported as reason:
                 self._native = None
                 note(f"this program runs eagerly, which is much slower, because {reason}")
@@ -128,10 +131,10 @@ class Target(PythonCallback):
         *others, last = flat[thinned(len(flat), _CHECKED_DRAWS).numpy()]
         inputs = np.concatenate([last, self._random_rows(self._rng)])
         try:
-            expected = self._eager(inputs, validate=not self.density.sites.fillers)
+            expected = self._reference(inputs, validate=not self.density.sites.fillers)
         except ValueError as error:
             warn(f"the program is not valid at the values that were found: {str(error).splitlines()[0]}")
-            expected = self._eager(inputs)
+            expected = self._reference(inputs)
         if self.compiled:
             self.require_faithful(inputs, expected)
         if self.density.summed_out or (self.compiled and not self.batch):
@@ -139,12 +142,13 @@ class Target(PythonCallback):
                 self._confirm_sites(self._with_uniforms(point))
 
     def require_faithful(self, inputs: np.ndarray, expected: np.ndarray | None = None) -> None:
-        found, expected = self(inputs), self._eager(inputs) if expected is None else expected
+        expected = self._reference(inputs) if expected is None else expected
+        found = self(inputs)[: len(expected)]
         if agree(found, expected) or np.abs(expected[np.isfinite(expected)]).max(initial=0) > _NEAR_OVERFLOW:
             return
         nudged = np.r_[inputs[: self.size] * (1 + _NUDGE), inputs[self.size :]]
-        if not self.density.raw and not agree(self(nudged), found):  # as in a chaotic recursion, rounding decides here
-            return
+        if not self.density.raw and not agree(self(nudged)[: len(found)], found):
+            return  # as in a chaotic recursion, rounding decides here
         if not agree(found[:1], expected[:1]):
             raise Unsupported(f"its compiled density disagrees with it ({found[0]:.9g} for {expected[0]:.9g})")
         raise Unsupported("its compiled gradient disagrees with torch's, which detach() or a kink can cause")
@@ -152,9 +156,7 @@ class Target(PythonCallback):
     def _confirm_sites(self, inputs: np.ndarray) -> None:
         plain = self._eager.recorded(inputs[0], checked=True)
         if self.compiled:
-            self.require_faithful(
-                inputs[0, : self.size], np.r_[plain.log_density.item(), [np.nan] * (self.outputs - 1)]
-            )
+            self.require_faithful(inputs[0, : self.size], np.array([plain.log_density.item()]))
             found, start = self._site_table(inputs)[0], 0
             for name in self.density.recorded:
                 expected = plain.values[name].double().numpy().reshape(-1)
@@ -179,7 +181,7 @@ class Target(PythonCallback):
         return Path(guard, [log_density, *([gradient(log_density, source)] if self.gradients else [])], values)
 
     def _discover(self, inputs: np.ndarray) -> Path | None:
-        return self._trace(inputs) if np.isfinite(self._plain(inputs)[0]) else None
+        return self._trace(inputs) if np.isfinite(self._reference(inputs)[0]) else None
 
     @property
     def _traces_sites(self) -> bool:
