@@ -23,7 +23,7 @@ _PATIENCE = 16  # on a busy machine threads wait for each other; time lost so is
 def _openmp() -> list[int]:
     """An address is 0 where torch was built without GNU's or LLVM's OpenMP."""
     library = ctypes.CDLL(torch._C.__file__)
-    return [ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0 for name in _OPENMP]
+    return [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in _OPENMP]
 
 
 def fill_header(work: np.ndarray, chunks: int) -> None:

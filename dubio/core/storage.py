@@ -6,6 +6,7 @@ import json
 import math
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from os import PathLike
@@ -18,7 +19,7 @@ import safetensors.torch
 import torch
 
 from dubio._version import __version__
-from dubio.core.errors import InputError
+from dubio.core.errors import InputError, warn
 from dubio.core.files import write_whole
 from dubio.core.records import KINDS, Record
 from dubio.core.settings import Settings
@@ -161,7 +162,35 @@ def _encode_record(record: Record, attached: _Attachments) -> Any:
             if not (own and isinstance(record, Settings)):  # which the user can pass back in whole
                 raise InputError(f"{error}, and {type(record).__name__} holds it") if own else error from None
     attached.code.append(record)
-    return {"own_model": record.kind}
+    return {"own_model": record.kind, "settings": _plain_settings(record)}
+
+
+def _plain_settings(settings: Record) -> dict[str, str]:
+    """Those that JSON can hold. They tell whether the instance that is passed back in is the one that was saved."""
+    found = {}
+    for name in getattr(settings, "__dataclass_fields__", ()):
+        with suppress(TypeError, ValueError):
+            found[name] = json.dumps(vars(settings).get(name), sort_keys=True)
+    return found
+
+
+def _own_settings(kind: str, saved: dict[str, str], code: list[Any]) -> Settings:
+    def changed(given: Settings) -> list[str]:
+        now = _plain_settings(given)
+        return [f"{name}={text}" for name, text in saved.items() if now.get(name, text) != text]
+
+    name = KINDS[kind].__name__ if kind in KINDS else kind.rpartition(":")[2]
+    if not (
+        found := [each for each in code if isinstance(each, Settings) and _same_name(getattr(each, "kind", ""), kind)]
+    ):
+        known = ", ".join(f"{key}={text}" for key, text in saved.items() if text != "null")[:200]
+        raise InputError(
+            f"its {name} holds your own code; build it as before and pass it in: dubio.load(path, code={name}(...))"
+            + f". It had {known}" * bool(known)
+        )
+    if differences := changed(given := min(found, key=lambda each: len(changed(each)))):
+        warn(f"the {name} that was passed in is used, but the one that was saved had {', '.join(differences)}")
+    return given
 
 
 def _same_name(kind: str, other: str) -> bool:
@@ -186,10 +215,7 @@ def _decode(value: Any, attached: _Attachments) -> Any:
     tensors = attached.tensors
     match value:
         case {"own_model": kind}:
-            for given in attached.code:
-                if isinstance(given, Settings) and _same_name(getattr(given, "kind", ""), kind):
-                    return given
-            raise InputError(f"its {kind} holds your own code; pass it in: dubio.load(path, model=...)")
+            return _own_settings(kind, value.get("settings", {}), attached.code)
         case {"kind": kind, "state": state}:
             if ":" not in kind and kind not in KINDS:
                 raise InputError(f"it holds a {kind!r}, which this version of dubio does not know; upgrade to open it")

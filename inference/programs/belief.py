@@ -141,6 +141,12 @@ def fit_program(method: ProgramMethod, model: Model, data: Data, seed: int, star
     family = next((name for name, cls in _FAMILIES.items() if isinstance(fn, cls)), "other")
     if model.classifies and family not in ("bernoulli", "categorical"):
         raise InputError(f'{type(model).__name__} classifies, so its site "y" must be Bernoulli or Categorical')
+    kinds, labels = 2 if family == "bernoulli" else getattr(fn, "_num_events", 0), int(data.y.max()) + 1
+    if model.classifies and kinds != labels:
+        raise InputError(
+            f'the site "y" of {type(model).__name__} has {kinds} classes, but y has {labels} labels, so they cannot be '
+            "matched; every class must occur in y"
+        )
     family = "two classes" if model.classifies and family == "bernoulli" else family
     belief = ProgramBelief(model, draws, flat_x, family, data.x[:4].clone(), scaling)
     # The first and the last rows alone, without y, must get what they got among all the rows.

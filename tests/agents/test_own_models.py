@@ -149,3 +149,32 @@ def test_a_classifier_chooses_labels_and_arms_and_is_recalibrated():
         for arm in range(2):
             bandit.update(arm, int(context > 0) == arm, [context])
     assert [bandit.choose([context]) for context in (-1, 1)] == [0, 1]
+
+
+def test_a_classifier_with_more_classes_than_labels_is_refused():
+    @dataclass(frozen=True)
+    class Three(LogisticProgram):
+        def program(self, x, y=None):
+            slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+            with pyro.plate("rows", len(x)):
+                pyro.sample("y", dist.Categorical(logits=slope * x * torch.tensor([-1.0, 0.0, 1.0])), obs=y)
+
+    x = [-3, -2, -1, 1, 2, 3]
+    assert dubio.fit(Three(), x, list("aabbcc")).predict([2.0]).probs.shape[-1] == 3
+    with pytest.raises(dubio.InputError, match="has 3 classes, but y has 2 labels"):
+        dubio.fit(Three(), x, list("aaaccc"))
+
+
+def test_loading_names_the_settings_that_must_be_passed_in_and_notices_others(tmp_path):
+    from botorch.acquisition import qUpperConfidenceBound
+
+    class Own(qUpperConfidenceBound):
+        pass
+
+    same, other = (agents.FromBoTorch(Own, {"beta": beta}) for beta in (3.0, 0.0))
+    agents.Optimizer(SQUARE, maximize="y", acquisition=same).save(tmp_path / "file")
+    with pytest.raises(dubio.InputError, match=r'code=FromBoTorch.*Own", options={"beta": 3.0}'):
+        dubio.load(tmp_path / "file", code=Own)
+    dubio.load(tmp_path / "file", code=[other, same])
+    with pytest.warns(dubio.ConvergenceWarning, match='saved had options={"beta": 3.0}'):
+        dubio.load(tmp_path / "file", code=other)

@@ -4,15 +4,19 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from dubio.compiler import executable, tracing
+from dubio.compiler.loops import packed
+from dubio.compiler.lowering import lower
 from tests.checks import python
 
 SCRIPT = """
 import numpy as np, torch
 from dubio.compiler import executable, tracing
 built = []
-build = executable._machine_code
-executable._machine_code = lambda *args: built.append(1) or build(*args)
+build = executable._generated
+executable._generated = lambda *args: built.append(1) or build(*args)
 scale = torch.tensor([2.0, 3.0, {}], dtype=torch.float64)
 _, outputs, _ = tracing.trace(lambda x: [(x * scale).cumsum(0)], [torch.zeros(3, dtype=torch.float64)])
 print(executable.Executable(outputs)(np.ones((1, 3)))[0, -1], len(built))
@@ -58,13 +62,47 @@ def test_code_is_made_for_the_processor_that_numba_is_told_of_and_cached_apart(t
     code = """
 import numpy as np, torch
 from dubio.compiler import executable, tracing
-build = executable._machine_code
-def show(assembly, machine):
+build = executable._generated
+def show(assembly, options):
+    machine = executable.machine_code.target_machine(options)
     print("wide" if "ymm" in machine.emit_assembly(executable.llvm.parse_assembly(assembly)) else "narrow")
-    return build(assembly, machine)
-executable._machine_code = show
+    return build(assembly, options)
+executable._generated = show
 executable.Executable(tracing.trace(lambda x: [x.exp()], [torch.zeros(64, dtype=torch.float64)])[1])
 """
     settings = os.environ | {"DUBIO_CACHE": str(tmp_path), "NUMBA_CPU_FEATURES": ""}
     built = [python("-c", code, env=settings | {"NUMBA_CPU_NAME": name}).stdout for name in ("haswell", "nehalem")]
     assert built == ["wide\n", "narrow\n"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
+def test_ctrl_c_ends_a_long_compile_before_it_has_made_anything(tmp_path):
+    code = """
+import os, signal, subprocess, torch
+from dubio.compiler import executable, tracing
+def chain(x):
+    for power in range(2, 400):
+        x = x.roll(power).sin().exp().log1p() * x[power % 64]
+    return [x]
+outputs, communicate, children = tracing.trace(chain, [torch.zeros(500)])[1], subprocess.Popen.communicate, []
+def interrupted(child, *args, **kwargs):
+    children.append(child)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    return communicate(child, *args, **kwargs)
+subprocess.Popen.communicate = interrupted
+try:
+    executable.Executable(outputs)
+except KeyboardInterrupt:
+    print(children[0].wait())
+"""
+    assert python("-c", code, env=os.environ | {"DUBIO_CACHE": str(tmp_path)}).stdout == "-9\n"
+    assert not list(tmp_path.iterdir())
+
+
+def test_code_from_another_process_is_the_same(monkeypatch):
+    outputs = tracing.trace(lambda x: [x.exp().cumsum(0)], [torch.zeros(20)])[1]
+    job = lower(packed(outputs)).assembly, {"opt": 2}
+    here = executable._generated(*job)
+    monkeypatch.setattr(executable, "_INTERRUPTIBLE", 0)
+    assert executable._generated(*job) == here
