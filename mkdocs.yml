@@ -68,6 +68,7 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/inference.md
+      - benchmarks/gallery.md
       - benchmarks/linear-gaussian.md
       - benchmarks/gaussian-processes.md
       - benchmarks/predictions.md

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dubio.core.posterior import Posterior
     from dubio.inference import Trace, fit, sample
     from dubio.ode import odeint
+    from dubio.special import betainc
 
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "SpaceExhausted",
     "Trace",
     "agents",
+    "betainc",
     "experiments",
     "fit",
     "inference",
@@ -44,6 +46,7 @@ _HOMES = {
     "Posterior": "dubio.core.posterior",
     "ProbabilityTable": "dubio.core.distributions.probability_table",
     "Trace": "dubio.inference",
+    "betainc": "dubio.special",
     "fit": "dubio.inference",
     "load": "dubio._loading",
     "odeint": "dubio.ode",

@@ -12,6 +12,7 @@ from benchmarks.gallery.example import Example
 from benchmarks.gallery.oracle import PlainPyro, default_type
 from benchmarks.harness import best_time
 from dubio import inference
+from dubio.core.progress import note
 
 POINTS = 5
 # In float32 the difference is plain Pyro's own rounding. That run is there to show any change of meaning.
@@ -28,6 +29,7 @@ def compare(example: Example, *, timed: bool = True, seed: int = 0) -> dict[str,
     """Whether it compiled, and the worst difference in the density, its gradient or a site at a few random points."""
     with torch.random.fork_rng(), default_type(torch.float32), contextlib.redirect_stderr(io.StringIO()) as notes:
         torch.manual_seed(seed)
+        note.cache_clear()  # or a reason that an earlier program gave would not be repeated
         args = example.data()
         oracles = {name: PlainPyro(example.program, args, getattr(torch, name)) for name in TOLERANCES}
         began = time.perf_counter()

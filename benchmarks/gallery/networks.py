@@ -61,10 +61,11 @@ def convolutional_classifier(images, y):
 
 @example(lambda: (walk(20, 1),))
 def recurrent_cell(y):
-    cell, readout = with_priors(nn.GRUCell(1, 3)), weights("readout", 3)
+    cell, readout = nn.GRUCell(1, 3), weights("readout", 3)
+    drawn = {name: weights(name, *value.shape) for name, value in cell.named_parameters()}
     hidden = torch.zeros(1, 3)
     for t in range(1, len(y)):
-        hidden = cell(y[t - 1 : t], hidden)
+        hidden = torch.func.functional_call(cell, drawn, (y[t - 1 : t], hidden))
         pyro.sample(f"y_{t}", dist.Normal(hidden @ readout, 0.5).to_event(1), obs=y[t])
 
 

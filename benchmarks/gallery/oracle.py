@@ -16,6 +16,9 @@ from torch import Tensor
 from torch.distributions import biject_to
 from torch.utils._pytree import tree_map
 
+_MOST_COORDINATES = 10_000
+_STEP = 1e-5
+
 
 @contextmanager
 def default_type(dtype: torch.dtype) -> Iterator[None]:
@@ -56,19 +59,33 @@ class PlainPyro:
 
         self._program, self._args, self._dtype = program, tree_map(cast, copy.deepcopy(args)), dtype
         self._parameters: Any = None
-        sites = [site for site in self._trace(program).nodes.values() if site["type"] == "sample"]
+        sites = [
+            site
+            for site in self._trace(_FromPoint(torch.zeros(_MOST_COORDINATES, dtype=dtype))(program)).nodes.values()
+            if site["type"] == "sample"
+        ]
         self._enumerates = any(not site["is_observed"] and site["fn"].has_enumerate_support for site in sites)
         frames = [frame for site in sites for frame in site["cond_indep_stack"] if frame.vectorized]
         self._nesting = max((-frame.dim for frame in frames), default=0)
 
-    def __call__(self, point: Tensor) -> tuple[Tensor, Tensor]:
+    def _log_density(self, point: Tensor) -> tuple[Tensor, Tensor]:
         handler = _FromPoint(point := point.detach().to(self._dtype).requires_grad_())
         model = handler(self._program)
         trace = self._trace(poutine.enum(config_enumerate(model), -1 - self._nesting) if self._enumerates else model)
         with default_type(self._dtype), pyro.validation_enabled(False):
             total = TraceEinsumEvaluator(trace, self._enumerates, self._nesting).log_prob(trace) + handler.log_jacobian
         assert not len(handler.rest), "the point has coordinates to spare"
-        return total.detach().double(), torch.autograd.grad(total, point)[0].double()
+        return total, point
+
+    def __call__(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        total, free = self._log_density(point)
+        try:
+            gradient = torch.autograd.grad(total, free)[0].double()
+        except NotImplementedError:  # torch lacks a derivative, so Pyro's gradient methods cannot run this program
+            wide, steps = PlainPyro(self._program, self._args, torch.float64), _STEP * torch.eye(len(point)).double()
+            rises = [wide._log_density(point + step)[0] - wide._log_density(point - step)[0] for step in steps]
+            gradient = torch.stack(rises).detach() / (2 * _STEP)
+        return total.detach().double(), gradient
 
     def sites(self, point: Tensor, drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Every site at `point`, where the discrete ones take the values that were `drawn`."""

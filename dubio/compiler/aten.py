@@ -11,28 +11,14 @@ import torch
 
 from dubio.compiler import functions as f
 from dubio.compiler import graph
-from dubio.compiler.graph import Node, Operand, Unsupported, lift, pointwise
+from dubio.compiler.graph import Node, Operand, lift, pointwise
 from dubio.compiler.loops import Carry, Iterations
 from dubio.compiler.strides import row_major
 
 Axes = int | Sequence[int] | None
 _UNROLLED = 16  # the longest cumulative operation that is written out
-_SAME_NAME: tuple[str, ...] = (
-    "mul",
-    "neg",
-    "lt",
-    "le",
-    "eq",
-    "where",
-    "abs",
-    "floor",
-    "reciprocal",
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-)
+_SAME_NAME: tuple[str, ...] = ("mul", "neg", "lt", "le", "eq", "where", "abs", "floor", "reciprocal", "sqrt")
+_SAME_NAME += ("exp", "expm1", "log", "log1p")
 _SAME_NAME += ("sin", "cos", "atan", "erf", "erfc", "lgamma", "digamma")
 _SAME_NAME += ("asin", "acos", "asinh", "acosh", "atan2", "fmod", "erfinv")
 
@@ -83,8 +69,8 @@ def _logit(x: Node, eps: float | None = None) -> Node:
 
 
 def _logaddexp(a: Node, b: Node) -> Node:
-    high = f.maximum(a, b)
-    return f.where(f.less(pointwise("abs", high), math.inf), high + f.softplus(f.minimum(a, b) - high), high)
+    high, low = f.maximum(a, b), f.minimum(b, a)  # at a tie these choose different arguments, as the gradient needs
+    return high + f.softplus(f.where(f.less(pointwise("abs", high), math.inf), low - high, -math.inf))
 
 
 def _binary_cross_entropy(
@@ -109,8 +95,10 @@ def _variance(x: Node, dim: Axes = None, correction: float | None = None, keepdi
 
 
 def _norm(x: Node, ord: float = 2, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Node:
-    if not 1 <= ord < math.inf:
-        raise Unsupported(f"it takes a norm of order {ord}")
+    if ord == 0:
+        return _sum(_truth(x), dim)
+    if math.isinf(ord):
+        return _amax(pointwise("abs", x) * np.sign(ord), dim) * np.sign(ord)
     powers = _sum(f.power(x if ord == 2 else pointwise("abs", x), ord), dim)
     # torch takes the gradient at a zero vector to be zero, as on the diagonal of a matrix of distances.
     return f.where(f.equal(powers, 0), 0, f.power(f.where(f.equal(powers, 0), 1, powers), 1 / ord))
@@ -156,7 +144,15 @@ def _argmax(x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
     return -_amax(f.where(f.equal(x, _amax(x, -1)), earlier, 1 - x.shape[-1]), -1)
 
 
-def _search(edges: Node, x: Operand, out_int32: bool = False, right: bool = False, side: str | None = None) -> Node:
+def _running_maximum(x: Node, dim: int) -> tuple[Node, Node]:
+    """With the last position at which it was reached."""
+    peaks, axis = _cumulative(f.maximum, -math.inf, x, dim), dim % max(len(x.shape), 1)
+    places = graph.constant(np.indices(x.shape or (1,), sparse=True)[axis])
+    return peaks, _cumulative(f.maximum, 0, f.equal(x, peaks) * places, dim)
+
+
+def _search(edges: Node, x: Operand, right: bool = False, side: str | None = None, **_: Any) -> Node:
+    """It counts the edges below, which needs no `sorter`."""
     below = f.at_most if right or side == "right" else f.less
     edges = graph.reshape(edges, (*edges.shape[:-1], 1, edges.shape[-1]))
     return _sum(below(edges, graph.reshape(lift(x), (*lift(x).shape, 1))), -1)
@@ -311,8 +307,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "prod": _product,
     "cumprod": partial(_cumulative, Node.__mul__, 1),
     "logcumsumexp": partial(_cumulative, _logaddexp, -math.inf),
-    "cummax": lambda x, dim: (_cumulative(f.maximum, -math.inf, x, dim), None),
-    "cummin": lambda x, dim: (_cumulative(f.minimum, math.inf, x, dim), None),
+    "cummax": _running_maximum,
+    "cummin": lambda x, dim: (-(found := _running_maximum(-x, dim))[0], found[1]),
     "cumsum": lambda x, dim, dtype=None: f.cumsum(x, dim % max(len(x.shape), 1)),
     "dot": _times_vector,
     "mv": _times_vector,
@@ -342,12 +338,13 @@ RULES: dict[str, Callable[..., Any]] = {
     "round": lambda x, decimals=0: pointwise("div", pointwise("round", x * 10.0**decimals), 10.0**decimals),
     "hypot": lambda a, b: f.sqrt(a * a + b * b),
     "logical_xor": lambda a, b: 1 - f.equal(_truth(a), _truth(b)),
+    "dubio.betainc": partial(pointwise, "betainc"),
     "igamma": partial(pointwise, "gammainc"),
     "igammac": partial(pointwise, "gammaincc"),
     "polygamma": lambda n, x: (
         f.hurwitz_zeta(n + 1, x) * (-((-1) ** n) * math.factorial(n)) if n else pointwise("digamma", x)
     ),
-    "special_zeta": lambda s, x: f.hurwitz_zeta(s, lift(x)),
+    "special_zeta": lambda s, x: f.where(f.less(s, 1), math.nan, f.hurwitz_zeta(s, lift(x))),
     **{f"special_{name}": partial(pointwise, name) for name in ("i0e", "i1e", "erfcx", "ndtri")},
     **{f"special_bessel_{name}": partial(pointwise, name) for name in ("j0", "j1", "y0", "y1")},
     **dict.fromkeys(("i0", "special_modified_bessel_i0"), _scaled_by_exp("i0e", 1)),

@@ -51,19 +51,25 @@ def adds_at_indices(name: str, args: Sequence[Any]) -> bool:
     return name in ("index_add", "scatter_add") or ("index_put" in name and len(args) > 3 and bool(args[3]))
 
 
-def added_at_indices(record: Record, name: str, args: Sequence[Any], kwargs: Any, read: Reader) -> Read:
-    """The result of an operation that adds values at fixed, possibly repeated, indices."""
+def destinations(name: str, args: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """The flat positions to which an operation writes, and the value for each."""
     numbers = torch.arange(args[0].numel()).reshape(args[0].shape)
     if "index_put" in name:
-        places = torch.ops.aten.index(numbers, args[1])
-        values = args[2].expand(places.shape)
-    elif name == "index_add":
+        places, values = torch.ops.aten.index(numbers, args[1]), args[2]
+    elif name.startswith("index"):
         places, values = numbers.index_select(args[1], args[2]), args[3]
     else:
         places = numbers.gather(args[1], args[2])
-        values = args[3][tuple(map(slice, places.shape))]
+        values = args[3][tuple(map(slice, places.shape[: args[3].ndim]))] if isinstance(args[3], Tensor) else args[3]
+    values = values if isinstance(values, Tensor) else args[0].new_tensor(values)
+    return places, values[(0,) * (values.ndim - places.ndim)].expand(places.shape)
+
+
+def added_at_indices(record: Record, name: str, args: Sequence[Any], kwargs: Any, read: Reader) -> Read:
+    """The result of an operation that adds values at fixed, possibly repeated, indices."""
+    places, values = destinations(name, args)
     arguments = [read(value) for value in (args[0], values, places, kwargs.get("alpha", 1))]
-    return record.add("add at", _add_at, arguments, tuple(numbers.shape))[0]
+    return record.add("add at", _add_at, arguments, tuple(args[0].shape))[0]
 
 
 def _add_at(base: Node, values: Node, places: Node, alpha: Node) -> list[Node]:
@@ -76,10 +82,7 @@ def indices_of(name: str, args: Sequence[Any]) -> dict[int, Tensor]:
         raise Unsupported(f"the indices of {name} depend on a parameter")
     if name != "index":
         return {args[1] % max(args[0].ndim, 1): args[2]}
-    indices = {axis: index for axis, index in enumerate(args[1]) if index is not None}
-    if any(index.dtype == torch.bool for index in indices.values()):
-        raise Unsupported("it selects by a mask that depends on a parameter, so its shapes are not fixed")
-    return indices
+    return {axis: index for axis, index in enumerate(args[1]) if index is not None}
 
 
 def lookup(name: str, axes: Sequence[int]) -> Callable[..., list[Node]]:

@@ -115,8 +115,11 @@ class Tracer(TorchDispatchMode):
         if _is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
-        if is_random:
-            raise Unsupported("it draws random numbers")
+        if is_random:  # often only to initialise a parameter, so they are refused only if they are used
+            for output in _tensors_in(result := op(*args, **kwargs)):
+                size = output.untyped_storage().nbytes() // output.element_size()
+                self.track(output, self.record.add("random", _refuse_random, [], (size,))[0])
+            return result
         if (
             aliases
             or (name == "equal" and args[0].shape != args[1].shape)
@@ -133,13 +136,14 @@ class Tracer(TorchDispatchMode):
                 return bool((args[0] == args[1]).all())
         if name == "_local_scalar_dense":
             raise Unsupported("it turns a parameter into a Python number")
-        if not in_place and (decomposition := decomposition_for(name, args, kwargs, self.emit)):
-            with self:
-                return decomposition(*args, **kwargs)
         options = {key: value for key, value in kwargs.items() if key != "out"}
+        target = args[0] if in_place else kwargs.get("out")
+        if decomposition := decomposition_for(name, args, options, self):
+            with self:
+                result = decomposition(*args, **options)
+                return result if target is None else _overwritten(target, result)
         if (translation := self._translate(name, op, args, options)) is None:
             return self._decompose(op, args, kwargs)
-        target = args[0] if in_place else kwargs.get("out")
         if target is not None and not self.varies(target):
             whole = target.as_strided([target.untyped_storage().nbytes() // target.element_size()], [1], 0)
             self.track(target, self.read(whole))
@@ -161,14 +165,6 @@ class Tracer(TorchDispatchMode):
                 fixed = rearranging.added_at_indices if adds else partial(rearranging.moved, op=op)
                 read = fixed(self.record, name, args=args, kwargs=kwargs, read=self.read)
                 return lambda outputs: [read]
-            if (
-                "index_put" in name
-                and not adds
-                and len(args[1]) == args[2].numel() == 1
-                and args[1][0].dtype == torch.bool
-            ):
-                mask = args[1][0][(..., *[None] * (args[0].ndim - args[1][0].ndim))]  # x[mask] = number
-                return self._translate("masked_fill", op, (args[0], mask, args[2].reshape(())), {})
             return self._lookup(name, args)
         if (rule := rule_for(name, args, kwargs)) is None:
             return None
@@ -193,10 +189,22 @@ class Tracer(TorchDispatchMode):
         if op.namespace == "aten" and op in decomposition_table:
             try:
                 with self:
-                    return decomposition_table[op](*args, **kwargs)
+                    if (result := decomposition_table[op](*args, **kwargs)) is not NotImplemented:
+                        return result
             except Unsupported:
                 self.refusal = None
         raise Unsupported(f"the operation {op.overloadpacket.__name__} is not supported")
+
+
+def _refuse_random() -> list[Node]:
+    raise Unsupported("it draws random numbers")
+
+
+def _overwritten(target: Tensor, values: Tensor) -> Tensor:
+    if target.is_complex():
+        torch.view_as_real(target).copy_(torch.view_as_real(values.resolve_conj()))
+        return target
+    return target.copy_(values)
 
 
 def _has_value(as_truth: bool, value: Node, seen: Node) -> list[Node]:
@@ -222,6 +230,10 @@ def _describe(op: Any) -> tuple[str, bool, bool, bool]:
     return name.removesuffix("_"), name.endswith("_"), aliases, torch.Tag.nondeterministic_seeded in op.tags
 
 
+def _classes(_: Tensor, num_classes: int = -1) -> int:
+    return num_classes
+
+
 class _EscapeGuard(TorchFunctionMode):
     """Catches the ways of reading a tensor's values that bypass the dispatcher."""
 
@@ -244,6 +256,12 @@ class _EscapeGuard(TorchFunctionMode):
                 number = func(value)
             tracer.assume(value, number, as_truth=name == "__bool__")
             return number
+        elif name in ("__format__", "__repr__") and tracer.varies(args[0]) and args[0].is_floating_point():
+            return "<a traced value>"  # for a message; no number can be read back from it
+        elif name == "one_hot" and args and tracer.varies(args[0]) and (classes := _classes(*args, **kwargs or {})) > 0:
+            # torch would read the least and the greatest index, and so need a path for each pair.
+            rows = torch.arange(classes).index_select(0, args[0].reshape(-1)).reshape(args[0].shape)
+            return (rows[..., None] == torch.arange(classes)).long()
         elif name == "__getitem__" and tracer.varies(args[1]):
             args = self._with_scalars_applied(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
         return func(*args, **(kwargs or {}))

@@ -47,7 +47,7 @@ class EagerDensity:
             )
         if not self._gradients:
             return
-        # A parameter that passes through math, NumPy or torch.tensor([...]) loses its gradient without any error.
+        # A parameter that passes through math or NumPy loses its gradient without any error.
         direction = np.concatenate([rng.uniform(-1, 1, self._size), np.zeros(len(inputs) - self._size)])
         parts = result[1:] * direction[: self._size]
         allowed = 1e-3 * np.abs(parts).sum() + 1e-8 * (1 + abs(result[0]))

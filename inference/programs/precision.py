@@ -5,13 +5,14 @@ alone also carries the value that plain torch would have, and comparisons, round
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from dubio.compiler.tracing import TRACER
 
@@ -87,6 +88,29 @@ class Marks(NamedTuple):
         return [tensor if is_data is None else _marked(tensor, next(plain), is_data) for tensor, is_data in pairs]
 
 
+def _stacked(items: Any) -> Tensor:
+    """`torch.tensor` of nested lists of numbers and one-element tensors, but differentiable."""
+    if type(items) in (list, tuple):
+        return torch.stack([_stacked(item) for item in items])
+    return items.reshape(()) if isinstance(items, Tensor) else torch.tensor(items)
+
+
+def _is_list_of_scalars(items: Any) -> bool:
+    leaves = tree_leaves(items) if type(items) in (list, tuple) else []
+    tensors = [leaf for leaf in leaves if not isinstance(leaf, int | float)]
+    return bool(tensors) and all(isinstance(tensor, Tensor) and tensor.numel() == 1 for tensor in tensors)
+
+
+def float32_check(check: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor], Tensor]:
+    """For a constraint whose tolerance follows the type of the value, which float32 data would miss once widened."""
+
+    def narrowed(constraint: Any, value: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            return check(constraint, value.float())
+
+    return narrowed
+
+
 class Float64Mode(TorchFunctionMode):
     """If it `compares`, then `matters` says afterwards whether the run would have gone otherwise without this mode."""
 
@@ -111,6 +135,17 @@ class Float64Mode(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in (Tensor.contiguous, Tensor.requires_grad_) and isinstance(args[0], torch.nn.Parameter):
             return func(*args, **kwargs)  # Pyro's store must get a module's own parameter, not a copy
+        if (
+            func in (torch.tensor, torch.as_tensor)
+            and args
+            and _is_list_of_scalars(args[0])
+            and not kwargs.get("requires_grad")
+        ):
+            with self:  # torch would copy their values out, and lose the gradient
+                result = _stacked(args[0])
+                self.matters |= result.requires_grad
+                dtype = next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype)), None)
+                return result.to(dtype) if dtype else result
         casts = {Tensor.float: torch.float32, Tensor.double: torch.float64}
         cast = casts.get(func) or next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype)), None)
         args, kwargs = self._wide(args), {key: self._wide(value) for key, value in kwargs.items()}

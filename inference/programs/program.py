@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.distributions import constraints
 from pyro.poutine.broadcast_messenger import BroadcastMessenger
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
@@ -20,8 +21,11 @@ from torch.utils._pytree import tree_leaves
 from dubio.control_flow import LOOP
 from dubio.core.arrays import as_tensor, is_series, is_table
 from dubio.core.errors import InputError
-from dubio.inference.programs.precision import NARROW, Float64Mode, widened
+from dubio.inference.programs.precision import NARROW, Float64Mode, float32_check, widened
 from dubio.inference.programs.scans import Scans
+
+_ON_SPHERE = float32_check(type(constraints.sphere).check)
+_IS_CORRELATION_FACTOR = float32_check(type(constraints.corr_cholesky).check)
 
 
 def _as_tensors(value: Any, *, convert: bool = True) -> Any:
@@ -95,6 +99,8 @@ class Program:
             _setting(LOOP, self.scans),
             _replacing(torch, "broadcast_shapes", _broadcast_shapes),
             _replacing(Distribution, "_validate_sample", check),
+            _replacing(type(constraints.sphere), "check", _ON_SPHERE),
+            _replacing(type(constraints.corr_cholesky), "check", _IS_CORRELATION_FACTOR),
             self._mode if self._needs_mode else nullcontext(),
             _Observations(),
         ):

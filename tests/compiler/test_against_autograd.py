@@ -152,6 +152,64 @@ SIGNALS = {
         + x[None].expand(2, -1, -1)[x.argmin() % 2, :, 0].sum()
     ),
 }
+SIGNALS |= {
+    "transposed_convolution": lambda x: functional.conv_transpose1d(
+        x[None, :2], x[:2, None, :3].expand(-1, 2, -1).sin(), None, 3, 1, 2, 2, 2
+    ),
+    "pooling": lambda x: (
+        functional.avg_pool1d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)[:, :3]
+        + functional.adaptive_avg_pool1d(x, 3)
+        + functional.max_pool1d(x, 2)[:, :3]
+    ),
+    "normalisation": lambda x: (
+        functional.layer_norm(x, x.shape[1:], x[0].cos()) + functional.batch_norm(x, None, None, training=True)
+    ),
+    "image_filter": lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * torch.fft.fft2(x.cos())[:, :1], x.shape),
+    "complex_functions": lambda x: torch.view_as_real(
+        (z := torch.complex(x, x.cos())).log() + z.sqrt() * z**1.5 + (1 / z).cumsum(0) + (z @ z.mH)[:, :1] + z.angle()
+    ),
+    "norms": lambda x: sum(torch.linalg.vector_norm(x, p, 0) for p in (0, 0.5, -1, math.inf, -math.inf)),
+    "order_statistics": lambda x: (
+        x.kthvalue(2).values + x.quantile(0.3, 1) + (x * x.cummin(1).indices).sum(1) + torch.mul(*torch.var_mean(x, 1))
+    ),
+    "signs": lambda x: x.cos().copysign(x) + x.fmax(fixed(*x.shape).log()) + x.fmin(x.sin()) * x.signbit(),
+    "pairs": lambda x: functional.pdist(x).sum() + functional.bilinear(x, x.sin(), fixed(2, x.shape[1], x.shape[1])),
+    "grouped": lambda x: sum(
+        x[:, :6].cos().scatter_reduce(1, last_indices(x[:, :6], 7).expand(len(x), -1), x[:, :7], how, include_self=own)
+        for how in ("sum", "mean", "amax", "amin")
+        for own in (True, False)
+    ),
+    "writes_at_positions": lambda x: (
+        x.scatter(1, (order := x.argsort(1))[:, :3], x[:, :3].sin())
+        + x.index_add(1, order[0] // 2, x.cos())
+        + x.index_fill(1, order[1, :2], 3.0)
+        + x.clone().index_put_((torch.arange(len(x)), order[:, 0]), x[:, 1])
+        + x.take(order) * functional.one_hot(order[:, 0], x.shape[1])
+        + functional.embedding(order[:, 0], x.T)[:, :1]
+    ),
+}
+
+
+def polar_factor(x):
+    u, _, vh = torch.linalg.svd(x)
+    return u[..., : min(x.shape[-2:])] @ vh[..., : min(x.shape[-2:]), :]
+
+
+# What is computed from singular vectors or eigenvectors must not depend on their signs.
+FACTORISATIONS = {
+    "qr": lambda x: torch.cat([part.flatten() for part in torch.linalg.qr(x)]),
+    "svd": lambda x: (
+        polar_factor(x) * torch.linalg.svdvals(x)[..., :1, None] + torch.linalg.matrix_norm(x, "nuc").sum()
+    ),
+    "pseudo_inverse": lambda x: torch.linalg.pinv(x) + torch.linalg.pinv(x[..., :1] @ x[..., :1, :]),
+    "least_squares": lambda x: torch.linalg.lstsq(x, x[..., :2].cos()).solution,
+    "eig": lambda x: (
+        (
+            (found := torch.linalg.eig(square := x[..., :3, :3]))[1] * found[0].exp()[..., None, :] @ found[1].inverse()
+        ).real
+        + torch.linalg.eigvals(square).abs().max()
+    ),
+}
 MATRICES = {
     "matrix_exp": lambda x: torch.stack([x, 0.01 * x, x - 30 * torch.eye(len(x))]).matrix_exp(),
     "eigh": lambda x: (
@@ -199,6 +257,27 @@ def test_functions_whose_derivative_torch_lacks_or_rounds_have_scipys(name):
 @pytest.mark.parametrize("name", MATRICES)
 def test_each_matrix_operation(name, size):
     check_against_autograd(MATRICES[name], (size, size))
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (2, 6, 3), (3, 5)], ids=str)
+@pytest.mark.parametrize("name", FACTORISATIONS)
+def test_each_factorisation(name, shape):
+    check_against_autograd(FACTORISATIONS[name], shape)
+
+
+def test_equal_terms_share_the_gradient_of_their_log_sum():
+    native, _ = compiled(lambda x: torch.logaddexp(x[0], x[1]), fixed(2))
+    check_close(native(np.zeros((1, 2)))[0], [math.log(2), 1, 1])
+
+
+def test_random_numbers_and_messages_that_are_not_used_do_no_harm():
+    def function(x):
+        layer = torch.nn.Linear(3, 2)
+        message = f"{x[0]:.2f} is the first of {x}"
+        assert layer.weight.shape[1] == len(x), message
+        return torch.func.functional_call(layer, {"weight": x.expand(2, 3), "bias": x[:2]}, x.sin())
+
+    check_against_autograd(function, (3,))
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -274,8 +353,9 @@ def swallowed(x):
         (lambda x: x * np.sin(x.detach().numpy())[0], "numpy"),
         (lambda x: torch.tensor([x[0], x[1]]), "tensor"),
         (lambda x: x + torch.randn(3), "random"),
-        (lambda x: x[x > 0], "mask"),
-        (lambda x: x * x.cummax(0).indices, "by-product"),
+        (lambda x: torch.linalg.inv_ex(x.diag()).info, "by-product"),
+        (lambda x: x * torch.zeros(3).normal_()[1], "random"),
+        (lambda x: x if torch.rand(()) < 2 else -x, "random"),
         (lambda x: special.airy_ai(x), "airy_ai"),
     ],
 )

@@ -401,7 +401,7 @@ def test_other_ways_of_counting_a_value_many_times_are_refused(slip):
         dubio.sample(program)
 
 
-@pytest.mark.parametrize("cut", [lambda x: torch.tensor([x, x]).mean(), lambda x: x.detach(), lambda x: x.item()])
+@pytest.mark.parametrize("cut", [lambda x: torch.Tensor([x, x]).mean(), lambda x: x.detach(), lambda x: x.item()])
 def test_a_gradient_that_the_program_cuts_is_found_by_differences(cut, capsys):
     def program():
         pyro.sample("y", dist.Normal(cut(pyro.sample("x", dist.Normal(0.0, 1.0))), 1.0), obs=4)

@@ -12,8 +12,12 @@ _dpotrf = types.ExternalFunction("dubio_dpotrf", types.void(_LETTER, _SIZE, _ARR
 _dtrsm = types.ExternalFunction(
     "dubio_dtrsm", types.void(*[_LETTER] * 4, _SIZE, _SIZE, _ARRAY, _ARRAY, _SIZE, _ARRAY, _SIZE)
 )
+_dgeev = types.ExternalFunction(
+    "dubio_dgeev", types.void(_LETTER, _LETTER, _SIZE, _ARRAY, _SIZE, _ARRAY, _ARRAY, *[_ARRAY, _SIZE] * 3, _SIZE)
+)
 _TAYLOR_TERMS = 14
-_UPPER, _RIGHT, _PLAIN, _TRANSPOSED = (np.uint8(ord(letter)) for letter in "URNT")
+_EIG_WORK = 64  # numbers for each row; LAPACK needs 4, and works in blocks if it has more
+_UPPER, _RIGHT, _PLAIN, _TRANSPOSED, _VECTORS = (np.uint8(ord(letter)) for letter in "URNTV")
 
 
 @intrinsic
@@ -185,3 +189,43 @@ def large_solve(result: Any, lower: Any, right: Any, batch: int, n: int, columns
     width, height = _pointer_to(np.int32(columns)), _pointer_to(np.int32(n))
     for item in range(batch):
         _dtrsm(side, upper, transpose, plain, width, height, one, factors[item].ctypes, height, x[item].ctypes, width)
+
+
+def svd(result: Any, source: Any, batch: int, m: int, n: int, full: int) -> None:
+    """For each matrix U, then the singular values, and then the transpose of V."""
+    k = min(m, n)
+    packed = carray(result, (batch, k + (m * m + n * n if full else k * (m + n))))
+    matrices = carray(source, (batch, m, n))
+    for item in range(batch):
+        packed[item] = np.nan
+        if np.isfinite(matrices[item].sum()):  # or else Numba raises
+            u, values, vh = np.linalg.svd(matrices[item], full != 0)
+            for position in range(u.size):
+                packed[item, position] = u[position // u.shape[1], position % u.shape[1]]
+            for position in range(k):
+                packed[item, u.size + position] = values[position]
+            for position in range(vh.size):
+                packed[item, u.size + k + position] = vh[position // n, position % n]
+
+
+def eig(result: Any, source: Any, batch: int, n: int, _: int) -> None:
+    """For each matrix, rows of the eigenvalues' real and imaginary parts, and then those of the eigenvectors."""
+    packed, matrices = carray(result, (batch, 2 + 2 * n, n)), carray(source, (batch, n, n))
+    a, vectors, work = np.empty((n, n)), np.empty((n, n)), np.empty(_EIG_WORK * n)
+    size, room, failed = _pointer_to(np.int32(n)), _pointer_to(np.int32(len(work))), _pointer_to(np.int32(0))
+    left, right = _pointer_to(_PLAIN), _pointer_to(_VECTORS)
+    for item in range(batch):
+        own, total, failed[0] = packed[item], 0.0, 1
+        for i in range(n):
+            for j in range(n):
+                a[j, i], total = matrices[item, i, j], total + matrices[item, i, j]
+        if np.isfinite(total):
+            real, imaginary, v = own[0].ctypes, own[1].ctypes, vectors.ctypes
+            _dgeev(left, right, size, a.ctypes, size, real, imaginary, v, size, v, size, work.ctypes, room, failed)
+        if failed[0]:
+            packed[item] = np.nan
+            continue
+        for j in range(n):  # a conjugate pair shares two of LAPACK's vectors, which are its real and imaginary parts
+            first, sign = j - (own[1, j] < 0), np.sign(own[1, j])
+            for i in range(n):
+                own[2 + i, j], own[2 + n + i, j] = vectors[first, i], sign * vectors[first + (sign != 0), i]

@@ -70,6 +70,8 @@ def _fft_vjp(g: Node, y: Node, x: Node, twiddles: Node) -> Node:
 define_routine(kernels.argsort, None, stepwise=True)
 define_routine(kernels.matrix_exp, by_argument(_matrix_exp_vjp))
 define_routine(kernels.eigh, by_argument(_eigh_vjp))
+define_routine(kernels.svd, by_argument(None))  # their decompositions supply the derivatives of these two
+define_routine(kernels.eig, by_argument(None), ("lapack.dgeev",))
 define_routine(kernels.fft, by_argument(_fft_vjp, None))
 define_routine(kernels.cumsum, by_argument(_cumsum_vjp))
 define_routine(

@@ -26,7 +26,7 @@ def define(
 ) -> None:
     """With no `instruction` it calls the C function `name`. The `rules` are those of `by_argument`."""
     PRIMITIVES[name] = Primitive(
-        evaluate=lambda node, *values: evaluate(*values),
+        evaluate=lambda node, *values: np.asarray(evaluate(*values), np.float64),
         vjp=by_argument(*rules) if rules else None,
         instruction=instruction or partial(elementary.library, name),
         stepwise=stepwise,

@@ -9,11 +9,13 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba.extending import get_cython_function_address
 
-from dubio.compiler import elementary
+from dubio.compiler import elementary, graph
 from dubio.compiler import functions as f
 from dubio.compiler.assembly import Value
-from dubio.compiler.graph import Node, Unsupported, pointwise
+from dubio.compiler.graph import Node, pointwise
+from dubio.compiler.primitives import continued_fractions
 from dubio.compiler.primitives.pointwise import define
+from dubio.compiler.primitives.routine import define_routine
 
 _MODULE = "scipy.special.cython_special"
 
@@ -41,8 +43,27 @@ def _define(name: str, *rules: Callable[..., Node] | None) -> None:
     define(name, evaluate, instruction, *rules)
 
 
-def _no_derivative_in_shape(*_: Node) -> Node:
-    raise Unsupported("torch has no derivative of the incomplete gamma function in its first argument")
+def _gammainc_in_shape(g: Node, y: Node, a: Node, x: Node) -> Node:
+    """Through the logarithm of the smaller tail, which keeps its digits."""
+    is_lower, is_end = f.less(x, a + 1), f.equal(x, 0) + f.equal(x, math.inf)
+    tail = f.where(is_lower, pointwise("gammainc", a, x), -pointwise("gammaincc", a, x))
+    fraction = graph.procedure("gamma_fraction_slope", [a, x], a.shape, a.size)
+    return g * f.where(is_end, 0, tail * (f.log(x) - pointwise("digamma", a + is_lower) + fraction))
+
+
+def _betainc_in_first(a: Node, b: Node, x: Node, rest: Node) -> Node:
+    """The derivative of I(a, b, x) in a, where `rest` is 1 - x; or of -I(b, a, rest), if that converges faster."""
+    is_lower = f.less(x * (a + b + 2), a + 1)
+    ordered = [f.where(is_lower, own, other) for own, other in ((a, b), (b, a), (x, rest))]
+    in_first, in_second = (graph.procedure("beta_fraction_slope", ordered, a.shape, a.size, side) for side in (0, 1))
+    factor = f.where(f.less(rest, x), f.log1p(-rest), f.log(x)) + pointwise("digamma", a + b)
+    slope = factor - pointwise("digamma", a + is_lower) + f.where(is_lower, in_first, in_second)
+    return f.where(f.equal(x * rest, 0), 0, pointwise("betainc", *ordered) * (2 * is_lower - 1) * slope)
+
+
+def _beta_density(a: Node, b: Node, x: Node) -> Node:
+    ends = f.where(f.equal(a, 1), 0, (a - 1) * f.log(x)) + f.where(f.equal(b, 1), 0, (b - 1) * f.log1p(-x))
+    return f.exp(ends - pointwise("betaln", a, b))
 
 
 def _gamma_density(a: Node, x: Node) -> Node:
@@ -53,8 +74,18 @@ def _i1e_derivative(y: Node, x: Node) -> Node:
     return f.where(f.equal(x, 0), 0.5, pointwise("i0e", x) - y * (f.sign(x) + 1 / x))
 
 
-_define("gammainc", _no_derivative_in_shape, lambda g, y, a, x: g * _gamma_density(a, x))
-_define("gammaincc", _no_derivative_in_shape, lambda g, y, a, x: -g * _gamma_density(a, x))
+BETAINC_RULES = (
+    lambda g, y, a, b, x: g * _betainc_in_first(a, b, x, 1 - x),
+    lambda g, y, a, b, x: -g * _betainc_in_first(b, a, 1 - x, x),
+    lambda g, y, a, b, x: g * _beta_density(a, b, x),
+)
+
+define_routine(continued_fractions.beta_fraction_slope, None)
+define_routine(continued_fractions.gamma_fraction_slope, None)
+_define("betaln")
+_define("betainc", *BETAINC_RULES)
+_define("gammainc", _gammainc_in_shape, lambda g, y, a, x: g * _gamma_density(a, x))
+_define("gammaincc", lambda g, *args: _gammainc_in_shape(-g, *args), lambda g, y, a, x: -g * _gamma_density(a, x))
 _define("i0e", lambda g, y, x: g * (pointwise("i1e", x) - f.sign(x) * y))
 _define("i1e", lambda g, y, x: g * _i1e_derivative(y, x))
 _define("j0", lambda g, y, x: -g * pointwise("j1", x))

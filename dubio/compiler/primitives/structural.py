@@ -37,10 +37,8 @@ def _accumulate_vjp(node: Node, g: Node, varies: Callable[[Node], bool]) -> Iter
                 yield value, _read_back(term, g)
             else:  # elements that tie for a maximum share its cotangent
                 is_peak = f.equal(value, _read_back(term, node))
-                yield (
-                    value,
-                    is_peak * _read_back(term, g / graph.accumulate([graph.put(is_peak, *term.detail)], node.shape)),
-                )
+                ties = graph.put(is_peak, *term.detail) if term.op == "put" else graph.put_at(is_peak, term.args[1])
+                yield value, is_peak * _read_back(term, g / graph.accumulate([ties], node.shape))
 
 
 def _read_back(term: Node, array: Node) -> Node:

@@ -1,7 +1,6 @@
 """Every distribution of torch and Pyro that has a density compiles, but for the few that the manual lists."""
 
 import inspect
-from pathlib import Path
 
 import numpy as np
 import pyro
@@ -103,7 +102,6 @@ OTHERS = {
         COUNTS,
     ),
 }
-EAGER = {"SineBivariateVonMises"}
 NO_DENSITY = {"Distribution", "TorchDistribution", "ExponentialFamily", "LinearHMM", "Empirical"}
 # These add nothing to the density of one that they wrap, rename or extend.
 WRAPPERS = {"ExpandedDistribution", "Independent", "MaskedDistribution", "TransformedDistribution", "Rejector", "Unit"}
@@ -111,7 +109,7 @@ WRAPPERS |= {"Delta", "ImproperUniform", "LKJCorrCholesky", "StableWithLogProb",
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_it_has_its_own_density_and_gradient_and_compiles_unless_it_is_listed(name):
+def test_it_has_its_own_density_and_gradient_and_compiles(name):
     def log_prob(a, log_b):
         fn, value = OTHERS[name](a, log_b.exp())
         return fn.log_prob(value).sum()
@@ -127,7 +125,7 @@ def test_it_has_its_own_density_and_gradient_and_compiles_unless_it_is_listed(na
         with isolated(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
             expected = log_prob(*point.requires_grad_())
         check_close(np.hstack(density(point)), [expected.item(), *torch.autograd.grad(expected, point)[0]], 1e-7, 1e-9)
-    assert density.compiled == (name not in EAGER)
+    assert density.compiled
 
 
 def test_a_users_distribution_need_declare_nothing():
@@ -144,15 +142,13 @@ def test_a_users_distribution_need_declare_nothing():
     assert density.compiled
 
 
-def test_no_distribution_is_left_out_here_or_in_the_manual():
+def test_no_distribution_is_left_out():
     with isolated():
         tested = {type(family(double(0.3), double(1.4))[0]).__name__ for family in FAMILIES.values()} | set(OTHERS)
     known = {name: getattr(module, name) for module in (torch.distributions, dist) for name in module.__all__}
     bases = (torch.distributions.Distribution, dist.Distribution)
     names = {name for name, value in known.items() if inspect.isclass(value) and issubclass(value, bases)}
     assert {name.removesuffix("StraightThrough") for name in names} - tested == NO_DENSITY | WRAPPERS
-    manual = (Path(__file__).parents[3] / "docs/compiler.md").read_text("utf-8")
-    assert {name for name in names if f"`{name}`" in manual.partition("## What runs eagerly")[2]} == EAGER
 
 
 @pytest.mark.parametrize("length", [16, 21])

@@ -162,6 +162,49 @@ def test_each_path_is_found_when_it_is_met_and_the_draws_do_not_depend_on_the_th
     check_moments(traces[0]["level"], mass @ np.arange(4) / mass.sum())
 
 
+@pytest.mark.parametrize(
+    "select",
+    [lambda x, mask: x[mask], torch.masked_select, lambda x, mask: x[torch.where(mask)], lambda x, m: x[m.nonzero()]],
+)
+def test_a_mask_that_depends_on_a_parameter_selects_anew_at_each_point(select):
+    def program(x):
+        edge, weights = pyro.sample("edge", dist.Normal(0.0, 1.0)), torch.ones_like(x)
+        weights[x > edge] = edge * select(x, x > edge).flatten()
+        pyro.factor("sum", weights.sum())
+
+    density = inference.log_density(program, (x := double([-1.0, 0.5, 1.5]),))
+    for edge in (-3.0, 0.0, 1.0, 3.0, 0.2):
+        above, below = x[x > edge].sum(), (x <= edge).sum()
+        check_close(np.hstack(density([edge])), [stats.norm.logpdf(edge) + edge * above + below, above - edge])
+    assert density.compiled
+
+
+@both_ways
+def test_parameters_in_a_tensor_literal_keep_their_gradient(compile, capsys):
+    def program():
+        a, b = pyro.sample("ab", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+        pyro.factor("determinant", torch.tensor([[a, 2], [b * b, 3.0]], dtype=torch.float32).det())
+
+    density = inference.log_density(program, compile=compile)
+    check_close(density([0.5, 2.0])[1], [3 - 0.5, -8 - 2], 1e-13)
+    assert density.compiled == compile
+    assert "finite differences" not in capsys.readouterr().err
+
+
+def test_float32_data_on_a_sphere_or_of_correlations_are_inside_their_supports():
+    directions = torch.nn.functional.normalize(torch.arange(12.0).reshape(4, 3).sin(), dim=1)
+    factor = torch.nn.functional.normalize(torch.tensor([[1.0, 0.0], [0.3, 0.7]]), dim=1)
+
+    def program(directions, factor):
+        strength = pyro.sample("strength", dist.Exponential(1.0))
+        pyro.sample("directions", dist.ProjectedNormal(strength * torch.ones(4, 3)).to_event(1), obs=directions)
+        pyro.sample("factor", dist.LKJCholesky(2, strength), obs=factor)
+
+    conditioned = pyro.poutine.condition(program, {"strength": torch.tensor(1.0)})
+    expected = pyro.poutine.trace(conditioned).get_trace(directions, factor).log_prob_sum()
+    check_close(inference.log_density(program, (directions, factor))([0.0])[0], expected, 1e-5)
+
+
 def test_too_many_paths_or_a_side_that_cannot_be_compiled_runs_eagerly_with_that_reason(monkeypatch, capsys):
     def far_side():
         x = pyro.sample("x", dist.Normal(5.0, 1.0))
