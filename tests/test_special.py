@@ -64,7 +64,7 @@ def test_betainc_broadcasts_numbers_and_keeps_float32():
     df, t = torch.tensor([[1.0], [4.5]], requires_grad=True), torch.tensor([0.5, 1.0, 3.0])
     tail = dubio.betainc(df / 2, 0.5, df / (df + t**2)) / 2
     assert tail.dtype == torch.float32
-    check_close(tail, stats.t.sf(t, [[1.0], [4.5]]), 1e-5)
+    check_close(tail.detach(), stats.t.sf(t, [[1.0], [4.5]]), 1e-5)
     rises = stats.t.sf(t, [[1.0001], [4.5001]]) - stats.t.sf(t, [[0.9999], [4.4999]])
     check_close(torch.autograd.grad(tail.sum(), df)[0][:, 0], rises.sum(1) / 2e-4, 1e-4)
     check_close(dubio.betainc(2, 1, 0.5), 0.25)

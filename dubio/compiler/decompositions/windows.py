@@ -42,7 +42,7 @@ def _convolution(
     if transposed:  # a plain one, with zeros between the inputs and the kernel turned round
         sizes = [step * (size - 1) + 1 for step, size in zip(stride, x.shape[2:], strict=True)]
         spread = x.new_zeros(*x.shape[:2], *sizes)
-        spread[(..., *(slice(None, None, step) for step in stride))] = x
+        spread[tuple(slice(None, None, step) for step in (1, 1, *stride))] = x
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, x.ndim)))
         before = [gap * (size - 1) - cut for gap, size, cut in zip(dilation, kernel, before, strict=True)]
         x, stride = spread, [1] * rank
@@ -63,7 +63,7 @@ def _average_pool(rank: int, x: Tensor, kernel: Any, stride: Any = (), padding: 
     def sums(values: Tensor) -> Tensor:
         after = [size + step for size, step in zip(padding, stride, strict=True)]
         windows = _windows(_padded(values, padding, after), kernel, stride, [1] * rank)
-        return windows.sum(list(range(-rank, 0)))[(..., *map(slice, pooled.shape[1:]))]
+        return windows.sum(list(range(-rank, 0)))[tuple(map(slice, values.shape[:-rank] + pooled.shape[1:]))]
 
     return sums(x) * (pooled / sums(ones))[0]
 
