@@ -1,0 +1,15 @@
+data {
+  int N;
+  vector[N] x;
+  vector[N] y;
+}
+transformed data {
+  matrix[N, 1] design = to_matrix(x);
+}
+parameters {
+  vector[2] beta;
+  real<lower=0> sigma;
+}
+model {
+  y ~ normal_id_glm(design, beta[1], beta[2:2], sigma);
+}
