@@ -12,8 +12,10 @@ from typing import Any
 from dubio.core.files import write_whole
 
 
-def arguments(description: str | None, *, needs_data: bool = True) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def arguments(
+    description: str | None, *, needs_data: bool = True, parents: Sequence[argparse.ArgumentParser] = ()
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, parents=parents)
     parser.add_argument("--data", type=Path, required=needs_data, help="the folder of data sets; see docs/benchmarks")
     parser.add_argument("--resume", type=Path, help="a file that keeps finished measurements, which are not repeated")
     parser.add_argument("--only", nargs="*", help="a subset of the cases")
@@ -27,8 +29,12 @@ class Ledger:
         self._path = path
         self._found = json.loads(path.read_bytes()) if path and path.exists() else {}
 
-    def get(self, name: str, measure: Callable[[], Any]) -> Any:
-        if name not in self._found:
+    def find(self, name: str) -> Any:
+        """The measurement, or None if it has not been made."""
+        return self._found.get(name)
+
+    def get(self, name: str, measure: Callable[[], Any], *, again: bool = False) -> Any:
+        if again or name not in self._found:
             print(f"measuring {name}", file=sys.stderr, flush=True)
             self._found[name] = measure()
             if self._path:

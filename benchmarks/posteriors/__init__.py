@@ -1,1 +1,1 @@
-"""The same thirteen posteriors in Pyro, NumPyro and PyMC, each written as that library's users would."""
+"""The same 21 posteriors in Pyro, Stan, NumPyro and PyMC, each written as that library's users would."""

@@ -21,6 +21,14 @@ def element(draws: Draws, label: str) -> np.ndarray:
     return draws[site].reshape(*draws[site].shape[:2], -1)[..., int(index or 0)]
 
 
+def smallest_ess(draws: Draws) -> float:
+    """The smallest bulk ESS of any element of any site."""
+    import arviz
+
+    tables = (values.reshape(*values.shape[:2], -1) for values in draws.values())
+    return float(np.min([arviz.ess(table[..., column]) for table in tables for column in range(table.shape[2])]))
+
+
 def errors(draws: Draws, reference: Data) -> dict[str, float]:
     """The largest errors of a mean and of an sd, in combined standard errors, and the smallest bulk ESS."""
     import arviz

@@ -46,6 +46,29 @@ FILES: dict[str, tuple[str, Callable[[Data], Data]]] = {
 REFERENCES = tuple(name for name in FILES if name not in ("radon", "wells"))
 POSTERIORS = (*FILES, *SIMULATORS)
 
+# From their default starts the peers' chains can stick in a minor mode, which would be counted as slowness. So they are
+# given the rough values that an expert would give them. dubio is given none.
+STARTS: dict[str, Data] = {
+    "gauss_mix": {"mu": np.array([-2.0, 2.0]), "sigma": np.ones(2)},
+    "hmm_drive_0": {"phi": np.array([2.0, 6.0]), "lam": np.array([0.03, 0.08])},
+    "lotka_volterra": {
+        "theta": np.array([0.6, 0.03, 0.8, 0.03]),
+        "z_init": np.array([30.0, 5.0]),
+        "sigma": np.full(2, 0.4),
+    },
+    "mixture": {"weights": np.ones(3) / 3, "mu": np.array([-3.0, 0.0, 3.0]), "sigma": np.ones(3)},
+    "hmm": {"mu": np.array([-2.0, 0.0, 2.0]), "sigma": np.array(1.0)},
+}
+
+
+def capture_summaries(y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Each animal's known survivals `[animals, occasions - 1]`, its recaptures and misses, and its last capture."""
+    first, last = y.argmax(1), y.shape[1] - 1 - y[:, ::-1].argmax(1)
+    intervals = np.arange(y.shape[1] - 1)
+    survived = ((first[:, None] <= intervals) & (intervals < last[:, None])).astype(float)
+    caught = y.sum(1) - 1
+    return survived, caught, survived.sum(1) - caught, last
+
 
 def load(folder: Path, name: str) -> tuple[Data, Data]:
     """The program's keyword arguments, and the reference summaries under our 0-based labels, if there are any."""

@@ -136,7 +136,7 @@ def lotka_volterra(times: Tensor, y: Tensor) -> None:
 def radon(county: Tensor, floor: Tensor, y: Tensor) -> None:
     mu, tau = pyro.sample("mu", dist.Normal(0.0, 10.0)), pyro.sample("tau", dist.HalfNormal(1.0))
     with pyro.plate("counties", int(county.max()) + 1):
-        intercepts = mu + tau * pyro.sample("offset", dist.Normal(0.0, 1.0))
+        intercepts = mu + tau * pyro.sample("offsets", dist.Normal(0.0, 1.0))
     beta = pyro.sample("beta", dist.Normal(0.0, 10.0))
     _observe(intercepts[county] + beta * floor, pyro.sample("sigma", dist.HalfNormal(1.0)), y)
 

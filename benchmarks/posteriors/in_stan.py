@@ -1,4 +1,4 @@
-"""Builds the Stan programs in `stan/`, which are written as Stan's experts would write them, and prepares their data."""
+"""Builds the Stan programs in `stan/`, with the flags that its experts use for speed, and prepares their data."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.posteriors.data import Data
 
-# Link-time optimisation, a part of STAN_CPP_OPTIMS, is left off: it would compile the whole sampler again for each model.
+# Link-time optimisation, a part of STAN_CPP_OPTIMS, is left off: it would recompile the whole sampler for each model.
 MAKE_LOCAL = """
 PRECOMPILED_HEADERS=true
 STAN_CPP_OPTIMS=true

@@ -1,121 +1,68 @@
-"""Samples one posterior with one library, in a process of its own: `worker LIBRARY MODEL DATA SETTING...`.
+"""A process for one library, which keeps what it has compiled, so that all compiling can be done before any timing."""
 
-It prints a line of JSON for each setting and seed. Compilation happens in a first run, which is not timed.
-"""
-
-import json
-import sys
-import time
+import functools
+import logging
+import math
+import multiprocessing
+import os
 import warnings
-from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from benchmarks.posteriors.data import Data, load
-
-CHAINS, SEEDS = 4, (1, 2, 3)
-Run = Callable[[int], tuple[float, dict[str, np.ndarray]]]  # a seed, to seconds and draws [chains, draws, ...]
+from benchmarks.posteriors.data import load
+from benchmarks.posteriors.samplers import LIBRARIES, Run, Sampler, length_of
 
 
-def with_dubio(name: str, data: Data, setting: str) -> Run:
-    import dubio
-    from benchmarks.posteriors import in_pyro
-
-    def run(seed: int) -> tuple[float, dict[str, np.ndarray]]:
-        trace = dubio.sample(getattr(in_pyro, name), kwargs=data, seed=seed)
-        assert trace.compiled
-        return trace.seconds["run"], {site: trace[site].numpy() for site in trace}
-
-    run(0)
-    return run
-
-
-def with_numpyro(name: str, data: Data, setting: str) -> Run:
-    import numpyro
-
-    numpyro.set_host_device_count(CHAINS)
-    numpyro.enable_x64()
-    import jax
-
-    from benchmarks.posteriors import in_numpyro
-
-    def chain(key: Any) -> Any:
-        kernel = numpyro.infer.NUTS(getattr(in_numpyro, name), dense_mass=setting == "dense")
-        mcmc = numpyro.infer.MCMC(kernel, num_warmup=1000, num_samples=1000, progress_bar=False)
-        mcmc.run(key, **data)
-        return mcmc.get_samples()
-
-    # MCMC.run would compile again at every call, so the whole of it is compiled once, ahead of time.
-    chains = jax.pmap(chain).lower(jax.random.split(jax.random.key(0), CHAINS)).compile()
-
-    def run(seed: int) -> tuple[float, dict[str, np.ndarray]]:
-        keys, began = jax.random.split(jax.random.key(seed), CHAINS), time.perf_counter()
-        draws = jax.block_until_ready(chains(keys))
-        return time.perf_counter() - began, {site: np.asarray(values) for site, values in draws.items()}
-
-    return run
-
-
-def with_nutpie(name: str, data: Data, setting: str) -> Run:
-    import nutpie
-    from threadpoolctl import threadpool_limits
-
-    compiled, sites = _pymc_model(name, data)
-    threadpool_limits(1)
-
-    def run(seed: int) -> tuple[float, dict[str, np.ndarray]]:
-        options = {"chains": CHAINS, "seed": seed, "progress_bar": False, "save_warmup": False}
-        options["low_rank_modified_mass_matrix"] = setting == "low_rank"
-        began = time.perf_counter()
-        nutpie.sample(compiled, return_raw_trace=True, **options)
-        seconds = time.perf_counter() - began
-        # The same seed gives the same draws, so the conversion to ArviZ's format need not be timed.
-        posterior = nutpie.sample(compiled, **options).posterior
-        return seconds, {site: posterior[site].to_numpy() for site in sites}
-
-    return run
-
-
-_COMPILED: dict[str, Any] = {}
-
-
-def _pymc_model(name: str, data: Data) -> tuple[Any, list[str]]:
-    import nutpie
-    import pymc
-
-    from benchmarks.posteriors import in_pymc
-
-    if name not in _COMPILED:
-        with pymc.Model() as model:
-            getattr(in_pymc, name)(**data)
-        compiled = nutpie.compile_pymc_model(model, initial_points=in_pymc.STARTS.get(name))
-        _COMPILED[name] = compiled, [variable.name for variable in (*model.free_RVs, *model.deterministics)]
-    return _COMPILED[name]
-
-
-def measured(draws: dict[str, np.ndarray], reference: Data) -> dict[str, float]:
-    """By ArviZ, for every library: the smallest bulk ESS, and the largest errors against the reference."""
-    import arviz
-
-    summary = arviz.summary(draws, round_to="none")
-    known = [(summary.loc[label], truth) for label, truth in reference.items()]
-    return {
-        "ess": float(summary.ess_bulk.min()),
-        "z": max((abs(s["mean"] - t["mean"]) / np.hypot(s["mcse_mean"], t["mcse_mean"]) for s, t in known), default=0),
-        "sd_error": max((abs(s["sd"] / t["sd"] - 1) for s, t in known), default=0),
-    }
-
-
-if __name__ == "__main__":
+def _quiet() -> None:
     warnings.simplefilter("ignore")
-    library, name, folder, *settings = sys.argv[1:]
-    data, reference = load(Path(folder), name)
-    for setting in settings:
-        run = {"dubio": with_dubio, "numpyro": with_numpyro, "nutpie": with_nutpie}[library](name, data, setting)
-        for seed in SEEDS:
-            seconds, draws = run(seed)
-            print(json.dumps({"setting": setting, "seconds": seconds, **measured(draws, reference)}), flush=True)
-            if seconds > 8:
-                break
+    logging.disable(logging.WARNING)
+
+
+@functools.cache
+def _model(library: str, folder: Path, name: str) -> Any:
+    return LIBRARIES[library](name, load(folder, name)[0], length_of(name))
+
+
+@functools.cache
+def _sampler(library: str, folder: Path, name: str, mass: str) -> Sampler:
+    return _model(library, folder, name).sampler(mass)
+
+
+def _compile(library: str, folder: Path, name: str, mass: str) -> None:
+    sampler = _sampler(library, folder, name, mass)
+    if library == "dubio":  # it compiles when it first runs
+        sampler(0, math.inf)
+
+
+def _run(library: str, folder: Path, name: str, mass: str, seed: int, limit: float) -> Run:
+    return _sampler(library, folder, name, mass)(seed, limit)
+
+
+class Worker:
+    def __init__(self, library: str, folder: Path) -> None:
+        self._library, self._folder = library, folder
+        self._pool: ProcessPoolExecutor | None = None
+
+    def _submit(self, function: Any, *args: Any) -> Future:
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quiet)
+        return self._pool.submit(function, self._library, self._folder, *args)
+
+    def compile(self, name: str, mass: str) -> Future:
+        return self._submit(_compile, name, mass)
+
+    def run(self, name: str, mass: str, seed: int, limit: float) -> Run | None:
+        """None if the run is cut off, after `limit` seconds."""
+        try:
+            return self._submit(_run, name, mass, seed, limit).result()
+        except TimeoutError:
+            if self._library == "numpyro":  # nothing else stops JAX
+                self.stop()
+            return None
+
+    def stop(self) -> None:
+        """End the process, abandoned threads and all. The next call starts another."""
+        if self._pool:
+            self._pool.submit(os._exit, 0)
+            self._pool.shutdown()
+            self._pool = None
