@@ -21,8 +21,8 @@ PEERS, SIDES = tuple(MASSES), ("dubio", *MASSES)
 # A warm-up's longest window has fewer draws than these have parameters, so it cannot estimate a dense matrix.
 TOO_LARGE_FOR_DENSE = ("volatility", "logistic_mixed")
 SEEDS = (1, 2, 3)
-SLOW = 3.0  # seconds; a peer that takes longer gets one seed
-SHORTEST_LIMIT, LONGEST_LIMIT = 4.0, 150.0  # seconds for one run
+SLOW = 2.0  # seconds; a peer that takes longer gets one seed
+SHORTEST_LIMIT, LONGEST_LIMIT = 4.0, 240.0  # seconds for one run
 LARGEST_ERROR, SMALLEST_ESS = 5.0, 50  # a run beyond either has not converged
 
 Runs = list[dict[str, Any]]

@@ -100,7 +100,7 @@ class Stan:
                 draws = {site: x.reshape(self._length.chains, -1, *x.shape[1:]) for site, x in sites.items()}
                 # Stan's own clocks leave out starting the processes and reading the data, and the cores share evenly.
                 output = "".join(path.read_text(encoding="utf-8") for path in Path(folder).glob("*.csv"))
-                clocks = [float(seconds) for seconds in re.findall(r"(\S+) seconds \(Total\)", output)]
+                clocks = [float(seconds) for seconds in re.findall(r"# +(\S+) seconds \(Total\)", output)]
                 assert len(clocks) == self._length.chains
                 return Run(draws, sum(clocks) / _cores(self._length))
 
