@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 from benchmarks import nuts, references
 from benchmarks.posteriors import accuracy, agreement
@@ -38,7 +39,7 @@ def test_there_is_no_ratio_until_every_peer_is_measured(capsys):
 
 
 def test_a_run_is_cut_off_only_when_it_can_no_longer_win():
-    antithetic = (-1.0) ** np.arange(4000).reshape(4, 1000) + np.random.default_rng(0).normal(0, 0.01, (4, 1000))
+    antithetic = lfilter([1.0], [1.0, 0.9], np.random.default_rng(0).normal(size=(4, 1000)))
     assert accuracy.smallest_ess({"x": antithetic}) / nuts.time_limit("radon", 500.0) == pytest.approx(500.0)
 
 

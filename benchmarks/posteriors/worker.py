@@ -56,13 +56,13 @@ class Worker:
         try:
             return self._submit(_run, name, mass, seed, limit).result()
         except TimeoutError:
-            if self._library == "numpyro":  # nothing else stops JAX
+            if self._pool and self._library == "numpyro":  # nothing else stops JAX
+                self._pool.submit(os._exit, 0)
                 self.stop()
             return None
 
     def stop(self) -> None:
-        """End the process, abandoned threads and all. The next call starts another."""
+        """End the process. The next call starts another."""
         if self._pool:
-            self._pool.submit(os._exit, 0)
             self._pool.shutdown()
             self._pool = None
