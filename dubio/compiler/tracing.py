@@ -1,8 +1,8 @@
 """Runs a torch function once and records whatever depends on its inputs.
 
 Values are tracked by storage, not by tensor. So views need no rules, and a write in place is seen by every alias.
-Where Python reads a truth value or a whole number, the record holds only while a guard does. Anything else that would
-freeze an input's present value raises `Unsupported`.
+Where Python reads a piecewise constant value, the record holds only while a guard does. Anything else that would freeze
+an input's present value raises `Unsupported`.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -29,8 +29,10 @@ _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")} | 
     f"new_{fill}" for fill in ("empty", "empty_strided", "zeros", "ones", "full")
 }
 _ASSERTIONS = {"_is_all_true", "_linalg_check_errors"}  # torch uses these only to raise
-_SCALAR_READS = {"__bool__", "__int__", "__index__", "__float__", "item"}
-_ESCAPES = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "tensor", "as_tensor", "asarray", "new_tensor"}
+_AS_NUMBER = "it turns a parameter into a Python number"
+_READS = dict.fromkeys(("__bool__", "__int__", "__index__", "__float__", "item"), _AS_NUMBER)
+_READS["tolist"] = "it copies a parameter's value out of torch with tolist()"
+_ESCAPES = {"numpy", "__array__", "__dlpack__", "data_ptr", "tensor", "as_tensor", "asarray", "new_tensor"}
 TRACER = ContextVar["Tracer | None"]("the tracer that is running", default=None)
 
 
@@ -92,10 +94,17 @@ class Tracer(TorchDispatchMode):
         for result, read in zip(results, reads, strict=True):
             self.track(result, read)
 
-    def assume(self, value: Tensor, seen: float, *, as_truth: bool = False) -> None:
-        """Python has read this one-element tensor, so what follows holds only where it has the same value."""
-        arguments, self.branches = [self.read(value), graph.lift(seen)], self.branches + 1
-        self.guards += self.record.add(("assume", as_truth), partial(_has_value, as_truth), arguments, ())
+    def assume(self, value: Tensor, reason: str = _AS_NUMBER) -> Tensor:
+        """A constant copy, for Python to read. What follows holds only where the tensor has the same values.
+
+        If they turn out not to be piecewise constant, the function is refused for this `reason`.
+        """
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            seen = value.detach().clone()
+        refusal = reason if value.is_floating_point() else None
+        arguments, self.branches = [self.read(value), self.read(seen)], self.branches + 1
+        self.guards += self.record.add(("assume", refusal), partial(_has_value, refusal), arguments, ())
+        return seen
 
     def refuse(self, reason: str) -> Unsupported:
         """Remembered, in case the function catches it and carries on along another path."""
@@ -128,14 +137,11 @@ class Tracer(TorchDispatchMode):
             or not self.varies([args, list(kwargs.values())])
         ):
             return op(*args, **kwargs)
-        if name == "_local_scalar_dense" and not args[0].is_floating_point():
-            self.assume(args[0], number := op(*args))
-            return number
+        if name == "_local_scalar_dense":
+            return op(self.assume(args[0]))
         if name == "equal":
             with self:
                 return bool((args[0] == args[1]).all())
-        if name == "_local_scalar_dense":
-            raise Unsupported("it turns a parameter into a Python number")
         options = {key: value for key, value in kwargs.items() if key != "out"}
         target = args[0] if in_place else kwargs.get("out")
         if decomposition := decomposition_for(name, args, options, self):
@@ -207,8 +213,11 @@ def _overwritten(target: Tensor, values: Tensor) -> Tensor:
     return target.copy_(values)
 
 
-def _has_value(as_truth: bool, value: Node, seen: Node) -> list[Node]:
-    return [f.equal(1 - f.equal(value, 0) if as_truth else value, seen)]
+def _has_value(refusal: str | None, value: Node, seen: Node) -> list[Node]:
+    if refusal and not value.stepwise:
+        raise Unsupported(refusal)
+    same = f.equal(value, seen)
+    return [graph.reshape(same if same.size == 1 else f.equal(f.reduce_sum(1 - same, range(len(same.shape))), 0), ())]
 
 
 @cache
@@ -247,15 +256,10 @@ class _EscapeGuard(TorchFunctionMode):
             source = args[-1] if name == "new_tensor" else args[0]
             if tracer.varies(source) and not (isinstance(source, Tensor) and "tensor" in name):
                 raise tracer.refuse(f"it copies a parameter's value out of torch with {name}()")
-        elif name in _SCALAR_READS and tracer.varies(value := args[0]):
-            if name == "__int__" and value.is_floating_point():
-                return self.__torch_function__(func, types, (value.long(),))
-            if name != "__bool__" and value.is_floating_point():
-                raise tracer.refuse("it turns a parameter into a Python number")
-            with torch._C._DisableTorchDispatch():
-                number = func(value)
-            tracer.assume(value, number, as_truth=name == "__bool__")
-            return number
+        elif name in _READS and tracer.varies(value := args[0]):
+            if value.is_floating_point() and name in ("__int__", "__bool__"):
+                value = value.long() if name == "__int__" else value != 0
+            return func(tracer.assume(value, _READS[name]))
         elif name in ("__format__", "__repr__") and tracer.varies(args[0]) and args[0].is_floating_point():
             return "<a traced value>"  # for a message; no number can be read back from it
         elif name == "one_hot" and args and tracer.varies(args[0]) and (classes := _classes(*args, **kwargs or {})) > 0:

@@ -54,7 +54,7 @@ def _plain(value: Any) -> Any:
 
 def _floats(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
-        if isinstance(value, Tensor) and value.is_floating_point():
+        if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
             yield value
         elif type(value) in (list, tuple):
             yield from _floats(value)
@@ -126,9 +126,12 @@ class Float64Mode(TorchFunctionMode):
             if id(value) not in self._copies:
                 self._copies[id(value)] = value, widened(value)
             return self._copies[id(value)][1]
-        if isinstance(value, torch.dtype) and value in NARROW:
+        if isinstance(value, torch.dtype) and value in (*NARROW, torch.complex64):
             self.matters = True
-            return torch.float64
+            return torch.complex128 if value.is_complex else torch.float64
+        if isinstance(value, Tensor) and value.dtype == torch.complex64:
+            self.matters = True
+            return value.to(torch.complex128)
         return type(value)(map(self._wide, value)) if type(value) in (list, tuple) else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -167,7 +170,11 @@ class Float64Mode(TorchFunctionMode):
 
     def _with_plain_values(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
         floats, results = list(_floats((*args, *kwargs.values()))), result if type(result) is tuple else (result,)
-        if _IN_PLACE.match(name) or not all(marks := [_mark_of(tensor) for tensor in floats]):
+        if (
+            _IN_PLACE.match(name)
+            or results[0].is_complex()
+            or not all(marks := [_mark_of(tensor) for tensor in floats])
+        ):
             return result
         is_data = any(mark and mark.is_data for mark in marks)
         self.has_narrow_data |= is_data

@@ -1,5 +1,6 @@
 """Compiled values and gradients against torch's own, for each operation and for random compositions of them."""
 
+import ctypes
 import math
 import random
 
@@ -168,6 +169,8 @@ SIGNALS |= {
     "complex_functions": lambda x: torch.view_as_real(
         (z := torch.complex(x, x.cos())).log() + z.sqrt() * z**1.5 + (1 / z).cumsum(0) + (z @ z.mH)[:, :1] + z.angle()
     ),
+    "complex_waves": lambda x: torch.view_as_real((x + 1j * x.cos()).sin().prod(0) + (1j * x[0]).cos()),
+    "counts": lambda x: x[0, :3] * torch.bincount((x[1] > 0).long(), minlength=3) + torch.bincount(last_indices(x))[0],
     "norms": lambda x: sum(torch.linalg.vector_norm(x, p, 0) for p in (0, 0.5, -1, math.inf, -math.inf)),
     "order_statistics": lambda x: (
         x.kthvalue(2).values + x.quantile(0.3, 1) + (x * x.cummin(1).indices).sum(1) + torch.mul(*torch.var_mean(x, 1))
@@ -195,11 +198,13 @@ def polar_factor(x):
     return u[..., : min(x.shape[-2:])] @ vh[..., : min(x.shape[-2:]), :]
 
 
-# What is computed from singular vectors or eigenvectors must not depend on their signs.
 FACTORISATIONS = {
     "qr": lambda x: torch.cat([part.flatten() for part in torch.linalg.qr(x)]),
     "svd": lambda x: (
         polar_factor(x) * torch.linalg.svdvals(x)[..., :1, None] + torch.linalg.matrix_norm(x, "nuc").sum()
+    ),
+    "signs_of_vectors": lambda x: (
+        torch.linalg.eigh(x @ x.mT + fixed(x.shape[-2]).diag())[1] @ torch.linalg.svd(x, False)[0]
     ),
     "pseudo_inverse": lambda x: torch.linalg.pinv(x) + torch.linalg.pinv(x[..., :1] @ x[..., :1, :]),
     "least_squares": lambda x: torch.linalg.lstsq(x, x[..., :2].cos()).solution,
@@ -262,6 +267,8 @@ def test_each_matrix_operation(name, size):
 @pytest.mark.parametrize("shape", [(4, 4), (2, 6, 3), (3, 5)], ids=str)
 @pytest.mark.parametrize("name", FACTORISATIONS)
 def test_each_factorisation(name, shape):
+    if name == "signs_of_vectors" and not hasattr(ctypes.CDLL(torch._C.__file__), "dsyevd_"):
+        pytest.skip("this build of torch hides its LAPACK, and another may choose other signs")
     check_against_autograd(FACTORISATIONS[name], shape)
 
 
@@ -356,6 +363,8 @@ def swallowed(x):
         (lambda x: torch.linalg.inv_ex(x.diag()).info, "by-product"),
         (lambda x: x * torch.zeros(3).normal_()[1], "random"),
         (lambda x: x if torch.rand(()) < 2 else -x, "random"),
+        (lambda x: x * torch.rand(()).item(), "random"),
+        (lambda x: x.unique(), "the shape that unique gives"),
         (lambda x: special.airy_ai(x), "airy_ai"),
     ],
 )

@@ -1,7 +1,7 @@
 """Complex arithmetic. A complex tensor is traced as the pairs of real numbers that it is stored as."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -63,6 +63,11 @@ def _power(x: Any, exponent: Any) -> Tensor:
     return times(x, x) if not isinstance(exponent, Tensor) and exponent == 2 else times(_log(x), exponent).exp()
 
 
+def _product(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    product = reduce(times, x.reshape(-1).unbind() if dim is None else x.unbind(dim))
+    return (product.unsqueeze(dim or 0) if keepdim else product).clone()
+
+
 def _cast(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     dtype = dtype or x.dtype
     if dtype == torch.bool:
@@ -106,6 +111,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "abs": lambda x: torch.hypot(*parts(x)),
     "angle": _angle,
     "exp": lambda x: _polar(parts(x)[0].exp(), parts(x)[1]),
+    "sin": lambda x: ((x * 1j).exp() - (x * -1j).exp()) * -0.5j,
+    "cos": lambda x: ((x * 1j).exp() + (x * -1j).exp()) * 0.5,
+    "prod": _product,
     "log": _log,
     "pow": _power,
     "sqrt": lambda x: _polar(x.abs().sqrt(), _angle(x) / 2),

@@ -61,8 +61,9 @@ def _qr(tracer: "Tracer", a: Tensor, mode: str = "reduced") -> tuple[Tensor, Ten
 
 def _fixed_svd(tracer: "Tracer", a: Tensor, full: bool = False) -> list[Tensor]:
     with torch._C._DisableTorchDispatch():
-        found = list(torch.linalg.svd(a, full))
-    return _by_lapack(tracer, "svd", a, found, int(full))
+        u, s, vh = torch.linalg.svd(a, full)
+    ut, s, v = _by_lapack(tracer, "svd", a, [u.mT, s, vh.mT], int(full))
+    return [ut.mT, s, v.mT]
 
 
 def _svd(tracer: "Tracer", a: Tensor, full_matrices: bool = False, compute_uv: bool = True, **_: Any) -> Any:

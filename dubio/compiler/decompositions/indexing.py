@@ -21,24 +21,25 @@ _READS: dict[str, Callable[..., Tensor]] = {
     "embedding": lambda x, index, *_: x.index_select(0, index.reshape(-1)).reshape(*index.shape, -1),
 }
 # With the position of the argument whose values decide the shape of the result.
-_SHAPED_BY = {"nonzero": 0, "masked_select": 1, "masked_scatter": 1, "repeat_interleave": 0, "bincount": 0}
+_SHAPED_BY = dict.fromkeys(("nonzero", "repeat_interleave", "_unique2", "unique_consecutive"), 0)
+_SHAPED_BY |= dict.fromkeys(("masked_select", "masked_scatter"), 1)
 
 
 def rewriting(tracer: "Tracer", name: str, args: Sequence[Any], kwargs: Any) -> Callable[..., Any] | None:
     if name in ("scatter_reduce", "index_reduce"):
         return partial(_reduce, tracer, name)
+    if name == "bincount":
+        return _counts
     if name in _SHAPED_BY and tracer.varies(args[_SHAPED_BY[name]]):
-        return partial(_with_fixed, name, _SHAPED_BY[name])
+        return partial(_with_fixed, tracer, name)
     if name in _READS and tracer.varies(args[1]):
         return _READS[name]
     if name == "index" and tracer.varies(list(filter(_is_mask, args[1]))):
-        return lambda x, indices: torch.ops.aten.index(x, [_fixed(i) if _is_mask(i) else i for i in indices])
+        return lambda x, indices: torch.ops.aten.index(x, [tracer.assume(i) if _is_mask(i) else i for i in indices])
     if "index_put" in name and tracer.varies(args[1]):
         return partial(_index_put, tracer)
     if name in _WRITES and tracer.varies(args[2]) and "reduce" not in kwargs:
         return partial(_write, tracer, name)
-    if name == "bincount":
-        return _weighted_counts
     return None
 
 
@@ -46,21 +47,17 @@ def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype == torch.bool
 
 
-def _fixed(values: Tensor) -> Tensor:
-    """A constant copy. Python reads whether the two are equal, so each value that they take gets a path of its own."""
-    with torch._C._DisableTorchDispatch():
-        seen = values.clone()
-    bool((values == seen).all())
-    return seen
-
-
-def _with_fixed(name: str, position: int, *args: Any, **kwargs: Any) -> Tensor:
+def _with_fixed(tracer: "Tracer", name: str, *args: Any, **kwargs: Any) -> Tensor:
+    """Each value that the deciding argument takes gets a path of its own."""
+    position = _SHAPED_BY[name]
     deciding = args[position] != 0 if name == "nonzero" else args[position]
-    return getattr(torch.ops.aten, name)(*args[:position], _fixed(deciding), *args[position + 1 :], **kwargs)
+    fixed = tracer.assume(deciding, f"the shape that {name.strip('_2')} gives depends on a parameter")
+    return getattr(torch.ops.aten, name)(*args[:position], fixed, *args[position + 1 :], **kwargs)
 
 
-def _weighted_counts(index: Tensor, weights: Tensor, minlength: int = 0) -> Tensor:
-    return weights.new_zeros(len(torch.bincount(index, minlength=minlength))).index_add(0, index, weights)
+def _counts(index: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    weights = torch.ones_like(index) if weights is None else weights
+    return weights.new_zeros(int(index.max().clamp(min=minlength - 1)) + 1).index_add(0, index, weights)
 
 
 def _combined(tracer: "Tracer", how: str, like: Tensor, places: Tensor, values: Tensor) -> Tensor:

@@ -7,21 +7,15 @@ from numba import carray, types
 from numba.core.cgutils import alloca_once_value
 from numba.extending import intrinsic
 
-_LETTER, _SIZE, _ARRAY = (types.CPointer(element) for element in (types.uint8, types.int32, types.float64))
-_dpotrf = types.ExternalFunction("dubio_dpotrf", types.void(_LETTER, _SIZE, _ARRAY, _SIZE, _SIZE))
-_dtrsm = types.ExternalFunction(
-    "dubio_dtrsm", types.void(*[_LETTER] * 4, _SIZE, _SIZE, _ARRAY, _ARRAY, _SIZE, _ARRAY, _SIZE)
-)
-_dgeev = types.ExternalFunction(
-    "dubio_dgeev", types.void(_LETTER, _LETTER, _SIZE, _ARRAY, _SIZE, _ARRAY, _ARRAY, *[_ARRAY, _SIZE] * 3, _SIZE)
-)
+LETTER, SIZE, ARRAY = (types.CPointer(element) for element in (types.uint8, types.int32, types.float64))
+_dpotrf = types.ExternalFunction("dubio_dpotrf", types.void(LETTER, SIZE, ARRAY, SIZE, SIZE))
+_dtrsm = types.ExternalFunction("dubio_dtrsm", types.void(*[LETTER] * 4, SIZE, SIZE, ARRAY, ARRAY, SIZE, ARRAY, SIZE))
 _TAYLOR_TERMS = 14
-_EIG_WORK = 64  # numbers for each row; LAPACK needs 4, and works in blocks if it has more
-_UPPER, _RIGHT, _PLAIN, _TRANSPOSED, _VECTORS = (np.uint8(ord(letter)) for letter in "URNTV")
+_UPPER, _RIGHT, _PLAIN, _TRANSPOSED = (np.uint8(ord(letter)) for letter in "URNT")
 
 
 @intrinsic
-def _pointer_to(_: Any, value: Any) -> Any:
+def pointer_to(_: Any, value: Any) -> Any:
     """Fortran takes every argument by reference."""
     return types.CPointer(value)(value), lambda context, builder, signature, args: alloca_once_value(builder, args[0])
 
@@ -132,18 +126,6 @@ def matrix_exp(result: Any, source: Any, batch: int, n: int) -> None:
                     total[i, j] = work[i, j]
 
 
-def eigh(result: Any, source: Any, batch: int, n: int) -> None:
-    packed, matrices = carray(result, (batch, n + 1, n)), carray(source, (batch, n, n))
-    for item in range(batch):
-        packed[item] = np.nan
-        if np.isfinite(matrices[item].sum()):  # or else Numba raises
-            values, vectors = np.linalg.eigh(matrices[item])
-            for j in range(n):
-                packed[item, 0, j] = values[j]
-                for i in range(n):
-                    packed[item, 1 + i, j] = vectors[i, j]
-
-
 def fft(result: Any, source: Any, factors: Any, batch: int, n: int) -> None:
     """Cooley and Tukey's radix-2 transform, decimated in time."""
     spectra, signals = (
@@ -174,8 +156,8 @@ def large_cholesky(result: Any, source: Any, batch: int, n: int) -> None:
         for i in range(n):
             for j in range(n):
                 factors[item, i, j] = matrices[item, i, j] if j <= i else 0.0
-        size, failed = _pointer_to(np.int32(n)), _pointer_to(np.int32(0))
-        _dpotrf(_pointer_to(_UPPER), size, factors[item].ctypes, size, failed)
+        size, failed = pointer_to(np.int32(n)), pointer_to(np.int32(0))
+        _dpotrf(pointer_to(_UPPER), size, factors[item].ctypes, size, failed)
         if failed[0]:
             factors[item] = np.nan
 
@@ -184,48 +166,8 @@ def large_solve(result: Any, lower: Any, right: Any, batch: int, n: int, columns
     x, factors = carray(result, (batch, n, columns)), carray(lower, (batch, n, n))
     for position in range(batch * n * columns):
         result[position] = right[position]
-    side, upper, plain = _pointer_to(_RIGHT), _pointer_to(_UPPER), _pointer_to(_PLAIN)
-    transpose, one = _pointer_to(_TRANSPOSED if transposed else _PLAIN), _pointer_to(1.0)
-    width, height = _pointer_to(np.int32(columns)), _pointer_to(np.int32(n))
+    side, upper, plain = pointer_to(_RIGHT), pointer_to(_UPPER), pointer_to(_PLAIN)
+    transpose, one = pointer_to(_TRANSPOSED if transposed else _PLAIN), pointer_to(1.0)
+    width, height = pointer_to(np.int32(columns)), pointer_to(np.int32(n))
     for item in range(batch):
         _dtrsm(side, upper, transpose, plain, width, height, one, factors[item].ctypes, height, x[item].ctypes, width)
-
-
-def svd(result: Any, source: Any, batch: int, m: int, n: int, full: int) -> None:
-    """For each matrix U, then the singular values, and then the transpose of V."""
-    k = min(m, n)
-    packed = carray(result, (batch, k + (m * m + n * n if full else k * (m + n))))
-    matrices = carray(source, (batch, m, n))
-    for item in range(batch):
-        packed[item] = np.nan
-        if np.isfinite(matrices[item].sum()):  # or else Numba raises
-            u, values, vh = np.linalg.svd(matrices[item], full != 0)
-            for position in range(u.size):
-                packed[item, position] = u[position // u.shape[1], position % u.shape[1]]
-            for position in range(k):
-                packed[item, u.size + position] = values[position]
-            for position in range(vh.size):
-                packed[item, u.size + k + position] = vh[position // n, position % n]
-
-
-def eig(result: Any, source: Any, batch: int, n: int, _: int) -> None:
-    """For each matrix, rows of the eigenvalues' real and imaginary parts, and then those of the eigenvectors."""
-    packed, matrices = carray(result, (batch, 2 + 2 * n, n)), carray(source, (batch, n, n))
-    a, vectors, work = np.empty((n, n)), np.empty((n, n)), np.empty(_EIG_WORK * n)
-    size, room, failed = _pointer_to(np.int32(n)), _pointer_to(np.int32(len(work))), _pointer_to(np.int32(0))
-    left, right = _pointer_to(_PLAIN), _pointer_to(_VECTORS)
-    for item in range(batch):
-        own, total, failed[0] = packed[item], 0.0, 1
-        for i in range(n):
-            for j in range(n):
-                a[j, i], total = matrices[item, i, j], total + matrices[item, i, j]
-        if np.isfinite(total):
-            real, imaginary, v = own[0].ctypes, own[1].ctypes, vectors.ctypes
-            _dgeev(left, right, size, a.ctypes, size, real, imaginary, v, size, v, size, work.ctypes, room, failed)
-        if failed[0]:
-            packed[item] = np.nan
-            continue
-        for j in range(n):  # a conjugate pair shares two of LAPACK's vectors, which are its real and imaginary parts
-            first, sign = j - (own[1, j] < 0), np.sign(own[1, j])
-            for i in range(n):
-                own[2 + i, j], own[2 + n + i, j] = vectors[first, i], sign * vectors[first + (sign != 0), i]

@@ -6,7 +6,7 @@ from dubio.compiler import functions as f
 from dubio.compiler import graph
 from dubio.compiler.gradient import by_argument
 from dubio.compiler.graph import Node
-from dubio.compiler.primitives import kernels
+from dubio.compiler.primitives import kernels, spectral
 from dubio.compiler.primitives.routine import define_routine
 from dubio.compiler.strides import row_major
 
@@ -69,9 +69,10 @@ def _fft_vjp(g: Node, y: Node, x: Node, twiddles: Node) -> Node:
 
 define_routine(kernels.argsort, None, stepwise=True)
 define_routine(kernels.matrix_exp, by_argument(_matrix_exp_vjp))
-define_routine(kernels.eigh, by_argument(_eigh_vjp))
-define_routine(kernels.svd, by_argument(None))  # their decompositions supply the derivatives of these two
-define_routine(kernels.eig, by_argument(None), ("lapack.dgeev",))
+define_routine(spectral.eigh, by_argument(_eigh_vjp), ("torch.dsyevd",))
+# Their decompositions supply the derivatives of these two.
+define_routine(spectral.svd, by_argument(None), ("torch.dgesdd",))
+define_routine(spectral.eig, by_argument(None), ("torch.dgeev",))
 define_routine(kernels.fft, by_argument(_fft_vjp, None))
 define_routine(kernels.cumsum, by_argument(_cumsum_vjp))
 define_routine(

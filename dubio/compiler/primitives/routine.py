@@ -7,6 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
+import torch
 from numba import types
 from numba.core.ccallback import CFunc
 from numba.extending import get_cython_function_address
@@ -21,7 +22,7 @@ def define_routine(
     """The primitive that has the kernel's name. `graph.procedure` makes its nodes.
 
     The kernel takes a pointer to the result, one to each argument, and then the node's sizes. It may call the
-    functions "blas.NAME" and "lapack.NAME" that it `uses`, as the external functions "dubio_NAME".
+    functions "blas.NAME", "lapack.NAME" and "torch.NAME" that it `uses`, as the external functions "dubio_NAME".
     """
 
     def linked(node: Node) -> CFunc:
@@ -40,11 +41,18 @@ def define_routine(
     PRIMITIVES[kernel.__name__] = Primitive(evaluate, vjp, procedure=procedure, stepwise=stepwise)
 
 
+def _address(library: str, name: str) -> int:
+    """LAPACKs differ in the signs of eigenvectors, so "torch" names torch's own, or SciPy's if that is hidden."""
+    if library == "torch" and (found := getattr(ctypes.CDLL(torch._C.__file__), f"{name}_", None)):
+        return ctypes.cast(found, ctypes.c_void_p).value or 0
+    return get_cython_function_address(f"scipy.linalg.cython_{library.replace('torch', 'lapack')}", name)
+
+
 @cache
 def link(kernel: Callable[..., None], arrays: int, sizes: int, uses: tuple[str, ...] = ()) -> CFunc:
     """Compile the kernel, and make it available to generated code as `dubio_NAME`."""
     for library, _, name in (use.partition(".") for use in uses):
-        llvm.add_symbol(f"dubio_{name}", get_cython_function_address(f"scipy.linalg.cython_{library}", name))
+        llvm.add_symbol(f"dubio_{name}", _address(library, name))
     signature = (*[types.CPointer(types.float64)] * arrays, *[types.int64] * sizes)
     routine = CFunc(kernel, (signature, types.void), {}, {"error_model": "numpy"})
     routine._cache = CheckedCache(kernel)

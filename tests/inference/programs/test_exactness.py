@@ -205,6 +205,27 @@ def test_float32_data_on_a_sphere_or_of_correlations_are_inside_their_supports()
     check_close(inference.log_density(program, (directions, factor))([0.0])[0], expected, 1e-5)
 
 
+def test_float32_data_may_meet_complex_numbers():
+    def program(w):
+        spectrum = 1 / (1 - pyro.sample("phi", dist.Normal(0.0, 1.0)) * torch.exp(-1j * w)).abs() ** 2
+        pyro.deterministic("spectrum", spectrum)
+
+    density = inference.log_density(program, (DOSES,))
+    assert density.compiled
+    check_close(density.constrain([0.5])["spectrum"], 1 / (1.25 - DOSES.double().cos()))
+
+
+@pytest.mark.parametrize("read", [lambda z: z[0].item() + float(z[1]), lambda z: sum(z.tolist())])
+def test_python_may_read_a_discrete_site_that_torch_holds_as_floats(read):
+    def program():
+        z = pyro.sample("z", dist.Bernoulli(0.5).expand([2]).to_event(1))
+        pyro.factor("weight", torch.tensor(math.log(1 + read(z))))
+
+    trace = dubio.sample(program, method=Gibbs())
+    assert trace.compiled
+    check_moments(trace["z"], 5 / 8)
+
+
 def test_too_many_paths_or_a_side_that_cannot_be_compiled_runs_eagerly_with_that_reason(monkeypatch, capsys):
     def far_side():
         x = pyro.sample("x", dist.Normal(5.0, 1.0))
