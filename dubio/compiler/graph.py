@@ -7,6 +7,7 @@ and equal expressions are the same object (hash consing).
 
 import hashlib
 import math
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -120,7 +121,9 @@ def constant(values: Any) -> Node:
 
 
 def lift(operand: Operand) -> Node:
-    return operand if isinstance(operand, Node) else constant(float(operand))
+    if isinstance(operand, Node):
+        return operand
+    return _NODES.get(("constant", (), (), struct.pack("d", operand))) or constant(float(operand))
 
 
 def access(node: Node) -> tuple[Node, Shape, int]:

@@ -3,8 +3,10 @@
 Nothing is simplified or shared yet, so the iterations of a loop all look alike, whatever their data.
 """
 
+import math
 from bisect import bisect
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,7 +102,7 @@ class Storage:
         self._fill(contents)
 
     def _fill(self, contents: Argument) -> None:
-        self._pieces, self._starts = [contents], [0, int(np.prod(contents.shape))]
+        self._pieces, self._starts = [contents], [0, math.prod(contents.shape)]
         self._numbers: np.ndarray | None = None
 
     def read(self, shape: Shape, strides: Shape, offset: int) -> Argument:
@@ -117,7 +119,7 @@ class Storage:
         return self._record.select([self._pieces[owner] for owner in used], local)
 
     def write(self, contents: Read, shape: Shape, strides: Shape, offset: int) -> None:
-        size = int(np.prod(shape))
+        size = math.prod(shape)
         if size == self._starts[1] and _normal(shape, strides) == row_major(shape):
             self._fill(contents)
             return
@@ -127,6 +129,7 @@ class Storage:
         self._starts.append(self._starts[-1] + size)
 
 
+@lru_cache(maxsize=4096)
 def _normal(shape: Shape, strides: Shape) -> Shape:
     return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
 

@@ -46,6 +46,29 @@ def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
+def _signature(op: Any, args: Sequence[Any]) -> Hashable:
+    """All that decides how a call is translated. None if it has arguments other than dense tensors and plain values."""
+    parts = [op]
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.layout is torch.strided:
+            parts += arg.shape, arg.dtype, arg.is_cpu
+        elif isinstance(arg, int | float | None):
+            parts += type(arg), arg
+        elif type(arg) is list and all(type(item) is int for item in arg):
+            parts.append(tuple(arg))
+        else:
+            return None
+    return tuple(parts)
+
+
+class _Plan(NamedTuple):
+    """How a call was recorded, so that a loop's later iterations need not work it out again."""
+
+    key: Hashable
+    build: Callable[..., Sequence[Any]]
+    numbers: list[Node | None]  # its operands, with None for each tensor
+
+
 class Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -55,6 +78,7 @@ class Tracer(TorchDispatchMode):
         self.refusal: Unsupported | None = None
         self.branches, self.is_paused = 0, False
         self._storages: dict[int, Storage] = {}
+        self._plans: dict[Hashable, _Plan] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -79,12 +103,12 @@ class Tracer(TorchDispatchMode):
     def read(self, value: Any) -> Argument:
         if not isinstance(value, Tensor):
             return graph.lift(value)
-        if value.is_complex() or value.device.type != "cpu":
+        if value.is_complex() or not value.is_cpu:
             raise Unsupported(f"it uses a {value.dtype} tensor on {value.device}")
         if (storage := self._storages.get(value.untyped_storage()._cdata)) is not None:
             return storage.read(*_layout(value))
         with torch._C.DisableTorchFunction():
-            return graph.constant(value.detach().numpy())
+            return graph.constant(value.detach().numpy()) if value.ndim else graph.lift(value.item())
 
     def emit(
         self, key: Hashable, build: Callable[..., Sequence[Node]], arguments: Any, results: Sequence[Tensor]
@@ -120,6 +144,9 @@ class Tracer(TorchDispatchMode):
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, in_place, aliases, is_random = _describe(op)
+        signature = None if kwargs or in_place or aliases else _signature(op, args)
+        if (plan := self._plans.get(signature)) and not self.is_paused:
+            return self._repeat(plan, op, args)
         # Inside a decomposition, operations such as reshape arrive whole, and might copy what they seem to view.
         if _is_composite(op):
             with self:
@@ -148,7 +175,7 @@ class Tracer(TorchDispatchMode):
             with self:
                 result = decomposition(*args, **options)
                 return result if target is None else _overwritten(target, result)
-        if (translation := self._translate(name, op, args, options)) is None:
+        if (translation := self._translate(name, op, args, options, signature)) is None:
             return self._decompose(op, args, kwargs)
         if target is not None and not self.varies(target):
             whole = target.as_strided([target.untyped_storage().nbytes() // target.element_size()], [1], 0)
@@ -162,7 +189,17 @@ class Tracer(TorchDispatchMode):
                 self._storages[output.untyped_storage()._cdata].write(read, *_layout(output))
         return outputs[0] if isinstance(result, Tensor) else tuple(outputs) or None
 
-    def _translate(self, name: str, op: Any, args: Any, kwargs: Any) -> Callable[[list[Tensor]], list[Read]] | None:
+    def _repeat(self, plan: _Plan, op: Any, args: Any) -> Tensor:
+        tensors, result = [arg for arg in args if isinstance(arg, Tensor)], op(*args)
+        if any(tensor.untyped_storage()._cdata in self._storages for tensor in tensors):
+            result, reads = result.contiguous(), map(self.read, tensors)
+            arguments = [number or next(reads) for number in plan.numbers]
+            self.track(result, self.record.add(plan.key, plan.build, arguments, tuple(result.shape))[0])
+        return result
+
+    def _translate(
+        self, name: str, op: Any, args: Any, kwargs: Any, signature: Hashable = None
+    ) -> Callable[[list[Tensor]], list[Read]] | None:
         """Reads the arguments before a write in place changes them. It returns what records the call's results."""
         adds = rearranging.adds_at_indices(name, args)
         if adds or (name in rearranging.MOVES and "reduce" not in kwargs):
@@ -175,7 +212,16 @@ class Tracer(TorchDispatchMode):
         if (rule := rule_for(name, args, kwargs)) is None:
             return None
         arguments = list(map(self.read, rule.operands))
-        return lambda outputs: self.record.add(*rule.giving(outputs), arguments, *(tuple(o.shape) for o in outputs))
+        numbers = [None if isinstance(operand, Tensor) else graph.lift(operand) for operand in rule.operands]
+        as_given = list(map(id, _tensors_in(rule.operands))) == list(map(id, _tensors_in(args)))
+
+        def record(outputs: list[Tensor]) -> list[Read]:
+            key, build = rule.giving(outputs)
+            if signature and as_given and len(op._schema.returns) == len(outputs) == 1:
+                self._plans[signature] = _Plan(key, build, numbers)
+            return self.record.add(key, build, arguments, *(tuple(output.shape) for output in outputs))
+
+        return record
 
     def _lookup(self, name: str, args: Any) -> Callable[[list[Tensor]], list[Read]]:
         indices = rearranging.indices_of(name, args)

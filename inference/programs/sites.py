@@ -145,10 +145,14 @@ class _SiteRecorder(Messenger):
         support = innermost(support_of(fn))
         after_discrete = bool(tensor_bounds(support)) and self.sites.has_discrete()
         moves = value.requires_grad or any(after_discrete or bound.requires_grad for bound in tensor_bounds(support))
+        if support is constraints.real and value.isfinite().all():
+            return
         valid = value.isfinite() | value.requires_grad
         inside = support.check(value)  # even if it moves, to see whether float32 data lie on a bound
         if not moves:
             valid = valid & inside.reshape(inside.shape + (1,) * support.event_dim)
+        if valid.all():
+            return
         mask = torch.as_tensor(True if message["mask"] is None else message["mask"])
         faulty = ~valid & counted_elements(fn) & mask.reshape(mask.shape + (1,) * len(fn.event_shape))
         if bool(faulty.any()):
@@ -158,8 +162,7 @@ class _SiteRecorder(Messenger):
                 f" (at {listing(places)})" * bool(faulty.ndim),
             )
             raise InputError(f"the site {name!r} observes {example}{where}, which is outside {support}")
-        if not valid.all():
-            self.sites.fillers[name] = value.expand(valid.shape)[valid][0].item() if valid.any() else 1.0
+        self.sites.fillers[name] = value.expand(valid.shape)[valid][0].item() if valid.any() else 1.0
 
 
 def _require_matching_shape(message: Message, value: Tensor, plate_dims: set[int]) -> tuple[int, ...]:

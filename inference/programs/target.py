@@ -7,7 +7,8 @@ import ctypes
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -27,7 +28,7 @@ from dubio.inference.programs.density import Density
 from dubio.inference.programs.eager import EagerDensity, agree, close
 
 _CALLBACK = ctypes.CFUNCTYPE(None, *[ctypes.POINTER(ctypes.c_double)] * 4)
-_CHECKED_DRAWS = 4
+_CHECKED_DRAWS, _MANY_SITES = 4, 200  # with more sites a run in Python is slow, and half as many draws are checked
 _NEAR_OVERFLOW, _NUDGE = 1e100, 1e-14
 _DENSITY, _SITES = range(2)  # the groups of a path's outputs
 _START_RADII = [2.0] * 40 + [0.5, 0.1, 5.0, 10.0, 20.0] * 12
@@ -71,17 +72,16 @@ class Target(PythonCallback):
         self._draws_compile = bool(density.summed_out)
         # Chains over discrete sites return to the same few states.
         self._memoised = lru_cache(maxsize=2**14 if density.raw else 0)(lambda key: self._eager(np.frombuffer(key)))
-        began = time.perf_counter()
-        if compile:
-            try:
-                with waiting("compiling the program"):
+        self.compile_seconds = 0.0
+        with self._compiling():
+            if compile:
+                try:
                     self._compile()
-            except Unsupported as reason:
-                self._native = None
-                note(f"this program runs eagerly, which is much slower, because {reason}")
-        if not self.compiled:
-            self._eager.check(np.concatenate([self.start(rng), self._random_rows(rng)]), rng)
-        self.compile_seconds = time.perf_counter() - began
+                except Unsupported as reason:
+                    self._native = None
+                    note(f"this program runs eagerly, which is much slower, because {reason}")
+            if not self.compiled:
+                self._eager.check(np.concatenate([self.start(rng), self._random_rows(rng)]), rng)
 
     @property
     def compiled(self) -> bool:
@@ -128,7 +128,8 @@ class Target(PythonCallback):
     def confirm(self, points: np.ndarray) -> None:
         """Check the compiled code, and the distributions' own constraints, at a few of a method's points."""
         flat = points.reshape(-1, self.size)
-        *others, last = flat[thinned(len(flat), _CHECKED_DRAWS).numpy()]
+        is_long = len(self.density.sites.latent) + len(self.density.sites.observed) > _MANY_SITES
+        *others, last = flat[thinned(len(flat), _CHECKED_DRAWS // (1 + is_long)).numpy()]
         inputs = np.concatenate([last, self._random_rows(self._rng)])
         try:
             expected = self._reference(inputs, validate=not self.density.sites.fillers)
@@ -162,6 +163,13 @@ class Target(PythonCallback):
                 expected = plain.values[name].double().numpy().reshape(-1)
                 if not close(found[start : (start := start + len(expected))], expected):
                     raise Unsupported(f"its compiled form disagrees with it about the site {name!r}")
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        began = time.perf_counter()
+        with waiting("compiling the program"):
+            yield
+        self.compile_seconds += time.perf_counter() - began
 
     def _compile(self) -> None:
         example, probe = (self._random_inputs(self._rng, radius) for radius in (0.5, 2.0))
@@ -204,7 +212,10 @@ class Target(PythonCallback):
             return self._native(inputs, _SITES, plain)
         if self._native and self._draws_compile:
             try:
-                self._native_draws = self._native_draws or Paths(self._trace_draws(inputs[0]), self._trace_draws)
+                if self._native_draws is None:
+                    with self._compiling():
+                        self._native_draws = Paths(self._trace_draws(inputs[0]), self._trace_draws)
+                        self._native_draws.first.group(_SITES)
                 return self._native_draws(inputs, _SITES, plain)
             except Unsupported as reason:
                 self._draws_compile = False
