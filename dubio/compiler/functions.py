@@ -10,6 +10,7 @@ from dubio.compiler import graph
 from dubio.compiler.elementary import BERNOULLI
 from dubio.compiler.graph import Node, Operand, pointwise
 from dubio.compiler.least_squares import compress_squares
+from dubio.compiler.row_selection import merge_equal_rows
 from dubio.compiler.strides import Shape, row_major
 
 exp, log, log1p, sqrt, square, where = (
@@ -92,6 +93,7 @@ def reduce_sum(x: Node, axes: Sequence[int]) -> Node:
                 return graph.first(factor, axes) * reduce_sum(rest, axes)
     if math.prod(shape) == 1 and (short := compress_squares(x)) is not None:
         return graph.accumulate([graph.put(short, [0])], shape)
+    x = merge_equal_rows(x, max(axes, key=x.shape.__getitem__)) or x
     return graph.accumulate([graph.put(x, row_major(shape))], shape)
 
 

@@ -344,6 +344,23 @@ def test_choosing_rows_at_run_time_costs_only_those_rows(rowwise):
     assert native.cost < 5000
 
 
+@pytest.mark.parametrize(
+    "rowwise",
+    [
+        lambda p, labels, x: (p[labels] + x @ p[:3]).sigmoid().log() * (labels > 1),
+        lambda p, labels, x: (x[:, :, None] * p).sin().logsumexp(2).T.cos(),
+        lambda p, labels, x: (x.repeat(1, 20) @ (fixed(60, 60) * p[0])).tanh(),
+    ],
+)
+def test_rows_with_equal_data_are_computed_once(rowwise):
+    labels, x = torch.arange(30_000) ** 2 % 7, fixed(5, 3).repeat(6000, 1)
+    assert check_against_autograd(lambda p: rowwise(p, labels, x).sum(), (7,)).cost < 3 * len(labels)
+
+
+def test_rows_with_equal_data_and_parameters_of_their_own_are_kept_apart():
+    check_against_autograd(lambda p: (p * (torch.arange(200) % 2)).sin().sum(), (200,))
+
+
 def swallowed(x):
     try:
         return x * float(x[0])
