@@ -48,7 +48,7 @@ def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
 
 def _signature(op: Any, args: Sequence[Any]) -> Hashable:
     """All that decides how a call is translated. None if it has arguments other than dense tensors and plain values."""
-    parts = [op]
+    parts = [op, torch.get_default_dtype()]
     for arg in args:
         if isinstance(arg, Tensor) and arg.layout is torch.strided:
             parts += arg.shape, arg.dtype, arg.is_cpu
