@@ -223,7 +223,7 @@ class _DensityMessenger(Messenger):
                 free.copy_(self._start(message, free))
             latent = density.sites.latent[name]
             # Saying that a value is whole tells the compiler that it can tie with a threshold.
-            value = as_discrete(free.floor().to(latent.dtype)) if latent.discrete else free
+            value = as_discrete(free.detach().floor().to(latent.dtype)) if latent.discrete else free
         else:
             # Taken anew in each run, because a bound may depend on another site.
             transform = site.transform_of(message)
