@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from dubio.compiler import long_scan
 from dubio.compiler.tracing import TRACER
 from dubio.control_flow import Step, python_loop
-from dubio.core.purity import Snapshot
+from dubio.core.snapshot import Snapshot
 from dubio.inference.programs.precision import Marks
 
 LONG = 500  # steps
@@ -33,11 +33,12 @@ class Scans:
         one = tree_map(lambda each: each[_PLAIN_STEPS : _PLAIN_STEPS + 1], inputs)
         rest = tree_map(lambda each: each[_PLAIN_STEPS + 1 :], inputs)
         with torch._C.DisableTorchFunction():
-            before = Snapshot(step, carry, one)
+            before = Snapshot(step, entering := carry, one)
         with _SiteWatcher() as watcher:
             carry, output = python_loop(step, carry, one)
         with torch._C.DisableTorchFunction():
-            found = not watcher.saw_site and before.is_unchanged() and _natively(step, carry, output, rest)
+            is_pure = not watcher.saw_site and before.equals(Snapshot(step, entering, one))
+            found = is_pure and _natively(step, carry, output, rest)
         self.ran_natively |= bool(found)
         carry, others = found or python_loop(step, carry, rest)
         return carry, tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts), opening, output, others)

@@ -24,6 +24,7 @@ from dubio.compiler.paths import Path, Paths
 from dubio.core.errors import InputError, warn
 from dubio.core.progress import note, progress, waiting
 from dubio.core.randomness import thinned
+from dubio.inference.programs import refits
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.eager import EagerDensity, agree, close
 
@@ -173,8 +174,12 @@ class Target(PythonCallback):
 
     def _compile(self) -> None:
         example, probe = (self._random_inputs(self._rng, radius) for radius in (0.5, 2.0))
-        self._native = Paths(self._trace(example), self._discover)
-        self.require_faithful(probe)
+
+        def adopt(path: Path) -> None:
+            self._native = Paths(path, self._discover)
+            self.require_faithful(probe)
+
+        refits.reuse(self.density, self.gradients, lambda: self._trace(example), adopt)
 
     def _trace(self, inputs: np.ndarray) -> Path:
         density = self.density
@@ -204,6 +209,10 @@ class Target(PythonCallback):
         _, values, guard = _traced(outputs, self._eager.split(inputs), {})
         return Path(guard, [], values)
 
+    def _adopt_draws(self, path: Path) -> None:
+        self._native_draws = Paths(path, self._trace_draws)
+        path.group(_SITES)
+
     def _site_table(self, inputs: np.ndarray) -> np.ndarray:
         def plain(row: np.ndarray) -> np.ndarray:
             return self._eager.flat(self._eager.recorded(row))
@@ -214,8 +223,8 @@ class Target(PythonCallback):
             try:
                 if self._native_draws is None:
                     with self._compiling():
-                        self._native_draws = Paths(self._trace_draws(inputs[0]), self._trace_draws)
-                        self._native_draws.first.group(_SITES)
+                        refits.reuse(self.density, "draws", lambda: self._trace_draws(inputs[0]), self._adopt_draws)
+                assert self._native_draws is not None
                 return self._native_draws(inputs, _SITES, plain)
             except Unsupported as reason:
                 self._draws_compile = False
@@ -256,5 +265,6 @@ def with_eager_fallback(run: Callable[[bool], Any], compile: bool) -> Any:
     try:
         return run(compile)
     except Unsupported as reason:
+        refits.KEPT.clear()
         note(f"this program runs again eagerly, which is much slower, because {reason}")
         return run(False)
