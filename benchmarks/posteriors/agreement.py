@@ -18,7 +18,7 @@ from benchmarks.posteriors import in_pyro
 from benchmarks.posteriors.data import POSTERIORS, STARTS, Data, load
 from benchmarks.posteriors.samplers import cache_folder
 
-POINTS = 3
+POINTS, SPREAD = 3, 0.02  # any wider, and the probabilities in wells round to 1
 # Each library's ODE solver takes its own steps, and gp_pois_regr's covariance is all but singular.
 TOLERANCE, LOOSER = 1e-6, {"lotka_volterra": 2e-2, "gp_pois_regr": 1e-4}
 Density = Callable[[Data], float]
@@ -38,7 +38,7 @@ class _NearStart(Messenger):
         free = torch.zeros(transform.inverse_shape(site["fn"].shape()))
         if name in self.start:
             free = transform.inv(torch.tensor(self.start[name]))
-        site["value"] = transform(free + torch.tensor(self.rng.normal(0.0, 0.2, free.shape)))
+        site["value"] = transform(free + torch.tensor(self.rng.normal(0.0, SPREAD, free.shape)))
         site["is_observed"], self.point[name] = True, site["value"].numpy()
 
 
