@@ -68,7 +68,7 @@ class Paths:
         if path is None or not path.holds(inputs[None])[0]:  # on a boundary, rounding can decide either way
             return False
         if len(self._known) == MAX_PATHS:
-            raise Unsupported(f"its Python branches on parameters take more than {MAX_PATHS} paths; use torch.where")
+            raise Unsupported(f"its branches or masks on parameters take more than {MAX_PATHS} paths; use torch.where")
         self._known.append(path)
         return True
 
