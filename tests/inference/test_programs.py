@@ -253,7 +253,7 @@ def test_discrete_sites_are_summed_out_and_then_drawn():
 
 @pytest.mark.parametrize("beyond", [-math.inf, 5.0], ids=["everywhere", "at_the_posterior"])
 def test_a_value_read_behind_the_tracers_back_is_noticed(beyond, monkeypatch, capsys):
-    monkeypatch.setattr(tracing, "_ESCAPES", set())
+    monkeypatch.delitem(tracing._READS, "tolist")
 
     def program():
         x = pyro.sample("x", dist.Normal(10.0, 1.0))
