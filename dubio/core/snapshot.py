@@ -51,7 +51,8 @@ def _taken_apart(value: Any) -> tuple[Any, list[Any]]:
     """What the object itself holds, and the objects that it refers to."""
     if isinstance(value, Tensor) and value.layout == torch.strided:
         with torch._C._DisableTorchDispatch():
-            contents = value.detach().cpu().resolve_conj().reshape(-1).contiguous().view(torch.uint8).numpy()
+            flat = value.detach().cpu().resolve_conj().reshape(-1).contiguous()
+            contents = flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy()  # one element may have any stride
         return (value.dtype, value.shape, _digest(contents)), []
     if isinstance(value, np.ndarray):
         held = list(value.flat) if value.dtype == object else []
