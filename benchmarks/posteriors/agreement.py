@@ -18,18 +18,18 @@ from benchmarks.posteriors import in_pyro
 from benchmarks.posteriors.data import POSTERIORS, STARTS, Data, load
 from benchmarks.posteriors.samplers import cache_folder
 
-POINTS, SPREAD = 3, 0.02  # any wider, and the probabilities in wells round to 1
-# Each library's ODE solver takes its own steps, and gp_pois_regr's covariance is all but singular.
-TOLERANCE, LOOSER = 1e-6, {"lotka_volterra": 2e-2, "gp_pois_regr": 1e-4}
+POINTS = 3
+SPREAD, NARROWER = 0.2, {"wells": 0.02}  # its columns are so large that probabilities would round to 1
+TOLERANCE, LOOSER = 1e-8, {"lotka_volterra": 1e-2}  # each library's ODE solver takes its own steps
 Density = Callable[[Data], float]
 
 
 class _NearStart(Messenger):
     """Conditions each continuous site on a random value near its start, and keeps the values in `point`."""
 
-    def __init__(self, start: Data, rng: np.random.Generator) -> None:
+    def __init__(self, start: Data, spread: float, rng: np.random.Generator) -> None:
         super().__init__()
-        self.start, self.rng, self.point = start, rng, {}
+        self.start, self.spread, self.rng, self.point = start, spread, rng, {}
 
     def _pyro_sample(self, site: dict) -> None:
         if site["is_observed"] or site_is_subsample(site) or site["fn"].support.is_discrete:
@@ -38,14 +38,14 @@ class _NearStart(Messenger):
         free = torch.zeros(transform.inverse_shape(site["fn"].shape()))
         if name in self.start:
             free = transform.inv(torch.tensor(self.start[name]))
-        site["value"] = transform(free + torch.tensor(self.rng.normal(0.0, SPREAD, free.shape)))
+        site["value"] = transform(free + torch.tensor(self.rng.normal(0.0, self.spread, free.shape)))
         site["is_observed"], self.point[name] = True, site["value"].numpy()
 
 
 def in_plain_pyro(name: str, data: Data, seed: int) -> tuple[Data, float]:
     """A random point, and the log density there with the discrete sites summed out."""
     tensors = {key: torch.tensor(value) if np.ndim(value) else value for key, value in data.items()}
-    near = _NearStart(STARTS.get(name, {}), np.random.default_rng(seed))
+    near = _NearStart(STARTS.get(name, {}), NARROWER.get(name, SPREAD), np.random.default_rng(seed))
     with pyro.validation_enabled(False):
         loss = TraceEnum_ELBO(max_plate_nesting=1).loss(near(getattr(in_pyro, name)), lambda **_: None, **tensors)
     return near.point, -loss
