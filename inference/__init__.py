@@ -5,6 +5,7 @@ from dubio.core.distributions.predictive import ClassPredictive, GaussianMixture
 from dubio.core.protocols import Belief, Data, Method
 from dubio.inference import _algorithms  # noqa: F401
 from dubio.inference.approximations.moment_matching import MomentMatching
+from dubio.inference.approximations.pathfinder import Pathfinder
 from dubio.inference.approximations.point import MAP, Laplace
 from dubio.inference.approximations.svi import SVI
 from dubio.inference.auto import Stacking
@@ -70,6 +71,7 @@ __all__ = [
     "Method",
     "MetropolisHastings",
     "MomentMatching",
+    "Pathfinder",
     "RobbinsMonro",
     "Sampler",
     "Stacking",

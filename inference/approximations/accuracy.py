@@ -6,29 +6,13 @@ The Pareto k diagnostic is that of Yao et al. (2018). Here it warns only if the 
 import numpy as np
 
 from dubio.core.errors import listing
+from dubio.inference.diagnostics.psis import MAX_PARETO_K, pareto_smoothed
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.target import Target
 
 _MIN_DRAWS, _MAX_DRAWS, _ROW_BUDGET = 100, 1000, 1e8
 _MAX_SD_RATIO = 1.5
-_MAX_PARETO_K = 0.7
 _MIN_RELATIVE_ESS = 0.05
-
-
-def pareto_shape(log_ratios: np.ndarray) -> float:
-    """The shape of a generalised Pareto fitted to the largest ratios, by Zhang and Stephens (2009)."""
-    ratios = np.sort(np.exp(log_ratios - log_ratios.max()))
-    count = int(np.ceil(min(len(ratios) / 5, 3 * np.sqrt(len(ratios)))))
-    excess = ratios[-count:] - ratios[-count - 1]
-    if not (quartile := excess[int(count / 4 + 0.5) - 1]) > 1e-300:
-        return np.inf if ratios[0] < 0.5 else 0.0
-    grid = 30 + int(np.sqrt(count))
-    rates = 1 / excess[-1] + (1 - np.sqrt(grid / (np.arange(grid) + 0.5))) / (3 * quartile)
-    shapes = np.log1p(-np.outer(rates, excess)).mean(1)
-    profile = count * (np.log(-rates / shapes) - shapes - 1)
-    weights = np.exp(profile - profile.max())
-    shape = np.log1p(-(weights @ rates / weights.sum()) * excess).mean()
-    return float((count * shape + 5) / (count + 10))
 
 
 def check_gaussian(
@@ -45,7 +29,7 @@ def check_gaussian(
         return {}, ["the Gaussian covers values at which the program is undefined; constrain those sites"]
     points, results = points[defined], results[defined]
     log_ratios = results[:, 0] + gaussian.squared_distances(points) / 2
-    shape, ratios, problems = pareto_shape(log_ratios), np.exp(log_ratios - log_ratios.max()), []
+    shape, ratios, problems = pareto_smoothed(log_ratios)[1], np.exp(log_ratios - log_ratios.max()), []
     sd_ratios = _sd_ratios(gaussian, points, results[:, 1:])
     if sd_ratios.max() > _MAX_SD_RATIO:
         names = np.array(target.density.coordinate_names())[sd_ratios > _MAX_SD_RATIO].tolist()
@@ -53,7 +37,7 @@ def check_gaussian(
             f"its sds for {listing(names, 4)} are up to {sd_ratios.max():.1f} times too small, because it leaves out "
             'correlations; use guide="full_rank", or NUTS'
         )
-    elif shape > _MAX_PARETO_K and ratios.mean() ** 2 < _MIN_RELATIVE_ESS * np.square(ratios).mean():
+    elif shape > MAX_PARETO_K and ratios.mean() ** 2 < _MIN_RELATIVE_ESS * np.square(ratios).mean():
         problems.append(
             f"the Gaussian misses much of the posterior (Pareto k is {shape:.2f}), so its intervals are unreliable; "
             "use NUTS"

@@ -25,6 +25,7 @@ from dubio.inference.programs.target import PythonCallback
 from dubio.inference.programs.threads import in_threads
 from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.chains import FullBatchSampler
+from dubio.inference.samplers.starts import Start
 from dubio.models import GaussianProcess, GPyTorchModel
 
 _COMPONENTS = 100
@@ -95,6 +96,8 @@ def sample_hyperparameters(method: FullBatchSampler, model: Any, data: Data, see
     if getattr(method, "engine", None) == "pyro" or not model.hyperpriors:
         advice = "use dubio.sample on model.program" if model.hyperpriors else "the posterior would be improper"
         raise InputError(f'{name} fits a GaussianProcess only with engine="dubio" and hyperpriors=True; {advice}')
+    if isinstance(method.init, dict):
+        raise InputError(f"{name} starts a GaussianProcess near its best hyperparameters; leave out init")
     with isolated(seed), hyperparameter_search(model, data, kept_rows(model, data, seed), seed) as search:
         mode = maximise_evidence(search, [rows := search.rows], seed)
         belief = ExactBelief(*search.freeze(mode), rows.x, rows.y, rows.noise, device=data.device)
@@ -106,9 +109,10 @@ def sample_hyperparameters(method: FullBatchSampler, model: Any, data: Data, see
         def run(number: int, counter: np.ndarray) -> Any:
             rng = numpy_stream(seed, "chain", number)
             nearby = mode + 0.3 * rng.standard_normal(len(mode))
-            return method._chain(target, nearby if np.isfinite(target(nearby)).all() else mode, rng, counter)
+            first = Start(nearby if np.isfinite(target(nearby)).all() else mode)
+            return method._warm_up(target, first, rng, counter).draw(counter)
 
-        chains = in_threads(target, method.chains, method.warmup + method.draws, name, run)
+        chains = in_threads(target, method.chains, method._longest_warmup + method.draws, name, run)
         points, names = np.stack([chain.points for chain in chains]), np.array(search.names())
         sites = {str(site): torch.from_numpy(points[..., names == site]).squeeze(-1) for site in dict.fromkeys(names)}
         keys = chains[0].statistics

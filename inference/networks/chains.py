@@ -36,7 +36,9 @@ def fit_program(method: FullBatchSampler, model: NeuralNetwork, data: Data, seed
     if data.device != CPU:
         raise InputError(f"{name} runs only on the CPU; leave out device=")
     if isinstance(method, NUTS):
-        method = replace(method, target_accept=method.target_accept or _TARGET_ACCEPT)
+        method = replace(method, target_accept=method.target_accept or _TARGET_ACCEPT, warmup=method._longest_warmup)
+    if method.init is None:  # a network has countless modes, and predicts best from chains in several
+        method = replace(method, init="random")
     given, targets = model._given_noise(data.scaling), data.y.shape[1]
     fixed = data.y.new_full((targets,), float(not model.heteroscedastic)) if given is None else given.expand(targets)
 

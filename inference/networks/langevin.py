@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from dubio.core.dispatch import fits
-from dubio.core.errors import warn
+from dubio.core.errors import InputError, warn
 from dubio.core.progress import progress
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import derive
@@ -29,6 +29,8 @@ def fit_chains(method: SGLD, model: NeuralNetwork, data: Data, seed: int, start:
 
     Each chain starts from a trained network of its own. They share no mode, so a running Gaussian takes one.
     """
+    if isinstance(method.init, dict):
+        raise InputError("SGLD starts a NeuralNetwork from trained weights; leave out init")
     copies, thin = method.chains if method.keep == "draws" else 1, method.thin or _THIN
     steps = min(default_steps(len(data.x)), (method.warmup + method.draws) * thin)
     fit = ValidationFit(model, data, seed, "SGLD", copies=copies, steps=steps, batch_size=method.batch_size)

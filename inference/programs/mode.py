@@ -6,6 +6,7 @@ import numpy as np
 
 from dubio.core.errors import listing
 from dubio.inference.lbfgs import minimise
+from dubio.inference.programs.multi_path import highest_path
 from dubio.inference.programs.target import Target
 
 DENSE_UP_TO = 3000
@@ -79,8 +80,8 @@ def find_mode(target: Target, rng: np.random.Generator, *, starts: int, dense_up
         found = minimise(loss, np.zeros(len(origin)), iterations=iterations, description="finding the mode")
         return found.value, unwhitened(found.point)
 
-    sd, dense = np.ones(target.size), target.size <= dense_up_to
-    loss, point = min((ascend(target.start(rng), sd, 200) for _ in range(starts)), key=lambda found: found[0])
+    path, dense = highest_path(target, rng, starts), target.size <= dense_up_to
+    loss, point, sd = -path.height, path.end, path.gaussian.scale
     for _ in range(_ROUNDS):
         mode = _curvature(target, point, sd, dense, rng)
         sd, root, previous = mode.sd, mode.root() if dense else mode.sd, loss

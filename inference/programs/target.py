@@ -9,7 +9,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from copy import deepcopy
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,14 @@ from dubio.core.randomness import thinned
 from dubio.inference.programs import refits
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.eager import EagerDensity, agree, close
+from dubio.inference.programs.random_start import RADII, random_start
 
 _CALLBACK = ctypes.CFUNCTYPE(None, *[ctypes.POINTER(ctypes.c_double)] * 4)
 _CHECKED_DRAWS, _MANY_SITES = 4, 200  # with more sites a run in Python is slow, and half as many draws are checked
 _NEAR_OVERFLOW, _NUDGE = 1e100, 1e-14
+_PROBE_SHRINKAGE = (1e-2, 1e-5, 1e-9)
+_FAR_OUT, _UNDERFLOW = -1e100, -700.0  # log densities
 _DENSITY, _SITES = range(2)  # the groups of a path's outputs
-_START_RADII = [2.0] * 40 + [0.5, 0.1, 5.0, 10.0, 20.0] * 12
 
 
 class PythonCallback(ABC):
@@ -119,11 +122,10 @@ class Target(PythonCallback):
 
     def start(self, rng: np.random.Generator) -> np.ndarray:
         """A random point with a finite density and gradient."""
-        for radius in _START_RADII:
-            inputs = self._random_inputs(rng, radius)
-            if np.isfinite(self(inputs)).all():
-                return inputs[: self.size]
-        problem = f"none of {len(_START_RADII)} random starts gives the program a finite density"
+        inputs, found = random_start(self, partial(self._random_inputs, rng))
+        if found:
+            return inputs[: self.size]
+        problem = f"none of {len(RADII)} random starts gives the program a finite density"
         raise InputError(problem + self._eager.why_not_finite(inputs))
 
     def confirm(self, points: np.ndarray) -> None:
@@ -177,9 +179,21 @@ class Target(PythonCallback):
 
         def adopt(path: Path) -> None:
             self._native = Paths(path, self._discover)
-            self.require_faithful(probe)
+            self.require_faithful(*self._telling_probe(probe))
 
         refits.reuse(self.density, self.gradients, lambda: self._trace(example), adopt)
+
+    def _telling_probe(self, probe: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The probe and its eager result, moved inwards from where an exponential overflows or underflows."""
+        expected = self._eager(probe)
+        for factor in _PROBE_SHRINKAGE:
+            if expected[0] > _FAR_OUT or self(probe)[0] > _UNDERFLOW:
+                break
+            # A copy, so that later random numbers do not depend on whether an earlier trace was tried first.
+            nearer, found = random_start(self, partial(self._random_inputs, deepcopy(self._rng)), factor)
+            if found:
+                probe, expected = nearer, self._eager(nearer)
+        return probe, expected
 
     def _trace(self, inputs: np.ndarray) -> Path:
         density = self.density

@@ -13,7 +13,7 @@ from torch import Tensor
 from dubio.core.errors import InputError, counted, listing, nearest
 from dubio.core.isolation import isolated
 from dubio.core.storage import Saveable
-from dubio.inference.diagnostics.convergence import Diagnostics, diagnose
+from dubio.inference.diagnostics.convergence import diagnose
 from dubio.inference.programs import replay
 from dubio.inference.programs.density import element_names
 from dubio.inference.programs.program import Program
@@ -117,9 +117,6 @@ class Trace(Saveable, kind="trace"):
 
     def _labels(self, names: Sequence[str]) -> list[str]:
         return [label for name in names for label in element_names(name, tuple(self._sites[name].shape[2:]))]
-
-    def _diagnose_latent(self) -> tuple[list[str], Diagnostics]:
-        return self._labels(self._latent), diagnose(self._table(self._latent))
 
     def _pooled(self) -> dict[str, Tensor]:
         return {name: self._sites[name].flatten(0, 1) for name in self._latent}

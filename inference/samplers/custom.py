@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor
 from dubio.core.errors import InputError
 from dubio.inference.programs.log_density import Evaluator
 from dubio.inference.programs.target import Target
-from dubio.inference.samplers.chains import Chain, FullBatchSampler
+from dubio.inference.samplers.chains import Chain, FullBatchSampler, WarmChain
+from dubio.inference.samplers.starts import Start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,9 @@ class Sampler(FullBatchSampler):
     def _user_code(self) -> object:
         return self.chain
 
+    def _warm_up(self, target: Target, start: Start, rng: np.random.Generator, counter: np.ndarray) -> WarmChain:
+        return WarmChain(None, partial(self._chain, target, start.point, rng))
+
     def _chain(self, target: Target, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray) -> Chain:
         name, wanted = f"{type(self).__name__}.chain", self.warmup + self.draws
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
@@ -44,7 +49,7 @@ class Sampler(FullBatchSampler):
             points.append(point := torch.as_tensor(state).detach().double().numpy().copy())
             if point.shape != start.shape or not np.isfinite(point).all():
                 raise InputError(f"{name} should yield {len(start)} finite numbers at a time, not {state!r:.80}")
-            counter[0] += 1
+            counter[0] = len(points) * self.draws // wanted
         if len(points) < wanted:
             raise InputError(f"{name} yielded {len(points)} states, but warmup + draws is {wanted}")
         return Chain(np.stack(points[self.warmup :]), {})

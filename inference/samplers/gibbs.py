@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,8 +15,9 @@ from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import check_running
-from dubio.inference.samplers.chains import Chain, ChainBuffer, FullBatchSampler
+from dubio.inference.samplers.chains import Chain, ChainBuffer, FullBatchSampler, WarmChain
 from dubio.inference.samplers.componentwise import STATISTICS, ComponentwiseKernel, sweep
+from dubio.inference.samplers.starts import Start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +54,17 @@ class Gibbs(FullBatchSampler, kind="gibbs"):
         raw = [name for name, latent in sites.latent.items() if latent.discrete or name in self.conditionals]
         return Density(program, sites, raw=raw)
 
-    def _chain(self, target: Target, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray) -> Chain:
+    def _warm_up(self, target: Target, start: Start, rng: np.random.Generator, counter: np.ndarray) -> WarmChain:
+        if self.conditionals:
+            return WarmChain(None, partial(self._conditional_chain, target, start.point, rng))
+        settings = ComponentwiseKernel.of(target.density), np.arange(target.size), self.scan == "random"
+        buffer = ChainBuffer(target, start.point, self.warmup + self.draws, STATISTICS, rng, counter)
+        buffer.extend(self.warmup, sweep, *settings, True)
+        return buffer.warmed(self.draws, sweep, *settings, False)
+
+    def _conditional_chain(self, target: Target, start: np.ndarray, rng: Any, counter: np.ndarray) -> Chain:
         kernel, indices = ComponentwiseKernel.of(target.density), np.arange(target.size)
         at_random, uncounted = self.scan == "random", np.zeros(1, np.int64)
-        if not self.conditionals:
-            buffer = ChainBuffer(target, start, self.warmup + self.draws, STATISTICS, rng, counter)
-            buffer.extend(self.warmup, sweep, kernel, indices, at_random, True)
-            return buffer.chain(buffer.extend(self.draws, sweep, kernel, indices, at_random, False))
         points, pair = np.empty((1 + self.warmup + self.draws, target.size)), np.tile(start, (2, 1))
         names, arrays = list(target.density.slices), (pair, np.empty((2, 1)), np.empty((2, len(STATISTICS))))
         for row in range(1, len(points)):
@@ -71,7 +77,7 @@ class Gibbs(FullBatchSampler, kind="gibbs"):
                 sweep(target.handle(), kernel, own, False, row <= self.warmup, rng, target.stop, uncounted, arrays)
                 pair[0] = pair[1]
             points[row] = pair[0]
-            counter[0] += 1
+            counter[0] = row * self.draws // (len(points) - 1)
         return Chain(points[-self.draws :], {"lp": target.at_rows(points[-self.draws :])[:, 0]})
 
     def _draw(self, target: Target, name: str, point: np.ndarray, *, check: bool) -> None:

@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from dubio.inference.programs.multi_path import FEW_DIMENSIONS
+from dubio.inference.programs.single_path import ProductGaussian
 from dubio.native.jit import inner
 
 Mass = Literal["diagonal", "dense", "low_rank"]
@@ -28,8 +30,16 @@ class Metric(NamedTuple):
         return cls(scale, np.zeros((0, len(scale))), np.zeros(0))
 
     @classmethod
-    def initial(cls, gradient: np.ndarray) -> "Metric":
-        return cls.diagonal(np.clip(np.abs(gradient), 1e-2, 1e30) ** -0.5)
+    def initial(cls, gradient: np.ndarray, gaussian: ProductGaussian | None, mass: Mass) -> "Metric":
+        """From Pathfinder's Gaussian if there is one, and otherwise from the gradient at the start."""
+        if gaussian is None:
+            return cls.diagonal(np.clip(np.abs(gradient), 1e-2, 1e30) ** -0.5)
+        if mass == "diagonal" or len(gaussian.us) < len(gradient) or len(gradient) > FEW_DIMENSIONS:
+            return cls.diagonal(gaussian.scale)
+        root = gaussian.offsets(np.eye(len(gradient)))
+        scale, directions, stretch = cls.from_covariance(root.T @ root)
+        keep = np.abs(np.log1p(stretch)) > np.log(_LOW_RANK_CUTOFF)
+        return cls(scale, directions[keep], stretch[keep])
 
     @classmethod
     def from_covariance(cls, covariance: np.ndarray) -> "Metric":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,20 +18,21 @@ from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import check_running
 from dubio.inference.samplers import step_size
-from dubio.inference.samplers.chains import Chain, ChainBuffer, FullBatchSampler, adaptation_windows
+from dubio.inference.samplers.chains import Chain, ChainBuffer, FullBatchSampler, WarmChain, adaptation_windows
 from dubio.inference.samplers.componentwise import STATISTICS, ComponentwiseKernel, sweep
 from dubio.inference.samplers.metric import Mass, Metric, estimate_metric
 from dubio.inference.samplers.metropolis_loop import transitions
+from dubio.inference.samplers.starts import Start
 
 _DENSE_UP_TO = 200
 
 
 def _finish(
     buffer: ChainBuffer, draws: int, metric: Metric, adaptation: np.ndarray, adapt: bool, kernel: tuple[int, bool]
-) -> Chain:
-    """The rest of the warm-up, in which at most the step adapts, and then the draws."""
+) -> WarmChain:
+    """The rest of the warm-up, in which at most the step adapts."""
     buffer.extend(len(buffer.points) - 1 - draws - buffer.done, transitions, metric, adaptation, adapt, kernel)
-    return buffer.chain(buffer.extend(draws, transitions, metric, adaptation, False, kernel))
+    return buffer.warmed(draws, transitions, metric, adaptation, False, kernel)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +66,13 @@ class MetropolisHastings(FullBatchSampler, kind="metropolis_hastings"):
     def _density(self, program: Program, sites: Sites) -> Density:
         return Density(program, sites, raw=tuple(sites.latent) if self.proposal else ())
 
-    def _chain(self, target: Target, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray) -> Chain:
+    def _warm_up(self, target: Target, start: Start, rng: np.random.Generator, counter: np.ndarray) -> WarmChain:
         if self.proposal is not None:
-            with pyro.validation_enabled(False):
-                return self._own_chain(self.proposal, target, start, rng, counter)
+            return WarmChain(None, partial(self._own_chain, self.proposal, target, start.point, rng))
         size = target.size
         thin = self.thin or (min(4 * size + 2, 150) if target.compiled else 1)
-        buffer, kernel = ChainBuffer(target, start, self.warmup + self.draws, STATISTICS, rng, counter), (thin, False)
+        buffer = ChainBuffer(target, start.point, self.warmup + self.draws, STATISTICS, rng, counter)
+        kernel = thin, False
         adaptation = step_size.initial_state(self.step or 2.4 / math.sqrt(size), 0.234 + 0.2 / size)
         if self.step:
             return _finish(buffer, self.draws, Metric.diagonal(np.ones(size)), adaptation, False, kernel)
@@ -90,6 +92,7 @@ class MetropolisHastings(FullBatchSampler, kind="metropolis_hastings"):
             adaptation[step_size.COUNT] = 0
         return _finish(buffer, self.draws, metric, adaptation, True, kernel)
 
+    @pyro.validation_enabled(False)
     def _own_chain(self, proposal: Any, target: Target, point: np.ndarray, rng: Any, counter: np.ndarray) -> Chain:
         density, thin = target.density, self.thin or 1
 
@@ -106,7 +109,7 @@ class MetropolisHastings(FullBatchSampler, kind="metropolis_hastings"):
 
         current, (state, proposals) = target(point)[0], state_and_proposals(point)
         record = np.zeros((self.warmup + self.draws, target.size + 2))
-        for row in record:
+        for number, row in enumerate(record, 1):
             for _ in range(thin):
                 check_running(target)
                 proposed = point.copy()
@@ -119,7 +122,7 @@ class MetropolisHastings(FullBatchSampler, kind="metropolis_hastings"):
                     point, current, state, proposals = proposed, value, new_state, new_proposals
                     row[-1] += 1 / thin
             row[:-2], row[-2] = point, current
-            counter[0] += 1
+            counter[0] = number * self.draws // len(record)
         kept = record[self.warmup :]
         return Chain(kept[:, :-2], {"lp": kept[:, -2], "acceptance_rate": kept[:, -1]})
 
@@ -142,14 +145,14 @@ class MALA(FullBatchSampler, kind="mala"):
     thin: Count | None = None
     persistent: bool = True
 
-    def _chain(self, target: Target, start: np.ndarray, rng: np.random.Generator, counter: np.ndarray) -> Chain:
+    def _warm_up(self, target: Target, start: Start, rng: np.random.Generator, counter: np.ndarray) -> WarmChain:
         thin = self.thin or (round(6 * target.size ** (1 / 3)) if target.compiled else 1)
-        buffer = ChainBuffer(target, start, self.warmup + self.draws, STATISTICS, rng, counter)
+        buffer = ChainBuffer(target, start.point, self.warmup + self.draws, STATISTICS, rng, counter)
         adaptation = step_size.initial_state(math.sqrt(2 * (self.step or 0.05)), 0.9 if self.persistent else 0.574)
         if self.step:
             return _finish(buffer, self.draws, Metric.diagonal(np.ones(target.size)), adaptation, False, (thin, False))
-        metric, kernel = Metric.initial(buffer.results[0, 1:]), (thin, self.persistent)
         mass: Mass = "low_rank" if target.size <= _DENSE_UP_TO else "diagonal"
+        metric, kernel = Metric.initial(buffer.results[0, 1:], start.gaussian, mass), (thin, self.persistent)
         for length in adaptation_windows(self.warmup)[:-1]:
             window = buffer.extend(length, transitions, metric, adaptation, True, kernel)
             # A metric from the last window alone suits only the region that the chain was in just then.

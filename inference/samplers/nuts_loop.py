@@ -12,7 +12,16 @@ from dubio.inference.samplers.metric import move, whiten_gradient
 from dubio.inference.samplers.step_size import LOG_AVERAGE, LOG_STEP, adapt_step
 from dubio.native.jit import call, copy, inner, is_set, native
 
-STATISTICS = ("lp", "energy", "acceptance_rate", "diverging", "n_steps", "tree_depth", "step_size")
+STATISTICS = (
+    "lp",
+    "energy",
+    "acceptance_rate",
+    "diverging",
+    "n_steps",
+    "tree_depth",
+    "step_size",
+    "reached_max_treedepth",
+)
 _MAX_ENERGY_ERROR = 1000.0  # an energy error past this means that the integrator has left the posterior
 # A subtree is summarised by its first momentum, its last, and the sum of all of them.
 _FIRST, _LAST, _SUM = range(3)
@@ -114,6 +123,7 @@ def _transition(
             copy(newest[_SUM], whole[_SUM])
     statistics[0], statistics[1], statistics[2] = results[3, 0], energy, accepted / steps
     statistics[3], statistics[4], statistics[5], statistics[6] = diverged, steps, depth, step
+    statistics[7] = steps >= (1 << max_depth) - 1
 
 
 @native

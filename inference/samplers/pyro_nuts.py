@@ -16,6 +16,7 @@ from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 from dubio.inference.samplers.chains import Chain, gather
+from dubio.inference.samplers.initial_values import start_at
 
 if TYPE_CHECKING:
     from dubio.inference.samplers.nuts import NUTS
@@ -27,7 +28,7 @@ def run_reference(settings: "NUTS", program: Program, sites: Sites, seed: int) -
     density = Density(program, sites)
     target = Target(density, numpy_stream(seed, "check"), compile=False)
     chains = []
-    with progress("Pyro's NUTS", settings.chains * (settings.warmup + settings.draws)) as bar:
+    with progress("Pyro's NUTS", settings.chains * (settings._longest_warmup + settings.draws)) as bar:
         for number in range(settings.chains):
             kernel = PyroNUTS(
                 potential_fn=lambda parameters: -density.run(parameters["point"]).log_density,
@@ -35,9 +36,17 @@ def run_reference(settings: "NUTS", program: Program, sites: Sites, seed: int) -
                 target_accept_prob=settings.target_accept or 0.8,
                 max_tree_depth=settings.max_tree_depth,
             )
-            start = {"point": torch.from_numpy(target.start(numpy_stream(seed, "chain", number)))}
+            rng, init = numpy_stream(seed, "chain", number), settings.init
+            point = start_at(init, target, rng) if isinstance(init, dict) else target.start(rng)
+            start = {"point": torch.from_numpy(point)}
             mcmc = MCMC(
-                kernel, settings.draws, settings.warmup, start, 1, lambda *_: bar.update(), disable_progbar=True
+                kernel,
+                settings.draws,
+                settings._longest_warmup,
+                start,
+                1,
+                lambda *_: bar.update(),
+                disable_progbar=True,
             )
             mcmc.run()
             diverging = np.zeros(settings.draws)

@@ -16,6 +16,7 @@ from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.threads import check_running, in_threads
 from dubio.inference.samplers.chains import ChainMethod, adaptation_windows
+from dubio.inference.samplers.initial_values import start_at
 from dubio.inference.samplers.metric import Metric, estimate_metric, move, whiten_gradient
 from dubio.native.jit import call, copy, is_set, native
 
@@ -120,6 +121,8 @@ class SGLD(ChainMethod, kind="sgld"):
         return Result.of(setup.full, gaussian.draw(self.chains * self.draws, rng)[None], statistics, problems, gaussian)
 
     def _start(self, setup: MinibatchTargets, rng: np.random.Generator) -> np.ndarray:
+        if self.init is not None:
+            return start_at(self.init, setup.full, rng) if isinstance(self.init, dict) else setup.full.start(rng)
         mode = setup.mode
         nearby = mode.point + np.minimum(mode.sd, 1) * rng.standard_normal(len(mode.point))
         return nearby if not mode.unconverged and np.isfinite(setup.full(nearby)).all() else setup.full.start(rng)

@@ -8,8 +8,8 @@ from scipy import signal, stats
 import dubio
 from dubio.experiments.examples import eight_schools
 from dubio.inference import prior_predictive
-from dubio.inference.approximations.accuracy import pareto_shape
 from dubio.inference.diagnostics.convergence import diagnose, energy_fraction
+from dubio.inference.diagnostics.psis import pareto_smoothed
 from tests.checks import arviz, check_close, check_moments
 
 SIGMA, EFFECTS = np.array([15, 10, 16, 11, 9, 11, 10, 18.0]), np.array([28, 8, -3, 7, -1, 1, 18, 12.0])
@@ -42,9 +42,10 @@ def test_an_autoregressive_chain_has_the_known_effective_size():
     check_close(diagnose(autoregressive(0.6, (4, 50_000))[..., None]).ess_bulk, 200_000 * 0.4 / 1.6, rtol=0.06)
 
 
-def test_the_pareto_shape_equals_arvizs():
+def test_pareto_smoothing_equals_arvizs():
     log_ratios = 2 * autoregressive(0.0, 1000)
-    check_close(pareto_shape(log_ratios), arviz.psislw(log_ratios.copy())[1], 1e-6)
+    (weights, shape), (log_weights, expected_shape) = pareto_smoothed(log_ratios), arviz.psislw(log_ratios.copy())
+    check_close(np.r_[weights, shape], np.r_[np.exp(log_weights), expected_shape], 1e-6)
 
 
 @pytest.fixture(scope="module")
