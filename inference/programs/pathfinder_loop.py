@@ -38,7 +38,7 @@ def _factorise(inverse: Any, scale: Any, us: Any, ws: Any) -> float:
     for i in range(len(scale)):
         scale[i] = math.sqrt(inverse.diagonal[i])
         log_det += math.log(scale[i])
-    for k in range(inverse.count[0]):
+    for k in range(inverse.length[0]):
         u, w, curvature = us[k], ws[k], inverse.curvatures[k]
         for i in range(len(scale)):
             u[i], w[i] = inverse.steps[k, i] / scale[i], inverse.changes[k, i] * scale[i]
@@ -101,7 +101,7 @@ def follow_path(density: Any, has_gradient: bool, start: Any, noise: Any, settin
         last = not (moving and distance > _TOLERANCE) or calls[0] >= limit or is_set(stop)
         # While each step gains far more than a Gaussian's depth, the mass is still a long way off.
         if last or (len(noise) and iteration >= due and gain < 20 + 4 * size):
-            trial, rank, due = 1 - best, inverse.count[0], iteration * settings.spacing
+            trial, rank, due = 1 - best, inverse.length[0], iteration * settings.spacing
             us, ws = factors[trial, 0, :rank], factors[trial, 1, :rank]
             elbo = _factorise(inverse, scales[trial], us, ws) + size / 2 * math.log(2 * math.pi)
             copy(points[0], means[trial])

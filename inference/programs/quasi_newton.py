@@ -13,13 +13,13 @@ _DIFFERENCE, _PROBE = 1e-4, 1e-3  # in sds
 
 
 class InverseHessian(NamedTuple):
-    """A diagonal, updated by BFGS with each of the first `count[0]` pairs, oldest first."""
+    """A diagonal, updated by BFGS with each of the first `length[0]` pairs, oldest first."""
 
     diagonal: np.ndarray  # [D]
     steps: np.ndarray  # [J, D]
     changes: np.ndarray  # [J, D], the fall in the gradient over each step
     curvatures: np.ndarray  # [J], their inner products
-    count: np.ndarray  # [1]
+    length: np.ndarray  # [1]
 
 
 @inner
@@ -53,12 +53,12 @@ def evaluate(objective: Any, variances: Any, point: Any, result: Any) -> bool:
 def newton_direction(inverse: Any, gradient: Any, weights: Any, direction: Any) -> None:
     """The two-loop recursion."""
     copy(gradient, direction)
-    for k in range(inverse.count[0] - 1, -1, -1):
+    for k in range(inverse.length[0] - 1, -1, -1):
         weights[k] = dot(inverse.steps[k], direction) / inverse.curvatures[k]
         add_multiple(direction, -weights[k], inverse.changes[k])
     for i in range(len(direction)):
         direction[i] *= inverse.diagonal[i]
-    for k in range(inverse.count[0]):
+    for k in range(inverse.length[0]):
         add_multiple(
             direction, weights[k] - dot(inverse.changes[k], direction) / inverse.curvatures[k], inverse.steps[k]
         )
@@ -106,16 +106,16 @@ def remember(inverse: Any, history: int, step: Any, change: Any) -> None:
     for i in range(len(step)):
         kept = max(1 - step[i] ** 2 / (diagonal[i] * of_step), 1e-3)
         diagonal[i] = min(max(curvature / (of_change * kept / diagonal[i] + change[i] ** 2), 1e-100), 1e100)
-    if inverse.count[0] == history:
-        inverse.count[0] -= 1
+    if inverse.length[0] == history:
+        inverse.length[0] -= 1
         for k in range(history - 1):
             copy(inverse.steps[k + 1], inverse.steps[k])
             copy(inverse.changes[k + 1], inverse.changes[k])
             inverse.curvatures[k] = inverse.curvatures[k + 1]
-    last = inverse.count[0]
+    last = inverse.length[0]
     copy(step, inverse.steps[last])
     copy(change, inverse.changes[last])
-    inverse.curvatures[last], inverse.count[0] = curvature, last + 1
+    inverse.curvatures[last], inverse.length[0] = curvature, last + 1
 
 
 @inner
@@ -139,11 +139,11 @@ def measure_hessian(objective: Any, inverse: Any, points: Any, results: Any) -> 
             if 1e-3 < abs(curvature) / _PROBE**2 < 1e2:
                 break
         if not 0 < abs(curvature) < np.inf:
-            inverse.count[0] = k
+            inverse.length[0] = k
             return False
         concave = concave and curvature > 0
         for i in range(size):
             change[i] *= math.copysign(1.0, curvature)
         inverse.curvatures[k] = abs(curvature)
-    inverse.count[0] = size
+    inverse.length[0] = size
     return concave

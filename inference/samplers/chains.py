@@ -52,6 +52,7 @@ class ChainBuffer:
     def extend(self, count: int, loop: Callable[..., None], *settings: Any) -> slice:
         """Run `count` more iterations of `loop`, and return their rows."""
         rows, target = slice(self.done, self.done + count + 1), self._target
+        assert rows.stop <= len(self.points)
         arrays = self.points[rows], self.results[rows], self._table[rows]
         loop(target.handle(), *settings, self._rng, target.stop, self._counter, arrays)
         check_running(target)

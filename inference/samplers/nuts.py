@@ -86,7 +86,7 @@ class NUTS(FullBatchSampler, kind="nuts"):
                 adaptation[step_size.TARGET] = next(higher_targets, adaptation[step_size.TARGET])
             adaptation[step_size.COUNT] = min(adaptation[step_size.COUNT], 5 if late else 0)
             if self.warmup is None and _has_settled(statistics, previous, window, target.size):
-                final, adaptation[step_size.COUNT] = max(_SHORTEST_FINAL, buffer.done // 4), 5
+                final, adaptation[step_size.COUNT] = min(final, max(_SHORTEST_FINAL, buffer.done // 4)), 5
                 break
             previous = window
         buffer.extend(final, transitions, metric, adaptation, True, self.max_tree_depth)
