@@ -20,7 +20,6 @@ def line(x, y=None):
 MODELS = linear_examples.MODELS | gp_examples.MODELS | network_examples.MODELS | {"program": models.PyroProgram(line)}
 # Settings that replace a method's defaults, for one pair or for every model.
 QUICKER = network_examples.QUICKER
-# Sound chains with under 1,000 effective draws pass an R-hat of 1.01 by chance, a few times in a hundred.
 QUICKER |= {
     "gibbs": inference.Gibbs(chains=2, warmup=200, draws=12_000),
     ("linear", "gibbs"): inference.Gibbs(chains=2, warmup=200, draws=3000),

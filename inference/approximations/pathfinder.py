@@ -14,7 +14,7 @@ from dubio.inference.programs.density import Density
 from dubio.inference.programs.method import ProgramMethod, Result
 from dubio.inference.programs.multi_path import contenders, explore
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.single_path import ProductGaussian
+from dubio.inference.programs.single_path import Path, ProductGaussian
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 
@@ -63,7 +63,8 @@ class Pathfinder(ProgramMethod, kind="pathfinder"):
         log_ratios = _log_densities(target, points) - log_proposals
         weights, shape = pareto_smoothed(log_ratios)
         ess, problems = 1 / np.square(weights).sum(), []
-        if ess < _MIN_ESS or (shape > MAX_PARETO_K and ess < _EVEN_WEIGHTS * len(points)):
+        is_uneven = ess < _EVEN_WEIGHTS * len(points)
+        if ess < _MIN_ESS or (is_uneven and (shape > MAX_PARETO_K or _is_funnel(paths[0]))):
             problems.append(
                 f"its Gaussians miss much of the posterior (Pareto k is {shape:.2f}, and the draws are worth {ess:.0f} "
                 "independent ones), so its intervals are unreliable; use NUTS"
@@ -74,6 +75,11 @@ class Pathfinder(ProgramMethod, kind="pathfinder"):
         statistics = {"pareto_k": np.array(shape), "elbo": np.array([path.elbo for path in paths])}
         result = Result.of(target, points[_resampled(weights, self.draws, rng)][None], statistics, problems)
         return replace(result, chains=None)
+
+
+def _is_funnel(path: Path) -> bool:
+    """Whether the density peaks far outside its best Gaussian. Pareto k cannot see the mass that no draw is near."""
+    return bool(path.gaussian.squared_distances(path.end[None])[0] > 20 + 4 * len(path.end))
 
 
 def _propose(gaussians: list[ProductGaussian], count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

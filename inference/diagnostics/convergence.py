@@ -4,6 +4,7 @@ They are written here because they run after every fit, where ArviZ would take l
 """
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 
 from dubio.native.jit import inner, native
 
-_BLOCK = 2**21  # values handled at a time
+_BLOCK = 2**17  # values handled at a time
 _TAIL_PROBABILITY = 0.05
 
 
@@ -30,20 +31,53 @@ def diagnose(draws: np.ndarray) -> Diagnostics:
     chains, length, columns = draws.shape
     results = np.full((columns, 4), np.nan)
     half = length // 2
-    if half >= 2:
-        width = max(1, _BLOCK // (chains * length))
-        for start in range(0, columns, width):
+    if half >= 2 and columns:
+        width, scores = max(1, _BLOCK // (chains * length)), _normal_scores(2 * half * chains)
+
+        def diagnose_block(start: int) -> None:
             block = np.moveaxis(draws[..., start : start + width], -1, 0)
             halves = np.stack([block[..., :half], block[..., -half:]], 2).reshape(len(block), -1)
             halves = np.ascontiguousarray(halves, np.float64)
-            scores = _normal_scores(halves.shape[1])
-            _diagnose(halves, np.argsort(halves), scores, 2 * chains, results[start : start + width])
+            _diagnose(halves, _orders(halves), scores, 2 * chains, results[start : start + width])
+
+        if columns <= width:
+            diagnose_block(0)
+        else:
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(diagnose_block, range(0, columns, width)))
     return Diagnostics(*results.T)
 
 
 def energy_fraction(energy: np.ndarray) -> np.ndarray:
     """For each chain of `energy` `[chains, draws]`, how well fresh momenta explore its energy levels (BFMI)."""
     return np.square(np.diff(energy)).mean(1) / energy.var(1, ddof=1)
+
+
+def _orders(rows: np.ndarray) -> np.ndarray:
+    """`argsort` of each row, three times sooner: positions ride in the values' lowest bits through a plain sort."""
+    mask = (1 << rows.shape[1].bit_length()) - 1
+    keys = (rows.view(np.int64) & ~mask) | np.arange(rows.shape[1])
+    keys.view(np.float64).sort()
+    keys &= mask
+    # Values that differ only in those bits, or are not finite, can come out of order.
+    for row in np.flatnonzero(~_are_sorted(rows, keys)):
+        keys[row] = np.argsort(rows[row])
+    return keys
+
+
+@native
+def _are_sorted(rows: Any, orders: Any) -> Any:
+    found = np.ones(len(rows), np.bool_)
+    for row in range(len(rows)):
+        values, order = rows[row], orders[row]
+        for i in range(len(values)):
+            if not (abs(values[i]) < np.inf and order[i] < len(values)):
+                found[row] = False
+        # The keys of zeros are subnormal, and a sort that flushed them would repeat a position.
+        for i in range(1, len(values) * found[row]):
+            if order[i] == order[i - 1] or values[order[i]] < values[order[i - 1]]:
+                found[row] = False
+    return found
 
 
 @lru_cache(maxsize=4)

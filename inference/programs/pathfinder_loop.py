@@ -14,6 +14,7 @@ from dubio.inference.programs.quasi_newton import (
     add_multiple,
     evaluate,
     line_search,
+    measure_diagonal,
     measure_hessian,
     newton_direction,
     remember,
@@ -99,6 +100,8 @@ def follow_path(density: Any, has_gradient: bool, start: Any, noise: Any, settin
         distance = dot(direction, results[0, 1:])
         converged = concave and distance < 100 * _TOLERANCE
         last = not (moving and distance > _TOLERANCE) or calls[0] >= limit or is_set(stop)
+        if last and converged and not settings.measures_at_end:
+            measure_diagonal(objective, inverse.diagonal, noise, points, results)
         # While each step gains far more than a Gaussian's depth, the mass is still a long way off.
         if last or (len(noise) and iteration >= due and gain < 20 + 4 * size):
             trial, rank, due = 1 - best, inverse.length[0], iteration * settings.spacing

@@ -147,3 +147,21 @@ def measure_hessian(objective: Any, inverse: Any, points: Any, results: Any) -> 
         inverse.curvatures[k] = abs(curvature)
     inverse.length[0] = size
     return concave
+
+
+@inner
+def measure_diagonal(objective: Any, diagonal: Any, noise: Any, points: Any, results: Any) -> None:
+    """Set it from short steps off row 0 with the signs of `noise` `[K, D]`, for the directions that no path took."""
+    squares = points[1]
+    for i in range(len(squares)):
+        squares[i] = 0.0
+    for row in range(len(noise)):
+        for i in range(len(squares)):
+            points[2, i] = points[0, i] + math.copysign(_PROBE * math.sqrt(diagonal[i]), noise[row, i])
+        if not evaluate(objective, diagonal, points[2], results[2]):
+            return
+        for i in range(len(squares)):
+            squares[i] += (results[2, i + 1] - results[0, i + 1]) ** 2 / len(noise)
+    for i in range(len(squares)):
+        if squares[i] > 0:
+            diagonal[i] = _PROBE * math.sqrt(diagonal[i] / squares[i])

@@ -1,8 +1,4 @@
-"""Every method on one conjugate problem, then the identities that set each apart.
-
-Sound chains with under 1,000 effective draws pass an R-hat of 1.01 by chance, a few times in a hundred, and so warn.
-The numbers of draws here give more than that.
-"""
+"""Every method on one conjugate problem, then the identities that set each apart."""
 
 import math
 import signal
