@@ -19,9 +19,10 @@ from dubio.inference.samplers.metric import Mass, Metric, estimate_metric
 from dubio.inference.samplers.nuts_loop import STATISTICS, transitions
 from dubio.inference.samplers.starts import LogMass, Start
 
-_DEFAULT_TARGET, _HIGHER_TARGETS = 0.8, (0.9, 0.95)
+_DEFAULT_TARGET, _HIGHER_TARGETS = 0.8, (0.9, 0.95, 0.97)
 _LONGEST_WARMUP, _SHORTEST_FINAL = 1000, 50
-_FEW_DIVERGENCES = 0.03  # more are the mark of a funnel, which a shorter step only disguises
+_LATE = 200  # the iterations after which a divergence is no longer blamed on a rough metric
+_FEW_DIVERGENCES = 0.03  # more in every chain are the mark of a funnel, which a shorter step only disguises
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +62,13 @@ class NUTS(FullBatchSampler, kind="nuts"):
         """Left to choose its own warm-up and step, it answers a few divergences by drawing again with shorter steps."""
         chains, masses = super()._sample(target, starts, streams)
         diverging, accepted = (
-            np.mean([chain.statistics[name] for chain in chains]) for name in ("diverging", "acceptance_rate")
+            np.array([chain.statistics[name].mean() for chain in chains]) for name in ("diverging", "acceptance_rate")
         )
-        if self.warmup is not None or self.target_accept or not MAX_DIVERGENT_SHARE < diverging < _FEW_DIVERGENCES:
+        is_curable = diverging.mean() > MAX_DIVERGENT_SHARE and diverging.min() < _FEW_DIVERGENCES
+        if self.warmup is not None or self.target_accept or not is_curable:
             return chains, masses
-        careful = replace(self, target_accept=0.95 if accepted < 0.88 else 0.99)
+        is_mild = accepted.mean() < 0.88 and diverging.mean() < _FEW_DIVERGENCES / 3
+        careful = replace(self, target_accept=0.95 if is_mild else 0.99)
         return careful._sample(target, [Start(chain.points[-1]) for chain in chains], streams)
 
     def _warm_up(self, target: Target, start: Start, rng: np.random.Generator, counter: np.ndarray) -> WarmChain:
@@ -81,7 +84,7 @@ class NUTS(FullBatchSampler, kind="nuts"):
             window = buffer.extend(length, transitions, metric, adaptation, True, depth)
             mass = self._mass(target, length, statistics["n_steps"][window].sum(), metric)
             metric = estimate_metric(buffer.points[window], buffer.results[window, 1:], mass, metric)
-            late = buffer.done > self._longest_warmup / 3
+            late = buffer.done > min(self._longest_warmup / 3, _LATE)
             if self.target_accept is None and late and statistics["diverging"][window][length // 4 :].any():
                 adaptation[step_size.TARGET] = next(higher_targets, adaptation[step_size.TARGET])
             adaptation[step_size.COUNT] = min(adaptation[step_size.COUNT], 5 if late else 0)
@@ -104,7 +107,7 @@ class NUTS(FullBatchSampler, kind="nuts"):
 
 def _has_settled(statistics: dict[str, np.ndarray], previous: slice, window: slice, size: int) -> bool:
     """Whether more warm-up would gain little: the chain has stopped drifting, and its trajectories shortening."""
-    steps, done, later = statistics["n_steps"][window].mean(), window.stop - 1, slice(window.start + 10, window.stop)
+    steps, done, later = statistics["n_steps"][window].mean(), window.stop - 1, slice(previous.start + 20, window.stop)
     # The longer the trajectories, the more a better metric could save.
     if done < (90 if steps < 5 else 160 if steps < 12 else 260 if steps < 40 else 400):
         return False
