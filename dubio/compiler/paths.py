@@ -53,6 +53,9 @@ class Paths:
                 self._fill_table()
         return results
 
+    def covers(self, inputs: np.ndarray) -> bool:
+        return any(path.holds(inputs[None])[0] for path in self._known)
+
     def handle(self, fallback: Handle) -> Handle:
         """The first group for native loops on this thread. On a path that is new to the thread it calls `fallback`."""
         if self.first.guard is None:

@@ -88,7 +88,7 @@ class LogDensity(Evaluator):
         self._calls += 1
         # No run ends here, after which compiled code could be checked. So it is checked now and then on the way.
         checks = self.compiled and self._calls >= self._next_check
-        if self.compiled and not checks and not self._target.branches:
+        if not checks and self._target.has_path_for(point):
             return self._target(point)
         with self._as_built():
             try:

@@ -75,7 +75,9 @@ class ProgramMethod(Method):
                 note(f"{type(self).__name__} holds pyro.param values fixed ({held}); SVI and MAP learn them")
             result = with_eager_fallback(partial(self._run, program, sites, seed), self.compile)
         trace, target = Trace._of(result.sites, sites, result.statistics), result.target
-        problems = [*result.problems, *(judge(trace) if result.chains is not None else [])]
+        # Sites that were summed out are exact draws given the others, so they mix no worse than those.
+        moved = tuple(name for name in trace._latent if not (target and name in target.density.summed_out))
+        problems = [*result.problems, *(judge(replace(trace, _latent=moved)) if result.chains is not None else [])]
         warn_of(problems, self)
         compiling = searched + (target.compile_seconds if target else 0.0)
         seconds = {"compile": compiling, "run": time.perf_counter() - began - compiling}

@@ -91,10 +91,9 @@ class Target(PythonCallback):
     def compiled(self) -> bool:
         return self._native is not None
 
-    @property
-    def branches(self) -> bool:
-        """Whether a call of the compiled code may still have to run the program."""
-        return self._native is not None and self._native.first.guard is not None
+    def has_path_for(self, inputs: np.ndarray) -> bool:
+        """Whether a call there needs no run of the program."""
+        return self._native is not None and self._native.covers(inputs)
 
     @property
     def cost(self) -> int:
@@ -185,14 +184,14 @@ class Target(PythonCallback):
 
     def _telling_probe(self, probe: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The probe and its eager result, moved inwards from where an exponential overflows or underflows."""
-        expected = self._eager(probe)
+        expected = self._reference(probe)
         for factor in _PROBE_SHRINKAGE:
             if expected[0] > _FAR_OUT or self(probe)[0] > _UNDERFLOW:
                 break
             # A copy, so that later random numbers do not depend on whether an earlier trace was tried first.
             nearer, found = random_start(self, partial(self._random_inputs, deepcopy(self._rng)), factor)
             if found:
-                probe, expected = nearer, self._eager(nearer)
+                probe, expected = nearer, self._reference(nearer)
         return probe, expected
 
     def _trace(self, inputs: np.ndarray) -> Path:
