@@ -21,7 +21,7 @@ from benchmarks.harness import Ledger, arguments, best_time, in_process, show
 from benchmarks.posteriors import in_pyro
 from benchmarks.posteriors.data import load
 from dubio import inference
-from dubio.compiler import executable
+from dubio.compiler.codegen import executable
 from dubio.inference.programs import refits
 
 SCAN_STEPS = 100_000

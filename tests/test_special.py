@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import dubio
-from dubio.compiler.executable import Executable
+from dubio.compiler.codegen.executable import Executable
 from dubio.compiler.gradient import gradient
 from dubio.compiler.tracing import trace
 from tests.checks import check_close, double

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dubio.compiler import functions as f
 from dubio.compiler import graph
-from dubio.compiler.executable import Executable
+from dubio.compiler.codegen.executable import Executable
 from dubio.compiler.graph import Node
 from dubio.compiler.loops import Carry, Iterations
 from dubio.compiler.record import Argument, Read

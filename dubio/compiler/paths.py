@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from dubio.compiler.executable import Executable, Handle
-from dubio.compiler.graph import Node, Unsupported
+from dubio.compiler.codegen.executable import Executable, Handle
+from dubio.compiler.graph import Node, Unsupported, lift
 from dubio.compiler.primitives.routine import link
 from dubio.native.jit import call
 
@@ -21,11 +21,14 @@ class Path:
     """Groups of outputs, each compiled when it is first asked for, and the guard under which they are right."""
 
     def __init__(self, guard: Node | None, *groups: Sequence[Node]) -> None:
-        self.guard = None if guard is None else Executable([guard])
+        self.has_guard = guard is not None
+        self.guard: Callable[[], Executable] = cache(lambda: Executable([guard or lift(1)]))
         self.group: Callable[[int], Executable] = cache(lambda position: Executable(groups[position]))
+        # A guard often needs most of the work that the outputs need.
+        self.guarded: Callable[[int], Executable] = cache(lambda at: Executable([guard or lift(1), *groups[at]]))
 
     def holds(self, rows: np.ndarray) -> np.ndarray:
-        return self.guard(rows)[:, 0] == 1 if self.guard else np.ones(len(rows), bool)
+        return self.guard()(rows)[:, 0] == 1 if self.has_guard else np.ones(len(rows), bool)
 
 
 class Paths:
@@ -37,9 +40,13 @@ class Paths:
 
     def __call__(self, rows: np.ndarray, group: int, eager: Callable[[np.ndarray], Any]) -> np.ndarray:
         """A group's outputs for each row of inputs. `eager` gives those of a row to which no path applies."""
-        if self.first.guard is None:
+        if not self.first.has_guard:
             return self.first.group(group)(rows)
-        results, pending, tried = np.empty((len(rows), self.first.group(group).output_size)), np.arange(len(rows)), 0
+        if group:
+            found = self.first.guarded(group)(rows)
+            results, pending, tried = found[:, 1:], np.flatnonzero(found[:, 0] != 1), 1
+        else:  # which native loops call too, so it has code of its own anyway
+            results, pending, tried = np.empty((len(rows), self.first.group(0).output_size)), np.arange(len(rows)), 0
         with self._lock:
             while pending.size:
                 if tried == len(self._known) and not self._add_path(rows[pending[0]]):
@@ -58,7 +65,7 @@ class Paths:
 
     def handle(self, fallback: Handle) -> Handle:
         """The first group for native loops on this thread. On a path that is new to the thread it calls `fallback`."""
-        if self.first.guard is None:
+        if not self.first.has_guard:
             return self.first.group(0).handle()
         if not hasattr(self._threads, "table"):
             self._threads.table = np.array([0, *fallback, *[0] * (_ROW * MAX_PATHS)], np.int64)
@@ -78,8 +85,7 @@ class Paths:
     def _fill_table(self) -> None:
         table = self._threads.table
         for position, path in enumerate(self._known[table[0] :], table[0]):
-            assert path.guard is not None
-            table[4 + _ROW * position :][:_ROW] = *path.guard.handle(), *path.group(0).handle()
+            table[4 + _ROW * position :][:_ROW] = *path.guard().handle(), *path.group(0).handle()
         table[0] = len(self._known)
 
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from dubio.compiler import tracing
-from dubio.compiler.executable import Handle
+from dubio.compiler.codegen.executable import Handle
 from dubio.compiler.gradient import gradient
 from dubio.compiler.graph import Unsupported
 from dubio.compiler.paths import Path, Paths
@@ -35,6 +35,7 @@ _CHECKED_DRAWS, _MANY_SITES = 4, 200  # with more sites a run in Python is slow,
 _NEAR_OVERFLOW, _NUDGE = 1e100, 1e-14
 _PROBE_SHRINKAGE = (1e-2, 1e-5, 1e-9)
 _FAR_OUT, _UNDERFLOW = -1e100, -700.0  # log densities
+_BLOCK = 2**20  # values recorded at a time, which bounds the memory besides the result
 _DENSITY, _SITES = range(2)  # the groups of a path's outputs
 
 
@@ -114,8 +115,12 @@ class Target(PythonCallback):
 
     def values(self, points: np.ndarray) -> dict[str, Tensor]:
         """Every recorded site at `points` `[..., size]`, in float64."""
-        table, shapes = torch.from_numpy(self._site_table(self._with_uniforms(points))), self.density.recorded
-        columns = table.split([math.prod(shape) for shape in shapes.values()], 1)
+        flat, shapes = points.reshape(-1, self.size), self.density.recorded
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        table, block = np.empty((len(flat), sum(sizes))), max(1, _BLOCK // sum(sizes) if self.compiled else len(flat))
+        for start in range(0, len(flat), block):
+            table[start : start + block] = self._site_table(self._with_uniforms(flat[start : start + block]))
+        columns = torch.from_numpy(table).split(sizes, 1)
         pairs = zip(shapes.items(), columns, strict=True)
         return {name: column.reshape(points.shape[:-1] + shape) for (name, shape), column in pairs}
 
@@ -224,7 +229,7 @@ class Target(PythonCallback):
 
     def _adopt_draws(self, path: Path) -> None:
         self._native_draws = Paths(path, self._trace_draws)
-        path.group(_SITES)
+        (path.guarded if path.has_guard else path.group)(_SITES)
 
     def _site_table(self, inputs: np.ndarray) -> np.ndarray:
         def plain(row: np.ndarray) -> np.ndarray:
@@ -250,8 +255,10 @@ class Target(PythonCallback):
 
     def _with_uniforms(self, points: np.ndarray) -> np.ndarray:
         flat = points.reshape(-1, self.size)
-        uniforms = torch.rand(len(flat), self.density.discrete_size, dtype=torch.float64).numpy()
-        return np.concatenate([flat, uniforms], 1) if uniforms.size else flat
+        if not self.density.discrete_size:
+            return flat
+        uniforms = np.random.default_rng(int(torch.randint(2**62, ()))).random((len(flat), self.density.discrete_size))
+        return np.concatenate([flat, uniforms], 1)
 
     def _random_rows(self, rng: np.random.Generator) -> np.ndarray:
         return rng.integers(self.density.batching.rows, size=self.batch) if self.density.batching else np.zeros(0)

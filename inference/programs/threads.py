@@ -8,10 +8,9 @@ from functools import cache
 from typing import TypeVar
 
 import numpy as np
-import torch
 from threadpoolctl import ThreadpoolController
 
-from dubio.compiler.team import CORES
+from dubio.compiler.codegen import team
 from dubio.core.progress import progress
 from dubio.inference.programs.target import Target
 
@@ -47,11 +46,11 @@ def in_threads(
     """`work(job, counter)` for each job. It counts its steps in `counter[0]`, and ends when `target.stop` is set."""
     counters = np.zeros((jobs, 16), np.int64)  # a cache line or two apart
     # Pyro's handlers are global, so eager chains take turns.
-    cores = CORES.get() or torch.get_num_threads()
+    cores = team.cores()
     workers = min(jobs, cores) if target.compiled and not in_turn else 1
     with (
         single_threaded_blas(),
-        ThreadPoolExecutor(workers, initializer=CORES.set, initargs=(cores // workers,)) as pool,
+        ThreadPoolExecutor(workers, initializer=team.CORES.set, initargs=(cores // workers,)) as pool,
         progress(description, steps and jobs * steps) as bar,
     ):
         try:

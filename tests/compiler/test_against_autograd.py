@@ -12,7 +12,7 @@ from pyro.ops.tensor_utils import dct, idct
 from torch import special
 from torch.nn import functional
 
-from dubio.compiler.executable import Executable
+from dubio.compiler.codegen.executable import Executable
 from dubio.compiler.gradient import gradient
 from dubio.compiler.graph import Unsupported
 from dubio.compiler.tracing import trace

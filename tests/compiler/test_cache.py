@@ -6,14 +6,16 @@ import sys
 import pytest
 import torch
 
-from dubio.compiler import executable, tracing
+from dubio.compiler import tracing
+from dubio.compiler.codegen import executable
+from dubio.compiler.codegen.lowering import lower
 from dubio.compiler.loops import packed
-from dubio.compiler.lowering import lower
 from tests.checks import python
 
 SCRIPT = """
 import numpy as np, torch
-from dubio.compiler import executable, tracing
+from dubio.compiler import tracing
+from dubio.compiler.codegen import executable
 built = []
 build = executable._generated
 executable._generated = lambda *args: built.append(1) or build(*args)
@@ -61,7 +63,8 @@ print(dubio.fit(dubio.models.NeuralNetwork(hidden=(32, 32)), x, x[:, 0] * x[:, 1
 def test_code_is_made_for_the_processor_that_numba_is_told_of_and_cached_apart(tmp_path):
     code = """
 import numpy as np, torch
-from dubio.compiler import executable, tracing
+from dubio.compiler import tracing
+from dubio.compiler.codegen import executable
 build = executable._generated
 def show(assembly, options):
     machine = executable.machine_code.target_machine(options)
@@ -79,7 +82,8 @@ executable.Executable(tracing.trace(lambda x: [x.exp()], [torch.zeros(64, dtype=
 def test_ctrl_c_ends_a_long_compile_before_it_has_made_anything(tmp_path):
     code = """
 import os, signal, subprocess, torch
-from dubio.compiler import executable, tracing
+from dubio.compiler import tracing
+from dubio.compiler.codegen import executable
 def chain(x):
     for power in range(2, 400):
         x = x.roll(power).sin().exp().log1p() * x[power % 64]

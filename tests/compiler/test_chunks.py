@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import dubio
 from dubio import inference
-from dubio.compiler import chunks
-from dubio.compiler.team import CORES
+from dubio.compiler.codegen import chunks
+from dubio.compiler.codegen.team import CORES
 from tests.compiler.test_against_autograd import check_against_autograd, fixed
 
 

@@ -13,12 +13,13 @@ from itertools import product
 
 import numpy as np
 
-from dubio.compiler import graph, team
+from dubio.compiler import graph
 from dubio.compiler.assembly import Assembly, Value
-from dubio.compiler.chunks import Region, in_regions
+from dubio.compiler.codegen import team
+from dubio.compiler.codegen.chunks import Region, in_regions
+from dubio.compiler.codegen.schedule import LANES, Loop, LoopStatement, is_elementwise_use, schedule, vector_axis
 from dubio.compiler.elementary import greater_or_nan
 from dubio.compiler.graph import Node
-from dubio.compiler.schedule import LANES, Loop, LoopStatement, is_elementwise_use, schedule, vector_axis
 from dubio.compiler.strides import Shape, axis_last, row_major
 
 _SMALL = 64  # elements; in a loop's body, arrays up to this size are local and their loops are unrolled

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from dubio.compiler import graph
+from dubio.compiler.codegen.schedule import LANES, Loop, Schedule, addressed_whole, vector_axis
 from dubio.compiler.graph import Node
-from dubio.compiler.schedule import LANES, Loop, Schedule, addressed_whole, vector_axis
 from dubio.compiler.strides import Shape, row_major
 
 MAX_CHUNKS = 16

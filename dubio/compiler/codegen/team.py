@@ -26,8 +26,12 @@ def _openmp() -> list[int]:
     return [ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0 for name in _OPENMP]
 
 
+def cores() -> int:
+    return CORES.get() or torch.get_num_threads()
+
+
 def fill_header(work: np.ndarray, chunks: int) -> None:
-    threads = min(chunks, CORES.get() or torch.get_num_threads()) if all(_openmp()) else 1
+    threads = min(chunks, cores()) if all(_openmp()) else 1
     work[:HEADER].view(np.int64)[:] = threads, *_openmp()
 
 

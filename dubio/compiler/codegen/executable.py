@@ -6,6 +6,7 @@ import sys
 import threading
 from bisect import bisect
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -14,16 +15,17 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from dubio.compiler import machine_code, team
+from dubio.compiler.codegen import machine_code, team
+from dubio.compiler.codegen.lowering import aligned_zeros, lower
 from dubio.compiler.graph import Node
 from dubio.compiler.loops import packed
-from dubio.compiler.lowering import aligned_zeros, lower
 from dubio.native import cache
 from dubio.native.fingerprint import source_hash
 from dubio.native.jit import call_on_rows
 
 Handle = tuple[int, int, int]
 _LONG_ASSEMBLY = (400_000, 4_000_000)  # characters; past each, careful code generation costs more than it saves
+_WORTH_A_THREAD = 10**7  # operations
 _INTERRUPTIBLE = 200_000  # characters; LLVM does not hear Ctrl-C, so longer code is made in a process of its own
 
 
@@ -48,8 +50,17 @@ class Executable:
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """The outputs `[R, outputs]` for each row of inputs `[R, inputs]`."""
-        outputs = np.empty((len(rows), self.output_size))
-        call_on_rows(self.handle(), np.ascontiguousarray(rows, np.float64), outputs)
+        rows, outputs = np.ascontiguousarray(rows, np.float64), np.empty((len(rows), self.output_size))
+
+        def fill(inputs: np.ndarray, results: np.ndarray) -> None:
+            call_on_rows(self.handle(), inputs, results)
+
+        parts = min(len(rows), len(rows) * self.cost // _WORTH_A_THREAD)
+        if parts < 2 or self._lowered.chunks > 1 or (parts := min(parts, team.cores())) < 2:
+            fill(rows, outputs)
+        else:
+            with ThreadPoolExecutor(parts) as pool:
+                list(pool.map(fill, np.array_split(rows, parts), np.array_split(outputs, parts)))
         return outputs
 
 
