@@ -21,6 +21,7 @@ from dubio.inference.samplers.starts import LogMass, Start
 
 _DEFAULT_TARGET, _HIGHER_TARGETS = 0.8, (0.9, 0.95, 0.97)
 _LONGEST_WARMUP, _SHORTEST_FINAL = 1000, 50
+_REPEAT_TARGETS = (0.95, 0.99)
 _LATE = 200  # the iterations after which a divergence is no longer blamed on a rough metric
 _FEW_DIVERGENCES = 0.03  # more in every chain are the mark of a funnel, which a shorter step only disguises
 
@@ -61,15 +62,19 @@ class NUTS(FullBatchSampler, kind="nuts"):
     def _sample(self, target: Target, starts: list[Start], streams: Streams) -> tuple[list[Chain], list[LogMass]]:
         """Left to choose its own warm-up and step, it answers a few divergences by drawing again with shorter steps."""
         chains, masses = super()._sample(target, starts, streams)
-        diverging, accepted = (
-            np.array([chain.statistics[name].mean() for chain in chains]) for name in ("diverging", "acceptance_rate")
-        )
-        is_curable = diverging.mean() > MAX_DIVERGENT_SHARE and diverging.min() < _FEW_DIVERGENCES
-        if self.warmup is not None or self.target_accept or not is_curable:
-            return chains, masses
-        is_mild = accepted.mean() < 0.88 and diverging.mean() < _FEW_DIVERGENCES / 3
-        careful = replace(self, target_accept=0.95 if is_mild else 0.99)
-        return careful._sample(target, [Start(chain.points[-1]) for chain in chains], streams)
+        for higher in _REPEAT_TARGETS if self.warmup is None and self.target_accept is None else ():
+            diverging, accepted = (
+                np.array([chain.statistics[name].mean() for chain in chains])
+                for name in ("diverging", "acceptance_rate")
+            )
+            if diverging.mean() <= MAX_DIVERGENT_SHARE or diverging.min() >= _FEW_DIVERGENCES:
+                break
+            if _suggests_funnel(np.concatenate([chain.statistics["lp"] for chain in chains]), target.size):
+                break
+            if 1 - higher < (1 - accepted.mean()) / 2 or higher == _REPEAT_TARGETS[-1]:
+                starts = [Start(chain.points[-1]) for chain in chains]
+                chains, masses = replace(self, target_accept=higher)._sample(target, starts, streams)
+        return chains, masses
 
     def _warm_up(self, target: Target, start: Start, rng: np.random.Generator, counter: np.ndarray) -> WarmChain:
         buffer = ChainBuffer(target, start.point, self._longest_warmup + self.draws, STATISTICS, rng, counter)
@@ -85,7 +90,8 @@ class NUTS(FullBatchSampler, kind="nuts"):
             mass = self._mass(target, length, statistics["n_steps"][window].sum(), metric)
             metric = estimate_metric(buffer.points[window], buffer.results[window, 1:], mass, metric)
             late = buffer.done > min(self._longest_warmup / 3, _LATE)
-            if self.target_accept is None and late and statistics["diverging"][window][length // 4 :].any():
+            diverged = self.target_accept is None and late and statistics["diverging"][window][length // 4 :].any()
+            if diverged and not _suggests_funnel(statistics["lp"][buffer.done // 4 : buffer.done + 1], target.size):
                 adaptation[step_size.TARGET] = next(higher_targets, adaptation[step_size.TARGET])
             adaptation[step_size.COUNT] = min(adaptation[step_size.COUNT], 5 if late else 0)
             if self.warmup is None and _has_settled(statistics, previous, window, target.size):
@@ -103,6 +109,11 @@ class NUTS(FullBatchSampler, kind="nuts"):
         decomposing = 20 * target.size * span**2 + 3000 * span**2
         saving = (steps / length - 3) * (self._longest_warmup + self.draws) * (target.cost + 30 * target.size) / 10
         return "low_rank" if len(metric.stretch) or saving > decomposing else "diagonal"
+
+
+def _suggests_funnel(log_densities: np.ndarray, size: int) -> bool:
+    """Whether they vary far more than a Gaussian's. Shorter steps would hide divergences, yet miss the neck."""
+    return bool(log_densities.var() > 3 * (size / 2 + 1))
 
 
 def _has_settled(statistics: dict[str, np.ndarray], previous: slice, window: slice, size: int) -> bool:
