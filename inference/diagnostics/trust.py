@@ -36,6 +36,11 @@ def allowed_r_hat(ess: np.ndarray, chains: int) -> np.ndarray:
     return np.clip(1 + chains * mean_square / ess, _MAX_R_HAT, _NEVER_BY_CHANCE)
 
 
+def suggests_funnel(log_densities: np.ndarray, size: int) -> bool:
+    """Whether they vary far more than a Gaussian's. Shorter steps would hide divergences, yet miss the neck."""
+    return bool(log_densities.var() > 3 * (size / 2 + 1))
+
+
 def chain_problems(trace: "Trace") -> list[str]:
     chains, draws = trace._shape
     statistics = {name: value.numpy() for name, value in trace.statistics.items()}
@@ -48,7 +53,9 @@ def chain_problems(trace: "Trace") -> list[str]:
         order = np.argsort(-np.nan_to_num(badness, nan=-np.inf))
         return listing(labels()[order[badness[order] > limit]].tolist(), 4)
 
-    if trace.divergences > MAX_DIVERGENT_SHARE * chains * draws:
+    # Chains rarely come near a funnel's neck, so there even one divergence stands for mass that they miss.
+    is_funnel = "lp" in statistics and suggests_funnel(statistics["lp"], table.shape[2])
+    if trace.divergences > (0 if is_funnel else MAX_DIVERGENT_SHARE * chains * draws):
         problems.append(
             f"{trace.divergences} of {chains * draws} trajectories diverged, so the draws miss a part of the "
             f"posterior; {divergence_advice(table, labels(), statistics)}"

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from dubio.core.settings import Count, Fraction, Natural
-from dubio.inference.diagnostics.trust import MAX_DIVERGENT_SHARE
+from dubio.inference.diagnostics.trust import MAX_DIVERGENT_SHARE, suggests_funnel
 from dubio.inference.programs.method import Result
 from dubio.inference.programs.multi_path import FEW_DIMENSIONS
 from dubio.inference.programs.program import Program
@@ -69,7 +69,7 @@ class NUTS(FullBatchSampler, kind="nuts"):
             )
             if diverging.mean() <= MAX_DIVERGENT_SHARE or diverging.min() >= _FEW_DIVERGENCES:
                 break
-            if _suggests_funnel(np.concatenate([chain.statistics["lp"] for chain in chains]), target.size):
+            if suggests_funnel(np.concatenate([chain.statistics["lp"] for chain in chains]), target.size):
                 break
             if 1 - higher < (1 - accepted.mean()) / 2 or higher == _REPEAT_TARGETS[-1]:
                 starts = [Start(chain.points[-1]) for chain in chains]
@@ -91,7 +91,7 @@ class NUTS(FullBatchSampler, kind="nuts"):
             metric = estimate_metric(buffer.points[window], buffer.results[window, 1:], mass, metric)
             late = buffer.done > min(self._longest_warmup / 3, _LATE)
             diverged = self.target_accept is None and late and statistics["diverging"][window][length // 4 :].any()
-            if diverged and not _suggests_funnel(statistics["lp"][buffer.done // 4 : buffer.done + 1], target.size):
+            if diverged and not suggests_funnel(statistics["lp"][buffer.done // 4 : buffer.done + 1], target.size):
                 adaptation[step_size.TARGET] = next(higher_targets, adaptation[step_size.TARGET])
             adaptation[step_size.COUNT] = min(adaptation[step_size.COUNT], 5 if late else 0)
             if self.warmup is None and _has_settled(statistics, previous, window, target.size):
@@ -109,11 +109,6 @@ class NUTS(FullBatchSampler, kind="nuts"):
         decomposing = 20 * target.size * span**2 + 3000 * span**2
         saving = (steps / length - 3) * (self._longest_warmup + self.draws) * (target.cost + 30 * target.size) / 10
         return "low_rank" if len(metric.stretch) or saving > decomposing else "diagonal"
-
-
-def _suggests_funnel(log_densities: np.ndarray, size: int) -> bool:
-    """Whether they vary far more than a Gaussian's. Shorter steps would hide divergences, yet miss the neck."""
-    return bool(log_densities.var() > 3 * (size / 2 + 1))
 
 
 def _has_settled(statistics: dict[str, np.ndarray], previous: slice, window: slice, size: int) -> bool:
