@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+import re
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def load_posterior(path: Path, named: Sequence[str]) -> Posterior:
         posterior = dubio.load(path, code=given)
     except InputError as error:
         message = str(error).replace("dubio.load(path, code=...)", "--code MODULE")
-        raise InputError(message.replace("dubio.load(path, model=...)", """--code '{ kind = "...", ... }'""")) from None
+        table = """--code '{ kind = "...", ... }'"""
+        raise InputError(re.sub(r"dubio\.load\(path, code=\w+\(\.\.\.\)\)", table, message)) from None
     if not isinstance(posterior, Posterior):
         raise InputError(f"{path} holds a saved {type(posterior).__name__}, not a model that predicts")
     return posterior

@@ -103,7 +103,7 @@ def test_a_users_own_code_is_passed_back_in_and_other_code_is_noticed(model, oth
     posterior = dubio.fit(model, X, Y)
     posterior.save(path := tmp_path / "own")
     assert torch.equal(dubio.load(path, model=model).predict(X).mean, posterior.predict(X).mean)
-    with pytest.raises(dubio.InputError, match=r"model=\.\.\."):
+    with pytest.raises(dubio.InputError, match=r"code=\w+\(\.\.\.\)"):
         dubio.load(path)
     with pytest.raises(dubio.InputError, match="not the one that it was fitted with"):
         dubio.load(path, model=other)

@@ -262,7 +262,7 @@ def test_settings_that_hold_a_function_are_passed_back_whole(tmp_path):
 
     posterior = dubio.fit(Linked(), X, Y)
     posterior.save(tmp_path / "file")
-    with pytest.raises(dubio.InputError, match="model="):
+    with pytest.raises(dubio.InputError, match="code="):
         dubio.load(tmp_path / "file", code=Linked)
     assert torch.equal(dubio.load(tmp_path / "file", model=Linked()).predict(X).mean, posterior.predict(X).mean)
 

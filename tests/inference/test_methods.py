@@ -439,7 +439,7 @@ def test_gibbs_on_the_sprinkler_network_matches_enumeration(scan, style):
         pyro.sample("wet", dist.Bernoulli(given([0.0, 0.9, 0.99], sprinkler + rain)), obs=torch.tensor(1.0))
 
     trace = dubio.sample(network, method=Gibbs(scan=scan, draws=5000))
-    assert trace.compiled == (style == "tables")
+    assert trace.compiled
     check_moments(trace["rain"], 0.707928)
 
 
