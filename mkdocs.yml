@@ -38,6 +38,8 @@ nav:
       - tables.md
       - your-own-program.md
       - inference.md
+      - guides.md
+      - workflow.md
       - compiler.md
       - calibration.md
   - Models:
@@ -69,6 +71,7 @@ nav:
       - benchmarks/index.md
       - benchmarks/inference.md
       - benchmarks/gallery.md
+      - benchmarks/workflow.md
       - benchmarks/linear-gaussian.md
       - benchmarks/gaussian-processes.md
       - benchmarks/predictions.md

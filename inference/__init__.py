@@ -35,7 +35,8 @@ from dubio.inference.samplers.gibbs import Gibbs
 from dubio.inference.samplers.metropolis import MALA, MetropolisHastings
 from dubio.inference.samplers.nuts import NUTS
 from dubio.inference.samplers.sgld import SGLD
-from dubio.inference.sampling import prior_predictive, sample
+from dubio.inference.sampling import compare, prior_predictive, sample
+from dubio.inference.self_consistency import simulation_based_calibration
 from dubio.inference.state_space import (
     KalmanFilter,
     hmm_filter,
@@ -81,6 +82,7 @@ __all__ = [
     "calibrate",
     "check_method",
     "check_model",
+    "compare",
     "compare_kernels",
     "cross_validate",
     "fit",
@@ -99,5 +101,6 @@ __all__ = [
     "reliability",
     "sample",
     "score",
+    "simulation_based_calibration",
     "steady_state",
 ]

@@ -20,7 +20,7 @@ from dubio.core.protocols import Data, Method, Model
 from dubio.core.randomness import derive
 from dubio.core.settings import checked, from_table, kinds_of, not_one_of
 from dubio.core.storage import uses_own_class
-from dubio.inference.programs.belief import predicts_all_targets
+from dubio.inference.program_models.belief import predicts_all_targets
 from dubio.inference.samplers.nuts import NUTS
 from dubio.models import Auto
 

@@ -11,7 +11,8 @@ from dubio.core.protocols import Model
 class PyroProgram(Model, kind="pyro_program"):
     """Wraps `program(x, y=None)`, whose observed site is "y". A function draw is that site's mean.
 
-    The program sees the data in your units, so its priors mean what they say. The default method is `NUTS`.
+    The program sees the data in your units, so its priors mean what they say. The default method is `NUTS`. A latent
+    site with a value for each row counts as noise. `pyro.param`s and registered modules are learned by `SVI` first.
 
     Args:
         program: A function or a module.

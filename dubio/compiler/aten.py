@@ -60,7 +60,7 @@ def _times_log(x: Operand, logarithm: Node) -> Node:
     weights = graph.known(lift(x))
     if weights is not None and weights.all():
         return logarithm * x
-    return f.where(f.equal(x, 0) * f.equal(logarithm, logarithm), 0, logarithm * x)
+    return f.where(f.equal(x, 0) * f.equal(pointwise("abs", logarithm), math.inf), 0, logarithm * x)
 
 
 def _logit(x: Node, eps: float | None = None) -> Node:
@@ -225,6 +225,16 @@ def _log_normal_cdf(x: Node) -> Node:
     return f.where(f.less(x, -30), asymptotic, f.log(pointwise("erfc", usual * -math.sqrt(0.5)) * 0.5))
 
 
+def _draw(name: str, counters: Node, *parameters: Node) -> Node:
+    return graph.procedure(name, [counters, *parameters], counters.shape, counters.size)
+
+
+def _sine_of_half_turns(x: Node) -> Node:
+    """sin(pi x) for |x| up to 1/2. Unlike the C library's, its Taylor polynomial vectorises."""
+    terms = [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in reversed(range(10))]
+    return reduce(lambda total, term: total * f.square(x) + term, terms[1:], lift(terms[0])) * x
+
+
 def cast(x: Node, source: torch.dtype, target: torch.dtype) -> Node:
     if target == torch.bool and source != torch.bool:
         return _truth(x)
@@ -338,7 +348,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "round": lambda x, decimals=0: pointwise("div", pointwise("round", x * 10.0**decimals), 10.0**decimals),
     "hypot": lambda a, b: f.sqrt(a * a + b * b),
     "logical_xor": lambda a, b: 1 - f.equal(_truth(a), _truth(b)),
-    "dubio.betainc": partial(pointwise, "betainc"),
+    **{f"dubio.{name}": partial(pointwise, name) for name in ("betainc", "uniform", "stop_gradient")},
+    **{f"dubio.draw_{name}": partial(_draw, f"draw_{name}") for name in ("gamma", "poisson", "binomial")},
+    "dubio.sine": _sine_of_half_turns,
     "igamma": partial(pointwise, "gammainc"),
     "igammac": partial(pointwise, "gammaincc"),
     "polygamma": lambda n, x: (

@@ -29,19 +29,31 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def isolated(seed: int = 0) -> Iterator[None]:
-    """Seeded global generators, float64 defaults and a private copy of Pyro's parameters; all restored on exit."""
-    with _LOCK, seeded(seed):
+def in_float64() -> Iterator[None]:
+    """float64 defaults and a private copy of Pyro's parameters; both restored on exit."""
+    with _LOCK:
         default_type = torch.get_default_dtype()
         store = pyro.get_param_store()
         state = store.get_state()
-        state["params"] = {name: value.detach().clone().requires_grad_() for name, value in state["params"].items()}
+        state["params"] = {name: _copy(value) for name, value in state["params"].items()}
         try:
             torch.set_default_dtype(torch.float64)
-            with store.scope(state), pyro.poutine.block():
+            with store.scope(state):
                 yield
         finally:
             torch.set_default_dtype(default_type)
+
+
+def _copy(value: torch.Tensor) -> torch.Tensor:
+    copy = value.detach().clone()
+    return torch.nn.Parameter(copy) if isinstance(value, torch.nn.Parameter) else copy.requires_grad_()
+
+
+@contextmanager
+def isolated(seed: int = 0) -> Iterator[None]:
+    """`in_float64`, with seeded global generators and out of sight of any handlers around it."""
+    with in_float64(), seeded(seed), pyro.poutine.block():
+        yield
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """The work of `dubio predict`."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
-import re
 from pathlib import Path
 from typing import Any
 

@@ -1,23 +1,35 @@
-"""Checks a Gaussian approximation by the posterior's density and gradient at its draws.
+"""Checks an approximation by the posterior's density and gradient at its draws.
 
 The Pareto k diagnostic is that of Yao et al. (2018). Here it warns only if the importance ESS is low as well.
 """
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
+import torch
+from torch import Tensor
 
 from dubio.core.errors import listing
+from dubio.core.randomness import thinned
 from dubio.inference.diagnostics.psis import MAX_PARETO_K, pareto_smoothed
 from dubio.inference.programs.approximation import Approximation
+from dubio.inference.programs.density import element_names
+from dubio.inference.programs.guides.elbo import Elbo, by_row
+from dubio.inference.programs.replay import Scoring
+from dubio.inference.programs.sites import Message, transform_of
 from dubio.inference.programs.target import Target
+from dubio.inference.programs.traced import GRADIENT, Layout, TracedFunction, Values
 
-_MIN_DRAWS, _MAX_DRAWS, _ROW_BUDGET = 100, 1000, 1e8
+Statistics = dict[str, np.ndarray]
+_MIN_DRAWS, _MAX_DRAWS, _ROW_BUDGET, _BUDGET = 100, 1000, 1e8, 1e9  # the last is in operations
 _MAX_SD_RATIO = 1.5
 _MIN_RELATIVE_ESS = 0.05
+_MAX_UNDEFINED = 0.1
+_CHECKED_ROWS = 100
+_FLOW_ADVICE = 'use SVI(guide="flow"), or NUTS'
 
 
-def check_gaussian(
-    target: Target, gaussian: Approximation, points: np.ndarray
-) -> tuple[dict[str, np.ndarray], list[str]]:
+def check_gaussian(target: Target, gaussian: Approximation, points: np.ndarray) -> tuple[Statistics, list[str]]:
     """The statistic "pareto_k", and a problem if the approximation is too narrow or misses much of the posterior."""
     # On very long data fewer draws are checked, so that this stays a small part of the work.
     points = points[: int(np.clip(_ROW_BUDGET / (target.density.sites.rows + 1), _MIN_DRAWS, _MAX_DRAWS))]
@@ -25,34 +37,105 @@ def check_gaussian(
         return {}, []
     results = target.at_rows(points)
     defined = np.isfinite(results).all(1)
-    if defined.mean() < 0.9:
+    if defined.mean() < 1 - _MAX_UNDEFINED:
         return {}, ["the Gaussian covers values at which the program is undefined; constrain those sites"]
     points, results = points[defined], results[defined]
-    log_ratios = results[:, 0] + gaussian.squared_distances(points) / 2
-    shape, ratios, problems = pareto_smoothed(log_ratios)[1], np.exp(log_ratios - log_ratios.max()), []
-    sd_ratios = _sd_ratios(gaussian, points, results[:, 1:])
-    if sd_ratios.max() > _MAX_SD_RATIO:
-        names = np.array(target.density.coordinate_names())[sd_ratios > _MAX_SD_RATIO].tolist()
-        problems.append(
-            f"its sds for {listing(names, 4)} are up to {sd_ratios.max():.1f} times too small, because it leaves out "
-            'correlations; use guide="full_rank", or NUTS'
-        )
-    elif shape > MAX_PARETO_K and ratios.mean() ** 2 < _MIN_RELATIVE_ESS * np.square(ratios).mean():
-        problems.append(
-            f"the Gaussian misses much of the posterior (Pareto k is {shape:.2f}), so its intervals are unreliable; "
-            "use NUTS"
-        )
-    return {"pareto_k": np.array(shape)}, problems
+    shape, is_poor = _importance(results[:, 0] + gaussian.squared_distances(points) / 2)
+    problems = _too_narrow(points, results[:, 1:], target.density.coordinate_names()) if gaussian.sd.any() else []
+    return {"pareto_k": np.array(shape)}, problems or [_misses("Gaussian", shape, _FLOW_ADVICE)] * is_poor
 
 
-def _sd_ratios(gaussian: Approximation, points: np.ndarray, gradients: np.ndarray) -> np.ndarray:
-    """The sds implied by regressing the gradients on the draws, over the guide's own. Full guides are not checked."""
-    size = points.shape[1]
-    if not gaussian.sd.any() or len(points) < 5 * size:
-        return np.ones(size)
-    sd = gaussian.marginal_sd
-    hessian = np.linalg.lstsq((points - points.mean(0)) / sd, (gradients - gradients.mean(0)) * sd)[0]
+def check_guide(
+    elbo: Elbo, batches: Mapping[str, tuple[int, int]], compile: bool
+) -> tuple[Statistics, list[str], float]:
+    """The same for a guide that is a Pyro program, and the seconds spent compiling.
+
+    If each row has latent sites of its own and there are no others, each row has its own posterior and its own check.
+    """
+    sites = elbo.sites
+    shared = set.intersection(*({plate for plate in sites.axes[name] if plate} for name in sites.latent))
+    plate = max(shared, key=sites.plates.__getitem__) if shared and not elbo.summed_out else None
+    batch = {plate: thinned(sites.plates[plate], _CHECKED_ROWS)} if plate in batches and plate else {}
+    layout = Layout({name: sites.latent[name].free_shape for name in elbo.drawn if not sites.latent[name].discrete})
+    layout = layout if 5 * layout.size <= _MAX_DRAWS and not batch else Layout({})
+
+    def assess(shift: Tensor) -> Values:
+        run = elbo.run_guide(batch)
+        shifting = _Shifting(elbo, run.values, layout.split(shift))
+        costs = elbo.costs(run, shifting, batch)
+        rows = next(({plate: cost.plates[plate]} for cost in costs if plate and plate in cost.plates), {})
+        ratios = by_row([cost for cost in costs if not rows or plate in cost.plates], rows).flatten() / run.scale
+        found = {"ratios": ratios, "points": layout.join(shifting.points)}
+        return found | ({GRADIENT: ratios.sum() + shifting.log_jacobian} if layout.size else {})
+
+    zero = torch.zeros(layout.size)
+    function = TracedFunction(assess, [zero], "checking the guide", compile=compile, differentiate=layout.size > 0)
+    count = int(np.clip(_BUDGET / (function.cost + 1), _MIN_DRAWS, _MAX_DRAWS))
+    found = {name: value.numpy() for name, value in function.each(count, zero.expand(count, -1)).items()}
+    ratios = found["ratios"][:, thinned(found["ratios"].shape[1], _CHECKED_ROWS).numpy()]
+    if (undefined := 1 - np.isfinite(ratios).mean()) > _MAX_UNDEFINED / 10:
+        problem = (
+            f"{undefined:.0%} of the guide's draws lie where the program is undefined; keep it inside each support"
+        )
+        return {}, [problem], function.compile_seconds
+    shapes, are_poor = zip(*(_importance(row[np.isfinite(row)]) for row in ratios.T), strict=True)
+    shape, names = float(np.median(shapes)), [n for site in layout.shapes.items() for n in element_names(*site)]
+    problems = _too_narrow(found["points"], found[GRADIENT], names) if layout.size else []
+    advice = "use NUTS" if getattr(elbo.guide.function, "family", "") == "flow" else _FLOW_ADVICE
+    advice = "give it a richer family" if plate else advice
+    problems = problems or [_misses("guide", shape, advice)] * bool(np.mean(are_poor) > 0.5)
+    return {"pareto_k": np.array(shape)}, problems, function.compile_seconds
+
+
+class _Shifting(Scoring):
+    """Adds `shifts` to those sites' unconstrained values, so that the gradient in them is that of the density."""
+
+    def __init__(self, elbo: Elbo, values: Values, shifts: Values) -> None:
+        super().__init__(elbo.sites, {name: values[name] for name in elbo.drawn}, elbo.summed_out, elbo.rank)
+        self.shifts, self.points, self.log_jacobian = shifts, Values(), torch.zeros(())
+
+    def _value(self, message: Message, given: Tensor) -> Tensor:
+        if (name := message["name"]) not in self.shifts:
+            return super()._value(message, given)
+        transform = transform_of(message)
+        point = self.points[name] = transform.inv(given).detach().reshape(self.shifts[name].shape)
+        # Some inverses clamp, and a draw outside the support must stay there.
+        value = transform(free := point + self.shifts[name]) + (given - transform(point)).detach()
+        self.log_jacobian = self.log_jacobian + transform.log_abs_det_jacobian(free, value).sum()
+        return value
+
+
+def _importance(log_ratios: np.ndarray) -> tuple[float, bool]:
+    """Pareto k, and whether the weights show that much is missed."""
+    shape, ratios = pareto_smoothed(log_ratios)[1], np.exp(log_ratios - log_ratios.max())
+    return shape, bool(shape > MAX_PARETO_K and ratios.mean() ** 2 < _MIN_RELATIVE_ESS * np.square(ratios).mean())
+
+
+def _misses(subject: str, shape: float, advice: str) -> str:
+    return (
+        f"the {subject} misses much of the posterior (Pareto k is {shape:.2f}), so its intervals are unreliable; "
+        + advice
+    )
+
+
+def _too_narrow(points: np.ndarray, gradients: np.ndarray, names: Sequence[str]) -> list[str]:
+    """Regressing the gradients on the draws implies sds, which by Stein's identity are an exact guide's own."""
+    defined = np.isfinite(points).all(1) & np.isfinite(gradients).all(1)
+    if defined.sum() < 5 * points.shape[1] or not (varies := np.ptp(points[defined], axis=0) > 0).any():
+        return []
+    points, gradients = points[defined][:, varies], gradients[defined][:, varies]
+    sd = points.std(0)
+    points, gradients = (points - points.mean(0)) / sd, (gradients - gradients.mean(0)) * sd
+    hessian = np.linalg.lstsq(points, gradients)[0]
     values, vectors = np.linalg.eigh(-(hessian + hessian.T) / 2)
     # A curvature below the regression's own error cannot be told from that error.
+    along, residuals = points @ vectors, (gradients - points @ hessian) @ vectors
+    values += 3 * (along * residuals).std(0) / along.var(0) / np.sqrt(len(points))
     error = np.linalg.norm(hessian - hessian.T, 2) / 2
-    return np.sqrt(np.square(vectors) @ (1 / np.maximum(values, max(error, 1e-12))))
+    ratios = np.sqrt(np.square(vectors) @ (1 / np.maximum(values, max(error, 1e-12))))
+    narrow = np.array(names)[varies][ratios > _MAX_SD_RATIO].tolist()
+    problem = (
+        f"its sds for {listing(narrow, 4)} are up to {ratios.max():.1f} times too small, because it leaves out "
+        'correlations; use guide="full_rank", or NUTS'
+    )
+    return [problem] * bool(narrow)

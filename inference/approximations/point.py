@@ -9,7 +9,7 @@ from dubio.core.errors import InputError, listing
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count
 from dubio.inference.approximations.accuracy import check_gaussian
-from dubio.inference.approximations.pyro_svi import fit_guide
+from dubio.inference.approximations.guide_fitting import first_guide, result_of, train_guide
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.method import ProgramMethod, Result
@@ -23,8 +23,10 @@ from dubio.inference.programs.target import Target
 class MAP(ProgramMethod, kind="map"):
     """The maximum a posteriori estimate by L-BFGS, as a single draw. It is the mode of the sites as they are written.
 
+    It learns any `pyro.param`s and module weights too: a network's by Adam, as `SVI` does.
+
     Args:
-        starts: The number of random starts, of which the best is kept.
+        starts: The number of random starts, of which the best is kept. Parameters start once, from their own values.
     """
 
     starts: Count = 3
@@ -32,9 +34,10 @@ class MAP(ProgramMethod, kind="map"):
     _learns_parameters = True
 
     def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result:
-        if sites.parameters:
-            return fit_guide(program, sites, "point", draws=1)
         rng = numpy_stream(seed, "mode")
+        if sites.parameters:
+            guide = first_guide(program, sites, "point", 0, rng)
+            return result_of(*train_guide(program, sites, guide, rng=rng, compile=compile), 1, compile)
         target = Target(Density(program, sites, jacobian=False), rng, compile=compile)
         mode = find_mode(target, rng, starts=self.starts)
         point_mass = Approximation.from_covariance(mode.point, np.zeros(target.size))

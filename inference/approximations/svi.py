@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from dubio.core.errors import InputError
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, Positive
 from dubio.inference.approximations.accuracy import check_gaussian
-from dubio.inference.approximations.pyro_svi import fit_guide
+from dubio.inference.approximations.guide_fitting import first_guide, result_of, train_guide
 from dubio.inference.approximations.svi_loop import natural_gradient_steps
 from dubio.inference.programs.approximation import Approximation
+from dubio.inference.programs.guides.families import CoordinateGuide
+from dubio.inference.programs.guides.own import prepared
 from dubio.inference.programs.method import ProgramMethod, Result
 from dubio.inference.programs.minibatches import MinibatchTargets, prepare_minibatches
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.threads import check_running, in_threads
 
-_FULL_RANK_UP_TO = 32
+_FULL_RANK_UP_TO, _FLOW_UP_TO = 32, 500
 _SNAPSHOTS = 10  # in each stage
 _STAGE_LENGTH = 20.0  # steps times rate
 
@@ -32,17 +35,23 @@ class SVI(ProgramMethod, kind="svi"):
     draws and the path derivative (Roeder, Wu and Duvenaud, 2017), and averages its iterates. The low-rank guide is that
     of Ong, Nott and Smith (2018). For a `NeuralNetwork` this is Bayes by backprop (Blundell et al., 2015).
 
+    Any other guide, and any program with parameters to learn, is fitted by Adam at a rate that it sets itself, after
+    L-BFGS on fixed draws where the ELBO is smooth and cheap (as in Giordano, Ingram and Broderick, 2024).
+
     Args:
-        guide: The family. "auto" is full-rank up to 32 dimensions, and low-rank beyond. Your own Pyro guide, or a class
-            of Pyro autoguide, runs in plain Pyro with Adam.
+        guide: The family; your own Pyro guide; or a Pyro autoguide, as a class or an instance. "auto" is full-rank up
+            to 32 dimensions, and low-rank beyond. "flow" bends that Gaussian with an inverse autoregressive flow
+            (Kingma et al., 2016), for skewed, curved or funnel-shaped posteriors in up to 500 dimensions.
         rank: That of a low-rank guide.
-        batch_size: The rows in each step. None is a plate's `subsample_size`, or else 512 if there are over 10,240.
+        batch_size: The rows in each step. None is a plate's `subsample_size`; or else, for a Gaussian guide and no
+            parameters, 512 if there are over 10,240.
         steps: The most steps to take.
-        tolerance: It stops when no mean moves by this share of its sd, and no sd by this share of itself.
+        tolerance: It stops when no mean moves by this share of its sd, and no sd by this share of itself. Under
+            Adam it stops when a stage gains fewer nats than this; for a network, than this for every 20 rows.
         draws: How many draws to take from the fitted guide.
     """
 
-    guide: Literal["auto", "mean_field", "low_rank", "full_rank"] | Callable[..., Any] = "auto"
+    guide: Literal["auto", "mean_field", "low_rank", "full_rank", "flow"] | Callable[..., Any] = "auto"
     rank: Count = 8
     batch_size: Count | None = None
     steps: Count = 400_000
@@ -52,9 +61,34 @@ class SVI(ProgramMethod, kind="svi"):
     _learns_parameters = True
 
     def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result:
-        if callable(self.guide) or sites.parameters:
-            return fit_guide(program, sites, self.guide, self.draws, self.steps, self.rank)
         rng = numpy_stream(seed, "svi")
+        settings = {name: getattr(self, name) for name in ("steps", "tolerance", "batch_size")}
+        settings |= {"rng": rng, "compile": compile}
+        if callable(self.guide):
+            guide = prepared(self.guide, program.function, sites)
+            return result_of(*train_guide(program, sites, guide, **settings), self.draws, compile)
+        size = sum(math.prod(latent.free_shape) for latent in sites.latent.values() if not latent.discrete)
+        if self.guide == "flow" and size > _FLOW_UP_TO:
+            raise InputError(f'guide="flow" takes at most {_FLOW_UP_TO} latent values, not {size:,}; use NUTS')
+        if sites.parameters:
+            guide = first_guide(program, sites, self._family(size), self.rank, rng)
+            elbo, training = train_guide(program, sites, guide, **settings)
+            gaussian: Any = elbo.guide.function
+        else:
+            result = self._fit_gaussian(program, sites, rng, compile)
+            if self.guide != "flow":
+                return result
+            gaussian = result.guide
+        if self.guide == "flow" and size:
+            program.parameters.forget(gaussian.values)
+            elbo, training = train_guide(program, sites, gaussian.as_flow(), **settings)
+        return result_of(elbo, training, self.draws, compile)
+
+    def _family(self, size: int) -> str:
+        automatic = "full_rank" if size <= _FULL_RANK_UP_TO else "low_rank"
+        return "point" if not size else automatic if self.guide in ("auto", "flow") else str(self.guide)
+
+    def _fit_gaussian(self, program: Program, sites: Sites, rng: np.random.Generator, compile: bool) -> Result:
         setup = prepare_minibatches(program, sites, self.batch_size, rng, compile)
         start = self._start(setup, rng)
         ((gaussian, statistics, problems),) = in_threads(
@@ -64,13 +98,14 @@ class SVI(ProgramMethod, kind="svi"):
         if setup.batched is not setup.full:
             setup.batched.confirm(points[-1])
         diagnostics, more_problems = check_gaussian(setup.full, gaussian, points)
-        return Result.of(setup.full, points[None], statistics | diagnostics, problems + more_problems, gaussian)
+        result = Result.of(setup.full, points[None], statistics | diagnostics, problems + more_problems, gaussian)
+        return replace(result, guide=CoordinateGuide.from_gaussian(program.function, sites, gaussian))
 
     def _start(self, setup: MinibatchTargets, rng: np.random.Generator) -> tuple[Approximation, float]:
         """The best of several guides, and its ELBO. The mode gives all scales, but can lie far from the mass."""
         mode, size = setup.mode, setup.full.size
-        family = ("full_rank" if size <= _FULL_RANK_UP_TO else "low_rank") if self.guide == "auto" else self.guide
-        rank = {"mean_field": 0, "low_rank": min(self.rank, size), "full_rank": size}[str(family)]
+        family = self._family(size)
+        rank = {"mean_field": 0, "low_rank": min(self.rank, size), "full_rank": size}[family]
 
         def guide_at(mean: np.ndarray, sd: np.ndarray) -> Approximation:
             if family == "full_rank":

@@ -13,7 +13,7 @@ from dubio.core.distributions.predictive import ClassPredictive, Predictive, Reg
 from dubio.core.errors import InputError
 from dubio.core.posterior import Posterior
 from dubio.core.settings import Count, checked
-from dubio.inference.programs.likelihoods import BinaryPredictive
+from dubio.inference.program_models.likelihoods import BinaryPredictive
 
 Bins = Annotated[Count, Field(le=1000)]
 

@@ -47,7 +47,7 @@ def chain_problems(trace: "Trace") -> list[str]:
     table, problems = trace._table(trace._latent), []
 
     def labels() -> np.ndarray:
-        return np.array(trace._labels(trace._latent))
+        return np.array(trace._element_names(trace._latent))
 
     def worst(badness: np.ndarray, limit: float) -> str:
         order = np.argsort(-np.nan_to_num(badness, nan=-np.inf))

@@ -25,6 +25,11 @@ class Approximation(NamedTuple):
     def marginal_sd(self) -> np.ndarray:
         return np.sqrt(self.sd**2 + np.square(self.factor).sum(1))
 
+    def cholesky(self) -> np.ndarray:
+        """The lower factor of the covariance, by QR, which does not square its condition number."""
+        upper = np.asarray(np.linalg.qr(np.vstack([np.diag(self.sd), self.factor.T]), "r"))
+        return upper.T * np.sign(upper.diagonal())
+
     def entropy(self) -> float:
         """Less its constant."""
         if not self.sd.any():

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -82,15 +83,18 @@ class Density:
         for name, shape in self.shapes.items():
             self.slices[name] = slice(self.size, self.size + math.prod(shape))
             self.size += math.prod(shape)
-        if not self.size:
-            advice = "use inference.Gibbs()" if self.summed_out else "it needs a pyro.sample without obs="
-            raise InputError(f"the program has no continuous latent site; {advice}")
         self.recorded = {name: latent.shape for name, latent in sites.latent.items()}
         for name, shape in sites.deterministic.items():
             if math.prod(shape) <= _MOST_RECORDED:
                 self.recorded[name] = shape
             else:
                 note(f"the deterministic site {name!r} has over {_MOST_RECORDED:,} values, so the trace leaves it out")
+
+    def require_coordinates(self) -> None:
+        if not self.size:
+            advice = "use inference.Gibbs()" if self.summed_out else "it needs a pyro.sample without obs="
+            advice = "SVI and MAP learn its parameters" if self.sites.parameters else advice
+            raise InputError(f"the program has no continuous latent site; {advice}")
 
     def coordinate_names(self) -> list[str]:
         return [label for name, shape in self.shapes.items() for label in element_names(name, shape)]
@@ -159,9 +163,9 @@ class Density:
             self.program()
 
 
-def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """`theta[0]`, `theta[1]`, ..., as ArviZ labels them."""
-    indices = torch.ones(shape).nonzero().tolist()
+def element_names(name: str, shape: Sequence[int | Sequence[Any]]) -> list[str]:
+    """`theta[0]`, `theta[1]`, ..., as ArviZ labels them. An axis is given by its length or by its labels."""
+    indices = product(*(range(axis) if isinstance(axis, int) else axis for axis in shape))
     return [f"{name}[{', '.join(map(str, index))}]" if shape else name for index in indices]
 
 

@@ -1,8 +1,7 @@
 """A program's log density and gradient, for a sampler or an optimiser of the user's own."""
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,13 +63,12 @@ class LogDensity(Evaluator):
     def __init__(self, program: Program, compile: bool) -> None:
         with isolated():
             super().__init__(Target(Density(program, find_sites(program)), numpy_stream(0, "check"), compile=compile))
-            self._parameters = pyro.get_param_store().get_state()
         self._calls, self._next_check = 0, 1
 
     def constrain(self, z: Any) -> dict[str, Tensor]:
         """Every latent and deterministic site at `z` `[..., size]`. A summed-out site is drawn given the others."""
         points = self._points(z)
-        with self._as_built(zlib.crc32(points.tobytes())):  # so that each point gets draws of its own
+        with isolated(zlib.crc32(points.tobytes())):  # so that each point gets draws of its own
             return self._target.values(points)
 
     def unconstrain(self, sites: Mapping[str, Any]) -> Tensor:
@@ -80,7 +78,7 @@ class LogDensity(Evaluator):
             raise InputError(f"the program has no latent site {name!r}; {nearest(str(name), density.shapes)}")
         if missing := [repr(name) for name in density.shapes if name not in sites]:
             raise InputError(f"there is no value for the site {listing(missing)}")
-        with self._as_built(), torch.no_grad(), pyro.validation_enabled(False), _Invert(density, sites) as inverse:
+        with isolated(), torch.no_grad(), pyro.validation_enabled(False), _Invert(density, sites) as inverse:
             density.program()
         return torch.cat([inverse.free[name].reshape(-1) for name in density.shapes])
 
@@ -90,7 +88,7 @@ class LogDensity(Evaluator):
         checks = self.compiled and self._calls >= self._next_check
         if not checks and self._target.has_path_for(point):
             return self._target(point)
-        with self._as_built():
+        with isolated():
             try:
                 if checks:
                     self._next_check = 4 * self._calls
@@ -100,11 +98,6 @@ class LogDensity(Evaluator):
                 warn(f"this density now runs eagerly, and its earlier values are in doubt, because {reason}")
                 self._target = Target(self._target.density, numpy_stream(0, "check"), compile=False)
                 return self._target(point)
-
-    @contextmanager
-    def _as_built(self, seed: int = 0) -> Iterator[None]:
-        with isolated(seed), pyro.get_param_store().scope(self._parameters):
-            yield
 
     def __repr__(self) -> str:
         return f"LogDensity(size={self.size}, compiled={self.compiled})"

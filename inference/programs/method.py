@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -21,6 +21,8 @@ from dubio.inference.programs.sites import Sites, find_sites
 from dubio.inference.programs.target import Target, with_eager_fallback
 from dubio.inference.programs.threads import single_threaded_blas
 from dubio.inference.programs.trace import Trace
+from dubio.inference.programs.workflow.fit import Fit
+from dubio.inference.programs.workflow.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Result:
     gaussian: Approximation | None = None
     chains: np.ndarray | None = None  # unconstrained, [chains, draws, D]
     target: Target | None = None
+    guide: Callable[..., Any] | None = None
+    summed_out: tuple[str, ...] = ()
+    scale: float = 1.0  # by which the program and its guide both multiply every term
+    shape: tuple[int, ...] = ()  # chains and draws, for a program that may have no site
+    compiled: bool = False
+    compile_seconds: float = 0.0
 
     @classmethod
     def of(
@@ -45,7 +53,9 @@ class Result:
     ) -> "Result":
         sites = target.values(points)
         target.confirm(points)
-        return cls(sites, statistics, tuple(problems), gaussian, None if gaussian else points, target)
+        result = cls(sites, statistics, tuple(problems), gaussian, None if gaussian else points, target)
+        summed_out, seconds = tuple(target.density.summed_out), target.compile_seconds
+        return replace(result, summed_out=summed_out, compiled=target.compiled, compile_seconds=seconds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,25 +74,30 @@ class ProgramMethod(Method):
     def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result: ...
 
     def _infer(
-        self, program: Program, seed: int, judge: Callable[[Trace], list[str]] = chain_problems
+        self,
+        program: Program,
+        seed: int,
+        judge: Callable[[Trace], list[str]] = chain_problems,
+        coords: Mapping[str, Any] | None = None,
     ) -> tuple[Trace, Result]:
         began = time.perf_counter()
         with isolated(seed), single_threaded_blas():
             sites = find_sites(program)
-            searched = time.perf_counter() - began
-            if sites.parameters and not self._learns_parameters:
-                held = listing(list(dict.fromkeys(sites.parameters)))
+            labels, searched = Labels.of(sites, coords or {}), time.perf_counter() - began
+            if sites.parameters and not (self._learns_parameters or program.parameters.are_trained):
+                held = listing(sites.parameters)
                 note(f"{type(self).__name__} holds pyro.param values fixed ({held}); SVI and MAP learn them")
             result = with_eager_fallback(partial(self._run, program, sites, seed), self.compile)
-        trace, target = Trace._of(result.sites, sites, result.statistics), result.target
+        fit = Fit.of(program, result.guide, result.summed_out, result.scale)
+        trace, learned = Trace._of(result.sites, sites, result.statistics), sites.parameters * self._learns_parameters
+        trace = replace(trace, _size=result.shape, _fit=fit, _labels=labels, _learned=tuple(learned))
         # Sites that were summed out are exact draws given the others, so they mix no worse than those.
-        moved = tuple(name for name in trace._latent if not (target and name in target.density.summed_out))
+        moved = tuple(name for name in trace._latent if name not in result.summed_out)
         problems = [*result.problems, *(judge(replace(trace, _latent=moved)) if result.chains is not None else [])]
         warn_of(problems, self)
-        compiling = searched + (target.compile_seconds if target else 0.0)
+        compiling = searched + result.compile_seconds
         seconds = {"compile": compiling, "run": time.perf_counter() - began - compiling}
-        compiled = target is not None and target.compiled
-        return replace(trace, compiled=compiled, problems=tuple(problems), seconds=seconds, _program=program), result
+        return replace(trace, compiled=result.compiled, problems=tuple(problems), seconds=seconds), result
 
     def _state(self) -> dict[str, Any]:
         """A fitted posterior no longer needs the user's guide, proposal or conditionals, and no file can hold them."""

@@ -1,5 +1,6 @@
 """Finds a density's mode and its curvature there."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from dubio.inference.lbfgs import minimise
 from dubio.inference.programs.multi_path import highest_path
 from dubio.inference.programs.target import Target
 
+Function = Callable[[np.ndarray], np.ndarray]  # from a point to the value and the gradient there
 DENSE_UP_TO = 3000
 _PROBE = 1e-4  # of each coordinate's sd
 _ROUNDS = 5
@@ -46,12 +48,13 @@ class Mode(NamedTuple):
         ]
 
 
-def _gradient_change(target: Target, point: np.ndarray, step: np.ndarray) -> np.ndarray:
+def _gradient_change(target: Function, point: np.ndarray, step: np.ndarray) -> np.ndarray:
     """Minus the Hessian times `step`."""
     return np.nan_to_num((target(point - step)[1:] - target(point + step)[1:]) / 2, nan=0.0, posinf=0.0, neginf=0.0)
 
 
-def _curvature(target: Target, point: np.ndarray, sd: np.ndarray, dense: bool, rng: np.random.Generator) -> Mode:
+@np.errstate(all="ignore")  # down a funnel's neck the differences overflow
+def _curvature(target: Function, point: np.ndarray, sd: np.ndarray, dense: bool, rng: np.random.Generator) -> Mode:
     """By differences of the gradient, with steps in proportion to `sd`, the last estimate of each scale."""
     size, steps = len(point), np.maximum(_PROBE * sd, 1e-12 * np.abs(point))
     if dense:
@@ -62,14 +65,33 @@ def _curvature(target: Target, point: np.ndarray, sd: np.ndarray, dense: bool, r
         probes = rng.choice([-1.0, 1.0], (8, size)) * steps
         diagonal = np.sqrt(np.mean([(_gradient_change(target, point, probe) / steps) ** 2 for probe in probes], 0))
     sd = np.where(diagonal > 0, diagonal.clip(1e-200, 1e200), sd**-2.0) ** -0.5
-    values, vectors = np.linalg.eigh(hessian * np.outer(sd, sd)) if dense else (np.ones(size), None)
+    values, vectors = (
+        np.linalg.eigh(np.nan_to_num(hessian * np.outer(sd, sd)).clip(-1e100, 1e100))
+        if dense
+        else (np.ones(size), None)
+    )
     return Mode(point, sd, values, vectors, [])
 
 
 def find_mode(target: Target, rng: np.random.Generator, *, starts: int, dense_up_to: int = 300) -> Mode:
-    """The best of several runs of L-BFGS, then restarts preconditioned by the Hessian until they gain no more."""
+    """The best of several runs of L-BFGS, refined."""
+    path, names = highest_path(target, rng, starts), target.density.coordinate_names()
+    return refine_mode(target, path.end, path.gaussian.scale, names, target.size <= dense_up_to, rng)
 
-    def ascend(origin: np.ndarray, root: np.ndarray, iterations: int) -> tuple[float, np.ndarray]:
+
+def refine_mode(
+    target: Function,
+    point: np.ndarray,
+    sd: np.ndarray,
+    names: Sequence[str],
+    dense: bool,
+    rng: np.random.Generator,
+    iterations: int = 1000,
+    enough: float = 1e-7,
+) -> Mode:
+    """Runs of L-BFGS, each preconditioned by the Hessian where it starts, until one gains less than `enough`."""
+
+    def ascend(origin: np.ndarray, root: np.ndarray) -> tuple[float, np.ndarray]:
         def unwhitened(offset: np.ndarray) -> np.ndarray:
             return origin + (root @ offset if root.ndim == 2 else root * offset)
 
@@ -77,18 +99,20 @@ def find_mode(target: Target, rng: np.random.Generator, *, starts: int, dense_up
             result = target(unwhitened(offset))
             return -result[0], -(result[1:] @ root if root.ndim == 2 else result[1:] * root)
 
-        found = minimise(loss, np.zeros(len(origin)), iterations=iterations, description="finding the mode")
+        tolerance = max(1e-14, 1e-7 * enough)
+        found = minimise(
+            loss, np.zeros(len(origin)), iterations=iterations, tolerance=tolerance, description="finding the mode"
+        )
         return found.value, unwhitened(found.point)
 
-    path, dense = highest_path(target, rng, starts), target.size <= dense_up_to
-    loss, point, sd = -path.height, path.end, path.gaussian.scale
+    loss = -target(point)[0]
     for _ in range(_ROUNDS):
         mode = _curvature(target, point, sd, dense, rng)
         sd, root, previous = mode.sd, mode.root() if dense else mode.sd, loss
-        loss, point = ascend(point, root, 1000)
-        if previous - loss < 1e-7:
+        loss, point = ascend(point, root)
+        if not previous > loss + enough:
             break
     mode = _curvature(target, point, sd, dense, rng)
     # What a further Newton step would gain in each coordinate. A huge sd makes even a faint gradient count.
     rising = ~(np.square(target(point)[1:] * mode.sd) < 1e-2)
-    return mode._replace(unconverged=np.array(target.density.coordinate_names())[rising].tolist())
+    return mode._replace(unconverged=np.array(names)[rising].tolist())

@@ -66,6 +66,18 @@ def widened(tensor: Tensor) -> Tensor:
     return _marked(wide, tensor, True) if tensor.dtype in NARROW and not tensor.requires_grad else wide
 
 
+def widen_all(fn: Any) -> None:
+    """Shows `Float64Mode` the float32 tensors of a distribution that was built outside it, as a draw from it would."""
+    for part in vars(fn).values():
+        if isinstance(part, torch.distributions.Distribution):
+            widen_all(part)
+        elif isinstance(part, Tensor):
+            with torch._C.DisableTorchFunction():
+                is_narrow = part.dtype in NARROW
+            if is_narrow:
+                part.double()
+
+
 def as_discrete(value: Tensor) -> Tensor:
     """A discrete site's value can tie with float32 data, as a continuous one cannot."""
     return _marked(value, None, False) if value.is_floating_point() else value

@@ -1,5 +1,6 @@
 """A user's Pyro program with its arguments, run in float64 and on all of its data."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -20,10 +21,13 @@ from torch.utils._pytree import tree_leaves
 
 from dubio.control_flow import LOOP
 from dubio.core.arrays import as_tensor, is_series, is_table
+from dubio.core.devices import CPU
 from dubio.core.errors import InputError
+from dubio.inference.programs.parameters import Parameters
 from dubio.inference.programs.precision import NARROW, Float64Mode, float32_check, widened
 from dubio.inference.programs.scans import Scans
 
+_PLATE_CONSTRUCTOR = SubsampleMessenger.__init__
 _ON_SPHERE = float32_check(type(constraints.sphere).check)
 _IS_CORRELATION_FACTOR = float32_check(type(constraints.corr_cholesky).check)
 
@@ -63,48 +67,56 @@ class _Observations(Messenger):
 class Program:
     """Call it inside `isolated` and under handlers. `find_sites` settles how it has to be run."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        parameters: Parameters | None = None,
+    ) -> None:
         if not callable(function):
             raise InputError(f"the program must be a function or a module, not {function!r}")
         if not isinstance(args, tuple | list):
             raise InputError("args must be a tuple of the program's arguments; write a single one as args=(y,)")
-        self.function = function
-        self._given = self.arguments = tuple(args), dict(kwargs or {})
+        self.function, self.parameters = function, parameters or Parameters()
+        self.given = self.arguments = tuple(args), dict(kwargs or {})
         self.subsampled: dict[str, tuple[int, int]] = {}  # each such plate's size, and the subsample size it asks for
-        narrow = any(isinstance(leaf, Tensor) and leaf.dtype in NARROW for leaf in tree_leaves(self._given))
+        narrow = any(isinstance(leaf, Tensor) and leaf.dtype in NARROW for leaf in tree_leaves(self.given))
         self._mode = Float64Mode(has_narrow_data=narrow)  # of the last run
         self._needs_mode, self._is_first_run = True, False
-        self.scans = Scans()
+        self.scans, self.device = Scans(), CPU  # the device is for large dense layers
 
     def __call__(self, batch: Mapping[str, Tensor] | None = None) -> Any:
-        """Run once. A subsampling plate sees the rows that `batch` gives it, or else all of them."""
-        with _replacing(SubsampleMessenger, "__init__", self._plate_constructor(batch or {})):
-            return self.subsampling()
-
-    def forms(self) -> list[Any]:
-        """The arguments as given, and as tensors."""
-        return [_as_tensors(self._given, convert=convert) for convert in (False, True)]
-
-    def with_function(self, function: Any) -> "Program":
-        other = Program(function, (), None)
-        other.arguments = self.arguments
-        return other
-
-    def subsampling(self) -> Any:
-        """Run once, with plates that subsample as they do in plain Pyro."""
+        """Run once. A plate sees the rows that `batch` gives it, or else all of them."""
         self._mode = Float64Mode(has_narrow_data=self._mode.has_narrow_data, compares=self._is_first_run)
         check = Distribution._validate_sample if Distribution._validate_args else _unchecked
         self.scans.allowed = self._is_first_run or not torch.is_grad_enabled()
         with (
             _setting(LOOP, self.scans),
+            _replacing(SubsampleMessenger, "__init__", self._plate_constructor(batch or {})),
             _replacing(torch, "broadcast_shapes", _broadcast_shapes),
             _replacing(Distribution, "_validate_sample", check),
             _replacing(type(constraints.sphere), "check", _ON_SPHERE),
             _replacing(type(constraints.corr_cholesky), "check", _IS_CORRELATION_FACTOR),
             self._mode if self._needs_mode else nullcontext(),
+            self.parameters.applied(self.function, discovering=self._is_first_run),
             _Observations(),
         ):
             return self.function(*self.arguments[0], **self.arguments[1])
+
+    def forms(self) -> list[Any]:
+        """The arguments as given, and as tensors."""
+        return [_as_tensors(self.given, convert=convert) for convert in (False, True)]
+
+    def with_function(self, function: Any) -> "Program":
+        """Another function of the same arguments and parameters, as a guide is."""
+        return Program(function, *self.given, self.parameters)
+
+    def on(self, args: tuple[Tensor, ...]) -> "Program":
+        """The same on other float64 tensors, with no need of a first run."""
+        other = copy.copy(self)
+        other.given = other.arguments = args, {}
+        return other
 
     def first_run(self, has_discrete_sites: Callable[[], bool]) -> None:
         """Watching every operation is slow, so after this run it stops unless float32 can make a difference."""
@@ -117,8 +129,6 @@ class Program:
 
     def _plate_constructor(self, batch: Mapping[str, Tensor]) -> Any:
         # No handler can do this: a plate rejects indices whose number differs from its own `subsample_size`.
-        original = SubsampleMessenger.__init__
-
         def construct(
             plate: Any,
             name: str,
@@ -129,13 +139,15 @@ class Program:
             **kwargs: Any,
         ) -> None:
             if size == 0:
-                original(plate, name, None, None, None, *args, **kwargs)
+                _PLATE_CONSTRUCTOR(plate, name, None, None, None, *args, **kwargs)
                 plate._indices, plate._process_message = torch.arange(0), partial(_enter_empty, plate)
                 return
             if subsample is None and subsample_size is not None and subsample_size < size:
                 self.subsampled[name] = int(size), int(subsample_size)
-                subsample_size, subsample = None, batch.get(name)
-            original(plate, name, size, subsample_size, subsample, *args, **kwargs)
+                subsample_size = None
+            if name in batch:
+                subsample_size, subsample = None, batch[name]
+            _PLATE_CONSTRUCTOR(plate, name, size, subsample_size, subsample, *args, **kwargs)
 
         return construct
 

@@ -1,97 +1,155 @@
-"""Runs a program forwards from many sets of site values at once."""
+"""Runs a program once from given values of its sites: to draw the others, to read one, or to score them all."""
 
-import warnings
-from collections.abc import Callable, Collection
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
 
 import pyro
 import torch
+from pyro import poutine
+from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
 
 from dubio.core.errors import InputError
-from dubio.core.progress import progress
+from dubio.inference.programs.enumeration import Elimination
+from dubio.inference.programs.precision import as_discrete
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import Message, is_deterministic
+from dubio.inference.programs.sites import Message, Sites, is_deterministic
+from dubio.inference.programs.supports import guarded_log_prob, support_of, unwrapped
+from dubio.inference.programs.traced import Values
 
-Values = dict[str, Tensor]
+
+def as_value_of(fn: Any, value: Tensor) -> Tensor:
+    """A stored draw, which is a float, as the program would have drawn it."""
+    if isinstance(unwrapped(fn), torch.distributions.Categorical):
+        return value.long()
+    is_discrete = value.is_floating_point() and support_of(fn).is_discrete
+    return as_discrete(value.floor()) if is_discrete else value
 
 
-class _Replay(Messenger):
-    def __init__(self, values: Values, simulate: bool, stop_at: Collection[str]) -> None:
+class Holding(Messenger):
+    """Latent sites take the `given` values. Afterwards `values` holds every site's but the factors'."""
+
+    def __init__(self, given: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.messages: dict[str, Message] = {}
-        self._values, self._simulate, self._stop_at = values, simulate, stop_at
-
-    def _pyro_param(self, message: Message) -> None:
-        if message["name"] in self._values:
-            message["value"] = self._values[message["name"]]
+        self.values: Values = {}
+        self._given = given
 
     def _pyro_sample(self, message: Message) -> None:
         name, fn = message["name"], message["fn"]
-        if site_is_subsample(message) or site_is_factor(message):
-            return
-        self.messages[name] = message
-        if name in self._stop_at:
-            raise _Reached
-        if is_deterministic(message):
-            return
-        if message["value"] is None and name in self._values:
-            value, shape = self._values[name], fn.batch_shape + fn.event_shape
+        if name in self._given and message["value"] is None and not site_is_subsample(message):
+            value, shape = self._given[name], fn.batch_shape + fn.event_shape
             if value.shape != shape:
                 raise InputError(
-                    f"the site {name!r} was fitted with shape {tuple(value.shape)}, but now has shape {tuple(shape)}"
+                    f"the site {name!r} was fitted with shape {tuple(value.shape)}, but now has shape {tuple(shape)}; "
+                    f"to draw it afresh, pass resample=[{name!r}]"
                 )
-            message["value"] = value.long() if isinstance(fn, torch.distributions.Categorical) else value
-        elif message["value"] is not None and self._simulate:
+            message["value"] = as_value_of(fn, value)
+
+    def _pyro_post_sample(self, message: Message) -> None:
+        if not site_is_subsample(message) and not site_is_factor(message):
+            self.values[message["name"]] = torch.as_tensor(message["value"])
+
+
+class _Simulating(Holding):
+    def _pyro_sample(self, message: Message) -> None:
+        fn, is_drawn = message["fn"], not (site_is_subsample(message) or site_is_factor(message))
+        if is_drawn and message["value"] is not None and not is_deterministic(message):
             observed = torch.as_tensor(message["value"]).shape
             batch = torch.broadcast_shapes(fn.batch_shape, observed[: max(len(observed) - len(fn.event_shape), 0)])
             message["fn"], message["value"], message["is_observed"] = fn.expand(batch), None, False
+        else:
+            super()._pyro_sample(message)
+
+
+def simulate(program: Program, given: Mapping[str, Tensor]) -> Values:
+    """Every site. The latent ones in `given` are held, and all others are drawn, observed ones too."""
+    with _Simulating(given) as run, pyro.validation_enabled(False):
+        program()
+    return run.values
 
 
 class _Reached(Exception):
     """The run has come to the site that was wanted."""
 
 
-def replay(
-    program: Program, values: Values, *, simulate: bool = False, stop_at: Collection[str] = ()
-) -> dict[str, Message]:
-    """One run's sites. Latent sites take `values` where it has them; with `simulate`, observed ones are drawn anew."""
-    handler = _Replay(values, simulate, stop_at)
-    try:
-        with handler, pyro.validation_enabled(False):
-            program()
-    except _Reached:
-        pass
-    return handler.messages
+def read_site(program: Callable[[], Any], given: Mapping[str, Tensor], name: str, read: Callable[[Any], Any]) -> Any:
+    """`read` of the distribution at that site. It is called within the run, while the parameters have their values."""
+    found = []
+
+    class Reading(Holding):
+        def _pyro_sample(self, message: Message) -> None:
+            if message["name"] == name and not site_is_subsample(message):
+                found.append(read(message["fn"]))
+                raise _Reached
+            super()._pyro_sample(message)
+
+    with suppress(_Reached), Reading(given), pyro.validation_enabled(False):
+        program()
+    if not found:
+        raise InputError(f"the program does not reach its site {name!r} when it is given no observations")
+    return found[0]
 
 
-def for_each_draw(function: Callable[[Any], Values], draws: Any, count: int, description: str) -> Values:
-    """`function` of each slice of `draws`, a nest of tensors with a leading axis `count`, stacked along that axis."""
-    pytree = torch.utils._pytree
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")  # about vmap, which users did not ask for
-            return torch.vmap(lambda one, _: function(one), randomness="different")(draws, torch.empty(count))
-    except InputError:
-        raise
-    except (RuntimeError, TypeError, ValueError):
-        # vmap cannot follow a branch on a value, a write in place, or some of the samplers.
-        results = []
-        with progress(description, count, "draw") as bar:
-            for position in range(count):
-                results.append(function(pytree.tree_map(lambda leaf, at=position: leaf[at], draws)))
-                bar.update()
-        return {name: torch.stack([result[name] for result in results]) for name in results[0]}
+class Term(NamedTuple):
+    message: Message
+    log_prob: Tensor  # masked and scaled
 
 
-def simulate(program: Program, draws: Values, count: int) -> Values:
-    """Every site `[count, ...]`, with the latent ones in `draws` held and all others drawn."""
+class Scoring(Messenger):
+    """Keeps the log probability of each site's elements. Sites take the `given` values, or else are `summed_out`.
 
-    def once(values: Values) -> Values:
-        messages = replay(program, values, simulate=True)
-        return {name: torch.as_tensor(message["value"]).double() for name, message in messages.items()}
+    The last `rank` axes are those of the program's own batches.
+    """
 
-    with torch.no_grad():
-        return {name: value.contiguous() for name, value in for_each_draw(once, draws, count, "simulating").items()}
+    def __init__(self, sites: Sites, given: Mapping[str, Tensor], summed_out: Collection[str], rank: int) -> None:
+        super().__init__()
+        self.terms: list[Term] = []
+        self.elimination = Elimination(rank)
+        self._sites, self._given, self._summed_out, self._rank = sites, given, summed_out, rank
+
+    def run(self, program: Program, batch: Mapping[str, Tensor] | None = None) -> "Scoring":
+        enumerating = poutine.enum(first_available_dim=-1 - self._rank) if self._summed_out else nullcontext()
+        with pyro.validation_enabled(False), enumerating, self:
+            program(batch)
+        return self
+
+    def _pyro_sample(self, message: Message) -> None:
+        name = message["name"]
+        if site_is_subsample(message) or is_deterministic(message):
+            return
+        if name in self._summed_out:
+            message["infer"] = message["infer"] | {"enumerate": "parallel", "expand": False, "num_samples": None}
+        elif name in self._given:
+            message["value"] = self._value(message, self._given[name])
+            message["infer"] = message["infer"] | {"enumerate": None}
+        elif message["value"] is None:
+            raise InputError(f"the site {name!r} exists in some runs of the program but not in others")
+
+    def _value(self, message: Message, given: Tensor) -> Tensor:
+        return as_value_of(message["fn"], given)
+
+    def _pyro_post_sample(self, message: Message) -> None:
+        if site_is_subsample(message) or is_deterministic(message):
+            return
+        if message["name"] in self._summed_out:
+            self.elimination.declare(message, self._sites.latent[message["name"]].batch_shape, self._scale(message))
+            as_discrete(message["value"])
+        self.terms.append(self._term(message))
+
+    def _scale(self, message: Message) -> Any:
+        """As in Pyro's `TraceEnum_ELBO`, a discrete site's scale applies after the sum over it."""
+        return message["scale"] if isinstance(message["scale"], Tensor) or message["scale"] != 1 else None
+
+    def _term(self, message: Message) -> Term:
+        name, fn, value, mask = (message[key] for key in ("name", "fn", "value", "mask"))
+        if name in self._sites.observed:
+            return Term(message, scale_and_mask(self._sites.log_likelihood(name, fn, value), message["scale"], mask))
+        log_prob = guarded_log_prob(fn, value, check_support=False)
+        if name in self._given:  # a guide may stray outside the support, where many densities are finite
+            log_prob = log_prob.where(support_of(fn).check(value), -math.inf)
+        # `obs_mask=` makes a latent for every entry; those that it does not use keep their prior, to stay proper.
+        return Term(message, scale_and_mask(log_prob, message["scale"], None if name.endswith("_unobserved") else mask))

@@ -1,6 +1,7 @@
 """A first run of a program, which finds its sites and checks its observations."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.distributions import Transform, constraints
 from dubio.core.errors import InputError, listing
 from dubio.core.progress import waiting
 from dubio.inference.programs.bijections import bijection
+from dubio.inference.programs.precision import widen_all
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.supports import (
     counted_elements,
@@ -48,7 +50,11 @@ class Sites:
     observed: dict[str, Tensor] = field(default_factory=dict)
     deterministic: dict[str, tuple[int, ...]] = field(default_factory=dict)
     fillers: dict[str, float] = field(default_factory=dict)  # stand-ins for invalid values that a mask hides
+    counts: dict[str, torch.dtype] = field(default_factory=dict)  # the type of each observation of whole numbers
+    factors: list[str] = field(default_factory=list)
     parameters: list[str] = field(default_factory=list)
+    plates: dict[str, int] = field(default_factory=dict)  # the size of each that is not a Python loop
+    axes: dict[str, tuple[str | None, ...]] = field(default_factory=dict)  # the plate of each axis of each site
     plates_of_latents: set[str] = field(default_factory=set)
     plate_nesting: int = 0
     batch_rank: int = 0  # the most batch axes of any site, whether or not plates declare them
@@ -56,6 +62,11 @@ class Sites:
 
     def has_discrete(self) -> bool:
         return any(latent.discrete for latent in self.latent.values())
+
+    def in_plates_of(self, names: Collection[str]) -> list[str]:
+        """The latent sites that share a plate with one of these sites."""
+        plates = {plate for name in names for plate in self.axes[name] if plate}
+        return [name for name in self.latent if plates.intersection(self.axes[name])]
 
     def log_likelihood(self, name: str, fn: Any, value: Tensor) -> Tensor:
         """Of an observed site's elements. Those that a mask hides may hold anything."""
@@ -78,6 +89,11 @@ def transform_of(message: Message) -> Transform:
         raise InputError(f"the site {message['name']!r} has a support with no unconstrained form") from None
 
 
+def plates_of(message: Message) -> dict[str, int]:
+    """The batch axis of each plate that the site is in, other than Python loops."""
+    return {frame.name: frame.dim for frame in message["cond_indep_stack"] if frame.vectorized}
+
+
 def is_deterministic(message: Message) -> bool:
     """Sites from `pyro.deterministic`, those that a reparameteriser has replaced, and latent point masses."""
     fn = message["fn"]
@@ -91,8 +107,24 @@ class _SiteRecorder(Messenger):
         self.sites = Sites()
         self._names: set[str] = set()
 
-    def _pyro_param(self, message: Message) -> None:
-        self.sites.parameters.append(message["name"])
+    def _pyro_post_sample(self, message: Message) -> None:
+        if not site_is_subsample(message):
+            widen_all(message["fn"])
+            self.sites.axes[message["name"]] = self._axes(message)
+
+    def _axes(self, message: Message) -> tuple[str | None, ...]:
+        shape, plates = torch.as_tensor(message["value"]).shape, plates_of(message)
+        events = len(message["fn"].event_shape)
+        if events == len(shape) and is_deterministic(message):  # which by default calls all its axes an event
+            events = next((n for n in range(len(shape)) if self._fits(plates, shape[: len(shape) - n])), 0)
+        names = {axis - events: name for name, axis in plates.items()}
+        found = (names.get(axis) for axis in range(-len(shape), 0))
+        return tuple(
+            name if self.sites.plates.get(name or "") == n else None for name, n in zip(found, shape, strict=True)
+        )
+
+    def _fits(self, plates: dict[str, int], batch: tuple[int, ...]) -> bool:
+        return all(-axis <= len(batch) and batch[axis] == self.sites.plates[name] for name, axis in plates.items())
 
     def _pyro_sample(self, message: Message) -> None:
         name = message["name"]
@@ -104,6 +136,7 @@ class _SiteRecorder(Messenger):
         if not isinstance(getattr(message["fn"], "batch_shape", None), tuple):
             raise InputError(f"the site {name!r} needs a distribution, such as Normal(0, 1), not {message['fn']!r:.80}")
         frames = [frame for frame in message["cond_indep_stack"] if frame.vectorized]
+        self.sites.plates |= {frame.name: frame.size for frame in frames}
         self.sites.plate_nesting = max([self.sites.plate_nesting, *(-frame.dim for frame in frames)])
         if is_deterministic(message):
             value = message["fn"].sample() if message["value"] is None else message["value"]
@@ -115,9 +148,13 @@ class _SiteRecorder(Messenger):
         if message["value"] is None:
             self.sites.plates_of_latents.update(frame.name for frame in message["cond_indep_stack"])
             self.sites.latent[name] = self._start(message)
-        elif not site_is_factor(message):
+        elif site_is_factor(message):
+            self.sites.factors.append(name)
+        else:
             value = _floating(message["value"])
             self.sites.observed[name] = value.detach()
+            if support_of(fn).is_discrete:
+                self.sites.counts[name] = message["value"].dtype
             batch = _require_matching_shape(message, value, {frame.dim for frame in frames})
             self.sites.rows = max([self.sites.rows, *batch])
             self._require_in_support(message, value)
@@ -196,17 +233,21 @@ def find_sites(program: Program) -> Sites:
     for arguments, gradients in [*((form, True) for form in forms), *((form, False) for form in forms)]:
         program.arguments = arguments
         try:
-            with (
-                waiting("reading the program"),
-                _SiteRecorder() as found,
-                torch.set_grad_enabled(gradients),
-                pyro.validation_enabled(False),
-            ):
-                program.first_run(found.sites.has_discrete)
+            with waiting("reading the program"), torch.set_grad_enabled(gradients), pyro.validation_enabled(False):
+                known, sites = program.parameters.weights, _first_run(program)
+                # A module's weights take their values only from the run after the one that finds them.
+                sites = sites if program.parameters.weights == known else _first_run(program)
         except InputError:
             raise
         except Exception as error:
             errors.append(error)
         else:
-            return found.sites
+            return sites
     raise errors[len(forms) - 1]
+
+
+def _first_run(program: Program) -> Sites:
+    with _SiteRecorder() as found:
+        program.first_run(found.sites.has_discrete)
+    found.sites.parameters = list(program.parameters.last_used)
+    return found.sites

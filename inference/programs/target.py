@@ -48,6 +48,10 @@ class PythonCallback(ABC):
         self.failure: BaseException | None = None
         self._callback = _CALLBACK(self._called_back)
 
+    @property
+    def compiled(self) -> bool:
+        return False
+
     @abstractmethod
     def __call__(self, inputs: np.ndarray) -> np.ndarray: ...
 
@@ -66,6 +70,7 @@ class Target(PythonCallback):
     """Any call may raise `Unsupported`, if it meets a branch that cannot be compiled. The run must then be repeated."""
 
     def __init__(self, density: Density, rng: np.random.Generator, *, compile: bool, gradients: bool = True) -> None:
+        density.require_coordinates()
         self.density, self.size, self.gradients = density, density.size, gradients
         self.batch = density.batching.size if density.batching else 0
         super().__init__(self.size + self.batch, 1 + self.size if gradients else 1)
@@ -208,7 +213,7 @@ class Target(PythonCallback):
 
         point, rows = self._eager.split(inputs)
         limits = {1: density.batching.rows} if density.batching else {}
-        (source, _), (log_density, *values), guard = _traced(outputs, (point, rows.long()), limits)
+        (source, _), (log_density, *values), guard = traced(outputs, (point, rows.long()), limits)
         return Path(guard, [log_density, *([gradient(log_density, source)] if self.gradients else [])], values)
 
     def _discover(self, inputs: np.ndarray) -> Path | None:
@@ -224,7 +229,7 @@ class Target(PythonCallback):
             values = self.density.record(point, uniforms).values
             return [values[name] for name in self.density.recorded]
 
-        _, values, guard = _traced(outputs, self._eager.split(inputs), {})
+        _, values, guard = traced(outputs, self._eager.split(inputs), {})
         return Path(guard, [], values)
 
     def _adopt_draws(self, path: Path) -> None:
@@ -270,7 +275,7 @@ class Target(PythonCallback):
         return np.concatenate([point, self._random_rows(rng)])
 
 
-def _traced(function: Callable[..., Any], examples: Any, limits: dict[int, int]) -> tracing.Traced:
+def traced(function: Callable[..., Any], examples: Any, limits: dict[int, int]) -> tracing.Traced:
     try:
         return tracing.trace(function, examples, limits)
     except (Unsupported, InputError):

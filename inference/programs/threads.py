@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from dubio.compiler.codegen import team
 from dubio.core.progress import progress
-from dubio.inference.programs.target import Target
+from dubio.inference.programs.target import PythonCallback
 
 Result = TypeVar("Result")
 
@@ -35,7 +35,7 @@ def single_threaded_blas() -> Iterator[None]:
 
 
 def in_threads(
-    target: Target,
+    target: PythonCallback,
     jobs: int,
     steps: int | None,
     description: str,
@@ -68,6 +68,6 @@ def in_threads(
     return [future.result() for future in futures]
 
 
-def check_running(target: Target) -> None:
+def check_running(target: PythonCallback) -> None:
     if target.stop[0]:
         raise Stopped

@@ -1,28 +1,37 @@
 """Draws from a Pyro program's posterior, with their diagnostics."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import html
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from pyro.distributions.util import scale_and_mask
 from torch import Tensor
 
 from dubio.core.errors import InputError, counted, listing, nearest
 from dubio.core.isolation import isolated
+from dubio.core.randomness import thinned
+from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
 from dubio.inference.diagnostics.convergence import diagnose
-from dubio.inference.programs import replay
-from dubio.inference.programs.density import element_names
-from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import Sites, find_sites
+from dubio.inference.programs.guides.families import HIDDEN
+from dubio.inference.programs.sites import Sites
+from dubio.inference.programs.traced import Values
+from dubio.inference.programs.workflow.export import exported
+from dubio.inference.programs.workflow.fit import Fit
+from dubio.inference.programs.workflow.labels import Labels
+from dubio.inference.programs.workflow.loo import MIN_DRAWS, Loo
+from dubio.inference.programs.workflow.pointwise import pointwise, warn_of_whole_terms
+from dubio.inference.programs.workflow.predictive import predicted
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _FLAGS = ("diverging", "reached_max_treedepth")
+_SHOWN_ROWS = 40  # in a notebook
+_LISTED_UP_TO = 1000  # values of the program's own parameters
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,110 +45,168 @@ class Trace(Saveable, kind="trace"):
         seconds: The time, split into "compile" and "run". It is not saved.
     """
 
-    _sites: dict[str, Tensor]
+    _sites: Values
     _latent: tuple[str, ...]
-    statistics: dict[str, Tensor]
+    statistics: Values
     compiled: bool = False
     problems: tuple[str, ...] = ()
     seconds: dict[str, float] = field(default_factory=dict)
-    _program: Program | None = None
+    _fit: Fit = field(default_factory=Fit)
+    _labels: Labels = field(default_factory=Labels)
+    _size: tuple[int, ...] = ()  # chains and draws, where there may be no site to tell them
+    _learned: tuple[str, ...] = ()  # the program's parameters, which read as constant sites
 
     @classmethod
-    def _of(cls, draws: dict[str, Tensor], sites: Sites, statistics: dict[str, np.ndarray]) -> "Trace":
+    def _of(cls, draws: Values, sites: Sites, statistics: dict[str, np.ndarray]) -> "Trace":
         types = {name: torch.bool if name in _FLAGS else torch.float64 for name in statistics}
         tensors = {name: torch.tensor(value, dtype=types[name]) for name, value in statistics.items()}
         return cls(draws, tuple(name for name in draws if name not in sites.deterministic), tensors)
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._sites:
-            raise KeyError(f"the trace has no site {name!r}; {nearest(str(name), self._sites)}")
-        return self._sites[name].clone()
+        return self._draws_of(name).clone()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._sites)
+        return iter(self.keys())
 
     def keys(self) -> list[str]:
-        """The names of the latent sites, then of the deterministic ones."""
-        return list(self._sites)
+        """The names of the latent sites, the deterministic ones, and the program's learned parameters if few."""
+        are_few = sum(self._fit.parameters[name].numel() for name in self._learned) <= _LISTED_UP_TO
+        return [*self._sites, *(self._learned if are_few else ())]
 
     @property
     def divergences(self) -> int:
         """How many trajectories diverged after the warm-up."""
         return int(self.statistics["diverging"].sum()) if "diverging" in self.statistics else 0
 
-    def summary(self) -> "pd.DataFrame":
-        """One row for each element of each site: its moments, a 90% interval, and how well the chains mixed."""
-        import pandas as pd
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """Every `pyro.param` and module weight of the program and its guide, as learned, under Pyro's name for it."""
+        return {name: value.clone() for name, value in self._fit.parameters.items() if not name.startswith(HIDDEN)}
 
-        table = self._table(self.keys())
-        pooled = table.reshape(-1, table.shape[-1])
-        lower, upper = np.quantile(pooled, [0.05, 0.95], axis=0)
-        columns = {"mean": pooled.mean(0), "sd": pooled.std(0, ddof=min(len(pooled) - 1, 1)), "5%": lower, "95%": upper}
-        return pd.DataFrame(columns | diagnose(table)._asdict(), index=self._labels(self.keys()))
+    @cached_property
+    def guide(self) -> Callable[..., Any] | None:
+        """The trained guide, or None. Call it with the program's arguments, old or new, for one draw of its sites."""
+        return self._fit.trained_guide()
+
+    def summary(self, sites: Sequence[str] | None = None) -> "pd.DataFrame":
+        """One row for each element of these `sites`, or of all: moments, a 90% interval, and how chains mixed."""
+        return self._summary(self.keys() if sites is None else [sites] if isinstance(sites, str) else list(sites))
 
     def predictive(
-        self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, *, seed: int = 0
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        resample: Collection[str] = (),
+        draws: int | None = None,
+        seed: int = 0,
     ) -> dict[str, Tensor]:
-        """Simulated observations and deterministic sites `[chains, draws, ...]`, fixed by `seed`.
+        """Simulated observations, deterministic sites and newly drawn latent ones, `[chains, draws, ...]`.
 
-        The program runs on `args` and `kwargs`, or if neither is given on those that it was fitted to.
+        On new arguments, your own guide draws the latent sites that belong to rows, if it can.
+
+        Args:
+            args: New positional arguments. Those that are not replaced keep their fitted values, but for optional
+                data, such as `y=None`, when other data are new.
+            kwargs: New keyword arguments, likewise.
+            resample: Latent sites to draw afresh given the others, at their new size: for new groups or new rows.
+            draws: How many draws to make in all, evenly spaced through the trace. They come as one chain.
+            seed: Fixes them.
         """
-        program = self._running()
-        if args is not None or kwargs is not None:
-            program = Program(program.function, args or (), kwargs)
+        total = self._shape.numel()
+        count = total if draws is None else checked(draws, Count, "draws")
+        chosen = (
+            slice(None) if draws is None else thinned(total, count) if count <= total else torch.arange(count) % total
+        )
+        held = {name: values[chosen] for name, values in self._pooled().items()}
         with isolated(seed):
-            find_sites(program)
-            sites = replay.simulate(program, self._pooled(), self._shape.numel())
-        return {name: value.unflatten(0, self._shape) for name, value in sites.items() if name not in self._latent}
+            found = predicted(self._fit, held, count, args, kwargs, resample)
+        return {name: value.unflatten(0, self._shape if draws is None else (1, count)) for name, value in found.items()}
 
-    def to_arviz(self) -> Any:
-        """An ArviZ `InferenceData`. It has log likelihoods and the observed data unless the trace was loaded."""
-        try:
-            import arviz
-        except ImportError as error:
-            raise ImportError("to_arviz needs ArviZ; install dubio with its extra: dubio[arviz]") from error
+    def loo(self, sites: Sequence[str] | None = None) -> Loo:
+        """Leave-one-out cross-validation over the unmasked observations of these `sites` and factors, or of all."""
+        if (total := self._shape.numel()) < MIN_DRAWS:
+            raise InputError(f"leave-one-out needs at least {MIN_DRAWS} posterior draws, and this trace has {total}")
+        with isolated():
+            program, found = self._fit.program()
+            groups = pointwise(program, found, self._pooled(), total, self._fit.summed_out, self._fit.scale)
+        names = list(groups) if sites is None else [sites] if isinstance(sites, str) else sites
+        for name in set(names) - groups.keys():
+            raise InputError(f"there are no observations named {name!r}; {nearest(str(name), groups)}")
+        warn_of_whole_terms(groups := {name: groups[name] for name in names}, found)
+        moving = [name for name in self._latent if name not in self._fit.summed_out]
+        ess = (
+            diagnose(self._table(moving, _SHOWN_ROWS)).ess_bulk if moving and self._shape[0] > 1 else np.array([total])
+        )
+        return Loo.of(groups, self._labels, float(np.nan_to_num(ess, nan=total).mean()) / total)
+
+    def to_arviz(self, *, seed: int = 0) -> Any:
+        """ArviZ's `InferenceData`, or from its version 1 its `DataTree`, with the plates as named dimensions.
+
+        If it has its program, that includes the prior, both predictives (fixed by `seed`), the observed data and the
+        log likelihood.
+        """
         statistics = {name: value for name, value in self.statistics.items() if value.shape == self._shape}
-        groups = {"posterior": self._sites, "sample_stats": statistics}
-        if self._program is not None:
-            groups["observed_data"], groups["log_likelihood"] = self._likelihoods(self._program)
-        arrays = {key: {name: value.numpy().copy() for name, value in group.items()} for key, group in groups.items()}
-        return arviz.from_dict(**{key: group for key, group in arrays.items() if group})
+        posterior = {name: self._draws_of(name) for name in self.keys()}
+        with isolated(seed):
+            return exported(self._fit, self._labels, self._shape, posterior, statistics, self._pooled())
+
+    def _with_code(self, function: Callable[..., Any], guide: Any) -> "Trace":
+        # Before files held parameters, those that were learned were stored as sites.
+        fit = (
+            replace(self._fit, parameters=self._fit.parameters or self._first_draw())
+            if self._fit.arguments is None
+            else self._fit
+        )
+        return replace(self, _fit=fit.with_code(function, guide, self._first_draw()))
 
     def _state(self) -> dict[str, Any]:
-        return {key: value for key, value in super()._state().items() if key not in ("seconds", "_program")}
+        state = super()._state() | {"_fit": self._fit.sealed(self._first_draw())}
+        return {key: value for key, value in state.items() if key != "seconds"}
 
     @cached_property
     def _shape(self) -> torch.Size:
-        return self._sites[self._latent[0]].shape[:2]
+        return torch.Size(self._size or self._sites[self._latent[0]].shape[:2])
 
-    def _table(self, names: Sequence[str]) -> np.ndarray:
-        return np.concatenate([self._sites[name][..., None].flatten(2).numpy() for name in names], -1)
+    def _draws_of(self, name: str) -> Tensor:
+        if name in self._sites:
+            return self._sites[name]
+        if name not in self._learned:
+            raise KeyError(f"the trace has no site {name!r}; {nearest(str(name), self.keys())}")
+        return self._fit.parameters[name].expand(*self._shape, *self._fit.parameters[name].shape)
 
-    def _labels(self, names: Sequence[str]) -> list[str]:
-        return [label for name in names for label in element_names(name, tuple(self._sites[name].shape[2:]))]
+    def _table(self, names: Sequence[str], most: int | None = None) -> np.ndarray:
+        """`[chains, draws, elements]`, of the first `most`."""
+        parts = [self._draws_of(name)[..., None].flatten(2)[..., :most].numpy() for name in names[:most]]
+        return np.concatenate([np.zeros((*self._shape, 0)), *parts], -1)[..., :most]
 
-    def _pooled(self) -> dict[str, Tensor]:
+    def _element_names(self, names: Sequence[str]) -> list[str]:
+        return [label for name in names for label in self._labels.elements(name, self._draws_of(name).shape[2:])]
+
+    def _summary(self, names: Sequence[str], most: int | None = None) -> "pd.DataFrame":
+        import pandas as pd
+
+        for name in set(names) - {*self._sites, *self._learned}:
+            raise InputError(f"the trace has no site {name!r}; {nearest(str(name), self.keys())}")
+        table = self._table(names, most)
+        pooled = table.reshape(self._shape.numel(), -1)
+        lower, upper = np.quantile(pooled, [0.05, 0.95], axis=0)
+        columns = {"mean": pooled.mean(0), "sd": pooled.std(0, ddof=min(len(pooled) - 1, 1)), "5%": lower, "95%": upper}
+        return pd.DataFrame(columns | diagnose(table)._asdict(), index=self._element_names(names)[:most])
+
+    def _pooled(self) -> Values:
         return {name: self._sites[name].flatten(0, 1) for name in self._latent}
 
-    def _running(self) -> Program:
-        if self._program is None:
-            raise InputError("a loaded trace does not hold its program; simulate from its draws with Pyro's Predictive")
-        return self._program
-
-    def _likelihoods(self, program: Program) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        with isolated(), torch.no_grad():
-            observed = (found := find_sites(program)).observed
-
-            def pointwise(values: dict[str, Tensor]) -> dict[str, Tensor]:
-                sites = replay.replay(program, values)
-                return {
-                    name: scale_and_mask(found.log_likelihood(name, sites[name]["fn"], value), mask=sites[name]["mask"])
-                    for name, value in observed.items()
-                }
-
-            terms = replay.for_each_draw(pointwise, self._pooled(), self._shape.numel(), "log likelihoods")
-        return observed, {name: value.unflatten(0, self._shape) for name, value in terms.items()}
+    def _first_draw(self) -> Values:
+        return {name: self._sites[name][0, 0] for name in self._latent}
 
     def __repr__(self) -> str:
         size = f"{counted(self._shape[0], 'chain')} of {counted(self._shape[1], 'draw')}"
         return f"Trace({size}, sites: {listing(self.keys())}, compiled={self.compiled})"
+
+    def _repr_html_(self) -> str:
+        rest = sum(self._draws_of(name)[0, 0].numel() for name in self.keys()) - _SHOWN_ROWS
+        lines = [repr(self), *(f"Warning: {problem}." for problem in self.problems)]
+        table = self._summary(self.keys(), _SHOWN_ROWS).to_html(float_format="{:.4g}".format)
+        more = f"<p>summary() has {counted(rest, 'more row')}.</p>" * (rest > 0)
+        return "".join(f"<p>{html.escape(line)}</p>" for line in lines) + table + more

@@ -1,6 +1,7 @@
 """Networks on a GPU. It trains by the torch twin, so it meets the CPU's results only over a few steps."""
 
 import numpy as np
+import pyro
 import pytest
 import torch
 from torch import nn
@@ -81,3 +82,14 @@ def test_a_convolutional_module_gives_the_same_posterior_twice(method):
 def test_the_exact_samplers_say_that_they_stay_on_the_cpu():
     with pytest.raises(dubio.InputError, match="only on the CPU"):
         dubio.fit(models.NeuralNetwork(hidden=(4,)), X, Y, inference.NUTS(), device="cuda")
+
+
+def test_a_programs_dense_layers_learn_a_line_on_the_gpu(monkeypatch):
+    monkeypatch.setattr("dubio.inference.approximations.dense_layers._WORTH_MOVING", 1)
+    net, x = nn.Linear(1, 1).double(), torch.linspace(-1, 1, 20).double()[:, None]
+
+    def program():
+        pyro.sample("y", pyro.distributions.Normal(pyro.module("net", net)(x), 0.1).to_event(2), obs=5 * x + 3)
+
+    found = dubio.sample(program, method=inference.MAP(), device="cuda").params
+    np.testing.assert_allclose([found["net$$$weight"].item(), found["net$$$bias"].item()], [5, 3], rtol=1e-5)

@@ -137,4 +137,7 @@ def test_the_example_scripts_run(script, tmp_path):
     finished = python(script, cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
     assert "arning" not in finished.stderr
-    assert len(pd.read_csv(next(tmp_path.glob("runs/*/results.csv")))) > 5
+    if script.name == "radon.py":
+        assert finished.stdout.index("with uranium") < finished.stdout.index("without")
+    else:
+        assert len(pd.read_csv(next(tmp_path.glob("runs/*/results.csv")))) > 5

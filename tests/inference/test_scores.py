@@ -13,7 +13,7 @@ from dubio import inference
 from dubio.core.distributions.derived import Affine
 from dubio.core.distributions.predictive import GaussianMixture
 from dubio.inference.calibration.scores import crps
-from dubio.inference.programs.likelihoods import SitePredictive
+from dubio.inference.program_models.likelihoods import SitePredictive
 from tests.checks import check_close, double
 
 

@@ -43,7 +43,7 @@ def _define(name: str, *rules: Callable[..., Node] | None) -> None:
     define(name, evaluate, instruction, *rules)
 
 
-def _gammainc_in_shape(g: Node, y: Node, a: Node, x: Node) -> Node:
+def gammainc_in_shape(g: Node, y: Node, a: Node, x: Node) -> Node:
     """Through the logarithm of the smaller tail, which keeps its digits."""
     is_lower, is_end = f.less(x, a + 1), f.equal(x, 0) + f.equal(x, math.inf)
     tail = f.where(is_lower, pointwise("gammainc", a, x), -pointwise("gammaincc", a, x))
@@ -66,7 +66,7 @@ def _beta_density(a: Node, b: Node, x: Node) -> Node:
     return f.exp(ends - pointwise("betaln", a, b))
 
 
-def _gamma_density(a: Node, x: Node) -> Node:
+def gamma_density(a: Node, x: Node) -> Node:
     return f.exp((a - 1) * f.log(x) - x - pointwise("lgamma", a))
 
 
@@ -84,8 +84,8 @@ define_routine(continued_fractions.beta_fraction_slope, None)
 define_routine(continued_fractions.gamma_fraction_slope, None)
 _define("betaln")
 _define("betainc", *BETAINC_RULES)
-_define("gammainc", _gammainc_in_shape, lambda g, y, a, x: g * _gamma_density(a, x))
-_define("gammaincc", lambda g, *args: _gammainc_in_shape(-g, *args), lambda g, y, a, x: -g * _gamma_density(a, x))
+_define("gammainc", gammainc_in_shape, lambda g, y, a, x: g * gamma_density(a, x))
+_define("gammaincc", lambda g, *args: gammainc_in_shape(-g, *args), lambda g, y, a, x: -g * gamma_density(a, x))
 _define("i0e", lambda g, y, x: g * (pointwise("i1e", x) - f.sign(x) * y))
 _define("i1e", lambda g, y, x: g * _i1e_derivative(y, x))
 _define("j0", lambda g, y, x: -g * pointwise("j1", x))

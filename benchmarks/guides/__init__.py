@@ -1,0 +1,1 @@
+"""SVI with guides of the user's own, beside NumPyro and Pyro."""

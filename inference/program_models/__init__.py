@@ -1,0 +1,1 @@
+"""A program `(x, y=None)` as a model that predicts and gives function draws."""
