@@ -41,7 +41,8 @@ def check_gaussian(target: Target, gaussian: Approximation, points: np.ndarray) 
         return {}, ["the Gaussian covers values at which the program is undefined; constrain those sites"]
     points, results = points[defined], results[defined]
     shape, is_poor = _importance(results[:, 0] + gaussian.squared_distances(points) / 2)
-    problems = _too_narrow(points, results[:, 1:], target.density.coordinate_names()) if gaussian.sd.any() else []
+    names = target.density.coordinate_names()
+    problems = _too_narrow(points, results[:, 1:], names, gaussian.marginal_sd) if gaussian.sd.any() else []
     return {"pareto_k": np.array(shape)}, problems or [_misses("Gaussian", shape, _FLOW_ADVICE)] * is_poor
 
 
@@ -118,13 +119,15 @@ def _misses(subject: str, shape: float, advice: str) -> str:
     )
 
 
-def _too_narrow(points: np.ndarray, gradients: np.ndarray, names: Sequence[str]) -> list[str]:
+def _too_narrow(
+    points: np.ndarray, gradients: np.ndarray, names: Sequence[str], sd: np.ndarray | None = None
+) -> list[str]:
     """Regressing the gradients on the draws implies sds, which by Stein's identity are an exact guide's own."""
     defined = np.isfinite(points).all(1) & np.isfinite(gradients).all(1)
     if defined.sum() < 5 * points.shape[1] or not (varies := np.ptp(points[defined], axis=0) > 0).any():
         return []
     points, gradients = points[defined][:, varies], gradients[defined][:, varies]
-    sd = points.std(0)
+    sd = points.std(0) if sd is None else sd[varies]
     points, gradients = (points - points.mean(0)) / sd, (gradients - gradients.mean(0)) * sd
     hessian = np.linalg.lstsq(points, gradients)[0]
     values, vectors = np.linalg.eigh(-(hessian + hessian.T) / 2)

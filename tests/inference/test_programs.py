@@ -223,8 +223,7 @@ def test_a_masked_stand_in_outside_the_support_counts_as_no_row(fn, style):
     masked, without = (dubio.sample(program, (double(y),), method=MAP(starts=1)) for y in ([-1, 1, 2], [1, 2]))
     assert masked.compiled
     check_close(masked["a"], without["a"], 1e-6)
-    expected = [0, *fn(masked["a"][0, 0]).log_prob(double([1, 2]))]
-    check_close(masked._likelihoods(masked._program)[1]["y"][0, 0], expected)
+    check_close(masked.to_arviz().log_likelihood["y"][0, 0], fn(masked["a"][0, 0]).log_prob(double([1, 2])))
 
 
 def branching():

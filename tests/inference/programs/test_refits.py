@@ -19,9 +19,9 @@ HERE, LIMIT = sys.modules[__name__], 30.0
 
 @pytest.fixture
 def traces(monkeypatch):
-    made, trace = [], target._traced
+    made, trace = [], target.traced
     monkeypatch.setattr(refits, "SLOW", 0)
-    monkeypatch.setattr(target, "_traced", lambda *args: made.append(1) or trace(*args))
+    monkeypatch.setattr(target, "traced", lambda *args: made.append(1) or trace(*args))
     refits.KEPT.clear()
     return made
 
