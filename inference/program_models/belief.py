@@ -177,7 +177,7 @@ def _infer(method: ProgramMethod, program: Program, sites: Sites, seed: int) -> 
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 trace = SVI(compile=method.compile, draws=2)._infer(program, seed)[0]
             warn_of([problem for problem in trace.problems if "still rising" in problem], SVI())
-    return method._infer(program, seed)[1].sites
+    return dict(method._infer(program, seed)[1].sites)
 
 
 def _row_axis(shape: tuple[int, ...], longer: tuple[int, ...]) -> int:

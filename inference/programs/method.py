@@ -29,7 +29,7 @@ from dubio.inference.programs.workflow.labels import Labels
 class Result:
     """What a method found. If its draws merely come from a `gaussian`, that is kept; if not, they may be `chains`."""
 
-    sites: dict[str, Tensor]
+    sites: Mapping[str, Tensor]
     statistics: dict[str, np.ndarray]
     problems: tuple[str, ...] = ()
     gaussian: Approximation | None = None
@@ -50,9 +50,11 @@ class Result:
         statistics: dict[str, np.ndarray],
         problems: Sequence[str] = (),
         gaussian: Approximation | None = None,
+        *,
+        is_exact: bool = False,
     ) -> "Result":
-        sites = target.values(points)
-        target.confirm(points)
+        """A chain that rejects bad moves `is_exact` whatever its gradient, so only its density is checked."""
+        sites = target.draws(points, gradient=not is_exact)
         result = cls(sites, statistics, tuple(problems), gaussian, None if gaussian else points, target)
         summed_out, seconds = tuple(target.density.summed_out), target.compile_seconds
         return replace(result, summed_out=summed_out, compiled=target.compiled, compile_seconds=seconds)

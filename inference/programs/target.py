@@ -7,7 +7,7 @@ import ctypes
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import lru_cache, partial
@@ -26,6 +26,7 @@ from dubio.core.errors import InputError, warn
 from dubio.core.progress import note, progress, waiting
 from dubio.core.randomness import thinned
 from dubio.inference.programs import refits
+from dubio.inference.programs.deferred import DeferredSites
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.eager import EagerDensity, agree, close
 from dubio.inference.programs.random_start import RADII, random_start
@@ -125,9 +126,24 @@ class Target(PythonCallback):
         table, block = np.empty((len(flat), sum(sizes))), max(1, _BLOCK // sum(sizes) if self.compiled else len(flat))
         for start in range(0, len(flat), block):
             table[start : start + block] = self._site_table(self._with_uniforms(flat[start : start + block]))
-        columns = torch.from_numpy(table).split(sizes, 1)
-        pairs = zip(shapes.items(), columns, strict=True)
-        return {name: column.reshape(points.shape[:-1] + shape) for (name, shape), column in pairs}
+        return _split(table, shapes, points.shape[:-1])
+
+    def draws(self, points: np.ndarray, *, gradient: bool) -> Mapping[str, Tensor]:
+        """`values`, confirmed. Many summed-out sites can cost more to draw than the sampling did, so they wait."""
+        flat = points.reshape(-1, self.size)
+        self.confirm(flat, gradient=gradient)
+        if (
+            not (self._native and self._native_draws and self._draws_compile)
+            or len(flat) * self.density.discrete_size < _BLOCK
+        ):
+            return self.values(points)
+        shapes = {name: self.density.recorded[name] for name in self.density.shapes}
+
+        def plain(row: np.ndarray) -> np.ndarray:
+            return np.concatenate([self.values(row)[name].numpy().ravel() for name in shapes])
+
+        known = _split(self._native(flat, _SITES, plain), shapes, points.shape[:-1])
+        return DeferredSites(self.density.recorded, known, partial(self.values, points))
 
     def start(self, rng: np.random.Generator) -> np.ndarray:
         """A random point with a finite density and gradient."""
@@ -137,17 +153,18 @@ class Target(PythonCallback):
         problem = f"none of {len(RADII)} random starts gives the program a finite density"
         raise InputError(problem + self._eager.why_not_finite(inputs))
 
-    def confirm(self, points: np.ndarray) -> None:
+    def confirm(self, points: np.ndarray, *, gradient: bool = True) -> None:
         """Check the compiled code, and the distributions' own constraints, at a few of a method's points."""
         flat = points.reshape(-1, self.size)
         is_long = len(self.density.sites.latent) + len(self.density.sites.observed) > _MANY_SITES
         *others, last = flat[thinned(len(flat), _CHECKED_DRAWS // (1 + is_long)).numpy()]
         inputs = np.concatenate([last, self._random_rows(self._rng)])
+        reference = self._reference if gradient else EagerDensity(self.density, False)
         try:
-            expected = self._reference(inputs, validate=not self.density.sites.fillers)
+            expected = reference(inputs, validate=not self.density.sites.fillers)
         except ValueError as error:
             warn(f"the program is not valid at the values that were found: {str(error).splitlines()[0]}")
-            expected = self._reference(inputs)
+            expected = reference(inputs)
         if self.compiled:
             self.require_faithful(inputs, expected)
         if self.density.summed_out or (self.compiled and not self.batch):
@@ -209,7 +226,8 @@ class Target(PythonCallback):
 
         def outputs(point: Tensor, rows: Tensor) -> list[Tensor]:
             run = density.run(point, rows)
-            return [run.log_density, *(run.values[name] for name in density.recorded if self._traces_sites)]
+            names = () if self.batch else density.recorded if self._traces_sites else density.shapes
+            return [run.log_density, *(run.values[name] for name in names)]
 
         point, rows = self._eager.split(inputs)
         limits = {1: density.batching.rows} if density.batching else {}
@@ -273,6 +291,13 @@ class Target(PythonCallback):
         if self.density.raw:
             self.density.draw_raw(point)
         return np.concatenate([point, self._random_rows(rng)])
+
+
+def _split(table: np.ndarray, shapes: Mapping[str, tuple[int, ...]], leading: tuple[int, ...]) -> dict[str, Tensor]:
+    columns = torch.from_numpy(table).split([math.prod(shape) for shape in shapes.values()], 1)
+    return {
+        name: column.reshape(leading + shape) for (name, shape), column in zip(shapes.items(), columns, strict=True)
+    }
 
 
 def traced(function: Callable[..., Any], examples: Any, limits: dict[int, int]) -> tracing.Traced:

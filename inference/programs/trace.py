@@ -45,7 +45,7 @@ class Trace(Saveable, kind="trace"):
         seconds: The time, split into "compile" and "run". It is not saved.
     """
 
-    _sites: Values
+    _sites: Mapping[str, Tensor]
     _latent: tuple[str, ...]
     statistics: Values
     compiled: bool = False
@@ -57,7 +57,7 @@ class Trace(Saveable, kind="trace"):
     _learned: tuple[str, ...] = ()  # the program's parameters, which read as constant sites
 
     @classmethod
-    def _of(cls, draws: Values, sites: Sites, statistics: dict[str, np.ndarray]) -> "Trace":
+    def _of(cls, draws: Mapping[str, Tensor], sites: Sites, statistics: dict[str, np.ndarray]) -> "Trace":
         types = {name: torch.bool if name in _FLAGS else torch.float64 for name in statistics}
         tensors = {name: torch.tensor(value, dtype=types[name]) for name, value in statistics.items()}
         return cls(draws, tuple(name for name in draws if name not in sites.deterministic), tensors)
@@ -161,7 +161,7 @@ class Trace(Saveable, kind="trace"):
         return replace(self, _fit=fit.with_code(function, guide, self._first_draw()))
 
     def _state(self) -> dict[str, Any]:
-        state = super()._state() | {"_fit": self._fit.sealed(self._first_draw())}
+        state = super()._state() | {"_sites": dict(self._sites), "_fit": self._fit.sealed(self._first_draw())}
         return {key: value for key, value in state.items() if key != "seconds"}
 
     @cached_property

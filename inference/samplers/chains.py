@@ -171,7 +171,7 @@ class FullBatchSampler(ChainMethod):
 
 def gather(target: Target, chains: list[Chain]) -> Result:
     statistics = {name: np.stack([chain.statistics[name] for chain in chains]) for name in chains[0].statistics}
-    return Result.of(target, np.stack([chain.points for chain in chains]), statistics)
+    return Result.of(target, np.stack([chain.points for chain in chains]), statistics, is_exact=True)
 
 
 def adaptation_windows(warmup: int, first: int = 10) -> list[int]:

@@ -1,5 +1,6 @@
 """Discrete sites are summed out natively: the density against Pyro's own, and the draws against brute force."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -150,3 +151,18 @@ def test_a_program_that_means_something_else_when_enumerated_says_so():
 
     with pytest.warns(dubio.ConvergenceWarning, match="summing them out is wrong"):
         dubio.sample(program)
+
+
+def test_many_discrete_sites_are_drawn_when_first_read_and_from_the_data_as_they_were():
+    def program(y):
+        shift = pyro.sample("shift", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            z = pyro.sample("z", dist.Bernoulli(0.5))
+            pyro.sample("y", dist.Normal(shift + pyro.deterministic("gap", 20 * z, 0), 1.0), obs=y)
+
+    labels = (torch.arange(300) % 3 == 0).double()
+    trace = dubio.sample(program, (y := 20 * labels,))
+    assert "z" not in trace._sites._known
+    y.zero_()
+    assert (copy.deepcopy(trace)["z"] == labels).all()
+    assert (trace["gap"] == 20 * labels).all()
