@@ -19,6 +19,7 @@ exp, log, log1p, sqrt, square, where = (
 less, at_most, equal = (partial(pointwise, op) for op in ("lt", "le", "eq"))
 _ZETA_TERMS = 16
 _BLAS_FROM, _LAPACK_FROM = 12, 24  # below this length on any side, our own loops beat a library call
+_THIN_BLAS_FROM = 4  # unless both other sides are long
 
 
 def maximum(a: Operand, b: Operand) -> Node:
@@ -142,12 +143,21 @@ def cumsum(x: Node, axis: int) -> Node:
     return graph.procedure("cumsum", [x], x.shape, *sizes, axis)
 
 
+def _is_transposed(x: Node) -> bool:
+    """Whether it reads row-major matrices across, which BLAS can do without a copy."""
+    return x.op == "view" and graph.access(flipped := transpose(x))[1] == row_major(flipped.shape)
+
+
 def matmul(a: Node, b: Node) -> Node:
     """`[..., I, K]` times `[..., K, J]`, with equal leading axes."""
     *batch, rows, inner = a.shape
     columns = b.shape[-1]
-    if min(rows, inner, columns) >= _BLAS_FROM:
-        return graph.procedure("matmul", [a, b], (*batch, rows, columns), math.prod(batch), rows, inner, columns)
+    thinnest, middle, _ = sorted((rows, inner, columns))
+    if thinnest >= _BLAS_FROM or (thinnest >= _THIN_BLAS_FROM and middle >= 4 * _BLAS_FROM):
+        flags = [int(_is_transposed(x)) for x in (a, b)]
+        stored = [transpose(x) if flag else x for x, flag in zip((a, b), flags, strict=True)]
+        sizes = math.prod(batch), rows, inner, columns
+        return graph.procedure("matmul", stored, (*batch, rows, columns), *sizes, *flags)
     products = graph.reshape(a, (*batch, rows, inner, 1)) * graph.reshape(b, (*batch, 1, inner, columns))
     return graph.reshape(reduce_sum(products, [len(batch) + 1]), (*batch, rows, columns))
 

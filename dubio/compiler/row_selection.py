@@ -60,7 +60,7 @@ def select_rows(node: Node, axis: int, rows: Node, on_leaf: Callable[[Node, int]
             return graph.pointwise(node.op, *(select(arg, axis) for arg in node.args))
         if node.op == "gather":
             return graph.gather(node.args[0], select(node.args[1], axis))
-        if node.op == "matmul" and axis == len(shape) - 2:
+        if node.op == "matmul" and axis == len(shape) - 2 and not node.detail[-2]:
             batch, _, *sizes = node.detail
             return graph.procedure(
                 "matmul", [select(node.args[0], axis), node.args[1]], shape, batch, rows.size, *sizes

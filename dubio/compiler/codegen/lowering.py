@@ -114,7 +114,7 @@ class _GraphWriter:
                 self._write_region(part)
             else:
                 self._write_loop(part)
-        return self._cost + sum(node.size for loop in self.schedule.loops for node, _ in loop.statements)
+        return self._cost + sum(_cost(node) for loop in self.schedule.loops for node, _ in loop.statements)
 
     def write_body(self, output: Node, target: Value, bound: dict[Node, Value], repeats: int) -> None:
         local = self.code.array(output.size) if output.size <= _SMALL else target
@@ -222,6 +222,10 @@ class _GraphWriter:
                 yield index, LANES
         if size % LANES:
             yield size - size % LANES, size % LANES
+
+
+def _cost(node: Node) -> int:
+    return node.size * (1 + node.detail[2] // 4) if node.op == "matmul" else node.size
 
 
 def _reduces(term: Node, axis: int) -> bool:

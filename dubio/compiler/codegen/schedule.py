@@ -11,6 +11,7 @@ from dubio.compiler.graph import Node
 from dubio.compiler.strides import Shape, axis_last, axis_steps, row_major, strides_under
 
 LANES = 8
+_SHORT = 2048  # rows; longer loops are shared among threads along their vector axis
 
 
 class LoopStatement(NamedTuple):
@@ -45,8 +46,13 @@ def domain_of(node: Node) -> Shape:
 
 
 def vector_axis(shape: Shape) -> int:
-    """The axis that the innermost, vectorised loop runs along: the longest, and the last of equals."""
-    return max(range(len(shape)), key=lambda axis: (shape[axis], axis))
+    """The axis that the innermost, vectorised loop runs along: the longest, and the last of equals.
+
+    In a matrix that is neither long nor thin it is the last, in which order BLAS reads and writes it.
+    """
+    longest = max(range(len(shape)), key=lambda axis: (shape[axis], axis))
+    last = max((axis for axis, size in enumerate(shape) if size > 1), default=longest)
+    return last if shape[last] >= 2 * LANES and shape[longest] <= min(32 * shape[last], _SHORT) else longest
 
 
 def addressed_whole(node: Node) -> tuple[Node, ...]:

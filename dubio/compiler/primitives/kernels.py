@@ -30,11 +30,22 @@ def cumsum(result: Any, source: Any, outer: int, length: int, inner: int, axis: 
                 sums[i, j, k] = running
 
 
-def matmul(result: Any, left: Any, right: Any, batch: int, rows: int, inner: int, columns: int) -> None:
+def matmul(
+    result: Any, left: Any, right: Any, batch: int, rows: int, inner: int, columns: int, turn_left: int, turn_right: int
+) -> None:
+    """An argument that is to be turned is stored transposed."""
     products = carray(result, (batch, rows, columns))
-    a, b = carray(left, (batch, rows, inner)), carray(right, (batch, inner, columns))
+    a = carray(left, (batch, inner, rows) if turn_left else (batch, rows, inner))
+    b = carray(right, (batch, columns, inner) if turn_right else (batch, inner, columns))
     for item in range(batch):
-        np.dot(a[item], b[item], products[item])
+        if turn_left and turn_right:
+            np.dot(a[item].T, b[item].T, products[item])
+        elif turn_left:
+            np.dot(a[item].T, b[item], products[item])
+        elif turn_right:
+            np.dot(a[item], b[item].T, products[item])
+        else:
+            np.dot(a[item], b[item], products[item])
 
 
 def cholesky(result: Any, source: Any, batch: int, n: int) -> None:

@@ -16,6 +16,16 @@ def _cumsum_vjp(g: Node, y: Node, x: Node) -> Node:
     return f.flip(f.cumsum(f.flip(g, [axis]), axis), [axis])
 
 
+def _left_factor_vjp(g: Node, y: Node, a: Node, b: Node) -> Node:
+    right = f.transpose(b) if y.detail[-1] else b
+    return f.matmul(right, f.transpose(g)) if y.detail[-2] else f.matmul(g, f.transpose(right))
+
+
+def _right_factor_vjp(g: Node, y: Node, a: Node, b: Node) -> Node:
+    left = f.transpose(a) if y.detail[-2] else a
+    return f.matmul(f.transpose(g), left) if y.detail[-1] else f.matmul(f.transpose(left), g)
+
+
 def _invert_vjp(g: Node, y: Node, a: Node) -> Node:
     inverse = f.transpose(f.unpacked(y, a.shape[-1])[0])
     inverse_bar, log_det_bar, _ = f.unpacked(g, a.shape[-1])
@@ -75,10 +85,7 @@ define_routine(spectral.svd, by_argument(None), ("torch.dgesdd",))
 define_routine(spectral.eig, by_argument(None), ("torch.dgeev",))
 define_routine(kernels.fft, by_argument(_fft_vjp, None))
 define_routine(kernels.cumsum, by_argument(_cumsum_vjp))
-define_routine(
-    kernels.matmul,
-    by_argument(lambda g, y, a, b: f.matmul(g, f.transpose(b)), lambda g, y, a, b: f.matmul(f.transpose(a), g)),
-)
+define_routine(kernels.matmul, by_argument(_left_factor_vjp, _right_factor_vjp))
 define_routine(kernels.invert, by_argument(_invert_vjp))
 define_routine(kernels.solve, by_argument(_triangle_vjp, _right_side_vjp))
 define_routine(kernels.large_solve, by_argument(_triangle_vjp, _right_side_vjp), ("blas.dtrsm",))
