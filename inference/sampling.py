@@ -78,7 +78,7 @@ def prior_predictive(
     """
     bound = Program(program, args, kwargs)
     with isolated(seed):
-        return simulated(bound, find_sites(bound), {}, checked(draws, Count, "draws"))
+        return simulated(bound, find_sites(bound), {}, checked(draws, Count, "draws"), is_prior=True)
 
 
 def compare(traces: Mapping[str, Trace | Loo]) -> "pd.DataFrame":

@@ -126,7 +126,7 @@ def simulation_based_calibration(
             raise InputError(f"the factor {sites.factors[0]!r} cannot be simulated from; write it as a distribution")
         if not (data := list(dict.fromkeys([*sites.observed, *observed]))):
             raise InputError('the program observes nothing; name its data, as in observed=["y"]')
-        truths = simulated(bound, sites, {}, count)
+        truths = simulated(bound, sites, {}, count, is_prior=True)
         latent = Layout.of({name: truths[name] for name in sites.latent if name not in data}, 1)
         fixed = Layout.of({name: truths[name] for name in data}, 1)
 

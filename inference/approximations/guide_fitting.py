@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.infer.autoguide import AutoLaplaceApproximation
 
 from dubio.core.progress import note
 from dubio.inference.approximations.accuracy import check_guide
@@ -47,6 +48,10 @@ def result_of(elbo: Elbo, training: Training, draws: int, compile: bool) -> Resu
     sites = {name: values[None] for name, values in drawing.each(draws).items()}
     is_point = all((sites[name] == sites[name][:, :1]).all() for name in elbo.drawn)
     statistics, problems, seconds = ({}, [], 0.0) if is_point else check_guide(elbo, training.plates, compile)
+    if isinstance(elbo.guide.function, AutoLaplaceApproximation):
+        problems = [
+            "AutoLaplaceApproximation is a point mass as a guide; for the Gaussian around it, use inference.Laplace()"
+        ]
     return Result(
         sites,
         training.statistics | statistics,

@@ -16,7 +16,7 @@ from dubio.inference.approximations.annealing import Annealer, Ascent, Schedule
 from dubio.inference.approximations.dense_layers import LARGE, DenseLayers
 from dubio.inference.programs.density import element_names
 from dubio.inference.programs.guides.elbo import Elbo
-from dubio.inference.programs.mode import refine_mode
+from dubio.inference.programs.mode import Mode, refine_mode
 from dubio.inference.programs.threads import check_running, in_threads
 from dubio.inference.programs.traced import Layout, TracedFunction, Values
 
@@ -165,11 +165,25 @@ class Trainer:
         if is_better and dense:
             length = math.ceil(400 * (USUAL_TOLERANCE / self.tolerance) ** 2)
             rates = np.full(len(start), 0.1)
-            schedule = replace(schedule, rates=rates, length=length, growth=2, halvings=2, root=mode.root())
+            schedule = replace(
+                schedule, rates=rates, length=length, growth=2, halvings=2, root=self._root(objective, mode)
+            )
         elif is_better:
             schedule = replace(schedule, rates=0.1 * np.minimum(mode.sd, 1 + np.abs(mode.point)), halvings=3)
         ascent = annealer.ascend(mode.point if is_better else opening.point, schedule, self.steps)
         return ascent._replace(values=opening.values + ascent.values), []
+
+    def _root(self, objective: TracedFunction, mode: Mode) -> np.ndarray:
+        """A factor of the inverse Hessian, shortened where the gradient nearby is noisier than the curvature says.
+
+        Where parameters are redundant the optimum is a curved ridge, and a long straight step would fall off it.
+        """
+        assert mode.vectors is not None
+        count, directions = 4 * _FIXED_DRAWS, mode.sd[:, None] * mode.vectors
+        nearby = mode.point + 0.3 * np.minimum(mode.sd, 1e3) * self.rng.normal(size=(count, len(mode.point)))
+        slopes = objective.at_rows(np.hstack([nearby, random_keys(self.rng, count)]))[:, 1:] @ directions
+        noise = np.nan_to_num(np.nanmedian(np.square(slopes), 0), nan=1.0)
+        return directions / np.sqrt(np.maximum(np.abs(mode.values), 2 * noise).clip(1e-10))
 
     def _schedule(self, objective: TracedFunction) -> Schedule:
         rates, may_grow = np.full(self._layout.size, 0.03), np.ones(self._layout.size, bool)

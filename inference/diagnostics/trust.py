@@ -73,7 +73,7 @@ def chain_problems(trace: "Trace") -> list[str]:
         cause = why_chains_differ(table[..., found.r_hat > _NEVER_BY_CHANCE], statistics)
         plain = None if is_hindered else "run them longer, and look for a parameter that the data do not determine"
         problems.append(
-            f"the chains disagree about {worst(found.r_hat, _MAX_R_HAT)} (R-hat up to {np.nanmax(found.r_hat):.3f})"
+            f"the chains disagree about {worst(found.r_hat, _MAX_R_HAT)} (R-hat up to {np.nanmax(found.r_hat):.4g})"
             + (f"; {cause or plain}" if cause or plain else "")
         )
     if cause is None and (ess < (enough := max(100, _MIN_ESS_PER_CHAIN * chains))).any():

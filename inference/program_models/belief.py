@@ -29,6 +29,7 @@ from dubio.inference.programs.replay import read_site
 from dubio.inference.programs.sites import Sites, find_sites
 from dubio.inference.programs.traced import Values
 
+_LOCAL_VALUES, _MOST_COMPONENTS = 4 * 10**6, 200_000  # for the log density, where rows have latent sites
 _FAMILIES = {"normal": Normal, "bernoulli": Bernoulli, "categorical": Categorical}
 
 
@@ -68,17 +69,25 @@ class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
         return torch.cat([1 - mean, mean], -1) if self.family == "two classes" else mean, variance
 
     def predict(self, x: Tensor) -> Predictive:
-        mean, variance = self._moments(chosen := torch.arange(self._count), x[None])
+        mean, variance = self._moments(torch.arange(self._count), x[None])
         if self.family in ("two classes", "categorical"):
             return ClassPredictive.from_members(mean)
         if self.family == "normal" and not self.has_local:
             return GaussianMixture(mean, 0.0, variance)
-        chosen = chosen.repeat(MIXTURE_SIZE // self._count) if self.has_local else chosen
         predictive = BinaryPredictive if self.family == "bernoulli" else SitePredictive
-        return predictive(mean, variance, partial(self._site.each, chosen, x[None]))
+        if not len(x):
+            each = self._site.mixture(1, self.example)
+            return predictive(mean, variance, lambda read: {name: value[:, :0] for name, value in each(read).items()})
+        if not self.has_local:
+            return predictive(mean, variance, self._site.mixture(1, x))
+        many = min(max(_LOCAL_VALUES // max(len(x), 1), MIXTURE_SIZE), _MOST_COMPONENTS)
+        return predictive(mean, variance, self._site.mixture(MIXTURE_SIZE, x), self._site.mixture(many, x))
 
     def draw(self, count: int, generator: torch.Generator) -> Functions:
         return partial(self._moments, balanced_choice(generator, self._count, count))
+
+    def hyperparameters(self, scaling: Scaling) -> Values:
+        return dict(self.parameters)
 
     def _fingerprint(self) -> Tensor:
         return torch.cat(self._site.plain(torch.arange(1), self.example[None]), -1).detach()

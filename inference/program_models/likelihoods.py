@@ -9,11 +9,13 @@ from pyro import distributions as dist
 from torch import Tensor, distributions
 
 from dubio.core.distributions.predictive import ClassPredictive, RegressionPredictive
-from dubio.core.errors import Unavailable
-from dubio.inference.programs.replay import Values
+from dubio.core.errors import Unavailable, listing, warn
 from dubio.inference.programs.supports import unwrapped
+from dubio.inference.programs.traced import Values
 
 Reader = Callable[[Any], Values]
+Runner = Callable[[Reader], Values]
+_FEWEST_COMPONENTS = 10  # that carry a row's density
 
 # Families whose distribution function torch lacks: SciPy's name for each, and its arguments.
 _THROUGH_SCIPY: dict[type, tuple[str, Callable[[Any], tuple[Tensor, ...]]]] = {
@@ -44,13 +46,16 @@ def moments(fn: Any) -> Values:
 
 
 class SitePredictive(RegressionPredictive):
-    """The true mixture over draws. `each(read)` gives `read` of the site's distribution under each, `[K, N, L]`."""
+    """The true mixture over draws. `each(read)` gives `read` of the site's distribution under each, `[K, N, L]`.
 
-    def __init__(self, means: Tensor, variances: Tensor, each: Callable[[Reader], Values]) -> None:
-        self._means, self._variances, self._run = means, variances, each
+    Where rows have latent sites the mixture is a sample, and `many` is a larger one for the log density.
+    """
+
+    def __init__(self, means: Tensor, variances: Tensor, each: Runner, many: Runner | None = None) -> None:
+        self._means, self._variances, self._run, self._many = means, variances, each, many
 
     def _flattened(self) -> "SitePredictive":
-        return type(self)(self._means[..., 0], self._variances[..., 0], self._run)
+        return type(self)(self._means[..., 0], self._variances[..., 0], self._run, self._many)
 
     @property
     def mean(self) -> Tensor:
@@ -64,9 +69,9 @@ class SitePredictive(RegressionPredictive):
     def aleatoric_variance(self) -> Tensor:
         return self._variances.mean(0)
 
-    def _each(self, read: Reader) -> Values:
+    def _each(self, read: Reader, run: Runner | None = None) -> Values:
         with torch.no_grad():
-            found = self._run(read)
+            found = (run or self._run)(read)
         return {name: value if self._means.ndim == 3 else value[..., 0] for name, value in found.items()}
 
     def _log_probs(self, y: Tensor) -> Tensor:
@@ -74,7 +79,12 @@ class SitePredictive(RegressionPredictive):
             value = y.reshape(fn.batch_shape + fn.event_shape)
             return {"": fn.log_prob(value).where(fn.support.check(value), -math.inf)}
 
-        return self._each(read)[""]
+        found = self._each(read, self._many)[""]
+        if self._many and (
+            rows := (found.softmax(0).square().sum(0) > 1 / _FEWEST_COMPONENTS).nonzero()[:, 0].tolist()
+        ):
+            warn(f"the log density of the rows {listing(rows)} is rough and may be far too low: few draws reach them")
+        return found
 
     def _cdf(self, y: Tensor) -> Tensor:
         family: list[str] = []

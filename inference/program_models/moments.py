@@ -1,7 +1,8 @@
 """The mean and variance of a program's site "y" as differentiable functions of x, natively or in plain torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ from dubio.compiler.graph import Unsupported
 from dubio.compiler.noise import FIRST_KEY
 from dubio.core.isolation import isolated
 from dubio.core.progress import note
-from dubio.inference.program_models.likelihoods import elementwise, moments
+from dubio.inference.program_models.likelihoods import Runner, elementwise, moments
 from dubio.inference.programs.eager import close
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.replay import read_site
+from dubio.inference.programs.replay import Holding, read_site
 from dubio.inference.programs.traced import GRADIENT, Layout, TracedFunction, Values, for_each_draw
 
 LOCAL_DRAWS = 64  # of a row's own latent sites, over which its moments are averaged
@@ -48,16 +49,38 @@ class SiteMoments:
         found = self.each(chosen, x, moments)
         return found["mean"], found["variance"]
 
-    def each(self, chosen: Tensor, x: Tensor, read: Callable[[Any], Values]) -> Values:
-        """`read` of the site's distribution, `[S, N, L]`, in plain torch. Local sites are drawn once for each."""
-        given = [self._points[chosen], *([x] if len(x) > 1 else [])]
-        with isolated():
-            return for_each_draw(
-                lambda one: self._read((*one, x[0])[1], one[0], read), given, len(chosen), "predicting"
-            )
+    def each(self, chosen: Tensor, x: Tensor, read: Callable[[Any], Values], local: Values | None = None) -> Values:
+        """`read` of the site's distribution, `[S, N, L]`, in plain torch. The `local` sites are `[S, ...]`."""
 
-    def _read(self, rows: Tensor, point: Tensor, read: Callable[[Any], Values]) -> Values:
-        found = read_site(self._at(rows), self._layout.split(point), "y", lambda fn: read(elementwise(fn, len(rows))))
+        def once(one: dict[str, Any]) -> Values:
+            return self._read(one.get("x", x[0]), one["point"], read, one["local"])
+
+        given = {"point": self._points[chosen], "local": local or {}} | ({"x": x} if len(x) > 1 else {})
+        with isolated():
+            return for_each_draw(once, given, len(chosen), "predicting")
+
+    def mixture(self, count: int, x: Tensor) -> Runner:
+        """`each` at `x` `[N, D]`, over at least `count` components. Local sites are drawn once, on first use."""
+        chosen = torch.arange(len(self._points)).repeat(max(count // len(self._points), 1))
+
+        def draw(point: Tensor) -> Values:
+            with Holding({}) as run:
+                read_site(self._at(x), self._layout.split(point), "y", id)
+            return {name: value for name, value in run.values.items() if name not in self._layout.shapes}
+
+        @cache
+        def local() -> Values:
+            with isolated():
+                return TracedFunction(draw, [self._points[0]], "the prediction").each(len(chosen), self._points[chosen])
+
+        return lambda read: self.each(chosen, x[None], read, local() if self._has_local else None)
+
+    def _read(
+        self, rows: Tensor, point: Tensor, read: Callable[[Any], Values], local: Mapping[str, Tensor] = {}
+    ) -> Values:
+        found = read_site(
+            self._at(rows), {**self._layout.split(point), **local}, "y", lambda fn: read(elementwise(fn, len(rows)))
+        )
         return {name: value.reshape(len(rows), -1) for name, value in found.items()}
 
     def _moments(self, rows: Tensor, point: Tensor) -> Values:

@@ -1,5 +1,6 @@
 """A program's log density as a plain torch function of one flat vector. The compiled form is traced from this one."""
 
+import copy
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -12,7 +13,6 @@ import numpy as np
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -78,6 +78,7 @@ class Density:
             if name not in self.summed_out
         }
         self.discrete_size = sum(math.prod(sites.latent[name].batch_shape) for name in self.summed_out)
+        self.keeps_priors = False  # of summed-out sites under a mask, as Pyro's SVI does and its samplers do not
         self.slices: dict[str, slice] = {}
         self.size = 0
         for name, shape in self.shapes.items():
@@ -122,6 +123,20 @@ class Density:
                 "once, so summing them out is wrong; count axes from the right and index with Vindex, or use Gibbs()"
             )
         return Evaluation(joint.values, marginal.terms)
+
+    def mask_problems(self, points: np.ndarray) -> list[str]:
+        """Whether the two meanings of a masked discrete site differ by more than a constant between these points."""
+        if not (names := [repr(name) for name in self.summed_out if self.sites.latent[name].is_masked]):
+            return []
+        other = copy.copy(self)
+        other.keeps_priors = True
+        with torch.no_grad():
+            gaps = [self.run(point).log_density - other.run(point).log_density for point in torch.tensor(points)]
+        problem = (
+            f"a mask hides the discrete site {listing(names, 3)}, on which later sites depend; as in Pyro's NUTS, "
+            "each of its values then counts alike, even an impossible one. Mask only the observations"
+        )
+        return [problem] * bool(np.ptp(gaps) > 1e-4)
 
     def _run(self, handler: "_DensityMessenger", validate: bool = False) -> Evaluation:
         plate, rows = self.batching.plate if self.batching else None, handler.rows
@@ -257,9 +272,7 @@ class _DensityMessenger(Messenger):
     def _log_prob(self, message: Message, latent: bool) -> Tensor:
         name, fn, density = message["name"], message["fn"], self._density
         log_prob = self._guarded(name, fn, message["value"])
-        # `obs_mask=` makes a latent for every entry; those that it does not use keep their prior, to stay proper.
-        mask = None if latent and name.endswith("_unobserved") else message["mask"]
-        log_prob = scale_and_mask(log_prob, message["scale"], mask)
+        log_prob = site.masked(message, log_prob, keeps_prior=density.keeps_priors and name in density.summed_out)
         batching = density.batching
         if self.rows is not None and batching and not batching.plate and not latent and batching.rows in log_prob.shape:
             chosen = log_prob.index_select(log_prob.shape.index(batching.rows), self.rows)

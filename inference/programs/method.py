@@ -3,6 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -10,12 +11,14 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
+from dubio.compiler.graph import Unsupported
 from dubio.core.errors import listing
 from dubio.core.isolation import isolated
 from dubio.core.progress import note
 from dubio.core.protocols import Method
 from dubio.inference.diagnostics.trust import chain_problems, warn_of
 from dubio.inference.programs.approximation import Approximation
+from dubio.inference.programs.gradient_check import gradient_problems
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites, find_sites
 from dubio.inference.programs.target import Target, with_eager_fallback
@@ -55,7 +58,7 @@ class Result:
     ) -> "Result":
         """A chain that rejects bad moves `is_exact` whatever its gradient, so only its density is checked."""
         sites = target.draws(points, gradient=not is_exact)
-        result = cls(sites, statistics, tuple(problems), gaussian, None if gaussian else points, target)
+        result = cls(sites, statistics, (*target.problems, *problems), gaussian, None if gaussian else points, target)
         summed_out, seconds = tuple(target.density.summed_out), target.compile_seconds
         return replace(result, summed_out=summed_out, compiled=target.compiled, compile_seconds=seconds)
 
@@ -96,6 +99,9 @@ class ProgramMethod(Method):
         # Sites that were summed out are exact draws given the others, so they mix no worse than those.
         moved = tuple(name for name in trace._latent if name not in result.summed_out)
         problems = [*result.problems, *(judge(replace(trace, _latent=moved)) if result.chains is not None else [])]
+        if trace.divergences and problems and result.target and result.chains is not None:
+            with isolated(seed), suppress(Unsupported):
+                problems = gradient_problems(result.target, result.chains) or problems
         warn_of(problems, self)
         compiling = searched + result.compile_seconds
         seconds = {"compile": compiling, "run": time.perf_counter() - began - compiling}

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
@@ -17,8 +16,8 @@ from dubio.core.errors import InputError
 from dubio.inference.programs.enumeration import Elimination
 from dubio.inference.programs.precision import as_discrete
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.sites import Message, Sites, is_deterministic
-from dubio.inference.programs.supports import guarded_log_prob, support_of, unwrapped
+from dubio.inference.programs.sites import Message, Sites, is_deterministic, masked
+from dubio.inference.programs.supports import counted_elements, guarded_log_prob, support_of, unwrapped
 from dubio.inference.programs.traced import Values
 
 
@@ -55,21 +54,35 @@ class Holding(Messenger):
 
 
 class _Simulating(Holding):
+    def __init__(self, given: Mapping[str, Tensor], keeps_data: bool) -> None:
+        super().__init__(given)
+        self.replicas: Values = {}
+        self._keeps_data = keeps_data
+
     def _pyro_sample(self, message: Message) -> None:
-        fn, is_drawn = message["fn"], not (site_is_subsample(message) or site_is_factor(message))
-        if is_drawn and message["value"] is not None and not is_deterministic(message):
-            observed = torch.as_tensor(message["value"]).shape
-            batch = torch.broadcast_shapes(fn.batch_shape, observed[: max(len(observed) - len(fn.event_shape), 0)])
-            message["fn"], message["value"], message["is_observed"] = fn.expand(batch), None, False
-        else:
-            super()._pyro_sample(message)
+        fn, value, is_drawn = (
+            message["fn"],
+            message["value"],
+            not (site_is_subsample(message) or site_is_factor(message)),
+        )
+        if not is_drawn or value is None or is_deterministic(message):
+            return super()._pyro_sample(message)
+        events = len(fn.event_shape)
+        fn = fn.expand(torch.broadcast_shapes(fn.batch_shape, value.shape[: max(value.ndim - events, 0)]))
+        message["value"] = replica = self.replicas[message["name"]] = fn.sample()
+        if self._keeps_data:
+            mask = torch.as_tensor(True if message["mask"] is None else message["mask"])
+            message["value"] = value.where(mask.reshape(mask.shape + (1,) * events) & counted_elements(fn), replica)
 
 
-def simulate(program: Program, given: Mapping[str, Tensor]) -> Values:
-    """Every site. The latent ones in `given` are held, and all others are drawn, observed ones too."""
-    with _Simulating(given) as run, pyro.validation_enabled(False):
+def simulate(program: Program, given: Mapping[str, Tensor], *, keeps_data: bool = False) -> Values:
+    """Every site. The latent ones in `given` are held, and all others are drawn, observed ones too.
+
+    If it `keeps_data`, the rest of the program sees the unmasked observations, and not the draws of them.
+    """
+    with _Simulating(given, keeps_data) as run, pyro.validation_enabled(False):
         program()
-    return run.values
+    return run.values | run.replicas
 
 
 class _Reached(Exception):
@@ -145,11 +158,11 @@ class Scoring(Messenger):
         return message["scale"] if isinstance(message["scale"], Tensor) or message["scale"] != 1 else None
 
     def _term(self, message: Message) -> Term:
-        name, fn, value, mask = (message[key] for key in ("name", "fn", "value", "mask"))
+        name, fn, value = message["name"], message["fn"], message["value"]
         if name in self._sites.observed:
-            return Term(message, scale_and_mask(self._sites.log_likelihood(name, fn, value), message["scale"], mask))
-        log_prob = guarded_log_prob(fn, value, check_support=False)
-        if name in self._given:  # a guide may stray outside the support, where many densities are finite
-            log_prob = log_prob.where(support_of(fn).check(value), -math.inf)
-        # `obs_mask=` makes a latent for every entry; those that it does not use keep their prior, to stay proper.
-        return Term(message, scale_and_mask(log_prob, message["scale"], None if name.endswith("_unobserved") else mask))
+            log_prob = self._sites.log_likelihood(name, fn, value)
+        else:
+            log_prob = guarded_log_prob(fn, value, check_support=False)
+            if name in self._given:  # a guide may stray outside the support, where many densities are finite
+                log_prob = log_prob.where(support_of(fn).check(value), -math.inf)
+        return Term(message, masked(message, log_prob, keeps_prior=name in self._summed_out))

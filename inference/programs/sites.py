@@ -8,6 +8,7 @@ from typing import Any
 import pyro
 import torch
 from pyro import distributions
+from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
@@ -42,6 +43,7 @@ class Latent:
     categories: int = 0  # each element takes the values 0, 1, ... below this; 0 if there is no such limit
     joint: bool = False  # whether its elements must keep their sum
     batch_shape: tuple[int, ...] = ()
+    is_masked: bool = False
 
 
 @dataclass
@@ -87,6 +89,17 @@ def transform_of(message: Message) -> Transform:
         return bijection(support_of(message["fn"]))
     except NotImplementedError:
         raise InputError(f"the site {message['name']!r} has a support with no unconstrained form") from None
+
+
+def masked(message: Message, log_prob: Tensor, *, keeps_prior: bool) -> Tensor:
+    """The site's log probability under its scale, and under its mask unless it `keeps_prior`.
+
+    `obs_mask=` makes a latent for every entry; those that it does not use keep their prior, to stay proper.
+    """
+    mask = None if message["name"].endswith("_unobserved") and not message["is_observed"] else message["mask"]
+    if keeps_prior and mask is not None:
+        mask = torch.as_tensor(mask) | ~log_prob.isnan()
+    return scale_and_mask(log_prob, message["scale"], mask)
 
 
 def plates_of(message: Message) -> dict[str, int]:
@@ -172,7 +185,9 @@ class _SiteRecorder(Messenger):
         top = 1 if support is constraints.boolean else getattr(support, "upper_bound", -1)
         top = -1 if isinstance(top, Tensor) else top  # such a bound may move with another site
         value = message["value"] = fn.sample()
-        return Latent(shape, shape, value.dtype, True, fn.has_enumerate_support, top + 1, joint, tuple(fn.batch_shape))
+        is_masked = torch.is_tensor(message["mask"]) or message["mask"] is False
+        details = fn.has_enumerate_support, top + 1, joint, tuple(fn.batch_shape), is_masked
+        return Latent(shape, shape, value.dtype, True, *details)
 
     def _require_in_support(self, message: Message, value: Tensor) -> None:
         """What depends on a latent site cannot be judged from one run. The density rules that out where it must."""

@@ -22,7 +22,7 @@ from dubio.compiler.codegen.executable import Handle
 from dubio.compiler.gradient import gradient
 from dubio.compiler.graph import Unsupported
 from dubio.compiler.paths import Path, Paths
-from dubio.core.errors import InputError, warn
+from dubio.core.errors import InputError
 from dubio.core.progress import note, progress, waiting
 from dubio.core.randomness import thinned
 from dubio.inference.programs import refits
@@ -83,7 +83,7 @@ class Target(PythonCallback):
         self._draws_compile = bool(density.summed_out)
         # Chains over discrete sites return to the same few states.
         self._memoised = lru_cache(maxsize=2**14 if density.raw else 0)(lambda key: self._eager(np.frombuffer(key)))
-        self.compile_seconds = 0.0
+        self.compile_seconds, self.problems = 0.0, list[str]()
         with self._compiling():
             if compile:
                 try:
@@ -163,10 +163,14 @@ class Target(PythonCallback):
         try:
             expected = reference(inputs, validate=not self.density.sites.fillers)
         except ValueError as error:
-            warn(f"the program is not valid at the values that were found: {str(error).splitlines()[0]}")
+            reason = str(error).partition(", but found")[0].splitlines()[0][:300]
+            # Some values of a summed-out site may well rule out an observation.
+            if not (self.density.summed_out and reason.startswith("Expected value")):
+                self.problems.append(f"the program is not valid at the values that were found: {reason}")
             expected = reference(inputs)
         if self.compiled:
             self.require_faithful(inputs, expected)
+        self.problems += self.density.mask_problems(np.stack([last, others[0] if others else last + 0.1]))
         if self.density.summed_out or (self.compiled and not self.batch):
             for point in others or [last]:
                 self._confirm_sites(self._with_uniforms(point))

@@ -129,7 +129,7 @@ class FullBatchSampler(ChainMethod):
         assert result.chains is not None
         problems = missed_modes(modes, target, result.chains.reshape(-1, target.size), masses, search)
         statistics = {"log_mass": np.array([mass.estimate for mass in masses])} if masses else {}
-        return replace(result, statistics=result.statistics | statistics, problems=tuple(problems))
+        return replace(result, statistics=result.statistics | statistics, problems=(*result.problems, *problems))
 
     def _explore(self, target: Target, rng: np.random.Generator) -> Modes:
         # Differences stand in for a missing gradient only where they are a small part of the work.

@@ -88,6 +88,9 @@ def test_a_latent_value_for_each_row_counts_as_noise():
     check_close(found.aleatoric_variance, 0.25, 0.01)
     check_close(found.epistemic_variance, expected.epistemic_variance, 0.25)
     check_close(found.cdf(expected.mean + 0.5), expected.cdf(expected.mean + 0.5), atol=0.025)
+    check_close(ours.predict([0.0]).log_prob([1.5]), stats.norm(0, 0.5).logpdf(1.5), atol=0.05)
+    with pytest.warns(dubio.ConvergenceWarning, match="rows 1 is rough"):
+        ours.predict([0.0, 0.0]).log_prob([0.0, 9.0])
     x = torch.tensor([[1.0], [2.0], [3.0]], requires_grad=True)
     values = ours.draw(4)(x)
     check_close(torch.autograd.grad(values.sum(), x)[0], (values[:, 1] - values[:, 0]).sum().item(), 1e-6)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba import carray
 
+from dubio.compiler import functions as f
 from dubio.compiler.assembly import Value
 from dubio.compiler.gradient import by_argument
 from dubio.compiler.graph import Node
@@ -127,7 +128,8 @@ def draw_binomial(result: Any, counters: Any, trials: Any, chances: Any, size: i
 
 def _implicit_slope(g: Node, x: Node, counters: Node, shape: Node) -> Node:
     """How a draw moves with its shape at a fixed quantile (Figurnov, Mohamed and Mnih, 2018)."""
-    return gammainc_in_shape(-g, x, shape, x) / gamma_density(shape, x)
+    density = gamma_density(shape, x)
+    return f.where(f.equal(density, 0), 0, gammainc_in_shape(-g, x, shape, x) / density)
 
 
 define("uniform", _uniform_in_numpy, _uniform_instruction, None)

@@ -63,11 +63,16 @@ def _betainc_in_first(a: Node, b: Node, x: Node, rest: Node) -> Node:
 
 def _beta_density(a: Node, b: Node, x: Node) -> Node:
     ends = f.where(f.equal(a, 1), 0, (a - 1) * f.log(x)) + f.where(f.equal(b, 1), 0, (b - 1) * f.log1p(-x))
-    return f.exp(ends - pointwise("betaln", a, b))
+    return _finite(f.exp(ends - pointwise("betaln", a, b)))
 
 
 def gamma_density(a: Node, x: Node) -> Node:
-    return f.exp((a - 1) * f.log(x) - x - pointwise("lgamma", a))
+    return _finite(f.exp(f.where(f.equal(a, 1), 0, (a - 1) * f.log(x)) - x - pointwise("lgamma", a)))
+
+
+def _finite(density: Node) -> Node:
+    """A cdf can be infinitely steep at an end, where its argument is pinned, as `rate * 0` is."""
+    return f.where(f.equal(density, math.inf), 0, density)
 
 
 def _i1e_derivative(y: Node, x: Node) -> Node:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pyro
@@ -21,7 +22,7 @@ from dubio.inference.programs.sites import Message, Sites, find_sites
 
 def prepared(guide: Any, model: Callable[..., Any], sites: Sites) -> Callable[..., Any]:
     """An autoguide builds its parameters at its first call, so one that has had none is copied."""
-    if isinstance(guide, type):
+    if isinstance(guide.func if isinstance(guide, partial) else guide, type):
         discrete = [name for name, latent in sites.latent.items() if latent.discrete]
         return guide(poutine.block(model, hide=discrete) if discrete and guide is not AutoDiscreteParallel else model)
     return _copied(guide) if isinstance(guide, AutoGuide) and guide.prototype_trace is None else guide
@@ -59,6 +60,12 @@ class TrainedGuide:
             with _Collecting() as drawn, pyro.validation_enabled(False), torch.no_grad():
                 returned = program()
         return drawn.values if returned is None else returned
+
+    def __getattr__(self, name: str) -> "TrainedGuide":
+        """An autoguide's `median` or `quantiles`, or a module's layer, with the same parameters."""
+        if name.startswith("_") or not callable(part := getattr(self._function, name)):
+            raise AttributeError(f"a trained guide passes on only methods and layers, and not {name!r}")
+        return TrainedGuide(part, self._parameters)
 
     def __repr__(self) -> str:
         name = getattr(self._function, "family", None) or getattr(self._function, "__name__", None)

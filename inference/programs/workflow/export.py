@@ -38,7 +38,7 @@ def exported(fit: Fit, labels: Labels, shape: torch.Size, posterior: Values, sta
         drawn = simulated(program, sites, draws, shape.numel(), wanted=data)
         export.add("posterior_predictive", {name: drawn[name].unflatten(0, shape) for name in data}, 2, sites.counts)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # vague priors overflow
-            drawn = simulated(program, sites, {}, _PRIOR_DRAWS, wanted=[*data, *posterior])
+            drawn = simulated(program, sites, {}, _PRIOR_DRAWS, is_prior=True, wanted=[*data, *posterior])
         export.add("prior", {name: drawn[name][None] for name in posterior if name in drawn})
         export.add("prior_predictive", {name: drawn[name][None] for name in data}, 2, sites.counts)
     except (NotImplementedError, RuntimeError, ValueError) as error:

@@ -65,7 +65,8 @@ class Fit(Record, kind="trace_fit"):
         if self.guide is None:
             return None
         with isolated():
-            return TrainedGuide(self.guide, self.program()[0].parameters)
+            find_sites(guide := self.program()[0].with_function(self.guide))
+        return TrainedGuide(self.guide, guide.parameters)
 
     def sealed(self, draw: Values) -> "Fit":
         """With a few of the program's results at `draw`, by which it is known again."""

@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
+
+import numpy as np
 
 from dubio.core.errors import InputError, nearest
 from dubio.core.records import Record
 from dubio.inference.programs.density import element_names
 from dubio.inference.programs.sites import Sites
+from dubio.inference.programs.workflow.arguments import packed, unpacked
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Labels(Record, kind="trace_labels"):
                 raise InputError(
                     f"coords names the plate {plate!r}, which the program lacks; {nearest(str(plate), sites.plates)}"
                 )
-            labels = found[plate] = given.tolist() if hasattr(given, "tolist") else list(given)
+            labels = found[plate] = _listed(given)
             if len(labels) != sites.plates[plate]:
                 raise InputError(
                     f"coords has {len(labels)} labels for the plate {plate!r}, of size {sites.plates[plate]}"
@@ -43,9 +47,23 @@ class Labels(Record, kind="trace_labels"):
         )
 
     def _state(self) -> dict[str, Any]:
-        """Dates and other objects are stored as text."""
-        coords = {
-            plate: [label if isinstance(label, str | int | float) else str(label) for label in labels]
-            for plate, labels in self.coords.items()
-        }
-        return {"axes": dict(self.axes), "coords": coords}
+        return {"axes": dict(self.axes), "coords": {plate: _packed(labels) for plate, labels in self.coords.items()}}
+
+    @classmethod
+    def _restore(cls, state: dict[str, Any]) -> "Labels":
+        return cls(state["axes"], {plate: list(unpacked(labels)) for plate, labels in state["coords"].items()})
+
+
+def _listed(labels: Any) -> list[Any]:
+    if isinstance(labels, np.ndarray) and labels.dtype.kind == "M":
+        labels = labels.astype("datetime64[us]")  # nanoseconds would come out as integers
+    return labels.tolist() if hasattr(labels, "tolist") else list(labels)
+
+
+def _packed(labels: Sequence[Any]) -> Any:
+    """Dates go in a table, and other objects as text."""
+    if all(isinstance(label, date) for label in labels):
+        import pandas as pd
+
+        return packed(pd.Series(labels))
+    return packed([label if isinstance(label, str | int | float) else str(label) for label in labels])

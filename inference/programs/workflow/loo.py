@@ -142,7 +142,9 @@ def _require_same_observations(first: str, one: Loo, second: str, other: Loo) ->
         place = int(differing[0])
         reordered = one._values.sort().values.allclose(other._values.sort().values, 1e-5, 0, equal_nan=True)
         advice = (
-            "put the rows in one order" if reordered else "for a transformed target, use a transformed distribution"
+            "put the rows in one order"
+            if reordered
+            else "both must observe the same values, so write a transformed target as a transformed distribution"
         )
         raise InputError(
             f"{problem}: {one.observations[place]} in one is not {other.observations[place]} in the other; {advice}"

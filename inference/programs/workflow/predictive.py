@@ -1,6 +1,7 @@
 """Runs a program forwards from its prior, or from the draws of a trace."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ def simulated(
     held: Values,
     count: int,
     *,
+    is_prior: bool = False,
     guide: Program | None = None,
     inferred: Sequence[str] = (),
     wanted: Collection[str] | None = None,
@@ -30,13 +32,18 @@ def simulated(
     The `guide` draws the `inferred` sites.
     """
     layout = Layout.of(held, 1)
+    # A site that is drawn after the observations is a forecast, which must go on from the data and not from replicas.
+    later = dropwhile(lambda name: name not in sites.observed, sites.axes)
+    keeps_data = not is_prior and any(
+        name in sites.latent and name not in held and name not in inferred for name in later
+    )
 
     def once(flat: torch.Tensor) -> Values:
         given = layout.split(flat)
         if guide is not None:
             drawn = GuideRun(sites, given).run(guide).values
             given |= {name: drawn[name].reshape(sites.latent[name].shape) for name in inferred}
-        values = simulate(program, given).items()
+        values = simulate(program, given, keeps_data=keeps_data).items()
         return {name: value for name, value in values if (name not in held if wanted is None else name in wanted)}
 
     table = layout.join(held, count)
@@ -63,12 +70,13 @@ def predicted(
     if (args is None and kwargs is None) or not (local := [name for name in sites.in_plates_of(data) if name in held]):
         return simulated(program, sites, held, count)
     guide = program.with_function(fit.guide) if fit.guide and not fit.family else None
-    if guide is None or not (inferred := _inferable(guide, sites, local)):
-        found = simulated(program, sites, held, count)
-        note(f"the rows are taken to be the fitted ones, with their {listing(local)}; for new rows, pass resample=")
-        return found
+    inferred = _inferable(guide, sites, local) if guide else []
     held = {name: values for name, values in held.items() if name not in inferred}
-    return simulated(program, sites, held, count, guide=guide, inferred=inferred)
+    found = simulated(program, sites, held, count, guide=guide if inferred else None, inferred=inferred)
+    by_row = (name for name, value in program.parameters.learned.items() if value.shape == sites.latent[local[0]].shape)
+    if not inferred or any(name not in sites.parameters for name in by_row):  # a guide with no encoder
+        note(f"the rows are taken to be the fitted ones, with their {listing(local)}; for new rows, pass resample=")
+    return found
 
 
 def _resampled(names: Collection[str] | str, sites: Sites) -> set[str]:

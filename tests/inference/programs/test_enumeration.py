@@ -166,3 +166,27 @@ def test_many_discrete_sites_are_drawn_when_first_read_and_from_the_data_as_they
     y.zero_()
     assert (copy.deepcopy(trace)["z"] == labels).all()
     assert (trace["gap"] == 20 * labels).all()
+
+
+def test_a_masked_site_on_which_later_ones_depend_warns_and_under_a_guide_keeps_its_prior():
+    def program():
+        stay, alive = pyro.sample("stay", dist.Beta(2.0, 2.0)), 1.0
+        for t in pyro.markov(range(3)):
+            with pyro.poutine.mask(mask=t > 0):
+                alive = pyro.sample(f"alive_{t}", dist.Bernoulli(stay * alive if t else torch.tensor(1.0)))
+                pyro.sample(f"seen_{t}", dist.Bernoulli(alive * 0.9), obs=torch.tensor(0.0))
+
+    stay = np.linspace(0, 1, 10_001)
+    density = stay * (1 - stay) * (1 - stay + 0.1 * stay * (1 - stay + 0.1 * stay))
+    with pytest.warns(dubio.ConvergenceWarning, match="a mask hides the discrete site 'alive_0'"):
+        dubio.sample(program)
+    trace = dubio.sample(program, method=inference.SVI(guide=pyro.infer.autoguide.AutoDelta))
+    check_close(trace["stay"], stay[density.argmax()], atol=2e-4)
+
+
+def test_values_that_rule_out_an_observation_are_no_cause_for_a_warning():
+    def program():
+        present = pyro.sample("present", dist.Binomial(5, 0.5))
+        pyro.sample("seen", dist.Binomial(present, pyro.sample("p", dist.Beta(2.0, 2.0))), obs=torch.tensor(3.0))
+
+    assert dubio.sample(program)["present"].min() == 3

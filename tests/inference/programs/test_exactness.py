@@ -279,3 +279,27 @@ def test_scan_is_a_plain_loop_in_torch_and_compiles():
     check_close(np.hstack(fast([0.4])), np.hstack(slow([0.4])))
     with pytest.raises(dubio.InputError, match=r"lengths are \[2, 3\]"):
         dubio.scan(print, 0.0, (torch.ones(2), torch.ones(3)))
+
+
+@pytest.mark.parametrize("shape", [0.5, 1.0, 2.0])
+def test_a_cdf_that_starts_at_zero_has_a_gradient(shape):
+    def program():
+        a, b = pyro.sample("ab", dist.ImproperUniform(dist.constraints.real_vector, (), (2,))).abs()
+        pyro.factor("mass", dist.Gamma(a, b).cdf(torch.arange(2.0)).diff().sum() + torch.xlogy(a - 1, b))
+
+    def exact(point):
+        return stats.gamma(point[0], scale=1 / point[1]).cdf(1) + (point[0] - 1) * np.log(point[1])
+
+    density = inference.log_density(program)
+    check_close(density([shape, 1.5])[1], optimize.approx_fprime([shape, 1.5], exact), 1e-5)
+    assert density.compiled
+
+
+def test_a_gradient_that_is_not_the_slope_is_named_as_the_cause():
+    def program():
+        own, shared = pyro.sample("sds", dist.LogNormal(0.0, 0.5).expand([2]).to_event(1))
+        values, vectors = torch.linalg.eigh(own**2 * torch.eye(6) + shared**2)
+        pyro.factor("y", -((torch.arange(6.0).sin() @ vectors) ** 2 / values + values.log()).sum() / 2)
+
+    with pytest.warns(dubio.ConvergenceWarning, match="the gradient of its density is undefined or wrong"):
+        dubio.sample(program, method=inference.NUTS(warmup=100, draws=100, max_tree_depth=5))

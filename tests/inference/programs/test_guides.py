@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pyro
@@ -55,6 +56,7 @@ def listed(model):
 GUIDES = {
     "function": lambda: level_guide,
     "class": lambda: autoguide.AutoNormal,
+    "partial": lambda: partial(autoguide.AutoNormal, init_scale=0.5),
     "instance": lambda: autoguide.AutoNormal(level),
     "multivariate": lambda: autoguide.AutoMultivariateNormal(level),
     "low rank": lambda: autoguide.AutoLowRankMultivariateNormal,
@@ -278,3 +280,13 @@ def test_a_guide_that_strays_outside_a_support_warns():
 def test_a_guide_that_runs_out_of_steps_warns():
     with pytest.warns(dubio.ConvergenceWarning, match="still rising"):
         dubio.sample(level, (Y,), method=SVI(guide=level_guide, steps=100))
+
+
+def test_an_autoguides_own_methods_have_the_learned_values():
+    median = dubio.sample(level, (Y,), method=SVI(guide=autoguide.AutoNormal)).guide.median()
+    check_close(median["mu"], MEAN, atol=ERROR * SD)
+
+
+def test_laplaces_autoguide_is_not_passed_off_as_a_posterior():
+    with pytest.warns(dubio.ConvergenceWarning, match=r"use inference\.Laplace"):
+        dubio.sample(level, (Y,), method=SVI(guide=autoguide.AutoLaplaceApproximation))

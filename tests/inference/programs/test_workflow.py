@@ -172,3 +172,22 @@ def test_tables_and_lists_are_saved_and_other_arguments_are_bound_again(tmp_path
                 loaded.loo()
             loaded = dubio.load(tmp_path / "trace", model=partial(program, *args))
         assert torch.equal(loaded.predictive()["y"], trace.predictive()["y"])
+
+
+def test_a_forecast_goes_on_from_the_data():
+    def program(y, future=0):
+        memory, last = pyro.sample("memory", dist.Normal(0.5, 0.01)), 0.0
+        for t in range(len(y) + future):
+            last = pyro.sample(f"y_{t}", dist.Normal(memory * last, 1.0), obs=y[t] if t < len(y) else None)
+
+    trace = dubio.sample(program, (double([1, 3, 8]),))
+    check_moments(trace.predictive(kwargs={"future": 2})["y_4"] - 8 * trace["memory"] ** 2, 0, 1.25**0.5)
+    check_moments(trace.predictive()["y_2"], 0)
+
+
+@pytest.mark.parametrize("form", [pd.Index, np.array])
+def test_dates_as_labels_stay_dates_in_a_file(form, tmp_path):
+    dubio.sample(grouped, (GROUP, 3, Y), coords={"county": form(pd.date_range("2024-01-01", periods=3))}).save(
+        tmp_path / "t"
+    )
+    assert dubio.load(tmp_path / "t").to_arviz().posterior["effect"].sel(county="2024-01-02").shape == (4, 1000)
