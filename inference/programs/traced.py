@@ -71,6 +71,9 @@ class TracedFunction(PythonCallback):
         self._function, self._examples, self._what = function, examples, what
         self._differentiate, self._limits, self._strata = differentiate, limits, strata
         self._native: Paths | None = None
+        self._group = int(
+            not differentiate
+        )  # a path's first group is for native loops, and others share its guard's work
         self._vectorises, began = True, time.perf_counter()
         row = np.concatenate([*(example.detach().numpy().ravel() for example in examples), _keys(1)[0]])
         expected, tolerance = self._plain(row, keyed=compile)
@@ -97,7 +100,10 @@ class TracedFunction(PythonCallback):
     @property
     def cost(self) -> int:
         """Roughly the arithmetic of one call, as a count, so that choices based on it are repeatable."""
-        return self._native.first.group(0).cost if self._native else 10**7
+        if self._native is None:
+            return 10**7
+        path = self._native.first
+        return (path.guarded if path.has_guard and self._group else path.group)(self._group).cost
 
     def give_up(self, reason: Unsupported) -> None:
         self._native = None
@@ -111,7 +117,9 @@ class TracedFunction(PythonCallback):
 
     def at_rows(self, rows: np.ndarray) -> np.ndarray:
         """The flat outputs. It may raise `Unsupported`, at a branch that cannot be compiled."""
-        return self._native(rows, 0, self._flat) if self._native else np.array([self._flat(row) for row in rows])
+        return (
+            self._native(rows, self._group, self._flat) if self._native else np.array([self._flat(row) for row in rows])
+        )
 
     def confirm(self, row: np.ndarray) -> None:
         if self._native:
@@ -196,7 +204,7 @@ class TracedFunction(PythonCallback):
         if self._differentiate:
             position = list(self.layout.shapes).index(GRADIENT)
             nodes[position] = gradient(nodes[position], inputs[0])
-        return Path(guard, nodes)
+        return Path(guard, *[[]] * self._group, nodes)
 
     def _compare(self, flat: np.ndarray, expected: Values, tolerance: float) -> None:
         is_finite = all(value.isfinite().all() for value in expected.values())
