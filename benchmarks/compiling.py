@@ -81,16 +81,26 @@ def as_new(work: Callable[[], Any]) -> float:
         return seconds(work)
 
 
+def _inside(site: Any = None) -> Any:
+    """Pyro's own starts draw from the prior, which may be flat."""
+    if site is None:
+        return _inside
+    if (fn := site["fn"]).support.is_discrete:
+        return fn.sample()
+    transform = torch.distributions.biject_to(fn.support)
+    return transform(torch.rand(transform.inverse_shape(fn.shape())) - 0.5)
+
+
 def long_loop(name: str) -> list[float]:
     program, data = globals().get(name) or getattr(in_pyro, name), data_of(name)
     with pyro.validation_enabled(False):
-        start, potential, *_ = initialize_model(program, model_kwargs=data, max_plate_nesting=1)
+        start, potential, *_ = initialize_model(program, model_kwargs=data, max_plate_nesting=1, init_strategy=_inside)
         plain = best_time(lambda: pyro.ops.integrator.potential_grad(potential, start))
 
     def build() -> None:
         assert inference.log_density(program, kwargs=data).compiled
 
-    return [plain, min(as_new(build) for _ in range(2)), seconds(build)]
+    return [plain, min(as_new(build) for _ in range(2)), min(seconds(build) for _ in range(2))]
 
 
 def scan_in_dubio() -> float:
