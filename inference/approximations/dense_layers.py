@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 LARGE = 3 * 10**7  # multiplications in one run, beyond which that outweighs running the rest in Python
 _WORTH_MOVING = 10**6
+_UNFOLDING = 4  # by how much more a convolution costs in generated code, which copies out its windows
 _PRODUCTS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.mm, Tensor.bmm, Tensor.__matmul__)
 _CONVOLUTIONS = tuple(getattr(torch, f"conv{kind}{rank}d") for kind in ("", "_transpose") for rank in (1, 2, 3))
 
@@ -18,7 +19,7 @@ def _multiplications(func: Any, args: Any) -> int:
     if func in _PRODUCTS and len(args) > 1:
         return int(args[0].numel() * args[1].shape[-1]) if args[1].ndim > 1 else 0
     if func in _CONVOLUTIONS and len(args) > 1:
-        return int(args[0].numel() // args[0].shape[1 - args[1].ndim] * args[1].numel())
+        return _UNFOLDING * int(args[0].numel() // args[0].shape[1 - args[1].ndim] * args[1].numel())
     return 0
 
 

@@ -12,9 +12,9 @@ from dubio.core.settings import Count
 from dubio.inference.diagnostics.psis import MAX_PARETO_K, pareto_smoothed
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.method import ProgramMethod, Result
-from dubio.inference.programs.multi_path import contenders, explore
+from dubio.inference.programs.pathfinder.multi_path import contenders, explore
+from dubio.inference.programs.pathfinder.single_path import Path, ProductGaussian
 from dubio.inference.programs.program import Program
-from dubio.inference.programs.single_path import Path, ProductGaussian
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dubio.core.errors import listing
 from dubio.inference.lbfgs import minimise
-from dubio.inference.programs.multi_path import highest_path
+from dubio.inference.programs.pathfinder.multi_path import highest_path
 from dubio.inference.programs.target import Target
 
 Function = Callable[[np.ndarray], np.ndarray]  # from a point to the value and the gradient there

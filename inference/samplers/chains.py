@@ -13,7 +13,7 @@ from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, Natural
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.method import ProgramMethod, Result
-from dubio.inference.programs.multi_path import FEW_DIMENSIONS, Modes, explore
+from dubio.inference.programs.pathfinder.multi_path import FEW_DIMENSIONS, Modes, explore
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target

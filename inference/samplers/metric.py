@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dubio.inference.programs.multi_path import FEW_DIMENSIONS
-from dubio.inference.programs.single_path import ProductGaussian
+from dubio.inference.programs.pathfinder.multi_path import FEW_DIMENSIONS
+from dubio.inference.programs.pathfinder.single_path import ProductGaussian
 from dubio.native.jit import inner
 
 Mass = Literal["diagonal", "dense", "low_rank"]

@@ -9,7 +9,7 @@ from pydantic import Field
 from dubio.core.settings import Count, Fraction, Natural
 from dubio.inference.diagnostics.trust import MAX_DIVERGENT_SHARE, suggests_funnel
 from dubio.inference.programs.method import Result
-from dubio.inference.programs.multi_path import FEW_DIMENSIONS
+from dubio.inference.programs.pathfinder.multi_path import FEW_DIMENSIONS
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.target import Target

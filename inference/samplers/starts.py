@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dubio.core.errors import counted, listing
-from dubio.inference.programs.multi_path import REAL_SHARE, Modes, contenders
-from dubio.inference.programs.single_path import Path, ProductGaussian
+from dubio.inference.programs.pathfinder.multi_path import REAL_SHARE, Modes, contenders
+from dubio.inference.programs.pathfinder.single_path import Path, ProductGaussian
 from dubio.inference.programs.target import Target
 
 _SPREADS = np.array([2.0, 1.0, 0.3, 0.0])  # R-hat needs starts that are wider than the posterior

@@ -15,7 +15,7 @@ from dubio.core.settings import from_table, to_table
 from dubio.inference import MALA, MAP, NUTS, SGLD, SVI, Gibbs, Laplace, MetropolisHastings, Pathfinder
 from dubio.inference.diagnostics.convergence import diagnose
 from dubio.inference.diagnostics.trust import allowed_r_hat
-from dubio.inference.programs.single_path import ProductGaussian
+from dubio.inference.programs.pathfinder.single_path import ProductGaussian
 from dubio.inference.samplers.starts import Window, left_behind, log_mass
 from tests.checks import check_close, check_moments, double
 

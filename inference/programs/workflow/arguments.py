@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from dubio.core.arrays import is_series, is_table
@@ -18,7 +19,8 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 
 def packed(value: Any) -> Any:
     """Data in the forms that a file holds, each tagged with its own. Anything else raises `TypeError`."""
-    if isinstance(value, _PLAIN | np.number | np.bool_ | Tensor):
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_complex()
+    if is_dense or isinstance(value, _PLAIN | np.integer | np.floating | np.bool_):
         return "same", value
     if isinstance(value, np.ndarray):
         return ("same", value) if value.dtype.kind in "fiub" else ("array", packed(value.tolist()))

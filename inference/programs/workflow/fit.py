@@ -70,7 +70,9 @@ class Fit(Record, kind="trace_fit"):
 
     def sealed(self, draw: Values) -> "Fit":
         """With a few of the program's results at `draw`, by which it is known again."""
-        return self if self.function is None else replace(self, fingerprint=self._log_densities(draw))
+        with suppress(Exception):  # the draws are saved even if the program is absent, or no longer runs
+            return replace(self, fingerprint=self._log_densities(draw))
+        return self
 
     def with_code(self, function: Callable[..., Any], guide: Any, draw: Values) -> "Fit":
         """A loaded one, with the program and the user's guide passed back in."""
@@ -102,7 +104,7 @@ class Fit(Record, kind="trace_fit"):
         state = {
             name: value for name, value in super()._state().items() if name not in ("function", "guide", "arguments")
         }
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, NotImplementedError):
             state["arguments"] = packed(self.arguments)
         return state
 

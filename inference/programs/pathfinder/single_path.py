@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dubio.inference.programs.pathfinder_loop import apply_factors, follow_path
+from dubio.inference.programs.pathfinder.path_loop import apply_factors, follow_path
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import check_running
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from dubio.inference.programs.pathfinder.single_path import Path, PathSettings, single_path
 from dubio.inference.programs.random_start import RADII, STEEP
-from dubio.inference.programs.single_path import Path, PathSettings, single_path
 from dubio.inference.programs.target import Target
 from dubio.inference.programs.threads import in_threads
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dubio.inference.programs.quasi_newton import (
+from dubio.inference.programs.pathfinder.quasi_newton import (
     InverseHessian,
     add_multiple,
     evaluate,
