@@ -64,6 +64,10 @@ def predicted(
 ) -> Values:
     """The posterior predictive, from the latent sites' `draws` `[count, ...]`. Call it inside `isolated`."""
     program, sites = fit.program(args, kwargs)
+    if draws and sites.latent.keys().isdisjoint(draws) and sites.observed.keys().isdisjoint(draws):
+        raise InputError(
+            f"the program has none of the trace's sites ({listing(list(draws))}); pass the one that was fitted"
+        )
     fresh = _resampled(resample, sites)
     held = {name: values for name, values in draws.items() if name in sites.latent and name not in fresh}
     data = [*sites.observed, *(name for name in sites.latent if name not in draws)]
