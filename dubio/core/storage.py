@@ -21,6 +21,7 @@ import torch
 from dubio._version import __version__
 from dubio.core.errors import InputError, warn
 from dubio.core.files import write_whole
+from dubio.core.progress import note
 from dubio.core.records import KINDS, Record
 from dubio.core.settings import Settings
 
@@ -89,7 +90,7 @@ def load(path: str | PathLike[str], code: Any) -> Any:
         raise InputError(f"cannot open {path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot open {path}: {error.strerror or error}") from error
-    except MemoryError:
+    except (MemoryError, Warning):
         raise
     except Exception as error:  # contents that were edited along with their checksum can fail in any way
         raise InputError(f"cannot open {path}: it is damaged or is not a dubio file ({error})") from error
@@ -189,7 +190,9 @@ def _own_settings(kind: str, saved: dict[str, str], code: list[Any]) -> Settings
             + f". It had {known}" * bool(known)
         )
     if differences := changed(given := min(found, key=lambda each: len(changed(each)))):
-        warn(f"the {name} that was passed in is used, but the one that was saved had {', '.join(differences)}")
+        # Of a built-in class, only the code has to be passed back in.
+        tell = warn if ":" in kind else note
+        tell(f"the {name} that was passed in is used, but the one that was saved had {', '.join(differences)}")
     return given
 
 

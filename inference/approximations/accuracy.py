@@ -4,6 +4,7 @@ The Pareto k diagnostic is that of Yao et al. (2018). Here it warns only if the 
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from dubio.inference.programs.traced import GRADIENT, Layout, TracedFunction, Va
 
 Statistics = dict[str, np.ndarray]
 _MIN_DRAWS, _MAX_DRAWS, _ROW_BUDGET, _BUDGET = 100, 1000, 1e8, 1e9  # the last is in operations
-_MAX_SD_RATIO = 1.5
+_MAX_SD_RATIO, _MAX_SHIFT = 1.5, 0.5
 _MIN_RELATIVE_ESS = 0.05
 _MAX_UNDEFINED = 0.1
 _CHECKED_ROWS = 100
@@ -42,7 +43,9 @@ def check_gaussian(target: Target, gaussian: Approximation, points: np.ndarray) 
     points, results = points[defined], results[defined]
     shape, is_poor = _importance(results[:, 0] + gaussian.squared_distances(points) / 2)
     names = target.density.coordinate_names()
-    problems = _too_narrow(points, results[:, 1:], names, gaussian.marginal_sd) if gaussian.sd.any() else []
+    problems = (
+        _Implied.of(points, results[:, 1:], names, gaussian.marginal_sd).too_narrow() if gaussian.sd.any() else []
+    )
     return {"pareto_k": np.array(shape)}, problems or [_misses("Gaussian", shape, _FLOW_ADVICE)] * is_poor
 
 
@@ -81,7 +84,8 @@ def check_guide(
         return {}, [problem], function.compile_seconds
     shapes, are_poor = zip(*(_importance(row[np.isfinite(row)]) for row in ratios.T), strict=True)
     shape, names = float(np.median(shapes)), [n for site in layout.shapes.items() for n in element_names(*site)]
-    problems = _too_narrow(found["points"], found[GRADIENT], names) if layout.size else []
+    implied = _Implied.of(found["points"], found.get(GRADIENT, found["points"]), names, None)
+    problems = implied.misplaced() or implied.too_narrow()
     advice = "use NUTS" if getattr(elbo.guide.function, "family", "") == "flow" else _FLOW_ADVICE
     advice = "give it a richer family" if plate else advice
     problems = problems or [_misses("guide", shape, advice)] * bool(np.mean(are_poor) > 0.5)
@@ -119,26 +123,50 @@ def _misses(subject: str, shape: float, advice: str) -> str:
     )
 
 
-def _too_narrow(
-    points: np.ndarray, gradients: np.ndarray, names: Sequence[str], sd: np.ndarray | None = None
-) -> list[str]:
-    """Regressing the gradients on the draws implies sds, which by Stein's identity are an exact guide's own."""
-    defined = np.isfinite(points).all(1) & np.isfinite(gradients).all(1)
-    if defined.sum() < 5 * points.shape[1] or not (varies := np.ptp(points[defined], axis=0) > 0).any():
-        return []
-    points, gradients = points[defined][:, varies], gradients[defined][:, varies]
-    sd = points.std(0) if sd is None else sd[varies]
-    points, gradients = (points - points.mean(0)) / sd, (gradients - gradients.mean(0)) * sd
-    hessian = np.linalg.lstsq(points, gradients)[0]
-    values, vectors = np.linalg.eigh(-(hessian + hessian.T) / 2)
-    # A curvature below the regression's own error cannot be told from that error.
-    along, residuals = points @ vectors, (gradients - points @ hessian) @ vectors
-    values += 3 * (along * residuals).std(0) / along.var(0) / np.sqrt(len(points))
-    error = np.linalg.norm(hessian - hessian.T, 2) / 2
-    ratios = np.sqrt(np.square(vectors) @ (1 / np.maximum(values, max(error, 1e-12))))
-    narrow = np.array(names)[varies][ratios > _MAX_SD_RATIO].tolist()
-    problem = (
-        f"its sds for {listing(narrow, 4)} are up to {ratios.max():.1f} times too small, because it leaves out "
-        'correlations; use guide="full_rank", or NUTS'
-    )
-    return [problem] * bool(narrow)
+class _Implied(NamedTuple):
+    """What regressing the gradients on the draws says of the posterior. By Stein's identity an exact guide agrees."""
+
+    names: np.ndarray
+    least: np.ndarray  # its sds over the guide's, at least
+    most: np.ndarray
+    shift: np.ndarray  # of its mean from the guide's, in its own sds, at least
+
+    @classmethod
+    def of(cls, points: np.ndarray, gradients: np.ndarray, names: Sequence[str], sd: np.ndarray | None) -> "_Implied":
+        defined = np.isfinite(points).all(1) & np.isfinite(gradients).all(1)
+        if defined.sum() < 5 * points.shape[1] or not (varies := np.ptp(points[defined], axis=0) > 0).any():
+            return cls(np.array([]), *np.ones((3, 0)))
+        points, gradients = points[defined][:, varies], gradients[defined][:, varies]
+        sd = points.std(0) if sd is None else sd[varies]
+        points, gradients, slope = (
+            (points - points.mean(0)) / sd,
+            (gradients - gradients.mean(0)) * sd,
+            gradients.mean(0) * sd,
+        )
+        hessian = np.linalg.lstsq(points, gradients)[0]
+        values, vectors = np.linalg.eigh(-(hessian + hessian.T) / 2)
+        # A curvature or a slope within the regression's own error cannot be told from that error.
+        along, residuals, errors = points @ vectors, (gradients - points @ hessian) @ vectors, 3 / np.sqrt(len(points))
+        doubt, floor = errors * (along * residuals).std(0) / along.var(0), np.linalg.norm(hessian - hessian.T, 2) / 2
+        high, low = np.maximum(values + doubt, max(floor, 1e-12)), np.maximum(values - doubt - floor, 1e-12)
+        least, most = (np.sqrt(np.square(vectors) @ (1 / curvatures)) for curvatures in (high, low))
+        slope = slope @ vectors
+        slope = np.sign(slope) * (np.abs(slope) - errors * (gradients @ vectors).std(0)).clip(0)
+        return cls(np.array(names)[varies], least, most, np.abs(vectors @ (slope / high)) / most)
+
+    def too_narrow(self) -> list[str]:
+        narrow = self.names[self.least > _MAX_SD_RATIO].tolist()
+        problem = (
+            f"its sds for {listing(narrow, 4)} are up to {self.least.max(initial=0):.1f} times too small, because it "
+            'leaves out correlations; use guide="full_rank", or NUTS'
+        )
+        return [problem] * bool(narrow)
+
+    def misplaced(self) -> list[str]:
+        """No guide that is free to move and to shrink is so at its optimum."""
+        off = self.names[(self.most < 1 / _MAX_SD_RATIO) | (self.shift > _MAX_SHIFT)].tolist()
+        problem = (
+            f"the guide is too wide or off centre for {listing(off, 4)}; give it a free location and scale there, or "
+            "if it has them, lower the tolerance or scale the data"
+        )
+        return [problem] * bool(off)

@@ -16,7 +16,7 @@ from dubio.inference.approximations.annealing import Annealer, Ascent, Schedule
 from dubio.inference.approximations.dense_layers import LARGE, DenseLayers
 from dubio.inference.programs.density import element_names
 from dubio.inference.programs.guides.elbo import Elbo
-from dubio.inference.programs.mode import Mode, refine_mode
+from dubio.inference.programs.mode import Function, Mode, refine_mode
 from dubio.inference.programs.threads import check_running, in_threads
 from dubio.inference.programs.traced import Layout, TracedFunction, Values
 
@@ -25,7 +25,7 @@ USUAL_TOLERANCE = 0.04
 _AFFORDABLE = 6 * 10**6  # operations in a step on all rows, below which minibatches would only add noise
 _SMALL_NETWORK = 64  # weights
 _MOST_FOR_LBFGS, _MOST_FOR_HESSIAN = 5000, 300  # parameters
-_OPENING_STEPS, _FIXED_DRAWS = 200, 16
+_OPENING_STEPS, _FIXED_DRAWS, _MOST_FIXED_DRAWS = 200, 16, 1024
 _STATISTICS_PASSES = 60  # over which a batch normalisation forgets its first running statistics
 
 
@@ -133,7 +133,6 @@ class Trainer:
     def _ascend(
         self, objective: TracedFunction, plates: Plates, start: np.ndarray, counter: np.ndarray
     ) -> tuple[Ascent, list[str]]:
-        """Where it can, L-BFGS on fixed draws finds the optimum and its scales (as in Giordano et al., 2024)."""
         trials = objective.at_rows(np.stack([self._row(start, plates) for _ in range(4)]))
         is_noisy = (trials != trials[0]).any()
         while not np.isfinite(trials).all(1).any():
@@ -147,43 +146,46 @@ class Trainer:
         is_small = len(start) <= _MOST_FOR_LBFGS and (not is_noisy or draws * objective.cost <= 16 * _AFFORDABLE)
         if plates or self._is_network or self._is_flow or not (self.elbo.is_smooth and is_small):
             return annealer.ascend(start, schedule, self.steps), []
+        return self._ascend_from_mode(objective, annealer, schedule, start, draws)
+
+    def _ascend_from_mode(
+        self, objective: TracedFunction, annealer: Annealer, schedule: Schedule, start: np.ndarray, draws: int
+    ) -> tuple[Ascent, list[str]]:
+        """L-BFGS on fixed `draws` finds the optimum and its scales (Giordano et al., 2024), and Adam refines it."""
+        is_noisy = draws > 1
         # A few small steps first keep the search in the basin that the initial values meant.
         opening = annealer.ascend(start, replace(schedule, length=_OPENING_STEPS), min(_OPENING_STEPS, self.steps))
-        keys = random_keys(self.rng, draws)
-
-        def averaged(point: np.ndarray, keys: np.ndarray = keys) -> np.ndarray:
-            check_running(objective)
-            return objective.at_rows(np.hstack([np.tile(point, (len(keys), 1)), keys])).mean(0)
-
         names = [label for name, shape in self._layout.shapes.items() for label in element_names(name, shape)]
         dense, effort = len(start) <= _MOST_FOR_HESSIAN, (200, 0.1) if is_noisy else (1000, 1e-7)
+        averaged = self._on_fixed_draws(objective, draws)
         mode = refine_mode(averaged, opening.point, np.full(len(start), 0.1), names, dense, self.rng, *effort)
         if not is_noisy:
             return Ascent(mode.point, [*opening.values, averaged(mode.point)[0]], True), mode.problems()
-        fresh = random_keys(self.rng, 4 * _FIXED_DRAWS)
-        is_better = averaged(mode.point, fresh)[0] > averaged(opening.point, fresh)[0] - len(start)
+        fresh = self._on_fixed_draws(objective, 4 * _FIXED_DRAWS)
+        is_better = fresh(mode.point)[0] > fresh(opening.point)[0] - len(start)
         if is_better and dense:
-            length = math.ceil(400 * (USUAL_TOLERANCE / self.tolerance) ** 2)
-            rates = np.full(len(start), 0.1)
-            schedule = replace(
-                schedule, rates=rates, length=length, growth=2, halvings=2, root=self._root(objective, mode)
-            )
+            reach, more = _quadratic_reach(averaged, mode), min(_MOST_FIXED_DRAWS, _AFFORDABLE // objective.cost)
+            # Adam is slow along a curved ridge, so there more draws must do its work.
+            if more > draws and reach.min() < 0.3:
+                many = self._on_fixed_draws(objective, more)
+                mode = refine_mode(many, mode.point, mode.sd, names, dense, self.rng, effort[0], 1e-3)
+                reach = _quadratic_reach(many, mode)
+            root = mode.root() * np.where(reach < 0.3, reach / 4, reach)
+            length, rates = math.ceil(400 * (USUAL_TOLERANCE / self.tolerance) ** 2), np.full(len(start), 0.1)
+            schedule = replace(schedule, rates=rates, length=length, growth=2, halvings=2, root=root)
         elif is_better:
             schedule = replace(schedule, rates=0.1 * np.minimum(mode.sd, 1 + np.abs(mode.point)), halvings=3)
         ascent = annealer.ascend(mode.point if is_better else opening.point, schedule, self.steps)
         return ascent._replace(values=opening.values + ascent.values), []
 
-    def _root(self, objective: TracedFunction, mode: Mode) -> np.ndarray:
-        """A factor of the inverse Hessian, shortened where the gradient nearby is noisier than the curvature says.
+    def _on_fixed_draws(self, objective: TracedFunction, count: int) -> Function:
+        keys = random_keys(self.rng, count)
 
-        Where parameters are redundant the optimum is a curved ridge, and a long straight step would fall off it.
-        """
-        assert mode.vectors is not None
-        count, directions = 4 * _FIXED_DRAWS, mode.sd[:, None] * mode.vectors
-        nearby = mode.point + 0.3 * np.minimum(mode.sd, 1e3) * self.rng.normal(size=(count, len(mode.point)))
-        slopes = objective.at_rows(np.hstack([nearby, random_keys(self.rng, count)]))[:, 1:] @ directions
-        noise = np.nan_to_num(np.nanmedian(np.square(slopes), 0), nan=1.0)
-        return directions / np.sqrt(np.maximum(np.abs(mode.values), 2 * noise).clip(1e-10))
+        def averaged(point: np.ndarray) -> np.ndarray:
+            check_running(objective)
+            return objective.at_rows(np.hstack([np.tile(point, (count, 1)), keys])).mean(0)
+
+        return averaged
 
     def _schedule(self, objective: TracedFunction) -> Schedule:
         rates, may_grow = np.full(self._layout.size, 0.03), np.ones(self._layout.size, bool)
@@ -208,6 +210,20 @@ class Trainer:
         with torch.no_grad(), self._parameters.at(running):
             for _ in range(_STATISTICS_PASSES if running else 0):
                 self.elbo.estimate(self._random_batch(plates))
+
+
+def _quadratic_reach(function: Function, mode: Mode) -> np.ndarray:
+    """The share of each column of the mode's root along which the function falls about as its Hessian says.
+
+    Where parameters are redundant or tightly coupled the optimum is a curved ridge, and a straight step falls off it.
+    """
+    reach, top = np.ones(len(mode.point)), function(mode.point)[0]
+    for column, step in enumerate(mode.root().T):
+        while reach[column] > 1e-9 and not all(
+            function(mode.point + side * reach[column] * step)[0] > top - 2 for side in (1, -1)
+        ):
+            reach[column] /= 2
+    return reach
 
 
 def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:

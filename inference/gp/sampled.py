@@ -21,7 +21,7 @@ from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search, m
 from dubio.inference.gp.hyperparameters.parameters import Objective
 from dubio.inference.gp.kernels.priors import FittedPrior
 from dubio.inference.gp.posteriors.exact import ExactBelief
-from dubio.inference.programs.target import PythonCallback
+from dubio.inference.programs.callback import PythonCallback
 from dubio.inference.programs.threads import in_threads
 from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.chains import FullBatchSampler

@@ -3,10 +3,8 @@
 Either way the call maps `[point, rows]` to `[log density, gradient]`, so each sampler is written once.
 """
 
-import ctypes
 import math
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -26,45 +24,18 @@ from dubio.core.errors import InputError
 from dubio.core.progress import note, progress, waiting
 from dubio.core.randomness import thinned
 from dubio.inference.programs import refits
+from dubio.inference.programs.callback import PythonCallback
 from dubio.inference.programs.deferred import DeferredSites
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.eager import EagerDensity, agree, close
 from dubio.inference.programs.random_start import RADII, random_start
 
-_CALLBACK = ctypes.CFUNCTYPE(None, *[ctypes.POINTER(ctypes.c_double)] * 4)
 _CHECKED_DRAWS, _MANY_SITES = 4, 200  # with more sites a run in Python is slow, and half as many draws are checked
 _NEAR_OVERFLOW, _NUDGE = 1e100, 1e-14
 _PROBE_SHRINKAGE = (1e-2, 1e-5, 1e-9)
 _FAR_OUT, _UNDERFLOW = -1e100, -700.0  # log densities
 _BLOCK = 2**20  # values recorded at a time, which bounds the memory besides the result
 _DENSITY, _SITES = range(2)  # the groups of a path's outputs
-
-
-class PythonCallback(ABC):
-    """A Python function from `inputs` numbers to `outputs`, which native loops call through a pointer."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        self._inputs, self.outputs = inputs, outputs
-        self.stop = np.zeros(1, np.int64)  # native loops return once it is set
-        self.failure: BaseException | None = None
-        self._callback = _CALLBACK(self._called_back)
-
-    @property
-    def compiled(self) -> bool:
-        return False
-
-    @abstractmethod
-    def __call__(self, inputs: np.ndarray) -> np.ndarray: ...
-
-    def handle(self) -> Handle:
-        return ctypes.cast(self._callback, ctypes.c_void_p).value or 0, 0, 0
-
-    def _called_back(self, inputs: Any, outputs: Any, *_: Any) -> None:
-        results = np.ctypeslib.as_array(outputs, (self.outputs,))
-        try:
-            results[:] = self(np.ctypeslib.as_array(inputs, (self._inputs,)))
-        except BaseException as error:  # an exception cannot cross native code
-            results[:], self.stop[0], self.failure = np.nan, 1, self.failure or error
 
 
 class Target(PythonCallback):

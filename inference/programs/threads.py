@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from dubio.compiler.codegen import team
 from dubio.core.progress import progress
-from dubio.inference.programs.target import PythonCallback
+from dubio.inference.programs.callback import PythonCallback
 
 Result = TypeVar("Result")
 

@@ -20,8 +20,9 @@ from dubio.compiler.noise import KeepingCuts, KeyedNoise, random_keys
 from dubio.compiler.paths import Path, Paths
 from dubio.core.errors import InputError
 from dubio.core.progress import note, progress, waiting
+from dubio.inference.programs.callback import PythonCallback
 from dubio.inference.programs.eager import close
-from dubio.inference.programs.target import PythonCallback, traced
+from dubio.inference.programs.target import traced
 
 Values = dict[str, Tensor]
 GRADIENT = "gradient"

@@ -1,7 +1,7 @@
 """A trace as ArviZ holds it: an `InferenceData` before its version 1, and a `DataTree` from then on."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,22 +29,27 @@ def exported(fit: Fit, labels: Labels, shape: torch.Size, posterior: Values, sta
     if fit.function is None:
         return export.finished()
     program, sites = fit.program()
+    found = {}
     if sites.observed or sites.factors:
         found = pointwise(program, sites, draws, shape.numel(), fit.summed_out, fit.scale)
         warn_of_whole_terms(found, sites)
         export.add_likelihoods(found, sites.observed, sites.counts)
-    data = list(export.groups.get("observed_data", ()))
+    data = {name: group.value.shape for name, group in found.items() if group.value is not None}
     try:
         drawn = simulated(program, sites, draws, shape.numel(), wanted=data)
-        export.add("posterior_predictive", {name: drawn[name].unflatten(0, shape) for name in data}, 2, sites.counts)
+        export.add("posterior_predictive", _shaped(drawn, shape, data), 2, sites.counts)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # vague priors overflow
             drawn = simulated(program, sites, {}, _PRIOR_DRAWS, is_prior=True, wanted=[*data, *posterior])
         export.add("prior", {name: drawn[name][None] for name in posterior if name in drawn})
-        export.add("prior_predictive", {name: drawn[name][None] for name in data}, 2, sites.counts)
+        export.add("prior_predictive", _shaped(drawn, (1, _PRIOR_DRAWS), data), 2, sites.counts)
     except (NotImplementedError, RuntimeError, ValueError) as error:
         missing = "prior" if "posterior_predictive" in export.groups else "prior and no predictive"
         note(f"the export has no {missing}, because the program cannot be drawn from ({error!r:.120})")
     return export.finished()
+
+
+def _shaped(drawn: Values, leading: Sequence[int], shapes: Mapping[str, Sequence[int]]) -> Values:
+    return {name: drawn[name].reshape(*leading, *shape) for name, shape in shapes.items()}
 
 
 class _Export:
@@ -85,19 +90,13 @@ class _Export:
             tables[name] = group.log_likelihood.unflatten(0, self.shape)
         self.add("observed_data", data, 0, whole)
         plain = [name for name, group in found.items() if name in observed and group.counted.equal(group.unmasked)]
-        self.add(
-            "log_likelihood",
-            {name: tables[name] for name in plain} if len(observed) > 1 or list(found) == plain else {},
-        )
+        if len(observed) > 1 or list(found) == plain:
+            self.add("log_likelihood", {name: tables[name] for name in plain})
         if list(found) != plain or len(plain) > 1:
-            rows = [
-                tables[name].reshape(*self.shape, -1)[..., group.counted.flatten()] for name, group in found.items()
-            ]
-            name = next(iter(observed)) if len(observed) == 1 else ALL
-            self._coords[f"{ALL}_row"] = [
-                n for site, group in found.items() for n in self._row_names(site, group.counted)
-            ]
-            self._together[name] = torch.cat(rows, 2).numpy()
+            counted = {name: group.counted for name, group in found.items()}
+            rows = [tables[name].reshape(*self.shape, -1)[..., kept.flatten()] for name, kept in counted.items()]
+            self._coords[f"{ALL}_row"] = [row for site in counted.items() for row in self._row_names(*site)]
+            self._together[next(iter(observed)) if len(observed) == 1 else ALL] = torch.cat(rows, 2).numpy()
 
     def finished(self) -> Any:
         with quiet_arviz() as arviz:
@@ -109,9 +108,8 @@ class _Export:
             dims = {name: self._dims[name][: table.ndim - 2] for name, table in likelihoods.items()}
             dims, likelihoods = dims | {name: [f"{ALL}_row"] for name in self._together}, likelihoods | self._together
             if likelihoods:
-                data["log_likelihood"] = from_groups(arviz, {"log_likelihood": likelihoods}, coords=coords, dims=dims)[
-                    "log_likelihood"
-                ]
+                scored = from_groups(arviz, {"log_likelihood": likelihoods}, coords=coords, dims=dims)
+                data["log_likelihood"] = scored["log_likelihood"]
         return data
 
     def _row_names(self, name: str, rows: Tensor) -> list[str]:

@@ -290,3 +290,13 @@ def test_an_autoguides_own_methods_have_the_learned_values():
 def test_laplaces_autoguide_is_not_passed_off_as_a_posterior():
     with pytest.warns(dubio.ConvergenceWarning, match=r"use inference\.Laplace"):
         dubio.sample(level, (Y,), method=SVI(guide=autoguide.AutoLaplaceApproximation))
+
+
+@pytest.mark.parametrize("fixed", [{"loc": MEAN + SD}, {"scale": 2 * SD}], ids=["off centre", "too wide"])
+def test_a_guide_that_cannot_reach_the_posterior_warns(fixed):
+    def guide(y):
+        free = {"loc": pyro.param("loc", torch.tensor(0.0)), "scale": positive("scale", 1.0)}
+        pyro.sample("mu", dist.Normal(**free | fixed))
+
+    with pytest.warns(dubio.ConvergenceWarning, match="too wide or off centre for mu"):
+        dubio.sample(level, (Y,), method=SVI(guide=guide))

@@ -191,3 +191,15 @@ def test_dates_as_labels_stay_dates_in_a_file(form, tmp_path):
         tmp_path / "t"
     )
     assert dubio.load(tmp_path / "t").to_arviz().posterior["effect"].sel(county="2024-01-02").shape == (4, 1000)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 3), (3, 1), (2, 3)])
+def test_the_export_aligns_observations_of_any_shape(shape):
+    def program(y):
+        mu = pyro.sample("mu", dist.Normal(0.0, 1.0))
+        with pyro.plate_stack("axis", y.shape):
+            pyro.sample("y", dist.Bernoulli(logits=mu), obs=y)
+
+    data = dubio.sample(program, (torch.ones(shape),)).to_arviz()
+    assert data.log_likelihood["y"].dims == data.prior_predictive["y"].dims
+    assert data.posterior_predictive["y"].size == 4000 * data.observed_data["y"].size
