@@ -93,6 +93,8 @@ class FromBoTorch(Acquisition, kind="botorch"):
     def _is_knowledge_gradient(self) -> bool:
         return self.function == "botorch.acquisition:qKnowledgeGradient"
 
+    _is_used_whole = True
+
     def _holds_own_code(self) -> bool:
         storable = bool | int | float | str | list | tuple | Tensor
         plain = all(isinstance(value, storable) for value in self.options.values())

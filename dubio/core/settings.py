@@ -6,7 +6,7 @@ from dataclasses import MISSING, dataclass, fields
 from functools import cache, partial
 from inspect import get_annotations
 from types import NoneType
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -106,6 +106,8 @@ class Settings(Record):
                     raise not_one_of(family, strangers[0], name)
             elif not isinstance(value, annotation):
                 raise not_one_of(family, value, name)
+
+    _is_used_whole: ClassVar[bool] = False  # whether an instance passed back in at loading supplies its settings too
 
     def _holds_own_code(self) -> bool:
         """Such settings are not stored in a file: the user passes them back in at load."""

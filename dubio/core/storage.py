@@ -190,8 +190,8 @@ def _own_settings(kind: str, saved: dict[str, str], code: list[Any]) -> Settings
             + f". It had {known}" * bool(known)
         )
     if differences := changed(given := min(found, key=lambda each: len(changed(each)))):
-        # Of a built-in class, only the code has to be passed back in.
-        tell = warn if ":" in kind else note
+        # A built-in model or agent is passed back in for its code alone.
+        tell = warn if ":" in kind or given._is_used_whole else note
         tell(f"the {name} that was passed in is used, but the one that was saved had {', '.join(differences)}")
     return given
 

@@ -190,9 +190,11 @@ def test_the_test_sets_targets_are_matched_by_name():
 
 
 def test_the_loop_takes_a_table_with_text_and_goes_for_the_category_that_it_has_not_seen():
-    table = pd.DataFrame({"dose": np.linspace(0, 1, 60), "lot": ["u", "v"] * 29 + ["rare", "v"]})
+    table = pd.DataFrame({"dose": np.linspace(0, 1, 60), "lot": ["u", "v"] * 30})
+    at_random = agents.learn_actively(models.LinearRegression(), table, table.dose, 8, initial=8).labelled.tolist()
+    table.loc[rare := max(set(range(60)) - set(at_random)), "lot"] = "rare"
     y = table.dose + table.lot.map({"u": 0, "v": 1, "rare": 3})
     run = agents.learn_actively(models.LinearRegression(), table, y, 9, initial=8, test=(table[["lot", "dose"]], y))
-    assert run.labelled[-1] == 58
+    assert run.labelled[-1] == rare
     assert run.curve.rmse[1] < run.curve.rmse[0] / 10
     check_close(run.posterior.predict(table[["lot", "dose"]]).mean, y, atol=0.01)

@@ -12,7 +12,7 @@ from dubio.models import kernels as k
 from tests.checks import check_close
 
 RNG = np.random.default_rng(0)
-X, GRID = RNG.uniform(0, 1000, 60), np.linspace(50, 950, 10)
+X, GRID = np.linspace(0, 1000, 60), np.linspace(50, 950, 10)  # evenly, so that no gap decides the error
 Y = 10 * np.sin(X / 80) + 0.5 * RNG.normal(size=60)
 
 

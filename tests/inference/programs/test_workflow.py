@@ -117,7 +117,7 @@ def test_the_export_has_named_dimensions_and_every_group(trace):
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_arvizs_plots_take_the_export_as_it_is(trace, masked):
-    trace = dubio.sample(grouped, (GROUP, 3, Y, 0.5, torch.arange(12) > 1)) if masked else trace
+    trace = dubio.sample(grouped, (GROUP, 3, Y, 1.5, torch.arange(12) > 1)) if masked else trace
     data, is_old = trace.to_arviz(), arviz.__version__.startswith("0.")
     loo = arviz.loo(data, pointwise=True)
     check_close(loo.elpd_loo if is_old else loo.elpd, trace.loo().elpd, atol=0.05)
