@@ -21,6 +21,7 @@ class RegressionPredictive(ABC):
     """The distribution of a new observation at each of N points. Results are `[N]` or `[N, M]`, as `y` was."""
 
     _target_names: tuple[str, ...] | None = None
+    _has_atoms = False  # single values with probability; `_quantile` must then take one probability for each entry
 
     @property
     def _discrete(self) -> bool:
@@ -60,12 +61,20 @@ class RegressionPredictive(ABC):
         return self._quantile(checked(probability, Fraction, "the probability"))
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """The central interval that holds a new observation with probability `level`."""
+        """The central interval that holds a new observation with probability `level`.
+
+        Where the lower end is a value with probability of its own, such as a count of zero, the tail that could not be
+        left out below is left out above. The interval includes its ends.
+        """
         return self._interval(checked(level, Fraction, "the level"))
 
     def _interval(self, level: float) -> tuple[Tensor, Tensor]:
-        tail = (1 - level) / 2
-        return self._quantile(tail), self._quantile(1 - tail)
+        low = self._quantile(tail := (1 - level) / 2)
+        return low, self._quantile(level + self._below(low) if self._has_atoms else 1 - tail)
+
+    def _below(self, y: Tensor) -> Tensor:
+        """The probability that a new observation is less than `y`."""
+        return self._cdf(y)
 
     @abstractmethod
     def _log_probs(self, y: Tensor) -> Tensor: ...
@@ -74,13 +83,13 @@ class RegressionPredictive(ABC):
     def _cdf(self, y: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def _quantile(self, probability: float) -> Tensor: ...
+    def _quantile(self, probability: Any) -> Tensor: ...
 
     @abstractmethod
     def _flattened(self) -> "RegressionPredictive":
         """The same without its output axis, which has length 1."""
 
-    def _bisect(self, probability: float, low: Tensor, high: Tensor) -> Tensor:
+    def _bisect(self, probability: Any, low: Tensor, high: Tensor) -> Tensor:
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             below = self._cdf(middle) < probability
