@@ -36,6 +36,7 @@ nav:
       - models.md
       - auto.md
       - tables.md
+      - table-files.md
       - your-own-program.md
       - inference.md
       - guides.md
