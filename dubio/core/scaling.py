@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dubio.core.records import Record
 
 _ROUNDING = 8 * torch.finfo(torch.float64).eps
+_BULK, _FAR = 0.9, 8.0  # a value is far at this many times the distance within which that share of its column lies
+_FLATTENING = 2.0  # far values are set aside only where they multiply a column's scale by more than this
+_FEWEST_VALUES = 8  # among which any can be called far
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,18 @@ class Units(Record, kind="units"):
         shift = values[0] + (values - values[0]).mean(0) if centre else torch.zeros_like(size)
         spread = ((values - shift) / size).square().mean(0).sqrt()
         return cls(shift, size * torch.where(spread > _ROUNDING, spread, 1.0))
+
+    @classmethod
+    def robust(cls, values: Tensor, *, centre: bool = True) -> Self:
+        """The units of `of`, except that a column which a few far values would flatten takes those of the rest."""
+        plain = cls.of(values, centre=centre)
+        shift, scale = plain.shift.clone(), plain.scale.clone()
+        far = far_values(values, centre=centre)
+        for column in far.any(0).nonzero()[:, 0].tolist():
+            bulk = cls.of(values[~far[:, column], column, None], centre=centre)
+            if _FLATTENING * bulk.scale[0] < scale[column]:
+                shift[column], scale[column] = bulk.shift[0], bulk.scale[0]
+        return cls(shift, scale)
 
     @classmethod
     def exact(cls, values: Tensor, *, centre: bool = True) -> Self:
@@ -74,3 +90,18 @@ class Scaling(Record, kind="scaling"):
     def target_variance(self, variance: float | None) -> float | None:
         """A variance that the user gave for one target, in the model's units."""
         return None if variance is None else variance / float(self.y.scale) ** 2
+
+
+def far_values(values: Tensor, *, centre: bool = True) -> Tensor:
+    """Which of `values` `[N, C]` lie far from the bulk of their column, seen from its median or else from zero.
+
+    About a tenth can. Values at the median itself are not counted, so the rare ones of an indicator are not far.
+    """
+    far = np.zeros(values.shape, bool)
+    for position, column in enumerate(values.detach().cpu().numpy().T / 2):  # sums of halves never overflow
+        middle = np.median(column) if centre else 0.0
+        distances = np.abs(column - middle)
+        if len(apart := distances[distances > _ROUNDING * abs(middle)]) >= _FEWEST_VALUES:
+            rank = int(_BULK * (len(apart) - 1))
+            far[:, position] = distances / _FAR > np.partition(apart, rank)[rank]
+    return torch.from_numpy(far).to(values.device)

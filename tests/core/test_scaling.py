@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+
+from dubio.core.scaling import Units, far_values
+
+
+def ordinary_columns(rows):
+    rng = np.random.default_rng(0)
+    rare = np.arange(rows) % 40 == 0
+    columns = [
+        rng.normal(size=rows),
+        rng.uniform(size=rows) + 1e6,
+        rng.exponential(size=rows),
+        rng.lognormal(0, 0.7, size=rows),
+        rare,
+        rare * rng.uniform(1, 10, rows),
+        np.where(rare, 1.0, rng.choice([0.3, 0.1 + 0.2], rows)),
+        np.arange(rows) % 2 * 1e4 + rng.normal(size=rows),
+        np.full(rows, 7.0),
+        np.zeros(rows),
+    ]
+    return torch.tensor(np.column_stack(columns))
+
+
+@pytest.mark.parametrize("centre", [True, False])
+@pytest.mark.parametrize("rows", [1, 3, 200, 2000])
+def test_robust_units_are_the_plain_ones_where_no_row_is_far(rows, centre):
+    values = ordinary_columns(rows)
+    robust, plain = Units.robust(values, centre=centre), Units.of(values, centre=centre)
+    assert torch.equal(robust.shift, plain.shift)
+    assert torch.equal(robust.scale, plain.scale)
+
+
+@pytest.mark.parametrize("centre", [True, False])
+@pytest.mark.parametrize("far", [[1e10], [-1e300, 1e300], [1e9, 1e12, 1e15, -1e9, 1e9]])
+def test_far_rows_leave_the_units_of_the_rest(far, centre):
+    bulk = ordinary_columns(2000)[:, :8]
+    values = torch.cat([bulk.new_tensor(far)[:, None].expand(-1, 8), bulk])
+    robust, plain = Units.robust(values, centre=centre), Units.of(bulk, centre=centre)
+    torch.testing.assert_close((robust.shift, robust.scale), (plain.shift, plain.scale))
+    assert far_values(values, centre=centre)[: len(far)].all()
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(5.0, 1e-3), (-1e4, -30.0), (0.0, 1e200)])
+def test_robust_units_follow_a_change_of_units(shift, scale):
+    values = torch.tensor(np.random.default_rng(0).lognormal(0, [0.5, 2, 4], (300, 3)))
+    before, after = Units.robust(values), Units.robust(shift + scale * values)
+    torch.testing.assert_close((after.shift - shift) / scale, before.shift)
+    torch.testing.assert_close(after.scale / abs(scale), before.scale)
