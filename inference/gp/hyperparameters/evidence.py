@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dubio.core.errors import InputError
 from dubio.inference.gp.cholesky import jittered_cholesky
-from dubio.inference.gp.kernels.native import evaluate_kernel, evidence_weights
+from dubio.inference.gp.kernels.native import derivatives_times, evaluate_kernel, evidence_weights
 from dubio.inference.gp.kernels.prior_process import NO_POINTS, NO_VALUES, PriorProcess, block_rows
 from dubio.inference.gp.observations import TrainingRows
 from dubio.models.kernels.expression import KernelExpression
@@ -25,6 +25,7 @@ class EvidenceGradient(NamedTuple):
     values: np.ndarray
     noise: float
     mean: np.ndarray
+    information: np.ndarray | None = None  # about the values, the noise variance and a constant mean, in that order
 
 
 class FusedEvidence:
@@ -39,7 +40,12 @@ class FusedEvidence:
         self._constant = len(x) * math.log(2 * math.pi)
 
     def __call__(
-        self, values: np.ndarray, noise: np.ndarray | float, residual: np.ndarray, gradient: bool = True
+        self,
+        values: np.ndarray,
+        noise: np.ndarray | float,
+        residual: np.ndarray,
+        gradient: bool = True,
+        information: bool = False,
     ) -> EvidenceGradient:
         """The evidence is NaN where rounding has made the covariance indefinite."""
         x, matrix, by_value = self._x, self._matrix, np.zeros(len(values))
@@ -53,10 +59,24 @@ class FusedEvidence:
         evidence = float(-0.5 * (residual @ solution + self._constant) - np.log(self._diagonal).sum())
         if not gradient:
             return EvidenceGradient(evidence, by_value, 0.0, solution)
+        curvature = self._information(values, factor, solution) if information else None
         self._lapack.dpotri(factor, 0, 1)
         evidence_weights(matrix, solution)
         evaluate_kernel(self._instructions, values, x, x, matrix, True, by_value, NO_POINTS)
-        return EvidenceGradient(evidence, by_value, self._diagonal.sum(), solution)
+        return EvidenceGradient(evidence, by_value, self._diagonal.sum(), solution, curvature)
+
+    def _information(self, values: np.ndarray, factor: np.ndarray, solution: np.ndarray) -> np.ndarray:
+        """The average of the observed and expected information (Gilmour et al., 1995), in which the traces cancel.
+
+        With `a = K^-1 (y - mean)` it is `a' dK_i K^-1 dK_j a / 2`, which takes no work of cubic order.
+        """
+        products = np.zeros((len(solution), len(values) + 2))
+        derivatives_times(self._instructions, values, self._x, solution, products)
+        products[:, -2], products[:, -1] = solution, math.sqrt(2)
+        whitened = self._lapack.dtrtrs(factor, products, 0, 1)[0]
+        information = whitened.T @ whitened / 2
+        information[-1, :-1] = information[:-1, -1] = 0.0
+        return information
 
 
 def evidence_through_torch(process: PriorProcess, noise: Tensor, rows: TrainingRows, gradient: bool = True) -> float:

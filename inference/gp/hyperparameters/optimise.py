@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from dubio.core.isolation import isolated
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import numpy_stream
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch, KernelSearch, Objective
+from dubio.inference.gp.hyperparameters.scoring import ScoredObjective, maximise_by_scoring
 from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.latent import ProcessBelief
 from dubio.inference.lbfgs import Minimum, minimise
@@ -19,6 +21,18 @@ from dubio.models.gp.process import BaseGP, KernelGP
 
 _DESCRIPTION = "fitting the Gaussian process"
 _FEW_ROWS = 300  # on which several restarts cost little
+_MOST_SCORED = 100  # hyperparameters; beyond, their information matrix costs more than it saves
+
+
+class _Tolerance(NamedTuple):
+    gain: float  # that scoring still expects, in nats
+    relative: float  # the share of the value that a step of L-BFGS gains
+
+
+_ROUGH, _COARSE = _Tolerance(0.3, 1e-4), _Tolerance(1e-2, 1e-6)
+_FINE, _FINEST = _Tolerance(2e-3, 1e-7), _Tolerance(1e-9, 1e-12)
+# A network's weights go on drifting long after the evidence has stopped rising to any purpose.
+_NETWORK = _Tolerance(1e-2, 1e-5)
 
 
 @contextmanager
@@ -33,13 +47,31 @@ def hyperparameter_search(model: BaseGP, data: Data, rows: TrainingRows, seed: i
             yield search(model, data.scaling, rows, data.device, seed)
 
 
-def _run_lbfgs(search: HyperparameterSearch, objective: Objective, start: np.ndarray, tolerance: float) -> Minimum:
+def _ascend(
+    search: HyperparameterSearch,
+    objective: Objective,
+    start: np.ndarray,
+    tolerance: _Tolerance,
+    known: Sequence[Minimum] = (),
+) -> Minimum:
+    """The mode above `start`: by scoring if the objective has an information matrix, and else or then by L-BFGS."""
+    if isinstance(objective, ScoredObjective) and search.bounds and len(start) <= _MOST_SCORED:
+        found = maximise_by_scoring(objective, start, search.bounds, tolerance.gain, _DESCRIPTION, known)
+        if found.finished:
+            return found
+        start = found.point
+
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
         value, derivative = objective(point * search.step_scales)
         return -value, -derivative * search.step_scales
 
-    best = minimise(loss, start / search.step_scales, search.bounds, tolerance=tolerance, description=_DESCRIPTION)
+    scaled = start / search.step_scales
+    best = minimise(loss, scaled, search.bounds, tolerance=tolerance.relative, description=_DESCRIPTION)
     return best._replace(point=best.point * search.step_scales)
+
+
+def _value(found: Minimum) -> float:
+    return found.value
 
 
 def _screened(objective: Objective, starts: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -50,7 +82,7 @@ def _screened(objective: Objective, starts: Sequence[np.ndarray]) -> list[np.nda
 def maximise_evidence(
     search: HyperparameterSearch, blocks: Sequence[TrainingRows], seed: int, earlier: Belief | None = None
 ) -> np.ndarray:
-    """The best point for the evidence of `blocks`. L-BFGS runs from those starts that have the highest value."""
+    """The best point for the evidence of `blocks`. The search runs from the starts that have the highest value."""
     starts, rows = search.starts(blocks[0], numpy_stream(seed, "starts")), sum(len(block.x) for block in blocks)
     if not len(own := starts[0]):
         return own
@@ -60,22 +92,23 @@ def maximise_evidence(
     restarts = search.model.restarts or default + 2 * search.multimodal
     if warm_start is not None:
         starts.append(warm_start)
-    elif rows > 2 * _FEW_ROWS and not search.multimodal:
-        small = search.objective([blocks[0].sample(_FEW_ROWS, seed)])
-        starts.append(_run_lbfgs(search, small, _screened(small, starts)[0], 1e-4).point)
+    elif rows > _FEW_ROWS and not search.multimodal and restarts == 1:
+        small = search.objective([blocks[0].sample(max(_FEW_ROWS // 2, len(blocks[0].x) // 3), seed)])
+        starts = [_ascend(search, small, first := _screened(small, starts)[0], _ROUGH).point, first]
     chosen = _screened(objective, starts)[:restarts]
     if search.multimodal and restarts > 1 and not any(start is own for start in chosen):
         chosen[-1] = own
+    tolerance = _NETWORK if search.has_network else _FINEST if rows <= _FEW_ROWS else _FINE
+    modes: list[Minimum] = []
+    for start in chosen:
+        modes.append(_ascend(search, objective, start, _COARSE if len(chosen) > 1 else tolerance, modes))
+    best = min(modes, key=_value)
     if len(chosen) > 1:
-        coarse = [_run_lbfgs(search, objective, start, 1e-6) for start in chosen]
-        chosen = [min(coarse, key=lambda found: found.value).point]
-    # A network's weights go on drifting long after the evidence has stopped rising to any purpose.
-    tolerance = 1e-5 if search.has_network else 1e-12 if rows <= _FEW_ROWS else 1e-7
-    best = _run_lbfgs(search, objective, chosen[0], tolerance)
+        best = _ascend(search, objective, best.point, tolerance)
     # A small effect that is taken for noise makes a mode of its own, which the screened starts cannot tell apart.
     reset = search.with_lengthscales_reset(best.point)
     if warm_start is None and not search.model.restarts and reset is not None:
-        best = min(best, _run_lbfgs(search, objective, reset, tolerance), key=lambda found: found.value)
+        best = min(best, _ascend(search, objective, reset, tolerance, [best]), key=_value)
     if not math.isfinite(best.value):
         advice = "give a larger noise_variance, or let it be learned"
         raise InputError(f"the covariance is singular at every start; {advice}")

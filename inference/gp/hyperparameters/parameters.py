@@ -11,6 +11,7 @@ from torch import Tensor
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
 from dubio.inference.gp.hyperparameters.evidence import FusedEvidence, add_gradient, evidence_through_torch
+from dubio.inference.gp.hyperparameters.scoring import ScoredObjective
 from dubio.inference.gp.kernels.prior_process import PriorProcess
 from dubio.inference.gp.kernels.priors import FittedPrior, KernelPrior
 from dubio.inference.gp.observations import TrainingRows
@@ -198,22 +199,32 @@ class KernelSearch(HyperparameterSearch):
     def objective(self, blocks: Sequence[TrainingRows]) -> Objective:
         if self.device != CPU or not self._expression.is_native:
             return super().objective(blocks)
-        # The same without torch, whose overhead is most of the time at a few hundred rows.
-        known = [None if rows.noise is None else rows.noise.clamp_min(self.min_noise).numpy() for rows in blocks]
-        parts = [(FusedEvidence(self._expression, rows.x.numpy()), rows.y.numpy()) for rows in blocks]
+        return _NativeObjective(self, blocks)
 
-        def evaluate(point: np.ndarray, gradient: bool = True) -> tuple[float, np.ndarray]:
-            values, gradients, penalty = self._centres.copy(), np.zeros(len(self._centres)), self._precisions * point
-            values[self._learned] += self._steps * point
-            total, excess = -0.5 * penalty @ point, np.exp(values[-2])
-            common = self.floor + excess if self.given is None else max(self.given, self.min_noise)
-            for (evidence, y), noise in zip(parts, known, strict=True):
-                found = evidence(values[:-2], common if noise is None else noise, y - values[-1], gradient)
-                total += found.evidence
-                gradients += np.concatenate([found.values, (excess * found.noise, found.mean.sum())])
-            return total, self._steps * gradients[self._learned] - penalty
 
-        return evaluate
+class _NativeObjective(ScoredObjective):
+    """`KernelSearch.objective` without torch, whose overhead is most of the time at a few hundred rows."""
+
+    def __init__(self, search: KernelSearch, blocks: Sequence[TrainingRows]) -> None:
+        self._search = search
+        self._known = [None if own.noise is None else own.noise.clamp_min(search.min_noise).numpy() for own in blocks]
+        self._parts = [(FusedEvidence(search._expression, rows.x.numpy()), rows.y.numpy()) for rows in blocks]
+
+    def evaluate(self, point: np.ndarray, gradient: bool, information: bool) -> tuple[float, np.ndarray, np.ndarray]:
+        search = self._search
+        values, learned, penalty = search._centres.copy(), search._learned, search._precisions * point
+        values[learned] += search._steps * point
+        total, excess = -0.5 * penalty @ point, np.exp(values[-2])
+        common = search.floor + excess if search.given is None else max(search.given, search.min_noise)
+        gradients, curvature = np.zeros(len(values)), np.diag(search._precisions if information else ())
+        chain = search._steps * np.where(learned == len(values) - 2, excess, 1.0)
+        for (evidence, y), noise in zip(self._parts, self._known, strict=True):
+            found = evidence(values[:-2], common if noise is None else noise, y - values[-1], gradient, information)
+            total += found.evidence
+            gradients += np.concatenate([found.values, (found.noise, found.mean.sum())])
+            if found.information is not None:
+                curvature += chain[:, None] * found.information[learned][:, learned] * chain
+        return total, chain * gradients[learned] - penalty, curvature
 
 
 def _role(name: str) -> str:

@@ -16,12 +16,16 @@ _TILE = 512  # entries of a row; the work space of a dozen nodes then stays in t
 
 
 @inner
-def _embed_points(slots: Any, values: Any, x: Any, anchor: Any, table: Any) -> None:
-    """Stationary parts work relative to `anchor`, one of the points, so that an offset costs no digits."""
+def _embed_points(slots: Any, values: Any, x: Any, anchors: Any, table: Any) -> None:
+    """Stationary parts work from a median of three `anchors`, so that neither an offset nor a far row costs digits."""
     for slot in range(len(slots)):
         op, column, first, second = slots[slot, 0], slots[slot, 1], values[slots[slot, 2]], values[slots[slot, 3]]
         factor = math.exp(first / 2 if op == Op.DOT else -first)
-        origin, frequency = second if op == Op.DOT else anchor[column], 2 * math.pi * math.exp(-second)
+        a, b, c = anchors[0, column], anchors[len(anchors) // 2, column], anchors[-1, column]
+        origin, frequency = (
+            second if op == Op.DOT else max(min(a, b), min(max(a, b), c)),
+            2 * math.pi * math.exp(-second),
+        )
         for i in range(len(x)):
             if op == Op.PERIODIC:
                 angle = table[slot, 2, i] = frequency * (x[i, column] - origin)
@@ -185,9 +189,9 @@ def evaluate_kernel(
     (steps, slots), scales = instructions, np.exp(values)
     right, work = np.empty((len(slots), 3, len(b))), np.empty((len(steps), 3, min(_TILE, len(b))))
     left, by_slot = right if triangle else np.empty((len(slots), 3, len(a))), np.zeros((len(slots), len(a)))
-    _embed_points(slots, values, b, b[0], right)
+    _embed_points(slots, values, b, b, right)
     if not triangle:
-        _embed_points(slots, values, a, b[0], left)
+        _embed_points(slots, values, a, b, left)
     result, weights = work[-1, 0], work[-1, 2]
     for begin in range(0, len(b), _TILE):
         for i in range(begin if triangle else 0, len(a)):
@@ -205,6 +209,22 @@ def evaluate_kernel(
         factor = math.sqrt(first) if op == Op.DOT else 2 * math.pi / second if op == Op.PERIODIC else 1 / first
         for i in range(len(by_point)):
             by_point[i, column] += factor * by_slot[slot, i]
+
+
+@native
+def derivatives_times(instructions: Any, values: Any, x: Any, vector: Any, products: Any) -> None:
+    """Add to `products` `[N, V]` the kernel matrix's derivative in each of the values, times `vector`."""
+    (steps, slots), scales = instructions, np.exp(values)
+    table, work = np.empty((len(slots), 3, len(x))), np.empty((len(steps), 3, min(_TILE, len(x))))
+    by_slot, weights = np.zeros((len(slots), len(x))), work[-1, 2]
+    _embed_points(slots, values, x, x, table)
+    for begin in range(0, len(x), _TILE):
+        count, piece = min(_TILE, len(x) - begin), vector[begin:]
+        for i in range(len(x)):
+            _forward(steps, scales, table, i, table, begin, count, work)
+            for j in range(count):
+                weights[j] = piece[j]
+            _backward(instructions, scales, table, i, table, begin, count, work, (products[i], by_slot))
 
 
 @native
