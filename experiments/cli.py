@@ -142,6 +142,8 @@ def fit(
     ] = None,
     ignore: Annotated[list[str] | None, _option("A column that is not an input. Repeatable.", "COLUMN")] = None,
     skip_incomplete: Annotated[bool, _flag("Leave out rows with a blank input.", "--skip-incomplete")] = False,
+    group: Annotated[str | None, _option("New rows will come from new groups: hold out whole ones.", "COLUMN")] = None,
+    time: Annotated[str | None, _option("New rows will come later: hold out the latest.", "COLUMN")] = None,
 ) -> None:
     """Fit a model that predicts one column from the others, and save it.
 

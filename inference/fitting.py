@@ -1,25 +1,23 @@
 """From a model and a user's data to a posterior."""
 
-import math
 import zlib
 from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, as_targets, column_names, is_series, is_table, require_paired, warn_if_shuffled
-from dubio.core.columns.encoding import Column, columns_of, encode
-from dubio.core.columns.extent import Extent
+from dubio.core.arrays import is_table
 from dubio.core.devices import CPU, checked_device
 from dubio.core.dispatch import fitter_for
-from dubio.core.errors import InputError, counted, listing, warn
+from dubio.core.errors import InputError, listing
+from dubio.core.holdout import Holdout
 from dubio.core.posterior import Layout, Part, Posterior
-from dubio.core.protocols import Data, Method, Model
+from dubio.core.protocols import Data, Method, Model, Table
 from dubio.core.randomness import derive
 from dubio.core.settings import checked, from_table, kinds_of, not_one_of
 from dubio.core.storage import uses_own_class
+from dubio.inference.preparation import group_columns, prepare_data, table_of, warn_of_suspects, with_donors
 from dubio.inference.program_models.belief import predicts_all_targets
 from dubio.inference.samplers.nuts import NUTS
 from dubio.models import Auto
@@ -35,56 +33,55 @@ def fit(
     *,
     missing: Literal["error", "drop"] = "error",
     device: str | torch.device = "cpu",
+    groups: Any = None,
+    times: Any = None,
 ) -> Posterior:
     """The posterior of a model given data.
 
     Args:
         model: One of `dubio.models`, or your own.
         x: The inputs `[N]` or `[N, D]`. A DataFrame may have text, boolean and date columns; later tables are matched
-            to them by name.
+            to them by name. `Auto` also takes blanks.
         y: The targets `[N]` or `[N, M]`, or for a classifier a label for each row.
         method: One of `dubio.inference`, or your own. None is the model's default.
         seed: Fixes whatever is random in the fit.
         missing: With "drop", each target uses the rows where it is not blank.
         device: Gaussian processes and networks can work on "cuda". Results are on the CPU either way.
+        groups: For `Auto`, a label for each row, where new rows will come from new groups. Groups are held out whole.
+        times: For `Auto`, a number or date for each row, where new rows will come later. The latest are held out.
     """
     method, where = method_for(model, method), checked_device(device)
     if where != CPU and not model._runs_on_cuda:
         raise InputError(f"{type(model).__name__} runs only on the CPU; leave out device=")
     drop = checked(missing, Literal["error", "drop"], "missing") == "drop"
     rows, targets, layout = prepare_data(model, x, y, drop)
-    return fit_rows(model, method, rows, targets, layout, seed, where)
-
-
-def encoded(model: Model, x: Any, name: str) -> tuple[Tensor, tuple[Column, ...] | None]:
-    """The inputs as checked numbers `[N, D]`, and how their columns were encoded unless all were numbers."""
-    # A flat prior cannot share an effect between an intercept and a full set of indicators.
-    flat = getattr(model, "prior_variance", None) == math.inf and getattr(model, "intercept", False)
-    columns = columns_of(x, reference=flat)
-    return as_rows(x if columns is None else encode(columns, x, column_names(x)), name), columns
-
-
-def prepare_data(model: Model, x: Any, y: Any, drop: bool = False) -> tuple[Tensor, Tensor, Layout]:
-    """The user's data as checked numbers `[N, D]` and `[N, L]`, and the way back to their names and shapes."""
-    (rows, columns), names = encoded(model, x, "x"), column_names(x)
-    targets, classes = _labels(y, drop) if model.classifies else (as_targets(y, blanks_allowed=drop), None)
-    require_paired(rows, targets)
-    warn_if_shuffled(x, y)
-    if rows.shape[1] == 0:
-        raise InputError("x has no columns")
-    target_name = y.name if is_series(y) and isinstance(y.name, str) else None
-    if target_name in (names or ()) and x[target_name].equals(y):
-        warn(f"x holds the target {target_name!r} itself, so predictions will only repeat it; drop it", UserWarning)
-    extent = Extent.of(rows) if is_table(x) or is_series(x) else None
-    layout = Layout(rows.shape[1], names, column_names(y), targets.ndim == 1, classes, columns, target_name, extent)
-    return rows, targets.reshape(len(rows), -1), layout
+    if not model._reads_tables:
+        if groups is not None or times is not None:
+            raise InputError(f"{type(model).__name__} holds no rows out; leave out groups= and times=, or use Auto")
+        return fit_rows(model, method, rows, targets, layout, seed, where)
+    holdout = Holdout.of(x, len(rows), groups, times)
+    table = table_of(layout, holdout, unused := group_columns(x, groups))
+    if is_table(x):
+        warn_of_suspects(x, targets, layout, unused, groups is not None)
+    return fit_rows(model, method, rows, targets, layout, seed, where, table)
 
 
 def fit_rows(
-    model: Model, method: Method, x: Tensor, y: Tensor, layout: Layout, seed: int, device: torch.device = CPU
+    model: Model,
+    method: Method,
+    x: Tensor,
+    y: Tensor,
+    layout: Layout,
+    seed: int,
+    device: torch.device = CPU,
+    table: Table | None = None,
 ) -> Posterior:
     """The posterior given some or all of the rows that `prepare_data` returned."""
-    parts = _fit_parts(model, method, x, y, seed, device=device)
+    layout = with_donors(layout, x) if layout.donors else layout
+    x = layout.usable(x)
+    parts = _fit_parts(model, method, x, y, seed, device=device, table=table)
+    if layout.extent and all(getattr(part.belief, "forecasts", False) for part in parts):
+        layout = replace(layout, extent=replace(layout.extent, dates=()))
     return Posterior(model, method, parts, replace(layout, digest=digest(x, y)))
 
 
@@ -157,6 +154,7 @@ def _fit_parts(
     start: Posterior | None = None,
     extent: Tensor | None = None,
     device: torch.device = CPU,
+    table: Table | None = None,
 ) -> tuple[Part, ...]:
     present = ~y.isnan()
     if empty := (~present.any(0)).nonzero()[:, 0].tolist():
@@ -172,24 +170,9 @@ def _fit_parts(
         inputs, targets = x[kept], columns[kept]
         units = Model._scaling if model._has_own_program else type(model)._scaling
         scaling = units(model, inputs if extent is None else extent, targets)
-        data = Data(scaling.x.to_model(inputs), scaling.y.to_model(targets), scaling, device, kept)
+        data = Data(
+            scaling.x.to_model(inputs), scaling.y.to_model(targets), scaling, device, kept, table and table.at(kept)
+        )
         belief = method._fit(model, data, derive(seed, "fit"), next(earlier, None))
         parts.append(Part(belief, scaling, data.x[:4].clone() if uses_own_class([model, belief]) else None))
     return tuple(parts)
-
-
-def _labels(y: Any, drop: bool) -> tuple[Tensor, tuple[Any, ...]]:
-    """Each label's position among the sorted classes, NaN for a blank; and the classes."""
-    import pandas as pd
-
-    labels = np.asarray(y.detach().cpu() if isinstance(y, Tensor) else y, dtype=object)
-    if labels.ndim not in (1, 2) or labels.size != len(labels):
-        raise InputError(f"a classifier takes one label for each row, but y has shape {labels.shape}")
-    positions, found = pd.factorize(labels.reshape(-1), sort=True)
-    classes = tuple(label.item() if isinstance(label, np.generic) else label for label in found)
-    targets = as_targets(np.where(positions < 0, np.nan, positions), blanks_allowed=drop)
-    if odd := [label for label in classes if isinstance(label, float) and not label.is_integer()]:
-        raise InputError(f"y has the labels {listing(odd)}, which look like measurements; use a regression model")
-    if len(labels) and len(classes) < 2:
-        raise InputError(f"y has {counted(len(classes), 'distinct label')}, but a classifier needs at least two")
-    return targets.to(torch.float64), classes

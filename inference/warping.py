@@ -5,7 +5,7 @@ As in warped Gaussian processes (Snelson, Rasmussen and Ghahramani 2004), but a 
 
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -60,7 +60,10 @@ class Warp(Record, kind="warp"):
     @property
     def quadrature(self) -> tuple[Tensor, Tensor]:
         """Nodes and weights for averages over N(0, 1). Through a straight line, two are exact."""
-        return _gauss_hermite(self._nodes if self.is_nonlinear else 2)
+        return self._curved_quadrature() if self.is_nonlinear else _gauss_hermite(2)
+
+    def _curved_quadrature(self) -> tuple[Tensor, Tensor]:
+        return _gauss_hermite(self._nodes)
 
     def _curve(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The curve, and its derivative."""
@@ -146,28 +149,39 @@ class WarpedMixture(RegressionPredictive):
 
     def _flattened(self) -> "WarpedMixture":
         fields = self._means, self._latent, self._noises, self._shares
-        return WarpedMixture(self._warp, *(field[..., 0] for field in fields))
+        return type(self)(self._warp, *(field[..., 0] for field in fields))
 
     @cached_property
-    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        mean, variance = self._warp.moments(self._means, self._latent + self._noises, self._shares)
+        return self._warp.anchor + mean, variance
+
+    @cached_property
+    def _parts_of_variance(self) -> tuple[Tensor, Tensor]:
+        """A double integral, so it waits until it is wanted."""
         nodes, weights = self._warp.quadrature
         given = [self._warp.moments(self._means + self._latent.sqrt() * at, self._noises, self._shares) for at in nodes]
         values, noises = map(torch.stack, zip(*given, strict=True))
-        mean = torch.tensordot(weights, values, 1)
-        epistemic = torch.tensordot(weights, (values - mean).square(), 1)
-        return self._warp.anchor + mean, epistemic, torch.tensordot(weights, noises, 1)
+        epistemic = torch.tensordot(weights, (values - torch.tensordot(weights, values, 1)).square(), 1)
+        noise = torch.tensordot(weights, noises, 1)
+        correction = self._moments[1] / (epistemic + noise).clamp_min(1e-300)  # so that the two rules agree
+        return epistemic * correction, noise * correction
 
     @property
     def mean(self) -> Tensor:
         return self._moments[0].clone()
 
     @property
-    def epistemic_variance(self) -> Tensor:
+    def variance(self) -> Tensor:
         return self._moments[1].clone()
 
     @property
+    def epistemic_variance(self) -> Tensor:
+        return self._parts_of_variance[0].clone()
+
+    @property
     def aleatoric_variance(self) -> Tensor:
-        return self._moments[2].clone()
+        return self._parts_of_variance[1].clone()
 
     @property
     def _sds(self) -> Tensor:
@@ -182,6 +196,11 @@ class WarpedMixture(RegressionPredictive):
         each = torch.special.ndtr((self._warp.to_model(y) - self._means) / self._sds)
         return (self._shares * each).sum(0).clamp(0, 1)
 
-    def _quantile(self, probability: float) -> Tensor:
-        each = self._means + self._sds * torch.special.ndtri(torch.tensor(probability, dtype=torch.float64))
-        return self._bisect(probability, self._warp.to_user(each.amin(0)), self._warp.to_user(each.amax(0)))
+    def _quantile(self, probability: Any) -> Tensor:
+        sds = self._sds
+        each = self._means + sds * torch.special.ndtri(torch.as_tensor(probability, dtype=torch.float64))
+
+        def cdf(z: Tensor) -> Tensor:
+            return (self._shares * torch.special.ndtr((z - self._means) / sds)).sum(0)
+
+        return self._warp.to_user(self._bisect(probability, each.amin(0), each.amax(0), cdf))

@@ -17,7 +17,8 @@ from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive, torch_stream
 from dubio.core.settings import Count, checked
-from dubio.inference.fitting import encoded, fit, method_for
+from dubio.inference.fitting import fit, method_for
+from dubio.inference.preparation import encoded
 
 if TYPE_CHECKING:
     import pandas as pd

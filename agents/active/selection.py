@@ -53,7 +53,7 @@ def select(posterior: Posterior, candidates: Any, n: int = 1, rule: Rule | None 
     """
     if not isinstance(posterior, Posterior):
         raise InputError(f"select takes a posterior from dubio.fit, not a {type(posterior).__name__}")
-    n, rows = checked(n, Count, "n"), posterior._layout.rows(candidates)
+    n, rows = checked(n, Count, "n"), posterior._layout.usable(posterior._layout.rows(candidates))
     if n > len(rows):
         raise InputError(f"cannot select {n} of {len(rows)} candidates")
     # A Bernoulli site is a number with a variance too, and counts as a class only under a rule for classes.

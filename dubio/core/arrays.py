@@ -90,13 +90,13 @@ def require_finite(values: Tensor, name: str, *, blanks_allowed: bool = False, a
             raise InputError(f"{name} has {counted(count, fault)} ({place}); drop or fill them{advice}")
 
 
-def as_rows(values: Any, name: str, *, differentiable: bool = False) -> Tensor:
+def as_rows(values: Any, name: str, *, differentiable: bool = False, blanks_allowed: bool = False) -> Tensor:
     """A finite `[N, D]` matrix. A flat array is one column."""
     rows = as_tensor(values, name, differentiable=differentiable)
     if rows.ndim > 2:
         raise InputError(f"{name} must be flat or [rows, columns], but its shape is {tuple(rows.shape)}")
     rows = rows if rows.ndim == 2 else rows.reshape(-1, 1)
-    require_finite(rows, name)
+    require_finite(rows, name, blanks_allowed=blanks_allowed)
     return rows
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from dubio.core import storage
 from dubio.core.arrays import as_rows, as_targets, as_tensor, by_name, require_paired, warn_if_shuffled
+from dubio.core.columns.donors import Donors
 from dubio.core.columns.encoding import Column, encode, is_encoded
 from dubio.core.columns.extent import Extent
 from dubio.core.columns.labels import storable
-from dubio.core.distributions.derived import joined, rescaled
+from dubio.core.distributions.derived import averaged, joined, rescaled
 from dubio.core.distributions.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.errors import InputError, Unavailable, counted
 from dubio.core.protocols import Belief, Conjugate, Fingerprinted, Functions, HasWeights, Method, Model
@@ -57,16 +58,31 @@ class Layout(Record, kind="layout"):
     target_name: str | None = None  # of a flat target
     extent: Extent | None = None  # kept for tables
     digest: int | None = None  # of the training rows, to notice them being passed off as held out
+    donors: Donors | None = None  # kept where blanks and unseen labels are accepted
+    reads_blanks: bool = False  # whether the beliefs take NaN
+
+    @property
+    def widths(self) -> list[int]:
+        """How many numbers each of the user's columns becomes."""
+        return [len(column.features) for column in self.columns] if self.columns else [1] * self.inputs
 
     def rows(self, x: Any, *, differentiable: bool = False) -> Tensor:
-        """`x` as checked numbers `[N, inputs]`. A tensor may be encoded already."""
+        """`x` as checked numbers `[N, inputs]`, with NaN where a cell is unknown. A tensor may be encoded already."""
         if self.columns is None or is_encoded(x, self.columns):
             x = by_name(x, self.input_names, "x")
         else:
             x = encode(self.columns, x.tolist() if isinstance(x, Tensor) else x, self.input_names)
-        rows = as_rows(x, "x", differentiable=differentiable)
+        rows = as_rows(x, "x", differentiable=differentiable, blanks_allowed=self.donors is not None)
         self.require_width(rows)
         return rows
+
+    def usable(self, rows: Tensor) -> Tensor:
+        """`rows` as the beliefs can take them."""
+        return rows if self.donors is None or self.reads_blanks else self.donors.filled(rows)
+
+    def unknown(self, rows: Tensor) -> Tensor:
+        """Which of the user's cells `[N, columns]` were blank or held an unseen label."""
+        return torch.stack([block[:, 0].isnan() for block in rows.split(self.widths, 1)], 1)
 
     def require_width(self, x: Tensor) -> None:
         if x.shape[-1] != self.inputs:
@@ -119,7 +135,7 @@ class Draws:
 
     def _points(self, x: Any) -> Tensor:
         if getattr(x, "ndim", None) != 3:
-            return self._layout.rows(x, differentiable=True)[None]
+            return self._layout.usable(self._layout.rows(x, differentiable=True))[None]
         points = as_tensor(x, "x", differentiable=True)
         self._layout.require_width(points)
         if len(points) not in (1, self._count):
@@ -151,10 +167,12 @@ class Posterior(Saveable, kind="posterior"):
     def predict(self, x: Any) -> Any:
         """The distribution of a new observation, or of the class, at each row of `x`."""
         rows = self._layout.rows(x, differentiable=KEEP_GRADIENTS.get())
+        rows, owners = (self._layout.donors and self._layout.donors.expanded(rows)) or (rows, None)
         with torch.set_grad_enabled(rows.requires_grad):
             results = [part.belief.predict(part.scaling.x.to_model(rows)) for part in self._parts]
         predictive = results[0]
         if isinstance(predictive, ClassPredictive):
+            predictive = predictive if owners is None else averaged(predictive, owners)
             return replace(predictive, classes=self._layout.classes or tuple(range(predictive.probs.shape[1])))
         predictive = joined(
             [
@@ -163,6 +181,7 @@ class Posterior(Saveable, kind="posterior"):
                 if isinstance(result, RegressionPredictive)
             ]
         )
+        predictive = predictive if owners is None else averaged(predictive, owners)
         predictive._target_names = self._layout.target_names
         return predictive._flattened() if self._layout.flat_target else predictive
 
@@ -181,7 +200,8 @@ class Posterior(Saveable, kind="posterior"):
         A Gaussian process also takes their known `noise_variance`: one value, or one for each row.
         """
         beliefs = self._beliefs(Conjugate, "exact update; fit again on all rows")
-        rows, targets = self._layout.rows(x), as_targets(by_name(y, self._layout.target_names, "y"))
+        rows = self._layout.usable(self._layout.rows(x))
+        targets = as_targets(by_name(y, self._layout.target_names, "y"))
         require_paired(rows, targets)
         warn_if_shuffled(x, y)
         targets = targets.reshape(len(rows), -1)

@@ -6,7 +6,7 @@ its output axis; `Posterior` translates for the user.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
@@ -16,6 +16,7 @@ from dubio.core.devices import CPU
 from dubio.core.dispatch import fitter_for, has_entry
 from dubio.core.distributions.predictive import Predictive
 from dubio.core.errors import InputError
+from dubio.core.holdout import Holdout
 from dubio.core.records import Record, is_users
 from dubio.core.scaling import Scaling
 from dubio.core.settings import Settings
@@ -36,6 +37,7 @@ class Model(Settings, ABC):
     classifies: ClassVar[bool] = False
     _shares_outputs: ClassVar[bool] = False  # otherwise each target column gets a fit of its own
     _runs_on_cuda: ClassVar[bool] = False
+    _reads_tables: ClassVar[bool] = False  # it takes blanks, pooled labels and a `Table`
     _predicts_by_program: ClassVar[bool] = True  # not where the program has integrated the function out
 
     @classmethod
@@ -79,6 +81,19 @@ class BuiltInModel(Model):
 
 
 @dataclass(frozen=True, eq=False)
+class Table:
+    """What a user's rows mean beyond their numbers: which features are dates or pooled labels, and how to hold out."""
+
+    holdout: Holdout
+    dates: tuple[int, ...] = ()
+    pooled: tuple[int, ...] = ()  # each is a label's position, and the next feature the log of its count
+    unused: tuple[int, ...] = ()  # they only name the groups
+
+    def at(self, rows: Tensor) -> "Table":
+        return replace(self, holdout=self.holdout.at(rows))
+
+
+@dataclass(frozen=True, eq=False)
 class Data:
     """The complete rows that a method is given, as float64 tensors on the CPU, in the units that the model works in.
 
@@ -95,6 +110,7 @@ class Data:
     scaling: Scaling
     device: torch.device = CPU
     kept: Tensor | None = None
+    _table: Table | None = None  # None for the rows that agents gather
 
 
 class Functions(Protocol):

@@ -19,7 +19,7 @@ from dubio.experiments.problems.datasets import Dataset
 from dubio.experiments.tables.inputs import training_table
 from dubio.experiments.tables.options import ReadOptions, as_keys
 from dubio.experiments.user_code.files import UserFile
-from dubio.inference.fitting import prepare_data
+from dubio.inference.preparation import prepare_data
 from dubio.models import LinearRegression, LogisticRegression
 
 

@@ -8,11 +8,18 @@ import pandas as pd
 
 from dubio.core.arrays import find_column, find_columns, loosely
 from dubio.core.columns.cells import as_label, kind_of
+from dubio.core.columns.suspects import suspects
 from dubio.core.errors import InputError, counted, listing, nearest
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.reading import place, read_cells, typed_table
 
 _IDENTIFIER_SHARE = 0.9  # the share of distinct labels above which a column is an identifier or free text
+_ADVICE = {
+    "target": "unless it is known when you predict, give --ignore",
+    "counter": "if that is all it means, give --ignore",
+    "id": "if it only names the rows, give --ignore",
+    "group": "if new rows will come from new ones, give --group",
+}
 
 
 def rows_text(rows: pd.Index) -> str:
@@ -38,12 +45,20 @@ def require_finite_column(column: pd.Series, path: Path) -> None:
 
 
 def training_table(
-    path: Path, target: str, ignore: Sequence[str], skip_incomplete: bool, options: ReadOptions
+    path: Path,
+    target: str,
+    ignore: Sequence[str],
+    skip_incomplete: bool,
+    options: ReadOptions,
+    splitting: Sequence[str] | None = None,
 ) -> tuple[pd.DataFrame, pd.Series, int, list[str]]:
-    """The inputs, the target, the number of rows left out, and notes on what was left out."""
+    """The inputs, the target, the number of rows left out, and notes on what was left out.
+
+    With `splitting`, the columns that say how rows are held out, blank inputs are kept unless they are to be skipped.
+    """
     cells, notes = read_cells(path, [target], options), []
     names, total = list(cells.columns), len(cells)
-    for name in (*ignore, *(options.text or ())):
+    for name in (*ignore, *(options.text or ()), *(splitting or ())):
         if find_column(name, names) is None:
             raise InputError(f"{path} has no column {name!r}; {nearest(name, filter(None, names))}")
     if not total:
@@ -55,19 +70,29 @@ def training_table(
         notes.append(f"left out {counted(len(blanks), 'row')} with a blank {target!r} ({rows_text(blanks)})")
 
     unused = {find_column(name, names) for name in (target, *ignore)}
+    if clashing := [name for name in splitting or () if find_column(name, names) in unused]:
+        raise InputError(
+            f"the column {clashing[0]!r} says how rows are held out, so it cannot be the target or ignored"
+        )
     kept = cells.iloc[y.notna().to_numpy(), [at for at in range(len(names)) if at not in unused]]
     x = typed_table(kept, path, [], options)
     declared_text = [x.columns[at] for at in find_columns(options.text or (), list(x.columns)).values()]
-    for name in list(x.columns):
+    splits = [x.columns[at] for at in find_columns(splitting or (), list(x.columns)).values()]
+    for name in x.columns.drop(splits):
         if name not in declared_text and (reason := _why_uninformative(x[name])):
             notes.append(f"left out the column {name!r}, which {reason}")
             del x[name]
-        elif kind_of(x[name]) == "number" and len(x) > 9 and (x[name].diff() == x.index.diff())[1:].all():
-            notes.append(f"the column {name!r} counts the rows; if that is all it means, give --ignore {name!r}")
+    for name, (kind, phrase) in suspects(x.drop(columns=splits), y[x.index]).items():
+        notes.append(f"the column {name!r} {phrase}; {_ADVICE[kind]} {name!r}")
     if x.columns.empty:
         raise InputError("; ".join([f"{path} has no column from which to predict {target!r}", *notes]))
 
-    complete = complete_rows(x, path, skip_incomplete, ", or --ignore COLUMN")
+    complete = complete_rows(x, path, skip_incomplete or splitting is not None, ", or --ignore COLUMN")
+    if splitting is not None and not skip_incomplete:
+        if not complete.all():
+            blank = [repr(name) for name in x.columns[x.isna().any()]]
+            notes.append(f"kept {counted(int((~complete).sum()), 'row')} with a blank input (in {listing(blank)})")
+        complete = complete_rows(x[splits], path, False)
     if not complete.any():
         raise InputError(f"every row of {path} has a blank input; leave out the emptiest column with --ignore")
     if len(partial := x.index[~complete]):

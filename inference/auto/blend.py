@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.records import Record
 from dubio.inference.auto.members import MemberMoments
+from dubio.inference.auto.support import log_cell_probability
 from dubio.inference.lbfgs import minimise
 
 _SCALES, _SHARES = (0.7, 1.0, 2.0), (0.4, 0.55, 0.05)  # of the noise's components, before the data
@@ -27,11 +28,24 @@ def map_estimate(log_likelihood: Callable[[Tensor], Tensor], size: int) -> Tenso
             value = 0.5 * parameters.square().sum() - log_likelihood(parameters)
             return value.item(), torch.autograd.grad(value, parameters)[0].numpy()
 
-    return torch.from_numpy(minimise(loss, np.zeros(size), tolerance=1e-13, description="stacking").point)
+    return torch.from_numpy(minimise(loss, np.zeros(size), tolerance=1e-9, description="stacking").point)
 
 
 def worth_keeping(weights: Tensor) -> list[int]:
     return (weights > _NEGLIGIBLE).nonzero()[:, 0].tolist()
+
+
+class HeldOut(NamedTuple):
+    """What the members predicted for N rows that they had not seen, and what was observed."""
+
+    members: MemberMoments
+    excess: Tensor  # [members, N], variance that only these means have, and the final ones do not
+    z: Tensor  # [N], or [2, N] for the edges of the cell that each was rounded from
+    terms: Tensor  # [N, T], causes of further noise, such as a blank input or the distance into the future
+    weight: float = 1.0  # of each row, below 1 where their errors are correlated
+
+    def of_members(self, kept: list[int]) -> "HeldOut":
+        return self._replace(members=MemberMoments(*(field[kept] for field in self.members)), excess=self.excess[kept])
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,36 +62,44 @@ class Blend(Record, kind="blend"):
     offsets: Tensor  # [J], their means in units of the noise's sd
     scales: Tensor  # [J], their sds in the same units
     floor: float  # added to each component's variance
+    term_weights: Tensor | None = None  # [T]
 
     @classmethod
-    def fitted(cls, held_out: MemberMoments, excess: Tensor, z: Tensor, floor: float, log_prior: Tensor) -> "Blend":
-        """`log_prior` is the log prior weights. `excess` is variance that only the held-out means have."""
-        count, floor = len(log_prior), max(floor, _LEAST_NOISE)
+    def fitted(cls, held_out: HeldOut, floor: float, log_prior: Tensor) -> "Blend":
+        """`log_prior` is the log prior weights."""
+        (members, excess, z, terms, weight), count, floor = held_out, len(log_prior), max(floor, _LEAST_NOISE)
+        sizes, shapes = [*[count] * 3, 1, 3, 3, 3, terms.shape[1]], z.new_tensor([_SHARES, _SCALES]).log()
+        least_error = (members.mean - z.reshape(-1, len(terms)).clamp(-1e3, 1e3).mean(0)).abs().median(1).values.min()
 
         def unpacked(parameters: Tensor) -> "Blend":
-            logits, spreads, noises, level, shares, offsets, scales = parameters.split([*[count] * 3, 1, 3, 3, 3])
-            weights = (log_prior + 2 * logits).softmax(0)
-            shares = (z.new_tensor(_SHARES).log() + shares).softmax(0)
-            offsets, scales = 0.3 * (offsets - shares @ offsets), z.new_tensor(_SCALES) * (0.4 * scales).exp()
+            logits, spreads, noises, level, shares, offsets, scales, causes = parameters.split(sizes)
+            weights, shares = (log_prior + 2 * logits).softmax(0), (shapes[0] + shares).softmax(0)
+            offsets, scales = 0.3 * (offsets - shares @ offsets), (shapes[1] + 0.4 * scales).exp()
             size = (shares @ (offsets.square() + scales.square())).sqrt()
             spreads, noises = weights * (1 + spreads.exp()) / 2, weights * (noises + 0.5 * level).exp()
-            return cls(weights, spreads, noises, shares, offsets / size, scales / size, floor)
+            causes = least_error.clamp_max(1).square() * (2 * causes).exp()
+            return cls(weights, spreads, noises, shares, offsets / size, scales / size, floor, causes)
 
         def score(parameters: Tensor) -> Tensor:
             blend = unpacked(parameters)
-            means, latent, noises = blend.mixture(held_out)
-            each = GaussianMixture(means, latent + blend.weights.square() @ excess, noises)._log_probs(z)
-            return (each + blend.shares.log()[:, None]).logsumexp(0).sum()
+            means, latent, noises = blend.mixture(members, terms)
+            variances = latent + blend.weights.square() @ excess + noises
+            if z.ndim == 2:
+                each = log_cell_probability(*(z.clamp(-1e3, 1e3)[:, None] - means) / variances.sqrt())
+            else:
+                each = -0.5 * ((z - means).square() / variances + variances.log())
+            return weight * (each + blend.shares.log()[:, None]).logsumexp(0).sum()
 
-        return unpacked(map_estimate(score, 3 * count + 10))
+        return unpacked(map_estimate(score, sum(sizes)))
 
-    def mixture(self, members: MemberMoments) -> tuple[Tensor, Tensor, Tensor]:
+    def mixture(self, members: MemberMoments, terms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The components' means `[J, N]`, the epistemic variance `[N]`, and the components' noise `[J, N]`."""
-        means, noises = self.around(self.weights @ members.mean, self.noise_weights @ members.noise)
+        means, noises = self.around(self.weights @ members.mean, self.noise_weights @ members.noise, terms)
         return means, self.spreads @ members.epistemic, noises
 
-    def around(self, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def around(self, values: Tensor, noise: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
         """The components' means and variances, on a new first axis."""
+        noise = noise if self.term_weights is None else noise + terms @ self.term_weights
         offsets, scales = (part.reshape(-1, *[1] * values.ndim) for part in (self.offsets, self.scales))
         return values + offsets * noise.sqrt(), (scales.square() * noise + self.floor).expand(-1, *values.shape)
 

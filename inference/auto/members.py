@@ -29,15 +29,19 @@ class MemberMoments(NamedTuple):
     def stacked(cls, each: list["MemberMoments"]) -> Self:
         return cls(*map(torch.stack, zip(*each, strict=True)))
 
+    def at(self, rows: Tensor) -> "MemberMoments":
+        return MemberMoments(*(field[..., rows] for field in self))
+
 
 @dataclass(frozen=True, eq=False)
 class GaussianMember(Record, kind="gaussian_member"):
     """A linear model or a Gaussian process."""
 
     posterior: Posterior
+    inputs: int | None = None  # it sees this many of the features, or all
 
     def moments(self, x: Tensor) -> MemberMoments:
-        predictive = self.posterior.predict(x)
+        predictive = self.posterior.predict(x[:, : self.inputs])
         return MemberMoments(
             predictive.mean[:, 0], predictive.epistemic_variance[:, 0], predictive.aleatoric_variance[:, 0]
         )
@@ -50,7 +54,12 @@ class GaussianMember(Record, kind="gaussian_member"):
         gap = math.sqrt(max(2 * spread - weight**2, 0))
         _, scaling = self.posterior._beliefs()[0]
         noise = self.moments(scaling.x.shift[None]).noise
-        return lambda x: ((weight + gap) / 2 * first(x)[0] + (weight - gap) / 2 * second(x)[0])[..., 0], lambda x: noise
+
+        def values(x: Tensor) -> Tensor:
+            own = x[..., : self.inputs]
+            return ((weight + gap) / 2 * first(own)[0] + (weight - gap) / 2 * second(own)[0])[..., 0]
+
+        return values, lambda x: noise
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,10 +92,13 @@ class NetworkMember(Record, kind="network_member"):
 
     belief: NetworkBelief
     steps: SoftSteps
+    inputs: int | None = None
 
     def each(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Every network's values and noise variances, `[K, N, L]`."""
-        parts = [torch.broadcast_tensors(*self.belief.each(self.steps(rows))) for rows in x.split(2**15)]
+        parts = [
+            torch.broadcast_tensors(*self.belief.each(self.steps(rows))) for rows in x[:, : self.inputs].split(2**15)
+        ]
         return torch.cat([values for values, _ in parts], 1), torch.cat([noise for _, noise in parts], 1)
 
     def moments(self, x: Tensor, used: Tensor | None = None) -> MemberMoments:

@@ -31,7 +31,7 @@ def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None
     """
     if not isinstance(posterior, Posterior):
         raise InputError(f"calibrate takes what dubio.fit returned, not a {type(posterior).__name__}")
-    rows = posterior._layout.rows(x)
+    rows = posterior._layout.usable(posterior._layout.rows(x))
     if len(rows) < MIN_ROWS:
         raise InputError(f"x has {counted(len(rows), 'row')}, but calibrating takes {MIN_ROWS}, and is better with 100")
     warn_if_shuffled(x, y)
@@ -47,7 +47,7 @@ def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None
         corrected: list[Belief] = [CalibratedClassifier(fitted[0][0], chosen._for_classes(found[0].probs, labels))]
         targets = labels.double()[:, None]
     else:
-        if found[0]._discrete:
+        if found[0]._discrete and not posterior.model._reads_tables:
             raise InputError("predictions of whole numbers cannot be stretched; change the program's likelihood")
         targets = as_targets(by_name(y, posterior._layout.target_names, "y"))
         require_paired(rows, targets)

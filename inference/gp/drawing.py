@@ -12,12 +12,12 @@ from dubio.core.protocols import Data, JointlyGaussian
 from dubio.core.randomness import normal, torch_stream
 from dubio.core.settings import Count, checked
 from dubio.inference.exact import Exact
-from dubio.inference.fitting import prepare_data
 from dubio.inference.gp.cholesky import jittered_cholesky, whitened
 from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search
 from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.exact import ExactBelief, require_affordable
 from dubio.inference.gp.posteriors.latent import ProcessBelief
+from dubio.inference.preparation import prepare_data
 from dubio.models.gp.process import KernelGP
 
 _JITTER = 1e-10  # of the variance at each point

@@ -76,11 +76,13 @@ def test_every_format_and_layout_gives_the_same_model(run, tmp_path):
         assert run(f"predict model {name}")[0].yield_mean.equals(expected)
 
 
-def test_blank_targets_are_counted_and_blank_inputs_need_a_choice(run):
+def test_blank_targets_are_counted_and_blank_inputs_are_kept(run):
     RUNS.mask(np.eye(200, 5, 3, bool) | np.eye(200, 5, -1, bool)).drop(index=[1, 2, 3, 4]).to_csv(
         "runs.csv", index=False
     )
-    assert "row 2, column 'temp': the value is missing" in run(FIT, code=2)[1]
+    scores, err = run(FIT)
+    assert scores.rows == 195
+    assert "kept 1 row with a blank input (in 'temp')" in err
     scores, err = run(f"{FIT} --skip-incomplete")
     assert (scores.rows, scores.rows_left_out) == (194, 2)
     assert "1 row with a blank 'yield' (row 3)" in err
@@ -151,14 +153,12 @@ def test_a_model_saved_from_arrays_reads_columns_by_position(run):
         ("predict model runs.csv --level 90", "--level"),
         ("predict runs.csv model", "not a dubio file"),
         ("predict model absent.csv", "cannot read absent.csv"),
-        ("predict model unseen.csv", "unseen.csv, row 2, column 'solvent': the category 'milk'"),
         ("predict model lacking.csv", "no column 'dry'"),
         ("predict model taken.csv", "already has the columns 'yield_sd'"),
     ],
 )
 def test_bad_input_exits_with_2_and_names_the_cause(run, command, message):
     run(f"{FIT} --folds 0")
-    RUNS[:1].assign(solvent="milk").to_csv("unseen.csv", index=False)
     RUNS[:1].drop(columns="dry").to_csv("lacking.csv", index=False)
     RUNS[:1].assign(yield_sd=1).to_csv("taken.csv", index=False)
     table, err = run(command, code=2)

@@ -10,7 +10,7 @@ import dubio
 from dubio import agents
 from dubio.core.randomness import normal, torch_stream
 from dubio.inference.auto import stacking
-from dubio.inference.auto.blend import Blend
+from dubio.inference.auto.blend import Blend, HeldOut
 from dubio.inference.auto.candidates import CandidateFits
 from dubio.inference.auto.members import MemberMoments
 from dubio.models import Auto
@@ -71,7 +71,7 @@ def test_the_blend_of_two_independent_errors_weighs_them_by_precision():
     z, first, second = normal(torch_stream(0), 3, 4000)
     means, zeros = torch.stack([z + first, z + 2 * second]), torch.zeros(2, 4000).double()
     members = MemberMoments(means, zeros, zeros + double([[1], [4]]))
-    blend = Blend.fitted(members, zeros, z, 0.0, zeros[:, 0])
+    blend = Blend.fitted(HeldOut(members, zeros, z, zeros.T[:, :0]), 0.0, zeros[:, 0])
     check_close(blend.weights, [0.8, 0.2], atol=4 * 0.4 / 4000**0.5)
     check_close(blend.noise_weights @ double([1, 4]), 0.8, rtol=4 * (2 / 4000) ** 0.5)
 
@@ -133,14 +133,14 @@ def test_a_large_table_holds_the_same_rows_out_of_every_member():
 
 @pytest.mark.parametrize(("seconds", "effort"), [(0.5, 1), (11, 9)])
 def test_a_budget_in_seconds_buys_the_effort_that_a_first_fit_shows_to_be_affordable(monkeypatch, seconds, effort):
-    clock, fit = [0.0], stacking._stack
+    clock, fit = [0.0], stacking.fit_stack
 
-    def a_second_for_each_effort(validation, y):
-        clock[0] += validation.effort
-        return fit(validation, y)
+    def a_second_for_each_effort(training, *rest):
+        clock[0] += training.effort
+        return fit(training, *rest)
 
     monkeypatch.setattr(stacking, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(stacking, "_stack", a_second_for_each_effort)
+    monkeypatch.setattr(stacking, "fit_stack", a_second_for_each_effort)
     assert dubio.fit(Auto(seconds=seconds), X[:10], X[:10, 0]).hyperparameters["effort"] == effort
     with pytest.raises(dubio.InputError, match="not both"):
         Auto(effort=1, seconds=1)

@@ -2,9 +2,10 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,8 @@ from dubio.core.errors import InputError, counted, listing
 from dubio.core.records import Record
 
 MAX_CATEGORIES = 1000
+MIN_BLANKS = 15  # in a column, for a model to learn what a blank there means
+_MAX_INDICATORS = 16  # for a model that can pool labels
 _REMEDIES = {
     "decimal_comma": "read the file with decimal=','",
     "thousands": "with its thousands= mark",
@@ -30,17 +33,30 @@ def _in_x(row: Any, column: str) -> str:
     return f"column {column!r} of x, row {row}"
 
 
+def as_days(dates: Any) -> np.ndarray:
+    """A Series of dates in days since 1970 (UTC)."""
+    return (dates.to_numpy() - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+
+
 @dataclass(frozen=True)
 class Column(Record, kind="column"):
-    """A date is one number, in days since 1970 (UTC). Text is one indicator for each of its `categories`."""
+    """A date is one number, in days since 1970 (UTC). Text is one indicator for each of its `categories`.
+
+    Text with `counts` is pooled: it is a category's position and the log of its count, however many there are.
+    A `lenient` column gives NaN for a blank or an unseen label, unless a blank is a category of its own, "".
+    """
 
     name: str
     holds: Literal["number", "date", "boolean", "text"]
     categories: tuple[str, ...] = ()
     omitted: int = 0  # 1 where the first category is the reference, and has no indicator
+    lenient: bool = False
+    counts: tuple[int, ...] = ()
 
     @property
     def features(self) -> list[str]:
+        if self.counts:
+            return [self.name, f"log count of {self.name}"]
         return [f"{self.name}={label}" for label in self.categories[self.omitted :]] or [self.name]
 
     def shown(self, number: float) -> str:
@@ -50,29 +66,47 @@ class Column(Record, kind="column"):
     def encode(self, cells: Any, place: Place) -> np.ndarray:
         """A Series to `[N, features]`."""
         values = _typed(cells, self.name, self.holds, place)
-        if (blank := values.isna()).any():
+        if (blank := values.isna()).any() and not self.lenient:
             raise InputError(
                 f"column {self.name!r} of x has {counted(int(blank.sum()), 'missing value')} "
                 f"({'row' if blank.sum() == 1 else 'rows'} {listing(values.index[blank].tolist())}); drop or fill them"
             )
-        if self.holds == "text":
-            positions = {label: self._position(label, values, place) for label in values.unique()}
-            return np.eye(len(self.categories))[values.map(positions).to_numpy(int), self.omitted :]
         if self.holds == "date":
-            return ((values.to_numpy() - np.datetime64("1970-01-01")) / np.timedelta64(1, "D"))[:, None]
-        return values.to_numpy(np.float64)[:, None]
+            return as_days(values)[:, None]
+        if self.holds != "text":
+            return values.to_numpy(np.float64, na_value=np.nan)[:, None]
+        values = values.where(~blank, "")
+        at = values.map({label: self._position(label, values, place) for label in values.unique()}).to_numpy(int)
+        if self.counts:
+            features = np.stack([at, np.log(self.counts)[at]], 1)
+        else:
+            features = at[:, None] == np.arange(self.omitted, len(self.categories))
+        return np.where(at[:, None] < 0, np.nan, features)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {label: position for position, label in enumerate(self.categories)}
+
+    @cached_property
+    def _loose_positions(self) -> dict[tuple[str, ...], int]:
+        """Of the categories that no other resembles."""
+        alike = Counter(map(_loose_label, self.categories))
+        return {key: at for at, label in enumerate(self.categories) if alike[key := _loose_label(label)] == 1}
 
     def _position(self, label: str, values: Any, place: Place) -> int:
-        if label in self.categories:
-            return self.categories.index(label)
-        close = [position for position, known in enumerate(self.categories) if loosely(known) == loosely(label)]
-        close = [at for at in close if re.findall(r"\d+", self.categories[at]) == re.findall(r"\d+", label)]
-        if len(close) == 1:
-            return close[0]
-        raise InputError(
-            f"{place(values.index[values == label][0], self.name)}: the category {label!r} was not in the training "
-            f"data, which had {listing([repr(known) for known in self.categories])}; correct or drop the row"
-        )
+        """-1 stands for an unknown label."""
+        position = self._positions.get(label)
+        position = self._loose_positions.get(_loose_label(label), -1) if position is None else position
+        if position < 0 and not self.lenient:
+            raise InputError(
+                f"{place(values.index[values == label][0], self.name)}: the category {label!r} was not in the training "
+                f"data, which had {listing([repr(known) for known in self.categories])}; correct or drop the row"
+            )
+        return position
+
+
+def _loose_label(label: str) -> tuple[str, ...]:
+    return loosely(label), *re.findall(r"\d+", label)
 
 
 def _typed(cells: Any, name: str, kind: Any, place: Place) -> Any:
@@ -81,10 +115,13 @@ def _typed(cells: Any, name: str, kind: Any, place: Place) -> Any:
     return typed(cells, kind, Spelling(remedies=_REMEDIES), partial(place, column=name))  # type: ignore[call-arg]
 
 
-def columns_of(x: Any, reference: bool = False) -> tuple[Column, ...] | None:
+def columns_of(
+    x: Any, reference: bool = False, lenient: bool = False, pools: bool = False
+) -> tuple[Column, ...] | None:
     """How to encode a DataFrame or a Series, or None if `x` holds nothing but plain numbers.
 
     With `reference`, a column's first category gets no indicator, so that the others do not add up to a constant.
+    `lenient` accepts blanks and unseen labels, and `pools` says that the model can pool many labels.
     """
     table = x.to_frame() if is_series(x) else x
     if not is_table(table) or all(dtype.kind in "iufc" for dtype in table.dtypes):
@@ -94,13 +131,20 @@ def columns_of(x: Any, reference: bool = False) -> tuple[Column, ...] | None:
     columns = []
     for name, (_, cells) in zip(column_names(table) or (), table.reset_index(drop=True).items(), strict=True):
         values = _typed(cells, name, "text" if cells.dtype == "category" else None, _in_x)
-        categories = tuple(sorted(values.dropna().unique())) if kind_of(values) == "text" else ()
+        if kind_of(values) != "text" or (lenient and values.isna().all()):
+            columns.append(Column(name, kind_of(values).replace("text", "number"), lenient=lenient))  # type: ignore[arg-type]
+            continue
+        counts = (values.fillna("") if lenient and values.isna().sum() >= MIN_BLANKS else values).value_counts()
+        categories = tuple(sorted(counts.index))
+        if pools and len(categories) > _MAX_INDICATORS:
+            columns.append(Column(name, "text", categories, 0, lenient, tuple(counts[list(categories)].tolist())))
+            continue
         if len(categories) > MAX_CATEGORIES:
             raise InputError(
                 f"column {name!r} of x has {len(categories):,} different labels, and the limit is "
                 f"{MAX_CATEGORIES:,}; drop it if it only names the rows, or merge the rare ones"
             )
-        columns.append(Column(name, kind_of(values), categories, int(reference and len(categories) > 1)))
+        columns.append(Column(name, "text", categories, int(reference and len(categories) > 1), lenient))
     return tuple(columns)
 
 

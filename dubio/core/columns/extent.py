@@ -23,9 +23,10 @@ class Extent(Record, kind="extent"):
     high: Tensor
     centre: Tensor
     whitening: Tensor  # [D, 0] where there are too few rows, or too many columns, to shape it
+    dates: tuple[int, ...] = ()  # the columns in which any value beyond the range is far
 
     @classmethod
-    def of(cls, x: Tensor) -> Self:
+    def of(cls, x: Tensor, dates: tuple[int, ...] = ()) -> Self:
         sample, columns = x[:: -(-len(x) // _MOST_ROWS)], x.shape[1]
         units, whitening = Units.of(sample), x.new_zeros(columns, 0)
         if columns <= _MOST_COLUMNS and len(sample) >= 3 * columns + 10:
@@ -34,12 +35,13 @@ class Extent(Record, kind="extent"):
             sphering = axes / (variances + _RIDGE).sqrt()
             farthest = (scaled @ sphering).norm(dim=1).max().clamp_min(1)
             whitening = sphering / units.scale[:, None] / (_REACH * farthest)
-        return cls(x.amin(0), x.amax(0), units.shift, whitening)
+        return cls(x.amin(0), x.amax(0), units.shift, whitening, dates)
 
     def beyond_range(self, x: Tensor) -> Tensor:
         """Which entries of `x` `[N, D]` are well past their column's range."""
         margin = _MARGIN * (self.high - self.low)
-        return (x < self.low - margin) | (x > self.high + margin)
+        later = margin.index_fill(0, torch.tensor(self.dates, dtype=torch.int64), 0.0)
+        return (x < self.low - margin) | (x > self.high + later)
 
     def far(self, x: Tensor) -> Tensor:
         """Which rows have such an entry, or combine ordinary values as no training row came close to doing."""

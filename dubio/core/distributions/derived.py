@@ -1,11 +1,12 @@
-"""Predictives made of other predictives: in other units, or side by side."""
+"""Predictives made of other predictives: in other units, side by side, or averaged over rows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dubio.core.distributions.predictive import GaussianMixture, RegressionPredictive
+from dubio.core.distributions.predictive import ClassPredictive, GaussianMixture, RegressionPredictive
 
 
 class Affine(RegressionPredictive):
@@ -80,6 +81,65 @@ class SideBySide(RegressionPredictive):
     def _interval(self, level: float) -> tuple[Tensor, Tensor]:
         lows, highs = zip(*(part.interval(level) for part in self._parts), strict=True)
         return torch.cat(lows, -1), torch.cat(highs, -1)
+
+
+class Averaged(RegressionPredictive):
+    """For each row, the equal mixture of those rows of `base` whose `owners` entry is its position."""
+
+    def __init__(self, base: RegressionPredictive, owners: Tensor) -> None:
+        self._base, self._owners, self._has_atoms = base, owners, base._has_atoms
+
+    def _flattened(self) -> "Averaged":
+        return Averaged(self._base._flattened(), self._owners)
+
+    @property
+    def _discrete(self) -> bool:
+        return self._base._discrete
+
+    @property
+    def mean(self) -> Tensor:
+        return _by_owner(self._base.mean, self._owners)
+
+    @property
+    def epistemic_variance(self) -> Tensor:
+        return _by_owner(self._base.epistemic_variance, self._owners)
+
+    @property
+    def aleatoric_variance(self) -> Tensor:
+        """With the spread between the rows, since more training data would not tell which is right."""
+        spread = (self._base.mean - self.mean[self._owners]).square()
+        return _by_owner(self._base.aleatoric_variance + spread, self._owners)
+
+    def _log_probs(self, y: Tensor) -> Tensor:
+        each = self._base.log_prob(y[self._owners])
+        top = _by_owner(each, self._owners, "amax").nan_to_num(neginf=0.0)
+        return (top + _by_owner((each - top[self._owners]).exp(), self._owners).log())[None]
+
+    def _cdf(self, y: Tensor) -> Tensor:
+        return _by_owner(self._base._cdf(y[self._owners]), self._owners)
+
+    def _below(self, y: Tensor) -> Tensor:
+        return _by_owner(self._base._below(y[self._owners]), self._owners)
+
+    def _quantile(self, probability: Any) -> Tensor:
+        each = self._base._quantile(probability[self._owners] if isinstance(probability, Tensor) else probability)
+        low, high = (_by_owner(each, self._owners, end) for end in ("amin", "amax"))
+        found = low.where(self._cdf(low) >= probability, self._bisect(probability, low, high))
+        return found.round() if self._discrete else found
+
+
+def _by_owner(values: Tensor, owners: Tensor, how: str = "mean") -> Tensor:
+    index = owners.reshape(-1, *[1] * (values.ndim - 1)).expand_as(values)
+    result = values.new_zeros(int(owners.max()) + 1, *values.shape[1:])
+    return result.scatter_reduce(0, index, values, how, include_self=False)
+
+
+def averaged(predictive: Any, owners: Tensor) -> Any:
+    """The predictive for rows that each stand for several of those in `predictive`."""
+    if isinstance(predictive, ClassPredictive):
+        probs, entropy = (_by_owner(field, owners) for field in (predictive.probs, predictive.mutual_information))
+        return ClassPredictive(probs, torch.special.entr(probs).sum(-1) - entropy)
+    return Averaged(predictive, owners)
 
 
 def joined(parts: Sequence[RegressionPredictive]) -> RegressionPredictive:

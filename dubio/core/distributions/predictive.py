@@ -89,10 +89,10 @@ class RegressionPredictive(ABC):
     def _flattened(self) -> "RegressionPredictive":
         """The same without its output axis, which has length 1."""
 
-    def _bisect(self, probability: Any, low: Tensor, high: Tensor) -> Tensor:
+    def _bisect(self, probability: Any, low: Tensor, high: Tensor, cdf: Any = None) -> Tensor:
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            below = self._cdf(middle) < probability
+            below = (cdf or self._cdf)(middle) < probability
             low, high = torch.where(below, middle, low), torch.where(below, high, middle)
         return high
 

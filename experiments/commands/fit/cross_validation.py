@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from dubio.core.distributions.predictive import ClassPredictive
+from dubio.core.holdout import FOLDS, Holdout
 from dubio.core.posterior import Posterior
 from dubio.core.progress import progress
-from dubio.core.randomness import torch_stream
+from dubio.core.randomness import derive, torch_stream
 from dubio.inference.calibration import reliability, score
 from dubio.inference.calibration.diagrams import Reliability
 
-FOLDS = 5
 _ENOUGH_ROWS = 200  # coverage is then known to about 2 points
 _MAX_ROWS = 10_000
 
-FitFunction = Callable[[Tensor, Tensor], Posterior]
+FitFunction = Callable[[Tensor], Posterior]  # from the positions of the rows to fit
 
 
 def assign_folds(y: Tensor, classifies: bool, seed: int, name: str) -> Tensor:
@@ -51,6 +51,10 @@ class CrossValidation:
     @property
     def classifies(self) -> bool:
         return isinstance(self.folds[0].predictive, ClassPredictive)
+
+    @property
+    def has_atoms(self) -> bool:
+        return any(getattr(fold.predictive, "_has_atoms", False) for fold in self.folds)
 
     def pooled(self, read: Callable[[ValidationFold], Tensor]) -> Tensor:
         return torch.cat([read(fold) for fold in self.folds])
@@ -104,19 +108,32 @@ class CrossValidation:
         return float(after - before if self.classifies else after.sqrt() - before.sqrt())
 
 
-def cross_validate(
-    fit: FitFunction, x: Tensor, y: Tensor, classes: tuple[Any, ...] | None, count: int | None, seed: int
-) -> CrossValidation:
-    """Fit without each of `count` fifths of the rows in turn; by default, as many as hold enough rows."""
-    which, folds = assign_folds(y, classes is not None, seed, "held out"), []
+def splits_for(
+    y: Tensor, classifies: bool, holdout: Holdout, count: int | None, seed: int, name: str = "held out"
+) -> list[tuple[Tensor, Tensor]]:
+    """The rows to fit and to test, for `count` fifths or origins; by default, as many as hold enough rows."""
     count = min(FOLDS, math.ceil(FOLDS * _ENOUGH_ROWS / len(y))) if count is None else count
-    with progress("checking on held-out rows", count, "fit") as bar:
-        for fold in range(count):
-            test, train = (which == fold).nonzero()[:, 0], which != fold
-            if len(test := test[:: len(test) // _MAX_ROWS + 1]):
-                posterior, seen = fit(x[train], y[train]), y[train, 0]
-                truth = y[test, 0] if classes is None else [classes[int(label)] for label in y[test, 0]]
-                baseline = seen.mean() if classes is None else seen.long().bincount().double() / len(seen)
-                folds.append(ValidationFold(posterior, x[test], truth, baseline, posterior.predict(x[test])))
+    if holdout.times is not None:
+        splits = holdout.origins(count, seed) if count else []
+    else:
+        grouped = holdout.groups is not None
+        which = holdout.folds(len(y), derive(seed, name)) if grouped else assign_folds(y, classifies, seed, name)
+        splits = [((which != fold).nonzero()[:, 0], (which == fold).nonzero()[:, 0]) for fold in range(count)]
+    # A classifier that has not seen some class cannot be scored on it.
+    return [
+        (fit, test) for fit, test in splits if len(test) and (not classifies or len(y[fit].unique()) == y.max() + 1)
+    ]
+
+
+def cross_validate(
+    fit: FitFunction, x: Tensor, y: Tensor, classes: tuple[Any, ...] | None, splits: list[tuple[Tensor, Tensor]]
+) -> CrossValidation:
+    folds = []
+    with progress("checking on held-out rows", len(splits), "fit") as bar:
+        for train, test in splits:
+            posterior, seen, test = fit(train), y[train, 0], test[:: len(test) // _MAX_ROWS + 1]
+            truth = y[test, 0] if classes is None else [classes[int(label)] for label in y[test, 0]]
+            baseline = seen.mean() if classes is None else seen.long().bincount().double() / len(seen)
+            folds.append(ValidationFold(posterior, x[test], truth, baseline, posterior.predict(x[test])))
             bar.update()
     return CrossValidation(folds)

@@ -4,31 +4,37 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+import torch
 from scipy.stats import binom
 from torch import Tensor
 
+from dubio.core.arrays import find_column
 from dubio.core.columns.cells import kind_of
 from dubio.core.errors import ConvergenceWarning, InputError, counted, listing
+from dubio.core.holdout import Holdout
 from dubio.core.posterior import Posterior
 from dubio.core.progress import note
 from dubio.core.protocols import Method, Model
 from dubio.experiments.commands.arguments import named_settings, require_writable, write_page
-from dubio.experiments.commands.fit.cross_validation import assign_folds, cross_validate
+from dubio.experiments.commands.fit.cross_validation import cross_validate, splits_for
 from dubio.experiments.tables.inputs import training_table
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.writing import to_csv
 from dubio.experiments.user_code.references import UserCode
-from dubio.inference.auto.stacking import without_copies
+from dubio.inference.auto.training import without_copies
 from dubio.inference.calibration import calibrate
 from dubio.inference.calibration.calibrating import MIN_ROWS, recalibration_for
 from dubio.inference.calibration.protocols import Recalibration
-from dubio.inference.fitting import default_model, fit_rows, method_for, prepare_data
+from dubio.inference.fitting import default_model, fit_rows, method_for
+from dubio.inference.preparation import prepare_data, table_of
 from dubio.models import Auto
 
 _MIN_ROWS_TO_VALIDATE = 10
 _MAX_CLASSES = 1000
+_LATEST = "rmse", "coverage", "accuracy", "log_likelihood"
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class FitRequest:
     ignore: Sequence[str] | None
     skip_incomplete: bool
     reading: ReadOptions
+    group: str | None = None
+    time: str | None = None
 
 
 def fit_table(request: FitRequest) -> str:
@@ -56,8 +64,14 @@ def fit_table(request: FitRequest) -> str:
     method = named_settings(request.method, Method, "--method", code)
     recalibration = named_settings(request.calibrate, Recalibration, "--calibrate", code)
     inputs, target, left_out, notes = training_table(
-        request.data, request.target, request.ignore or (), request.skip_incomplete, request.reading
+        request.data,
+        request.target,
+        request.ignore or (),
+        request.skip_incomplete,
+        request.reading,
+        splitting=[*filter(None, (request.group, request.time))],
     )
+    inputs, holdout = _holdout(request, inputs)
     model, target = _model_for(model, target, notes)
     try:
         method = method_for(model, method)
@@ -66,30 +80,48 @@ def fit_table(request: FitRequest) -> str:
     recalibration = recalibration and recalibration_for(recalibration, model.classifies)
     if recalibration and len(target) < 10 * MIN_ROWS + 10:
         raise InputError(f"--calibrate takes at least {10 * MIN_ROWS + 10} rows, but there are {len(target)}")
-    x, y, layout = prepare_data(model, inputs, target)
+    x, y, layout = prepare_data(model, inputs, target, lenient=True)
+    table = table_of(layout, holdout)
     if (isinstance(model, Auto) or recalibration) and (copies := len(y) - len(kept := without_copies(x, y))):
         notes.append(f"left out {counted(copies, 'row')} that only repeat others")
         x, y, inputs, left_out = x[kept], y[kept], inputs.iloc[kept.numpy()], left_out + copies
+        table = table.at(kept)
     for text in notes:
         note(text)
 
-    def fit(x: Tensor, y: Tensor) -> Posterior:
+    def fit(rows: Tensor) -> Posterior:
+        def on(rows: Tensor) -> Posterior:
+            return fit_rows(model, method, x[rows], y[rows], layout, request.seed, table=table.at(rows))
+
         if not recalibration:
-            return fit_rows(model, method, x, y, layout, request.seed)
-        apart = assign_folds(y, model.classifies, request.seed, "calibration") == 0
+            return on(rows)
+        seen, apart = (
+            rows[at]
+            for at in splits_for(y[rows], model.classifies, table.holdout.at(rows), 1, request.seed, "calibration")[0]
+        )
         truth = y[apart] if layout.classes is None else [layout.classes[int(label)] for label in y[apart]]
-        posterior = fit_rows(model, method, x[~apart], y[~apart], layout, request.seed)
-        return calibrate(posterior, x[apart], truth, recalibration)
+        return calibrate(on(seen), x[apart], truth, recalibration)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
-        posterior = fit(x, y)
+        posterior = fit(torch.arange(len(y)))
         # The fits that follow are thrown away, and would only say the same again.
         caveats = [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
         folds = request.folds if len(y) >= _MIN_ROWS_TO_VALIDATE else 0
-        held_out = cross_validate(fit, x, y, layout.classes, folds, request.seed)
+        splits = splits_for(y, model.classifies, table.holdout, folds, request.seed)
+        held_out = cross_validate(fit, x, y, layout.classes, splits)
         metrics = held_out.metrics() if held_out.folds else {}
-    summary, findings = _summary_and_caveats(metrics, held_out.rows, bool(recalibration))
+        summary, findings = _summary_and_caveats(
+            metrics, held_out.rows, bool(recalibration), _how_held_out(request), held_out.has_atoms
+        )
+        if table.dates and metrics and not request.time:
+            dates = x[:, table.dates[0]]
+            splits = Holdout(table.holdout.groups, dates.nan_to_num(-torch.inf)).origins(1, request.seed)
+            if (latest := cross_validate(fit, x, y, layout.classes, splits)).folds:
+                later = latest.metrics()
+                sentence, doubts = _forecast_check(metrics, later, latest.rows, layout.columns)
+                summary, findings = f"{summary}; {sentence}", [*findings, *doubts]
+                metrics |= {f"latest_{name}": later[name] for name in _LATEST if name in later}
     if any("no better than" in caveat for caveat in caveats):  # Auto says so by itself
         findings = [finding for finding in findings if "no better than" not in finding]
     caveats = [*dict.fromkeys(caveats), *findings]
@@ -108,6 +140,44 @@ def fit_table(request: FitRequest) -> str:
     counts = {"rows": len(y), "rows_left_out": left_out, "held_out_rows": held_out.rows}
     values = counts | {name: float(f"{value:.6g}") for name, value in metrics.items()}
     return to_csv(pd.DataFrame(values.items(), columns=["metric", "value"], dtype=object))
+
+
+def _holdout(request: FitRequest, inputs: pd.DataFrame) -> tuple[pd.DataFrame, Holdout]:
+    """The inputs without the column of groups, which says nothing of a new group."""
+    group, time = (name and inputs.columns[find_column(name, list(inputs))] for name in (request.group, request.time))
+    try:
+        holdout = Holdout.of(inputs, len(inputs), *(inputs[name] if name else None for name in (group, time)))
+    except InputError as error:
+        raise InputError(
+            str(error).replace("groups", f"--group {group!r}").replace("times", f"--time {time!r}")
+        ) from None
+    if list(inputs) == [group]:
+        raise InputError(f"{request.data} has no column but {group!r} from which to predict {request.target!r}")
+    return inputs.drop(columns=[group] if group else []), holdout
+
+
+def _how_held_out(request: FitRequest) -> str:
+    ways = [f"of other {request.group!r} groups"] * bool(request.group) + [f"later in {request.time!r}"] * bool(
+        request.time
+    )
+    return f" ({' and '.join(ways)})" if ways else ""
+
+
+def _forecast_check(
+    metrics: dict[str, float], later: dict[str, float], rows: int, columns: Any
+) -> tuple[str, list[str]]:
+    """A sentence on the latest rows, as predicted from the earlier ones, and what they give reason to doubt."""
+    name, start = next(column.name for column in columns if column.holds == "date"), f"on the latest {rows} rows"
+    if "accuracy" in later:
+        worse = later["log_likelihood"] < min(1.3 * metrics["log_likelihood"], metrics["log_likelihood"] - 0.05)
+        sentence = f"{start}, from the earlier ones, the accuracy is {later['accuracy']:.1%}"
+    else:
+        worse = later["rmse"] > 1.5 * metrics["rmse"] or later["coverage"] < 0.7
+        sentence = (
+            f"{start}, from the earlier ones, the RMSE is {later['rmse']:.4g} and they cover {later['coverage']:.1%}"
+        )
+    doubt = f"later dates are predicted much worse than rows in between; to forecast, give --time {name!r}"
+    return sentence, [doubt] * worse
 
 
 def _model_for(model: Model | None, target: pd.Series, notes: list[str]) -> tuple[Model, pd.Series]:
@@ -136,13 +206,15 @@ def _stack_weights(posterior: Posterior) -> str:
     return f"the stack is {', '.join(shares)}" if shares else ""
 
 
-def _summary_and_caveats(metrics: dict[str, float], rows: int, recalibrated: bool) -> tuple[str, list[str]]:
+def _summary_and_caveats(
+    metrics: dict[str, float], rows: int, recalibrated: bool, how: str, atoms: bool
+) -> tuple[str, list[str]]:
     """One sentence on the held-out scores, and what they give reason to doubt."""
     if not metrics:
         return f"not checked on held-out rows, which takes {_MIN_ROWS_TO_VALIDATE} rows and at least one fold", []
-    caveats, start = [], f"on {counted(rows, 'held-out row')}"
+    caveats, start = [], f"on {counted(rows, 'held-out row')}{how}"
     if "accuracy" in metrics:
-        if metrics["log_likelihood"] <= metrics["baseline_log_likelihood"] + 0.01:
+        if metrics["log_likelihood"] <= 0.99 * metrics["baseline_log_likelihood"]:
             caveats.append("the model is no better than the shares of the classes; the inputs may not tell them apart")
         return (
             f"{start} the accuracy is {metrics['accuracy']:.1%} ({metrics['baseline_accuracy']:.1%} for the commonest "
@@ -151,7 +223,12 @@ def _summary_and_caveats(metrics: dict[str, float], rows: int, recalibrated: boo
     if metrics["rmse"] >= 0.99 * metrics["baseline_rmse"]:
         caveats.append("the model is no better than the mean of the target; the inputs may say nothing about it")
     fewest, most = binom.interval(0.99, rows, 0.9)
-    if not fewest <= round(metrics["coverage"] * rows) <= most and not recalibrated:
+    # Rows of one group or period err together, and counts cannot have intervals of just 90%.
+    slack = 0.05 * rows if how else 0
+    if (
+        not fewest - slack <= round(metrics["coverage"] * rows) <= (rows if atoms else most + slack)
+        and not recalibrated
+    ):
         fault = "narrow" if metrics["coverage"] < 0.9 else "wide"
         caveats.append(f"the intervals are too {fault}, by more than chance explains; try --calibrate conformal")
     return (
