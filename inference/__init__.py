@@ -25,6 +25,7 @@ from dubio.inference.exact import Exact
 from dubio.inference.fitting import fit
 from dubio.inference.gp.drawing import ExactDraws, joint, prior
 from dubio.inference.gp.selection import compare_kernels, cross_validate
+from dubio.inference.likelihoods.variational import Variational
 from dubio.inference.networks.dropout import Dropout
 from dubio.inference.networks.ensemble import Ensemble
 from dubio.inference.networks.swag import SWAG
@@ -79,6 +80,7 @@ __all__ = [
     "Temperature",
     "Trace",
     "VarianceScaling",
+    "Variational",
     "calibrate",
     "check_method",
     "check_model",

@@ -14,6 +14,7 @@ from dubio.core.protocols import BuiltInModel
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Count, Positive, PositiveOrInfinite, not_one_of
 from dubio.models.features import FeatureMap, evaluate
+from dubio.models.likelihoods import LikelihoodName, likelihood_of, models_counts, refuse_noise_settings
 
 # The mean and sd of the log noise variance of standardised targets. It decides only where the data cannot.
 LOG_NOISE_PRIOR = (math.log(0.3), 4.0)
@@ -64,11 +65,15 @@ class LinearModel(BuiltInModel):
             x = values.to(given.dtype if given.is_floating_point() else torch.get_default_dtype())
         return super().program(x, y)
 
+    @property
+    def _is_least_squares(self) -> bool:
+        return False
+
     def _holds_own_code(self) -> bool:
         return self.features is not None and not isinstance(self.features, FeatureMap)
 
     def _input_units(self, x: Tensor) -> Units:
-        units = Units.of(x, centre=self.intercept)
+        units = Units.robust(x, centre=self.intercept)
         if self.standardize:
             return units
         # One scale for all columns leaves the model as it is on the raw ones.
@@ -105,26 +110,44 @@ class LinearRegression(LinearModel, kind="linear_regression"):
 
     Args:
         noise_variance: In your units. None means learned.
+        likelihood: "gaussian"; "student_t", which outliers do not sway; or for counts "poisson" or "negative_binomial",
+            where `intercept + x @ weights` is the logarithm of the mean. `Variational` is the default for those three.
     """
 
     noise_variance: Positive | None = None
+    likelihood: LikelihoodName = "gaussian"
 
-    default_method = "exact"
     _variance_prior = (0.5, 0.05)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_noise_settings(self, "noise_variance")
+
+    @property
+    def default_method(self) -> str:  # type: ignore[override]
+        return "variational" if likelihood_of(self) else "exact"
+
+    @property
+    def _is_least_squares(self) -> bool:
+        return self.prior_variance == math.inf and self.likelihood == "gaussian"
+
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        # A flat prior is the same in any units, so it gets those that cost no digits. Features get the raw x.
-        flat = self.prior_variance == math.inf
-        inputs = Units.exact(x, centre=self.intercept) if flat else self._input_units(x)
-        target = (Units.exact if flat else Units.of)(y, centre=self.intercept)
+        # Least squares is the same in any units, so it gets those that cost no digits. Features get the raw x.
+        inputs = Units.exact(x, centre=self.intercept) if self._is_least_squares else self._input_units(x)
+        if likelihood := likelihood_of(self):
+            target = likelihood.units(y, centre=self.intercept)
+        else:
+            target = (Units.exact if self._is_least_squares else Units.of)(y, centre=self.intercept)
         return Scaling(inputs if self.features is None else Units.identity(x.shape[1]), target)
 
     def _intercept_variance(self, scaling: Scaling) -> float:
-        wide = 1e6 * max(1.0, scaling.target_variance(self.noise_variance) or 0.0)
+        wide = 100.0 if models_counts(self) else 1e6 * max(1.0, scaling.target_variance(self.noise_variance) or 0.0)
         return math.inf if self.prior_variance == math.inf else wide
 
     def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Tensor:
         mean = self._predictor(scaling, x)
+        if likelihood := likelihood_of(self):
+            return likelihood.observe(mean, y)
         if (given := scaling.target_variance(self.noise_variance)) is None:
             noise = pyro.sample("noise_variance", dist.LogNormal(*x.new_tensor(LOG_NOISE_PRIOR)))
         else:

@@ -62,10 +62,12 @@ def _settings(cls: Any) -> str:
 
 
 def _variants(cls: Any) -> Iterator[tuple[str, Model]]:
-    """The model, and its classifier if other methods fit that."""
+    """The model, and its classifier or other likelihoods if other methods fit those."""
     yield "", (model := cls(print) if cls is PyroProgram else cls())
     if hasattr(model, "task") and methods_for(classifier := cls(task="classification")) != methods_for(model):
         yield "classification", classifier
+    if hasattr(model, "likelihood"):
+        yield "other likelihoods", cls(likelihood="poisson")
 
 
 def _entry(kind: str, cls: Any, described: bool) -> Iterator[str]:

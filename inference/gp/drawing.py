@@ -19,6 +19,7 @@ from dubio.inference.gp.posteriors.exact import ExactBelief, require_affordable
 from dubio.inference.gp.posteriors.latent import ProcessBelief
 from dubio.inference.preparation import prepare_data
 from dubio.models.gp.process import KernelGP
+from dubio.models.likelihoods import likelihood_of
 
 _JITTER = 1e-10  # of the variance at each point
 
@@ -37,6 +38,8 @@ def prior(source: Any, x: Any = None) -> Posterior:
         return source._with_beliefs(_prior_belief(b.prior, b.noise, b._support_points()) for b, _ in source._beliefs())
     if not isinstance(source, KernelGP) or source.classifies or x is None:
         raise InputError("prior takes a fitted Gaussian process, or a regression one with some points: prior(model, x)")
+    if likelihood_of(source):
+        raise InputError("prior takes a Gaussian process with Gaussian noise; leave out likelihood=")
     points, _, layout = prepare_data(source, x, torch.zeros(len(x)))
     targets = points.new_tensor([[-1.0], [1.0]])
     scaling = source._scaling(points, targets)

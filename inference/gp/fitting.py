@@ -24,6 +24,7 @@ from dubio.inference.gp.posteriors.exact import ExactBelief, require_affordable
 from dubio.inference.gp.posteriors.local import LocalBelief
 from dubio.inference.lbfgs import minimise
 from dubio.models import GaussianProcess, GPyTorchModel, LocalGP, RandomFeatureGP
+from dubio.models.likelihoods import is_gaussian
 
 _TUNING_ROWS = 1000
 _NEIGHBOURHOODS, _FEW_NEIGHBOURHOODS, _NEIGHBOURHOOD_ROWS = 10, 4, 250
@@ -38,7 +39,7 @@ def kept_rows(model: GaussianProcess | GPyTorchModel, data: Data, seed: int) -> 
     return rows.sample(count, seed)
 
 
-@fits(Exact, GaussianProcess, GPyTorchModel)
+@fits(Exact, GaussianProcess, GPyTorchModel, when=is_gaussian)
 def fit_exact(method: Exact, model: Any, data: Data, seed: int, start: Belief | None) -> ExactBelief:
     with hyperparameter_search(model, data, kept_rows(model, data, seed), seed) as search:
         prior, noise = search.freeze(maximise_evidence(search, [search.rows], seed, start))

@@ -27,6 +27,7 @@ from dubio.inference.programs.trace import Trace
 from dubio.inference.samplers.chains import FullBatchSampler
 from dubio.inference.samplers.starts import Start
 from dubio.models import GaussianProcess, GPyTorchModel
+from dubio.models.likelihoods import is_gaussian
 
 _COMPONENTS = 100
 _KEPT_ENTRIES = 2**27  # of all the components' factors together; past this they are recomputed at each use
@@ -90,7 +91,9 @@ class _HyperparameterDensity(PythonCallback):
         return np.concatenate([[value], gradient])
 
 
-@fits(FullBatchSampler, GaussianProcess, GPyTorchModel, when=lambda method, _: method._needs_gradients)
+@fits(
+    FullBatchSampler, GaussianProcess, GPyTorchModel, when=lambda *pair: pair[0]._needs_gradients and is_gaussian(*pair)
+)
 def sample_hyperparameters(method: FullBatchSampler, model: Any, data: Data, seed: int, start: Belief | None) -> Belief:
     name = type(method).__name__
     if getattr(method, "engine", None) == "pyro" or not model.hyperpriors:

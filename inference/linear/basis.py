@@ -30,7 +30,7 @@ class Basis(Fingerprinted, kind="feature_basis"):
     def of(cls, model: LinearModel, x: Tensor) -> Self:
         # Powers of standardised columns are far better conditioned, and serve unless the prior is on the raw ones.
         free = model.prior_variance == math.inf or (model.prior_variance is None and model.standardize)
-        inputs = Units.of(x, centre=model.intercept) if free else Units.identity(x.shape[1])
+        inputs = Units.robust(x, centre=model.intercept) if free else Units.identity(x.shape[1])
         values = _features(model, x, inputs)
         picked = torch.linspace(0, len(x) - 1, _PROBES).long().clamp_max(len(x) - 1)
         units, own = model._input_units(values), model._holds_own_code()
@@ -80,7 +80,7 @@ def expand_features(model: LinearModel, data: Data) -> tuple[Basis | None, Data]
 
 def standardise(model: LinearModel, data: Data) -> tuple[Scaling, Data]:
     """A flat prior's data come in exact units. This is the further change to standard ones, and its result."""
-    if model.prior_variance != math.inf or model.classifies:
+    if not model._is_least_squares:
         return Scaling.identity(data.x.shape[1]), data
     change = Scaling(model._input_units(data.x), Units.of(data.y, centre=model.intercept))
     scaling = Scaling(data.scaling.x.then(change.x), data.scaling.y.then(change.y))

@@ -24,6 +24,7 @@ from dubio.inference.linear.basis import expand_features, standardise
 from dubio.inference.linear.belief import RegressionBelief, design
 from dubio.inference.linear.refinement import refine
 from dubio.inference.linear.triangular import TriangularWeights
+from dubio.models.likelihoods import is_gaussian
 from dubio.models.linear import LOG_NOISE_PRIOR, LinearRegression
 
 _LOG_VARIANCE_RANGE = (-60.0, 20.0)
@@ -105,7 +106,7 @@ def prior_variances(model: LinearRegression, data: Data, learned: float) -> Tens
     return torch.cat([variances.new_tensor(intercept), variances])
 
 
-@fits(Exact, LinearRegression)
+@fits(Exact, LinearRegression, when=is_gaussian)
 def fit_linear(method: Exact, model: LinearRegression, data: Data, seed: int, start: Belief | None) -> ConjugateBelief:
     basis, data = expand_features(model, data)
     summary, variance, noise = data_factor(model, data), 1.0, data.scaling.target_variance(model.noise_variance)

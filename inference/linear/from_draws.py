@@ -10,13 +10,16 @@ from torch import Tensor
 from dubio.core.dispatch import fits
 from dubio.core.errors import InputError
 from dubio.core.protocols import Belief, Data
+from dubio.inference.likelihoods.checks import require_support, warn_if_overdispersed
 from dubio.inference.linear.basis import expand_features, standardise
 from dubio.inference.linear.belief import GaussianWeights, LogisticBelief, RegressionBelief, SampledWeights
 from dubio.inference.linear.conjugate import linear_conditionals
+from dubio.inference.linear.generalised import GeneralisedBelief
 from dubio.inference.programs.method import ProgramMethod, Result
 from dubio.inference.programs.program import Program
 from dubio.inference.samplers.gibbs import Gibbs
 from dubio.models import LinearRegression, LogisticRegression
+from dubio.models.likelihoods import LIKELIHOODS
 from dubio.models.linear import LinearModel, contrasts
 
 
@@ -42,6 +45,8 @@ def _weights(result: Result, inputs: int) -> GaussianWeights | SampledWeights:
 def fit_regression(
     method: ProgramMethod, model: LinearRegression, data: Data, seed: int, start: Belief | None
 ) -> Belief:
+    if model.likelihood != "gaussian":
+        return _fit_generalised(method, model, data, seed)
     if isinstance(method, Gibbs) and not method.conditionals:
         method = replace(method, conditionals=linear_conditionals(model, data))
     basis, data = expand_features(model, data)
@@ -53,6 +58,20 @@ def fit_regression(
     noise = noise.mean(0, keepdim=True) if isinstance(weights, GaussianWeights) else noise.expand(len(weights.draws))
     weights, noise = weights.unscaled(change, model.intercept), noise * change.y.scale**2
     return RegressionBelief(weights, model.intercept, noise, basis=basis)
+
+
+def _fit_generalised(method: ProgramMethod, model: LinearRegression, data: Data, seed: int) -> Belief:
+    require_support(model, data)
+    basis, expanded = expand_features(model, data)
+    result = _run(method, model, expanded, seed)
+    weights, values = (
+        _weights(result, expanded.x.shape[1]),
+        LIKELIHOODS[model.likelihood].draws(result.sites, "weights"),
+    )
+    values = values.median(0, keepdim=True).values if isinstance(weights, GaussianWeights) else values
+    belief = GeneralisedBelief(weights, model.intercept, model.likelihood, values, basis=basis)
+    warn_if_overdispersed(model, belief, data.x, data.y[:, 0])
+    return belief
 
 
 @fits(ProgramMethod, LogisticRegression)

@@ -21,6 +21,9 @@ from dubio.core.settings import Count, Finite, NonNegative, checked, not_one_of,
 from dubio.models.gp.hyperpriors import Hyperpriors
 from dubio.models.kernels import Kernel, Matern
 from dubio.models.kernels.builder import Hyperparameter, Hyperprior
+from dubio.models.likelihoods import LikelihoodName, likelihood_of, refuse_noise_settings
+
+LATENT_JITTER = 1e-6  # of the variance at each row, where a program samples the function
 
 
 def _variances(values: Any, name: str) -> Tensor:
@@ -222,7 +225,62 @@ class KernelGP(BaseGP):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GaussianProcess(KernelGP, kind="gaussian_process"):
+class LikelihoodGP(KernelGP):
+    """A Gaussian process whose targets need not be Gaussian around it.
+
+    Args:
+        likelihood: "gaussian"; "student_t", which outliers do not sway; or for counts "poisson" or "negative_binomial",
+            where the process is the logarithm of the mean. `Variational` is the default for those three.
+    """
+
+    likelihood: LikelihoodName = "gaussian"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_noise_settings(self, "noise_variance", "noise_prior")
+
+    @property
+    def default_method(self) -> str:  # type: ignore[override]
+        return "variational" if likelihood_of(self) else "exact"
+
+    @property
+    def _runs_on_cuda(self) -> bool:  # type: ignore[override]
+        return not likelihood_of(self)
+
+    def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
+        scaling, likelihood = super()._scaling(x, y), likelihood_of(self)
+        return Scaling(scaling.x, likelihood.units(y)) if likelihood and self.standardize else scaling
+
+    def _given_noise(self, scaling: Scaling) -> float | None:
+        return 1.0 if likelihood_of(self) else super()._given_noise(scaling)
+
+    def _hyperpriors(self, scaling: Scaling, x: Tensor, y: Tensor) -> Hyperpriors:
+        if not (likelihood := likelihood_of(self)):
+            return super()._hyperpriors(scaling, x, y)
+        spread = likelihood.units(y[:, None]).to_user(x.new_tensor([-1.0, 1.0]))
+        level = self.mean if likelihood.counts and isinstance(self.mean, float) else 0.0
+        priors = super()._hyperpriors(scaling, x, level + spread)
+        if likelihood.counts and priors.mean.sd:  # counts are not scaled, and may be of any size
+            priors = priors._replace(mean=priors.mean._replace(sd=10.0, default_sd=4.0))
+        return priors._replace(noise=priors.noise._replace(sd=0.0))
+
+    def module(self, x: Any, y: Any) -> Any:
+        """An unfitted GPyTorch model on `x` and `y` as they are, with the hyperpriors registered."""
+        if likelihood_of(self):
+            raise InputError(f"there is no GPyTorch module for likelihood={self.likelihood!r}; use program")
+        return super().module(x, y)
+
+    def _program(self, scaling: Scaling, x: Tensor, y: Tensor | None) -> Tensor:
+        if not (likelihood := likelihood_of(self)):
+            return super()._program(scaling, x, y)
+        mean, covariance, _ = self._prior_sites(scaling, x.double())
+        root = torch.linalg.cholesky(covariance + LATENT_JITTER * covariance.diagonal().diag())
+        white = pyro.sample("whitened", dist.Normal(mean.new_zeros(len(x)), 1.0).to_event(1))
+        return likelihood.observe(mean + root @ white, y)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianProcess(LikelihoodGP, kind="gaussian_process"):
     """Exact Gaussian process regression (Rasmussen and Williams, 2006, algorithm 2.1).
 
     Unlike there, the hyperparameters maximise the marginal likelihood times their hyperpriors.

@@ -12,7 +12,7 @@ from dubio.core.arrays import as_rows
 from dubio.core.errors import InputError
 from dubio.core.scaling import Scaling, Units
 from dubio.core.settings import Count, NonNegative, checked, plain
-from dubio.models.gp.process import KernelGP
+from dubio.models.gp.process import KernelGP, LikelihoodGP
 
 MAX_BASIS = 8192  # inducing points, features or neighbours
 
@@ -26,7 +26,7 @@ def _require_small(count: int, name: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseGP(KernelGP, kind="sparse_gp"):
+class SparseGP(LikelihoodGP, kind="sparse_gp"):
     """A Gaussian process summarised by its values at inducing points (Titsias, 2009; Hensman et al., 2013).
 
     Minibatches only find the hyperparameters and the points: one last pass gives a regression's optimal posterior.
@@ -55,6 +55,8 @@ class SparseGP(KernelGP, kind="sparse_gp"):
         noisy = self.noise_variance is not None or self.noise_prior
         if self.classifies and (noisy or self.approximation != "variational"):
             raise InputError("SparseGP: a classifier has no noise variance, and its approximation is variational")
+        if self.likelihood != "gaussian" and (self.classifies or self.approximation != "variational"):
+            raise InputError(f"SparseGP: likelihood={self.likelihood!r} is for regression by the variational bound")
 
     @property
     def classifies(self) -> bool:  # type: ignore[override]
@@ -62,7 +64,7 @@ class SparseGP(KernelGP, kind="sparse_gp"):
 
     @property
     def default_method(self) -> str:  # type: ignore[override]
-        return "svi" if self.classifies else "exact"
+        return "svi" if self.classifies else super().default_method
 
     def _count(self) -> int:
         return len(self.inducing) if isinstance(self.inducing, tuple) else self.inducing

@@ -24,6 +24,7 @@ from dubio.inference.gp.sparse.optimise import SparseObjective, fit_lbfgs, fit_m
 from dubio.models import SparseGP
 from dubio.models.gp.scalable import MAX_BASIS
 from dubio.models.kernels.expression import Op
+from dubio.models.likelihoods import is_gaussian
 
 _FULL_BATCH_ROWS = 2048  # up to here a step on all rows costs little more than one on a minibatch
 _STARTING_ROWS = 400
@@ -53,8 +54,8 @@ def prior_belief(model: SparseGP, search: HyperparameterSearch, point: np.ndarra
     return SparseBelief(*search.freeze(point), sums, points, model.approximation, device=search.device)
 
 
-@fits(Exact, SparseGP, when=lambda _, model: not model.classifies)
-@fits(SVI, SparseGP)
+@fits(Exact, SparseGP, when=lambda method, model: not model.classifies and is_gaussian(method, model))
+@fits(SVI, SparseGP, when=is_gaussian)
 def fit_sparse(requested: Exact | SVI, model: SparseGP, data: Data, seed: int, start: Belief | None) -> Belief:
     method = requested if isinstance(requested, SVI) else None
     exact = rows = TrainingRows.of(model, data)

@@ -1,0 +1,1 @@
+"""Gaussian processes for counts, and with Student-t noise."""

@@ -1,0 +1,45 @@
+"""Whether targets suit a likelihood for counts: before the fit, and by its residuals."""
+
+import torch
+from torch import Tensor
+
+from dubio.core.errors import InputError, listing, warn
+from dubio.core.protocols import Belief, Data
+from dubio.core.randomness import thinned
+from dubio.models.likelihoods import Poisson, likelihood_of, models_counts
+
+_CHECKED_ROWS = 2000
+_MAX_DISPERSION, _FALSE_ALARMS = 1.5, 1e-4
+
+
+def require_support(model: object, data: Data) -> None:
+    y = data.y[:, 0]
+    faults = {"negative": y < 0, "not a whole number": y != y.round(), "too large to count exactly": y > 2**53}
+    for fault, found in faults.items() if models_counts(model) else ():
+        if found.any():
+            rows = (torch.arange(len(y)) if data.kept is None else data.kept.nonzero()[:, 0])[found].tolist()
+            raise InputError(
+                f"y is {fault} in {'row' if len(rows) == 1 else 'rows'} {listing(rows)}, such as {float(y[found][0])}, "
+                f"but likelihood={model.likelihood!r} is for counts 0, 1, 2, ...; for measurements use "  # type: ignore[attr-defined]
+                "'gaussian' or 'student_t'"
+            )
+
+
+@torch.no_grad()
+def warn_if_overdispersed(model: object, belief: Belief, x: Tensor, y: Tensor) -> None:
+    """Pearson's test of a Poisson fit, against the variance that the statistic has when counts are small."""
+    if not isinstance(likelihood_of(model), Poisson):
+        return
+    from scipy.stats import chi2
+
+    rows = thinned(len(x), _CHECKED_ROWS)
+    mean = belief.predict(x[rows]).mean[:, 0]  # type: ignore[union-attr]
+    # A single event where next to none were expected must not decide it.
+    expected = mean / (mean + 0.5)
+    ratio = float(((y[rows] - mean).square() / (mean + 0.5)).sum() / expected.sum())
+    freedom = float(2 * expected.sum() ** 2 / ((2 * mean**2 + mean) / (mean + 0.5) ** 2).sum())
+    if ratio > _MAX_DISPERSION and chi2.sf(ratio * freedom, freedom) < _FALSE_ALARMS:
+        warn(
+            f"the counts vary {ratio:.3g} times as much as Poisson counts would, so intervals will be too narrow; "
+            'use likelihood="negative_binomial"'
+        )
