@@ -67,7 +67,7 @@ def _variants(cls: Any) -> Iterator[tuple[str, Model]]:
     if hasattr(model, "task") and methods_for(classifier := cls(task="classification")) != methods_for(model):
         yield "classification", classifier
     if hasattr(model, "likelihood"):
-        yield "other likelihoods", cls(likelihood="poisson")
+        yield "counts or Student-t noise", cls(likelihood="poisson")
 
 
 def _entry(kind: str, cls: Any, described: bool) -> Iterator[str]:
