@@ -37,6 +37,7 @@ nav:
       - auto.md
       - tables.md
       - table-files.md
+      - explaining.md
       - your-own-program.md
       - inference.md
       - guides.md

@@ -1,9 +1,9 @@
 """The posterior as users see it: their units, their shapes and their column names around the fitted beliefs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,8 +21,13 @@ from dubio.core.protocols import Belief, Conjugate, Fingerprinted, Functions, Ha
 from dubio.core.randomness import torch_stream
 from dubio.core.records import Record
 from dubio.core.scaling import Scaling
-from dubio.core.settings import Count, Settings, checked
+from dubio.core.settings import Count, Fraction, Settings, checked
 from dubio.core.storage import Saveable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dubio.core.explanations.effects import Effects
 
 # Predictions are detached for users. A belief that is made of posteriors needs their gradients when it is recalibrated.
 KEEP_GRADIENTS = ContextVar("keep_gradients", default=False)
@@ -224,6 +229,40 @@ class Posterior(Saveable, kind="posterior"):
         if self._layout.extent is None:
             raise Unavailable("this posterior does not know its training range; fit it again on a DataFrame")
         return self._layout.extent.far(self._layout.rows(x))
+
+    def importance(self, x: Any, y: Any, *, level: float = 0.9, seed: int = 0) -> "pd.DataFrame":
+        """For each column, how much worse predictions get when it is shuffled: `importance`, `lower` and `upper`.
+
+        It is the rise in the ranked probability score, or the Brier score of classes, as a share of the score of a
+        forecast without inputs (after Breiman, 2001). Several targets count equally.
+
+        Args:
+            x: Rows that the model was not fitted to. Of more than 10,000, a sample is used.
+            y: Their targets or labels, which may have blanks.
+            level: The confidence of the interval, which allows for the luck of these rows and of the shuffles.
+            seed: Fixes the shuffles.
+        """
+        from dubio.core.explanations.importance import permutation_importance
+        from dubio.core.explanations.inputs import own_columns
+
+        folds, level = [(self, own_columns(self._layout, x))], checked(level, Fraction, "the level")
+        warn_if_shuffled(x, y)
+        return permutation_importance(folds, y, level, seed)
+
+    def effects(self, x: Any, *, columns: Sequence[Any] | None = None, level: float = 0.9, seed: int = 0) -> "Effects":
+        """How the mean prediction moves as each column goes through its values (partial dependence; Friedman, 2001).
+
+        Args:
+            x: Rows like those of interest, such as the training rows. They give the values, and the other columns.
+            columns: The names, or else the positions, of those to vary. None is all of them.
+            level: The posterior probability of each band.
+            seed: Fixes the draws, and the 100 rows over which they are averaged.
+        """
+        from dubio.core.explanations.effects import partial_dependence
+        from dubio.core.explanations.inputs import own_columns
+
+        table = own_columns(self._layout, x)
+        return partial_dependence(self, table, columns, checked(level, Fraction, "the level"), seed)
 
     @property
     def log_evidence(self) -> float:

@@ -52,7 +52,7 @@ def test_fit_and_predict_give_what_python_gives(run, tmp_path):
     check_close(scores.baseline_rmse, RUNS["yield"].std(), rtol=0.02)
     assert "warning" not in err
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert (page.count("<img"), "<b>oil" in page, "&lt;b&gt;oil" in page) == (2, False, True)
+    assert (page.count("<img"), "<b>oil" in page, "&lt;b&gt;oil" in page) == (3, False, True)
 
     table, err = run("predict model runs.csv --level 0.5")
     assert list(table.columns) == [*RUNS.columns, "yield_mean", "yield_sd", "yield_lower", "yield_upper"]

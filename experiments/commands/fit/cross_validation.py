@@ -1,4 +1,4 @@
-"""Five-fold cross-validation, stratified for classes, and permutation importance (Breiman, 2001) on its folds."""
+"""Five-fold cross-validation, stratified for classes."""
 
 import math
 from collections.abc import Callable
@@ -38,6 +38,7 @@ class ValidationFold:
     y: Any  # values, or labels
     baseline: Tensor  # made without the inputs: the training mean, or the training shares of the classes
     predictive: Any
+    positions: Tensor  # of its rows among all
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,23 +91,6 @@ class CrossValidation:
         first, observed = each[self.folds[0]], self.mean(lambda fold: each[fold].observed)
         return replace(first, observed=observed, counts=torch.full_like(first.counts, self.rows))
 
-    def importance(self, columns: slice, seed: int) -> float:
-        """How much worse the RMSE, or the Brier score, gets when these inputs are shuffled among the rows."""
-
-        def loss(fold: ValidationFold, shuffled: bool) -> Tensor:
-            # Small folds are repeated, so that one unlucky shuffle does not decide.
-            rows = torch.arange(min(len(fold.x), 1000)).repeat(math.ceil(_ENOUGH_ROWS / len(fold.x)))
-            x = fold.x[rows]
-            if shuffled:
-                x[:, columns] = x[torch.randperm(len(x), generator=torch_stream(seed, "shuffle")), columns]
-            predictive = fold.posterior.predict(x)
-            if self.classifies:
-                return score(predictive.probs, fold.predictive._positions(fold.y)[rows]).brier
-            return (predictive.mean - fold.y[rows]).square().mean()
-
-        after, before = self.mean(lambda f: loss(f, True)), self.mean(lambda f: loss(f, False))
-        return float(after - before if self.classifies else after.sqrt() - before.sqrt())
-
 
 def splits_for(
     y: Tensor, classifies: bool, holdout: Holdout, count: int | None, seed: int, name: str = "held out"
@@ -134,6 +118,6 @@ def cross_validate(
             posterior, seen, test = fit(train), y[train, 0], test[:: len(test) // _MAX_ROWS + 1]
             truth = y[test, 0] if classes is None else [classes[int(label)] for label in y[test, 0]]
             baseline = seen.mean() if classes is None else seen.long().bincount().double() / len(seen)
-            folds.append(ValidationFold(posterior, x[test], truth, baseline, posterior.predict(x[test])))
+            folds.append(ValidationFold(posterior, x[test], truth, baseline, posterior.predict(x[test]), test))
             bar.update()
     return CrossValidation(folds)

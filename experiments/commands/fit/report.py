@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score, roc_curve
 
 import dubio
 from dubio.core.columns.cells import kind_of
 from dubio.core.columns.encoding import Column
 from dubio.core.errors import listing
+from dubio.core.explanations.importance import permutation_importance
 from dubio.core.posterior import Posterior
-from dubio.core.progress import progress
 from dubio.experiments.commands.fit.cross_validation import CrossValidation
 from dubio.experiments.reports.pages import render, svg_image
 from dubio.experiments.reports.summaries import name_ticks, short_label, shortened
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from dubio.experiments.commands.fit.fitting import FitRequest
 
 _MAX_POINTS, _MAX_SHUFFLED, _MAX_BARS, _MAX_LABELLED = 400, 100, 15, 12
+_MAX_EFFECTS, _MAX_CURVES = 9, 5
+_PREDICTIONS = 2000  # for each column that is shuffled
 _MEANINGS = {
     "rmse": ("RMSE", "The typical error of the mean"),
     "baseline_rmse": ("RMSE of the mean alone", "The error without any inputs"),
@@ -49,13 +51,18 @@ def render_fit_report(
     notes: Sequence[str],
 ) -> str:
     columns = posterior._layout.columns or [Column(name, "number") for name in inputs.columns]
-    pictures = {}
+    pictures, explanations, leading = {}, {}, list(inputs.columns)
     if held_out.folds:
         draw = partial(_predictions_and_reliability, held_out, request.target)
         pictures["Predictions and reliability on held-out rows"] = svg_image(draw, (9, 4))
-        if len(columns) <= _MAX_SHUFFLED:
-            size = (9, 1.1 + 0.26 * min(len(columns), _MAX_BARS))
-            pictures["Which inputs matter"] = svg_image(partial(_importance, held_out, columns, request.seed), size)
+        if held_out.classifies:
+            pictures["Precision-recall and ROC curves"] = svg_image(partial(_curves, held_out), (9, 4))
+        if len(columns) <= _MAX_SHUFFLED and (importance := _importance(held_out, inputs, request.seed)) is not None:
+            leading, size = list(importance.index), (9, 0.9 + 0.26 * len(importance))
+            explanations["importance"] = svg_image(partial(_bars, importance), size)
+    if len(inputs) > 1:
+        effects = posterior.effects(inputs, columns=leading[:_MAX_EFFECTS], seed=request.seed)
+        explanations["effects"] = svg_image(effects.plot)
     scores = [
         (heading, format(metrics[name], ".1%" if name in _SHARES else ".4g"), meaning)
         for name, (heading, meaning) in _MEANINGS.items()
@@ -71,6 +78,7 @@ def render_fit_report(
         notes=notes,
         scores=scores,
         pictures=pictures,
+        explanations=explanations,
         columns=[(column.name, column.holds, _values(column, inputs[column.name])) for column in columns],
         version=dubio.__version__,
     )
@@ -122,13 +130,38 @@ def _confusion(held_out: CrossValidation, axes: Any) -> None:
             axes.text(column, row, counts[row, column], ha="center", va="center", color=colour)
 
 
-def _importance(held_out: CrossValidation, columns: Sequence[Column], seed: int, figure: Any) -> None:
-    found = {}
-    with progress("shuffling inputs", len(columns), "column") as bar:
-        for column, end in zip(columns, accumulate(len(column.features) for column in columns), strict=True):
-            found[column.name] = held_out.importance(slice(end - len(column.features), end), seed)
-            bar.update()
-    largest, axes = pd.Series(found).nlargest(_MAX_BARS)[::-1], figure.subplots()
-    axes.barh(range(len(largest)), largest, tick_label=[short_label(name) for name in largest.index])
-    loss = "Brier score" if held_out.classifies else "RMSE"
-    axes.set(xlabel=f"rise in held-out {loss} when the column is shuffled", title="Which inputs the model relies on")
+def _curves(held_out: CrossValidation, figure: Any) -> None:
+    """The rarer of two classes, or each of the commonest few against the rest."""
+    (probs, truth), classes = held_out.labels(), held_out.folds[0].predictive.classes
+    counts = pd.Series(truth.numpy()).value_counts()
+    left, right = figure.subplots(1, 2)
+    for at in counts.index[1:] if len(counts) <= 2 else sorted(counts.index[:_MAX_CURVES]):
+        found, name = ((truth == at).numpy(), probs[:, at].numpy()), short_label(classes[at])
+        precision, recall, _ = precision_recall_curve(*found)
+        label = f" {name} ({average_precision_score(*found):.2f})"  # a legend skips what starts with an underscore
+        (line,) = left.plot(recall, precision, drawstyle="steps-post", label=label)
+        left.axhline(found[0].mean(), color=line.get_color(), linestyle=":", linewidth=1)
+        right.plot(*roc_curve(*found)[:2], label=f" {name} ({roc_auc_score(*found):.2f})")
+    right.plot([0, 1], [0, 1], color="0.6", linestyle=":", linewidth=1)
+    left.set(xlabel="recall", ylabel="precision", title="Precision-recall (dotted: guessing)", ylim=(0, 1.02))
+    right.set(xlabel="false positive rate", ylabel="true positive rate", title="ROC", ylim=(0, 1.02))
+    if len(counts) > 1:
+        left.legend(title="class (average precision)", fontsize="small", title_fontsize="small", loc="best")
+        right.legend(title="class (area under the curve)", fontsize="small", title_fontsize="small", loc="lower right")
+
+
+def _importance(held_out: CrossValidation, inputs: pd.DataFrame, seed: int) -> pd.DataFrame | None:
+    """The largest first; or None if all held-out rows have the same target."""
+    y = pd.concat([pd.Series(np.asarray(fold.y)) for fold in held_out.folds])
+    if y.nunique() < 2:
+        return None
+    folds = [(fold.posterior, inputs.iloc[fold.positions.numpy()]) for fold in held_out.folds]
+    return permutation_importance(folds, y, 0.9, seed, _PREDICTIONS).nlargest(_MAX_BARS, "importance")
+
+
+def _bars(importance: pd.DataFrame, figure: Any) -> None:
+    axes, places = figure.subplots(), -np.arange(len(importance))
+    axes.barh(places, importance.importance, alpha=0.6, tick_label=[short_label(name) for name in importance.index])
+    axes.hlines(places, importance.lower, importance.upper, color="0.15")
+    axes.axvline(0, color="0.6", linewidth=0.8)
+    axes.set(xlabel="importance, with its 90% interval")
