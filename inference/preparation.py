@@ -9,7 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, as_targets, column_names, is_series, is_table, require_paired, warn_if_shuffled
+from dubio.core.arrays import (
+    as_rows,
+    as_targets,
+    column_names,
+    is_series,
+    is_table,
+    require_paired,
+    warn_if_noise_shuffled,
+    warn_if_shuffled,
+)
 from dubio.core.columns.donors import Donors
 from dubio.core.columns.encoding import MIN_BLANKS, Column, columns_of, encode
 from dubio.core.columns.extent import Extent
@@ -46,6 +55,7 @@ def prepare_data(
     targets, classes = _labels(y, drop) if model.classifies else (as_targets(y, blanks_allowed=drop), None)
     require_paired(rows, targets)
     warn_if_shuffled(x, y)
+    warn_if_noise_shuffled(x, y, getattr(model, "_noise_index", None))
     if rows.shape[1] == 0:
         raise InputError("x has no columns")
     if rows.isnan().all():

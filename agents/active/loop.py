@@ -83,10 +83,11 @@ def learn_actively(
     if test is not None:
         if not isinstance(test, tuple | list) or len(test) != 2:
             raise InputError("test must be a pair (x, y)")
+        warn_if_shuffled(test[0], test[1], "the test set's x and y")
         truth = by_name(test[1], column_names(labels), "the test set's y")
         inputs = Layout(rows.shape[1], names, None, True, None, columns).rows(test[0]) if columns else test[0]
         test = _checked_test(inputs, truth, names, rows.shape[1], model.classifies)
-    warn_if_shuffled(candidates, labels)
+    warn_if_shuffled(candidates, labels, "the candidates and the labels")
     oracle = labels if callable(labels) else np.asarray(labels).__getitem__
     unlabelled = torch.randperm(len(rows), generator=torch_stream(seed, "start"))
     bought: list[int] = []

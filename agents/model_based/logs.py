@@ -8,7 +8,7 @@ from gymnasium import spaces
 from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
 from dubio.agents.model_based.world import ModelBased
-from dubio.core.arrays import as_rows, by_name, column_names
+from dubio.core.arrays import as_rows, by_name, column_names, warn_if_shuffled
 from dubio.core.errors import InputError, listing
 from dubio.core.randomness import derive
 from dubio.core.settings import Count, checked, not_one_of
@@ -45,6 +45,9 @@ def learn_from_log(
     """
     if not isinstance(agent, ModelBased):
         raise not_one_of(ModelBased, agent, "the agent")
+    others = {"actions": actions, "rewards": rewards, "next_observations": next_observations, "terminated": terminated}
+    for name, values in others.items():
+        warn_if_shuffled(observations, values, f"observations and {name}")
     if observation_space is None:
         names = column_names(observations)
         if names and set(names) == set(column_names(next_observations) or ()):

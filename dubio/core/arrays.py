@@ -107,10 +107,25 @@ def require_paired(x: Tensor, y: Tensor) -> None:
         raise InputError("x and y have no rows")
 
 
-def warn_if_shuffled(x: Any, y: Any) -> None:
-    labelled = all(is_table(values) or is_series(values) for values in (x, y))
-    if labelled and not x.index.equals(y.index) and x.index.isin(y.index).all():
-        warn("x and y have the same index in different orders, but their rows are paired by position", UserWarning)
+def index_of(values: Any) -> Any:
+    """The row labels of a DataFrame or Series, or an index itself. None for anything else."""
+    if is_table(values) or is_series(values):
+        return values.index
+    return values if "pandas" in sys.modules and isinstance(values, sys.modules["pandas"].Index) else None
+
+
+def warn_if_shuffled(x: Any, y: Any, names: str = "x and y") -> None:
+    """Each is an input of the user's, or the index that was kept of one."""
+    first, second = index_of(x), index_of(y)
+    if first is None or second is None or first.nlevels != second.nlevels:
+        return
+    if not first.equals(second) and first.isin(second).all():
+        warn(f"{names} have the same index in different orders, but their rows are paired by position", UserWarning)
+
+
+def warn_if_noise_shuffled(x: Any, y: Any, noise_variance: Any) -> None:
+    name, rows = ("y", y) if index_of(x) is None else ("x", x)
+    warn_if_shuffled(rows, noise_variance, f"{name} and noise_variance")
 
 
 def as_targets(values: Any, *, blanks_allowed: bool = False) -> Tensor:

@@ -35,7 +35,7 @@ class Holdout:
             if isinstance(values, str) or np.ndim(values) != 1 or len(values) != rows:
                 hint = f", such as x[{values!r}]" if isinstance(values, str) else ""
                 raise InputError(f"{name} must hold one value for each of the {rows} rows{hint}")
-            warn_if_shuffled(x, values)
+            warn_if_shuffled(x, values, f"x and {name}")
             cells = pd.Series(values.numpy() if isinstance(values, Tensor) else values).reset_index(drop=True)
             if name == "times":
                 spelling = Spelling(remedies={"day_first": "convert them with pandas.to_datetime"})

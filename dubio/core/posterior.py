@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from dubio.core import storage
-from dubio.core.arrays import as_rows, as_targets, as_tensor, by_name, require_paired, warn_if_shuffled
+from dubio.core.arrays import (
+    as_rows,
+    as_targets,
+    as_tensor,
+    by_name,
+    index_of,
+    require_paired,
+    warn_if_noise_shuffled,
+    warn_if_shuffled,
+)
 from dubio.core.columns.donors import Donors
 from dubio.core.columns.encoding import Column, encode, is_encoded
 from dubio.core.columns.extent import Extent
@@ -178,7 +187,8 @@ class Posterior(Saveable, kind="posterior"):
         predictive = results[0]
         if isinstance(predictive, ClassPredictive):
             predictive = predictive if owners is None else averaged(predictive, owners)
-            return replace(predictive, classes=self._layout.classes or tuple(range(predictive.probs.shape[1])))
+            classes = self._layout.classes or tuple(range(predictive.probs.shape[1]))
+            return replace(predictive, classes=classes, _index=index_of(x))
         predictive = joined(
             [
                 rescaled(result, part.scaling.y.shift, part.scaling.y.scale)
@@ -188,7 +198,9 @@ class Posterior(Saveable, kind="posterior"):
         )
         predictive = predictive if owners is None else averaged(predictive, owners)
         predictive._target_names = self._layout.target_names
-        return predictive._flattened() if self._layout.flat_target else predictive
+        predictive = predictive._flattened() if self._layout.flat_target else predictive
+        predictive._index = index_of(x)
+        return predictive
 
     def draw(self, n: int = 1, seed: int = 0) -> Draws:
         """`n` whole functions from the posterior, fixed by `seed`."""
@@ -209,6 +221,7 @@ class Posterior(Saveable, kind="posterior"):
         targets = as_targets(by_name(y, self._layout.target_names, "y"))
         require_paired(rows, targets)
         warn_if_shuffled(x, y)
+        warn_if_noise_shuffled(x, y, noise_variance)
         targets = targets.reshape(len(rows), -1)
         if targets.shape[1] != len(beliefs):
             raise InputError(f"y has {counted(targets.shape[1], 'column')}, but the model has {len(beliefs)}")

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, require_finite
+from dubio.core.arrays import as_rows, index_of, require_finite
 from dubio.core.distributions.predictive import ClassPredictive, Predictive, RegressionPredictive
 from dubio.core.errors import InputError
 from dubio.core.posterior import Posterior
@@ -86,7 +86,7 @@ def inside(y: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 def as_predictive(predictive: Any) -> Predictive:
     if isinstance(predictive, BinaryPredictive) and predictive.mean.numel() == len(predictive.mean):
-        return replace(predictive._as_classes(), classes=predictive.classes)
+        return replace(predictive._as_classes(), classes=predictive.classes, _index=predictive._index)
     if isinstance(predictive, RegressionPredictive | ClassPredictive):
         return predictive
     if isinstance(predictive, Posterior):
@@ -94,7 +94,7 @@ def as_predictive(predictive: Any) -> Predictive:
     probs = as_rows(predictive, "the table of probabilities")
     if (probs < 0).any() or not np.allclose(probs.sum(1).numpy(), 1, atol=1e-4):
         raise InputError("pass posterior.predict(x), or class probabilities [N, C] whose rows sum to 1")
-    return ClassPredictive(probs, torch.special.entr(probs).sum(1), tuple(range(probs.shape[1])))
+    return ClassPredictive(probs, torch.special.entr(probs).sum(1), tuple(range(probs.shape[1])), index_of(predictive))
 
 
 def positions(predictive: ClassPredictive, y: Any) -> Tensor:

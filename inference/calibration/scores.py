@@ -91,7 +91,9 @@ def crps(predictive: RegressionPredictive, y: Tensor) -> Tensor:
         if (count := int((high - low).max())) <= _WHOLE_NUMBERS:
             total = (low - y).clamp_min(0) + (y - low - count).clamp_min(0)
             for step in range(count):
-                cdf, above = predictive.cdf(low + step), (low + step + 1 - y).clamp(0, 1)
+                # Rows that are past their own range ask about a negative count, which costs nothing.
+                within, above = low + step < high, (low + step + 1 - y).clamp(0, 1)
+                cdf = predictive.cdf((low + step).where(within, -1.0)).where(within, 1.0)
                 total = total + (1 - above) * cdf**2 + above * (1 - cdf) ** 2
             return total
     return _crps_by_quadrature(predictive, y)

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from dubio.core.arrays import warn_if_noise_shuffled
 from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import InputError
 from dubio.core.posterior import Posterior
@@ -107,6 +108,7 @@ def compare_kernels(
     if not isinstance(kernels, Mapping | list | tuple) or not kernels:
         raise InputError("kernels must be a list of kernels, or a dictionary of them by name")
     names = list(kernels) if isinstance(kernels, Mapping) else [" ".join(repr(kernel).split()) for kernel in kernels]
+    warn_if_noise_shuffled(x, y, getattr(model, "_noise_index", None))
     models = [replace(model, kernel=k) for k in (kernels.values() if isinstance(kernels, Mapping) else kernels)]
     with progress("comparing kernels", len(models), "kernel") as bar:
         posteriors = [(fit(own, x, y, seed=seed), bar.update())[0] for own in models]

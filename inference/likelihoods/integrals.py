@@ -1,6 +1,6 @@
 """A likelihood's probabilities averaged over `f ~ N(mean, sd^2)`. Arguments are flat arrays of one length.
 
-All are by the trapezoid rule, which converges geometrically for smooth functions (Trefethen and Weideman, 2014). The
+Most are by the trapezoid rule, which converges geometrically for smooth functions (Trefethen and Weideman, 2014). The
 likelihood can be far narrower than the Gaussian or far wider, so each takes a variable in which both are smooth.
 """
 
@@ -12,8 +12,12 @@ from scipy import special
 
 from dubio.models.likelihoods import MAX_LOG_RATE
 
-_NORMAL_NODES = np.linspace(-7.5, 7.5, 31)
-_NORMAL_WEIGHTS = special.softmax(-0.5 * _NORMAL_NODES**2)
+# Gauss-Hermite rules, each for Gaussians up to some fraction of the likelihood's width.
+_NORMAL_RULES = [
+    (0.1, special.roots_hermitenorm(5)),
+    (0.4, special.roots_hermitenorm(10)),
+    (1.0, special.roots_hermitenorm(24)),
+]
 _UNIT_GRID = np.linspace(-1, 1, 129)
 _BISECTIONS = 48
 _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
@@ -76,9 +80,11 @@ def count_cdf(y: np.ndarray, mean: np.ndarray, sd: np.ndarray, *dispersion: np.n
         return _cdf_given(y, mean, *dispersion)
     alpha = dispersion[0] if dispersion else np.zeros_like(y)
     width = np.sqrt(1 / (y + 1) + alpha).clip(max=1)
-    result, narrow = np.empty_like(y), sd <= width
-    f = mean[narrow] + sd[narrow] * _NORMAL_NODES[:, None]
-    result[narrow] = _NORMAL_WEIGHTS @ _cdf_given(y[narrow], f, *(own[narrow] for own in dispersion))
+    result, narrow = np.empty_like(y), np.zeros(len(y), bool)
+    for ratio, (nodes, weights) in _NORMAL_RULES:
+        narrow |= (at := ~narrow & (sd <= ratio * width))
+        given = _cdf_given(y[at], mean[at] + sd[at] * nodes[:, None], *(own[at] for own in dispersion))
+        result[at] = weights @ given / weights.sum()
     events, mean, sd, width, alpha = (part[~narrow] for part in (y + 1, mean, sd, width, alpha))
     offsets, log_weights = _stretched_grid(3 * width, 9 * width + 25 * np.maximum(1 / events, alpha))
     # In offsets from its mode, the log density of T keeps its digits for any count.

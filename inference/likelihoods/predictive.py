@@ -79,8 +79,11 @@ class CountPredictive(LatentPredictive):
         return self._integrated(integrals.count_log_prob, y.where(possible, 0.0)).where(possible, -math.inf)
 
     def _cdf(self, y: Tensor, at: Any = ...) -> Tensor:
-        found = self._integrated(integrals.count_cdf, y.floor().clamp(0, 1e100), at).mean(0)
-        return found.clamp(0, 1).where(y >= 0, 0.0)
+        found, inside = (y >= 0).double(), (y >= 0) & (y < 1e100)
+        entries = torch.zeros(self._means.shape[1:], dtype=torch.bool)
+        entries[at] = inside
+        found[inside] = self._integrated(integrals.count_cdf, y[inside].floor(), entries).mean(0).clamp(0, 1)
+        return found
 
     def _below(self, y: Tensor) -> Tensor:
         return self._cdf(y.ceil() - 1)

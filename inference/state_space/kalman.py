@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.arrays import warn_if_shuffled
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
@@ -85,6 +86,7 @@ def kalman_smoother(model: LinearGaussian, y: Any, controls: Any = None) -> Stat
 
 
 def _run(model: LinearGaussian, y: Any, controls: Any, *, smoothed: bool) -> States:
+    warn_if_shuffled(y, controls, "y and controls")
     start, rows = FilterState.first(model), model._observations(y)
     steps, size, moves = len(rows), model._states, model._controls(controls, len(rows) - 1, spare=1)
     covariance, mean, residuals = allocate(steps, size, size), allocate(steps, size), np.full_like(rows, np.nan)

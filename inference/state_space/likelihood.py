@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.arrays import warn_if_shuffled
 from dubio.core.errors import InputError, counted, warn
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, checked
@@ -63,6 +64,7 @@ def maximum_likelihood(
         parameters = array_parameters(model, y, learn, bounds)
     else:
         parameters = named_parameters(model, learn, bounds)
+    warn_if_shuffled(y, controls, "y and controls")
     likelihood = _Likelihood(parameters, y, controls)
     # Starting variances may be in quite the wrong units, so first move all their logarithms by the same amount.
     shifts = sorted(range(-60, 61, 4), key=abs) if parameters.logarithmic.any() else [0]

@@ -12,7 +12,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, as_targets, require_paired
+from dubio.core.arrays import as_rows, as_targets, index_of, require_paired, warn_if_shuffled
 from dubio.core.errors import InputError, counted, listing
 from dubio.core.isolation import isolated
 from dubio.core.protocols import BuiltInModel
@@ -119,6 +119,7 @@ class KernelGP(BaseGP):
         if not isinstance(self.kernel, Kernel | torch.nn.Module | None):
             problem = not_one_of(Kernel, self.kernel, f"{owner}: kernel")
             raise InputError(f"{problem} from models.kernels, or a GPyTorch kernel")
+        object.__setattr__(self, "_noise_index", index_of(self.noise_variance))  # to be compared with the rows' index
         if isinstance(noise := plain(self.noise_variance), list | tuple):
             noise = _variances(noise, f"{owner}: noise_variance").tolist()
         object.__setattr__(self, "noise_variance", noise)
@@ -136,6 +137,7 @@ class KernelGP(BaseGP):
         """An unfitted GPyTorch model on `x` and `y` as they are, with the hyperpriors registered."""
         rows, targets = as_rows(x, "x"), as_targets(y)
         require_paired(rows, targets)
+        warn_if_shuffled(x, y)
         if targets.numel() != len(rows):
             raise InputError(f"a GPyTorch module has one target, but y has shape {tuple(targets.shape)}")
         return self._public_module(rows, targets.reshape(-1))

@@ -143,6 +143,18 @@ def test_a_bin_maps_to_its_frequency_and_isotonic_matches_scikit_learn():
     check_close(ours(torch.stack([1 - new, new], 1))[:, 1], theirs, atol=1 / 2000)
 
 
+@pytest.mark.parametrize("rows", [20, 500])
+@pytest.mark.parametrize("absent", [0, 1, 2])
+def test_isotonic_leaves_alone_what_the_held_out_rows_do_not_show(rows, absent):
+    rng = np.random.default_rng(0)
+    labels = torch.tensor(rng.permutation(np.resize(np.delete([0, 1, 2], absent), rows)))
+    probs = (8 * torch.nn.functional.one_hot(labels, 3) + double(rng.normal(size=(rows, 3)))).softmax(1)
+    found = Isotonic()._for_classes(probs, labels)(double([[0.00001, 0.013, 0.98699], [0, 0, 1]]))
+    assert (found > 0).all()
+    assert (found[:, 0] < 0.001).all()
+    assert (found[:, 2] > 0.95).all()
+
+
 @each_pair
 def test_draws_agree_with_predict_and_have_gradients(name, method):
     posterior, count = calibrated(name, method), 2000

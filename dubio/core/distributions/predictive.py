@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_tensor, by_name, require_finite
+from dubio.core.arrays import as_tensor, by_name, require_finite, warn_if_shuffled
 from dubio.core.errors import InputError, listing
 from dubio.core.settings import Fraction, checked
 
@@ -21,6 +21,7 @@ class RegressionPredictive(ABC):
     """The distribution of a new observation at each of N points. Results are `[N]` or `[N, M]`, as `y` was."""
 
     _target_names: tuple[str, ...] | None = None
+    _index: Any = None  # of the table whose rows were predicted
     _has_atoms = False  # single values with probability; `_quantile` must then take one probability for each entry
 
     @property
@@ -105,6 +106,7 @@ class RegressionPredictive(ABC):
             return values.expand(shape)
         if tuple(values.shape) not in (shape, (*shape, 1)) and (*values.shape, 1) != shape:
             raise InputError(f"y has shape {tuple(values.shape)}, but the predictions have shape {shape}")
+        warn_if_shuffled(self._index, y)
         return values.reshape(shape)
 
     def __repr__(self) -> str:
@@ -180,6 +182,7 @@ class ClassPredictive:
     probs: Tensor
     _expected_entropy: Tensor
     classes: tuple[Any, ...] = ()
+    _index: Any = None  # of the table whose rows were predicted
 
     @classmethod
     def from_members(cls, probs: Tensor, weights: Tensor | None = None) -> "ClassPredictive":
@@ -210,6 +213,7 @@ class ClassPredictive:
         labels = np.asarray(y).reshape(-1).tolist()
         if len(labels) != len(self.probs):
             raise InputError(f"y has {len(labels)} labels, but there are {len(self.probs)} predictions")
+        warn_if_shuffled(self._index, y)
         positions = {label: position for position, label in enumerate(self.classes)}
         if unseen := [repr(label) for label in dict.fromkeys(labels) if label not in positions]:
             raise InputError(f"y has the labels {listing(unseen)}, but the classes are {listing(self.classes)}")
