@@ -1,20 +1,23 @@
 """The `dubio` command. Commands import what they need, so that `--help` is instant."""
 
+import errno
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import fields
 from enum import StrEnum
 from functools import wraps
 from inspect import Parameter, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any, NoReturn
 
 import typer
 
 import dubio
 from dubio.core.docstrings import arguments_in
+from dubio.core.files import held_back
 from dubio.experiments.tables.options import ReadOptions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -24,6 +27,9 @@ _KIND = "A kind from `dubio list`, your own module:Class, or a config's inline t
 _CODE = "Your module that the model was fitted with, or the inline table that named your function. Repeatable."
 _METAVARS = {"thousands": "MARK", "separator": "MARK", "blank": "WORD", "text": "COLUMN"}
 _Data = Annotated[Path, typer.Argument(help="A CSV, TSV, Parquet or xlsx file.")]
+_Results = Annotated[
+    Path | None, typer.Option(help="Write the table here instead: .csv, .tsv, .xlsx or .parquet.", metavar="FILE")
+]
 
 
 class _Status(StrEnum):
@@ -63,11 +69,39 @@ def _reads_tables(*, without: str = "") -> Callable[[Callable[..., None]], Calla
     return decorate
 
 
-def _print_table(table: str) -> None:
+@contextmanager
+def _printed() -> Iterator[IO[bytes]]:
+    """What is written here goes to standard output, if the block ends well."""
     # As bytes, because a redirected stream's own encoding may lack the user's letters.
+    sys.stdout.flush()
+    with held_back(sys.stdout.buffer) as file:
+        yield file
+
+
+def _print_table(table: str) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(table.encode())
     sys.stdout.flush()
+
+
+def _require_results(out: Path | None, others: dict[str, Path | None]) -> None:
+    from dubio.experiments.commands.arguments import require_writable
+    from dubio.experiments.tables.writing import require_format
+
+    require_writable("--out", out, others, table=True)
+    require_format(out)
+
+
+def _give_results(chunks: Iterable[Any], out: Path | None) -> None:
+    """`chunks` are DataFrames, which may be worked out as they are asked for."""
+    from dubio.experiments.tables.results import save_results
+    from dubio.experiments.tables.writing import write_table
+
+    with _printed() as printed, _stdout_to_stderr():
+        if out is None:
+            write_table(chunks, printed)
+        else:
+            save_results(chunks, out)
 
 
 @contextmanager
@@ -171,17 +205,19 @@ def predict(
         bool, _flag("Give rows with a blank input blank predictions.", "--skip-incomplete")
     ] = False,
     code: Annotated[list[str] | None, _option(_CODE, "MODULE")] = None,
+    out: _Results = None,
 ) -> None:
     """Print DATA's columns as CSV, then TARGET_mean, _sd, _lower and _upper.
 
     A classifier gives TARGET_predicted and TARGET_p_CLASS. Rows far outside the training data are named on standard
     error.
     """
-    from dubio.experiments.commands.predict import load_posterior, predict_table
+    from dubio.experiments.commands.predict.predicting import load_posterior, predict_table
 
+    _require_results(out, {"the data": data, "the model": model})
     with _stdout_to_stderr():
-        table = predict_table(load_posterior(model, code or ()), data, level, flag_outside, skip_incomplete, reading)
-    _print_table(table)
+        posterior = load_posterior(model, code or ())
+    _give_results(predict_table(posterior, data, out, level, flag_outside, skip_incomplete, reading), out)
 
 
 @app.command()
@@ -210,6 +246,7 @@ def suggest(
     model: Annotated[str | None, _option(_KIND, "KIND")] = None,
     method: Annotated[str | None, _option("Likewise.  [default: the model's own]", "KIND")] = None,
     acquisition: Annotated[str | None, _option("Likewise.  [default: expected_improvement]", "KIND")] = None,
+    out: _Results = None,
 ) -> None:
     """Print the next runs to do, as CSV.
 
@@ -220,9 +257,10 @@ def suggest(
     from dubio.experiments.commands.suggest.request import SuggestRequest
     from dubio.experiments.commands.suggest.suggestion import suggest_runs
 
+    _require_results(out, {"the runs": runs, "the space": space, "the pool": pool, "the report": report})
     with _stdout_to_stderr():
         table = suggest_runs(SuggestRequest.among(arguments))
-    _print_table(table)
+    _give_results([table], out)
 
 
 @app.command("list")
@@ -239,5 +277,20 @@ def main() -> None:
     try:
         app(prog_name="dubio")
     except dubio.InputError as error:
-        print(f"dubio: {error}", file=sys.stderr)
-        sys.exit(2)
+        _stop(str(error), 2)
+    except (MemoryError, RuntimeError) as error:
+        # On the CPU, torch has no class of its own for this.
+        if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory|bad_alloc", str(error)):
+            raise
+        _stop("out of memory; use fewer rows or columns, or a lighter --model", 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Python would try once more, as it exits, to write what is left.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        _stop(f"cannot write the results: {error.strerror}", 1)
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    print(f"dubio: {message}", file=sys.stderr)
+    sys.exit(status)

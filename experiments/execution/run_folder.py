@@ -98,17 +98,17 @@ class RunFolder:
             file.require_unchanged()
         place.mkdir(parents=True, exist_ok=True)
         if result.saved_name:
-            write_whole(place / result.saved_name, result.saved)
+            write_whole(place / result.saved_name, result.saved, through_link=False)
         record = {
             "settings": self._fingerprint(trial),
             "versions": result.versions,
             "fitted": result.saved_name,
-            "fitted_bytes": len(result.saved),
+            "fitted_bytes": len(result.saved, through_link=False),
             "seconds": result.seconds,
             "warnings": result.warnings,
             "rows": result.rows,
         }
-        write_whole(place / "result.json", json.dumps(record).encode())
+        write_whole(place / "result.json", json.dumps(record).encode(), through_link=False)
 
     def describe(self) -> dict[str, Any]:
         """Write the resolved config, the versions and the hashes of the data and of the user's code."""
@@ -119,7 +119,7 @@ class RunFolder:
         return record
 
     def write(self, name: str, text: str) -> None:
-        write_whole(self.path / name, text.encode())
+        write_whole(self.path / name, text.encode(), through_link=False)
 
     def _fingerprint(self, trial: TrialSpec) -> dict[str, Any]:
         if (key := (trial.task.name, trial.arm.name)) not in self._fingerprints:

@@ -1,95 +1,128 @@
-"""The rows of a text file or a workbook, before anything is known of their meaning."""
+"""The rows of a workbook and the chunks of a Parquet file, before anything is known of their meaning."""
 
-import csv
-import io
-import tempfile
+import re
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dubio.core.arrays import loosely
+import pandas as pd
+import pyarrow as pa
+
+from dubio.core.columns.cells import tidy
 from dubio.core.errors import InputError, nearest
-from dubio.experiments.tables.options import ReadOptions
+from dubio.core.progress import note
 
 HEADER_WITHIN = 100  # rows
-MAX_BYTES = 2**30
-
-RawRows = list[Sequence[Any]]
-
-
-def text_rows(path: Path, needed: Sequence[str], options: ReadOptions) -> RawRows:
-    text = _decoded(path, options.encoding)
-    if options.separator is None:
-        separator = _separator(text, needed, options.decimal_comma)
-    else:
-        separator = "\t" if options.separator in ("tab", r"\t") else options.separator
-        if len(separator) != 1 or separator in '"\r\n':
-            raise InputError(f"--separator takes one mark, such as ';', or the word tab, but not {separator!r}")
-    # DuckDB's own reader drops empty lines, and with them the row numbers that messages give.
-    rows: RawRows = []
-    with suppress(csv.Error):
-        rows.extend(csv.reader(io.StringIO(text + "\n\n"), delimiter=separator, skipinitialspace=True))
-        # An open quotation mark swallows every later line, and so the empty one that was added.
-        if rows.pop() == []:
-            return rows
-    raise InputError(f"row {len(rows) + 1} has a cell that never ends; close its quotation mark")
+MAX_BYTES = 2**30  # of a table that is held in memory, and of an unpacked workbook
+MAX_CELLS = 500_000_000
+CHUNK_CELLS = 200_000
+TEXT = pd.ArrowDtype(pa.string())  # four bytes a cell beside its letters, where a Python string takes sixty
+UNCALCULATED = object()  # stands for a formula that was saved without its value
 
 
-def _decoded(path: Path, encoding: str) -> str:
-    try:
-        text = path.read_bytes().decode(encoding)
-    except LookupError:
-        raise InputError(f"{encoding!r} is not an encoding; try --encoding cp1252 or --encoding utf-16") from None
-    except UnicodeDecodeError as error:
-        row = error.object.count(b"\n", 0, error.start) + 1
-        line = error.object[error.object.rfind(b"\n", 0, error.start) + 1 : error.end + 12]
-        raise InputError(
-            f"row {row} is not {encoding} text, near {line.decode(encoding, 'replace')[-30:]!r}; name the file's "
-            "encoding, such as --encoding cp1252 or --encoding utf-16, or save it as CSV UTF-8"
-        ) from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+@dataclass(frozen=True)
+class Sheet:
+    """Rows from the first on, the empty ones too. Those of a text file have a `separator`, and no `name`."""
+
+    rows: Iterator[Sequence[Any]]
+    name: str = ""
+    separator: str | None = None
+    point_in_doubt: bool = False  # whether 1.200 may be twelve hundred, for all that the file's first rows show
 
 
-def _separator(text: str, needed: Sequence[str], decimal_comma: bool) -> str:
-    """DuckDB's choice for the header. Titles and ragged rows mislead it, so it sees one likely line at a time."""
-    import duckdb
-
-    keys = {loosely(name) for name in needed}
-    lines = [line[:100_000] for line in text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN] if line.strip()]
-    mentions = {line: sum(map(loosely(line).__contains__, keys)) for line in lines}
-    query = "SELECT Delimiter FROM sniff_csv(?, ignore_errors = true, all_varchar = true)"
-    found = [(0, 0, ",")]
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as connection:
-        sample = Path(folder) / "header.csv"
-        for line in sorted(mentions, key=lambda line: -mentions[line])[:5]:
-            sample.write_text(line + "\n", encoding="utf-8")
-            with suppress(duckdb.Error):
-                [(mark,)] = connection.execute(query, [str(sample)]).fetchall()
-                names = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
-                found.append((len(keys & set(map(loosely, names))), len(names), mark))
-    _, columns, mark = max(found, key=lambda result: result[:2])
-    # One column has no separator, and then a decimal comma must not be taken for one.
-    return "\t" if columns == 1 and decimal_comma else mark
+def chunk_rows(columns: int) -> int:
+    return max(1, CHUNK_CELLS // max(1, columns))
 
 
-def sheet_rows(path: Path, sheet: str | None) -> Iterator[tuple[str, RawRows]]:
-    """The name and rows of the wanted sheet, or of each visible one in turn."""
+def workbook_sheets(path: Path, wanted: str | None) -> Iterator[Sheet]:
+    """The wanted sheet, or each visible one in turn."""
+    with closing(_workbook(path, values=False)) as book:
+        pages = {page.title.lower(): page for page in book.worksheets if wanted or page.sheet_state == "visible"}
+        titles = {key: page.title for key, page in pages.items()}
+    if wanted and wanted.lower() not in titles:
+        raise InputError(f"it has no sheet {wanted!r}; {nearest(wanted, titles)}")
+    for title in [titles[wanted.lower()]] if wanted else titles.values():
+        yield Sheet(_values(path, title), title)
+
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError, TypeError, ValueError)
+
+
+def _damaged(error: Exception) -> InputError:
+    return InputError(f"it is damaged, has a password or is not an xlsx workbook ({error})")
+
+
+def _workbook(path: Path, values: bool) -> Any:
     import openpyxl
 
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
-                raise InputError(f"it unpacks to more than the limit of {MAX_BYTES // 2**30} GiB")
-        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-        pages = {page.title.lower(): page for page in book.worksheets if sheet or page.sheet_state == "visible"}
-        if sheet and sheet.lower() not in pages:
-            raise InputError(f"it has no sheet {sheet!r}; {nearest(sheet, pages)}")
-        for page in [pages[sheet.lower()]] if sheet else pages.values():
-            page.reset_dimensions()  # some programs write a wrong size, and rows past it would be lost
-            yield page.title, list(page.iter_rows(values_only=True))
+            if sum(entry.file_size for entry in archive.infolist()) <= MAX_BYTES:
+                return openpyxl.load_workbook(path, read_only=True, data_only=values)
+    except _DAMAGE as error:
+        raise _damaged(error) from None
+    raise InputError(f"it unpacks to more than the limit of {MAX_BYTES // 2**30} GiB")
+
+
+def _cells(path: Path, title: str, values: bool) -> Iterator[Sequence[Any]]:
+    with closing(_workbook(path, values)) as book:
+        book[title].reset_dimensions()  # some programs write a wrong size, and rows past it would be lost
+        try:
+            yield from book[title].iter_rows()
+        except _DAMAGE as error:
+            raise _damaged(error) from None
+
+
+def _values(path: Path, title: str) -> Iterator[list[Any]]:
+    """openpyxl gives either formulas or their saved values, so a sheet with formulas is read twice, in step."""
+    saved, results = enumerate(_cells(path, title, values=True)), set()
+    for number, row in enumerate(_cells(path, title, values=False)):
+        values = [cell.value for cell in row]
+        if formulas := [at for at, cell in enumerate(row) if cell.data_type == "f"]:
+            twin = next(cells for other, cells in saved if other == number)
+            for at in formulas:
+                # A formula whose result is empty text has the type of text.
+                values[at] = UNCALCULATED if twin[at].value is None and twin[at].data_type == "n" else twin[at].value
+                results.add(values[at] == 0)
+        yield values
+    if results == {True}:
+        note(f"warning: every formula in {path} has the value 0; if they were never calculated, open and save it")
+
+
+def parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
+    """At least one chunk. Rows count from 1, and an index of pandas' is a column if it has a name."""
+    import pyarrow.parquet
+
+    try:
+        with path.open("rb") as file:
+            source = pyarrow.parquet.ParquetFile(file, buffer_size=2**16, pre_buffer=False)
+            schema, start = source.schema_arrow, 0
+            # A small file can stand for a huge table.
+            if (cells := source.metadata.num_rows * source.metadata.num_columns) > MAX_CELLS:
+                raise InputError(f"it has {cells:,} cells, and the limit is {MAX_CELLS:,}")
+            index = (schema.pandas_metadata or {}).get("index_columns", [])
+            names = [name for name in schema.names if not re.fullmatch(r"__index_level_\d+__", name)]
+            names.sort(key=lambda name: name not in index)
+            ranges = [level for level in index if isinstance(level, dict) and level["name"] not in (None, *names)]
+            batches = source.iter_batches(chunk_rows(len(names)), use_threads=False)
+            for batch in batches if source.metadata.num_rows else [schema.empty_table()]:
+                chunk = batch.select(names).to_pandas(ignore_metadata=True, types_mapper=_same_in_every_chunk)
+                chunk.index = pd.RangeIndex(start + 1, (start := start + len(chunk)) + 1, name="row")
+                for level in ranges:
+                    chunk.insert(0, level["name"], level["start"] + level["step"] * (chunk.index - 1))
+                yield chunk.set_axis([tidy(str(name)) for name in chunk.columns], axis=1)
     except InputError:
         raise
-    except (zipfile.BadZipFile, KeyError, SyntaxError, TypeError, ValueError) as error:
-        raise InputError(f"it is damaged or is not an xlsx workbook ({error})") from None
+    except (ValueError, KeyError) as error:
+        raise InputError(f"it is damaged or is not a Parquet file ({error})") from None
+
+
+def _same_in_every_chunk(kind: pa.DataType) -> Any:
+    """Whole numbers would become floats in just those chunks that have a blank."""
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return TEXT
+    return pd.ArrowDtype(kind) if pa.types.is_integer(kind) else None

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -17,7 +18,7 @@ from dubio.core.errors import InputError
 Kind = Literal["number", "date", "boolean", "text"]
 
 # These are blank in every kind of column but text, where "NA" may be a region and "None" an additive.
-_BLANKS = {"na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none"}
+BLANKS = ("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none")
 _BOOLEANS = {"true": True, "false": False}
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)", re.IGNORECASE)
 _DECORATED_NUMBER = re.compile(r"[^\w]{0,3}\d([\d.,:' ]*\d)?(e[-+]?\d+)?(?!-\w)(?P<unit>\D{0,8})", re.IGNORECASE)
@@ -68,16 +69,42 @@ def typed(cells: pd.Series, kind: Kind | None, spelling: Spelling, place: Callab
         return cells / pd.Timedelta(days=1)
     if cells.dtype.kind == "M" and kind in (None, "date"):
         return pd.to_datetime(cells, utc=True).dt.tz_localize(None).astype("datetime64[us]")
+    if isinstance(cells.dtype, pd.ArrowDtype) and (plain := _cast(cells, kind, spelling)) is not None:
+        return plain
     column = _Column(cells, spelling, place, kind_is_open=kind is None)
     if kind in (None, "number") and (numbers := column.plain_numbers()) is not None:
         return column.spread(numbers, np.float64)
-    kind = kind or column.likeliest_kind()
+    kind = kind or likeliest_kind(column.values)
     if kind == "text":
         return column.spread([as_label(value) or None for value in column.values], object)
     if kind == "date":
         return column.spread(column.dates(), "datetime64[us]")
     read, dtype = (column.number, np.float64) if kind == "number" else (column.boolean, "boolean")
     return column.spread([None if _is_blank(value) else read(value) for value in column.values], dtype)
+
+
+def _cast(cells: pd.Series, kind: Kind | None, spelling: Spelling) -> pd.Series | None:
+    """Arrow's reading of a column of text that holds only plain numbers or only ISO dates, and blanks."""
+    if cells.dtype.kind != "U" or kind not in (None, "number", "date"):
+        return None
+    if kind != "date" and not spelling.decimal_comma:
+        with suppress(ValueError):
+            return _numbers(cells)
+    cells = cells.mask(cells.str.lower().isin(BLANKS))
+    with suppress(ValueError):
+        if kind != "date" and not spelling.decimal_comma:
+            return _numbers(cells)
+        if kind != "date" and not cells.str.contains(".", regex=False).any():
+            return _numbers(cells.str.replace(",", ".", regex=False))
+    if kind != "number" and cells.str.fullmatch(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?").all():
+        with suppress(ValueError):
+            return cells.astype("timestamp[us][pyarrow]").astype("datetime64[us]")
+    return None
+
+
+def _numbers(cells: pd.Series) -> pd.Series:
+    numbers = cells.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
+    return pd.Series(numbers, cells.index, name=cells.name, copy=False)
 
 
 def kind_of(column: pd.Series) -> Kind:
@@ -91,10 +118,10 @@ def _plain(text: str) -> str:
 
 
 def _is_blank(value: Any) -> bool:
-    return isinstance(value, str) and (not value.strip() or value.strip().lower() in _BLANKS)
+    return isinstance(value, str) and (not value.strip() or value.strip().lower() in BLANKS)
 
 
-def _looks_like(value: Any) -> str:
+def looks_like(value: Any) -> str:
     """A kind, or the letters that follow a number, after a "#"."""
     if isinstance(value, bool | np.bool_):
         return "boolean"
@@ -115,13 +142,35 @@ def _looks_like(value: Any) -> str:
     return "text"
 
 
+def likeliest_kind(values: Sequence[Any]) -> Kind:
+    """Each distinct value has one vote, so that one word cannot outvote the numbers by being repeated."""
+    looks = [looks_like(value) for value in values if not _is_blank(value)]
+    if not looks:
+        return "number"
+    # "12kg" and "15kg" are measurements, but "1a" and "1b" are labels.
+    one_unit = len({look for look in looks if look[0] == "#"}) == 1
+    # So are "900g" and "1.2kg": labels have no decimals.
+    one_unit |= any(re.fullmatch(r"\d+[.,]\d+[^\W\d]+", _plain(str(value))) for value in values)
+    looks = ["number" if one_unit and look[0] == "#" else look for look in looks]
+    kinds: tuple[Kind, ...] = ("number", "date", "boolean")
+    return next((kind for kind in kinds if 2 * looks.count(kind) >= len(looks)), "text")
+
+
+def day_comes_first(texts: Iterable[str]) -> bool | None:
+    """What the first date that can be read in only one way shows, if there is one."""
+    for text in texts:
+        if (match := _TWO_WAY_DATE.fullmatch(_plain(text))) and (int(match[1]) > 12 or int(match[3]) > 12):
+            return int(match[1]) > 12
+    return None
+
+
 class _Column:
     """A column's distinct values, so that each is read once."""
 
     def __init__(self, cells: pd.Series, spelling: Spelling, place: Callable[[Any], str], kind_is_open: bool) -> None:
         self._cells, self._spelling, self._place, self._kind_is_open = cells, spelling, place, kind_is_open
         try:
-            self._codes, values = pd.factorize(cells.to_numpy(object))
+            self._codes, values = pd.factorize(cells if cells.dtype.kind == "U" else cells.to_numpy(object))
         except TypeError:
             raise InputError(f"{place(cells.index[0])} holds a list or a record, not one value") from None
         self.values = list(values)
@@ -138,19 +187,6 @@ class _Column:
             return list(map(float, self.values)) if plain else None
         except (TypeError, ValueError):
             return None
-
-    def likeliest_kind(self) -> Kind:
-        """Each distinct value has one vote, so that one word cannot outvote the numbers by being repeated."""
-        looks = [_looks_like(value) for value in self.values if not _is_blank(value)]
-        if not looks:
-            return "number"
-        # "12kg" and "15kg" are measurements, but "1a" and "1b" are labels.
-        one_unit = len({look for look in looks if look[0] == "#"}) == 1
-        # So are "900g" and "1.2kg": labels have no decimals.
-        one_unit |= any(re.fullmatch(r"\d+[.,]\d+[^\W\d]+", _plain(str(value))) for value in self.values)
-        looks = ["number" if one_unit and look[0] == "#" else look for look in looks]
-        kinds: tuple[Kind, ...] = ("number", "date", "boolean")
-        return next((kind for kind in kinds if 2 * looks.count(kind) >= len(looks)), "text")
 
     def _refuse(self, value: Any, problem: str, *remedies: str) -> InputError:
         row = int(np.argmax(self._codes == self.values.index(value)))
@@ -191,9 +227,8 @@ class _Column:
     def _day_comes_first(self, two_way: dict[str, re.Match[str]]) -> bool:
         if self._spelling.day_first is not None:
             return self._spelling.day_first
-        for match in two_way.values():
-            if int(match[1]) > 12 or int(match[3]) > 12:
-                return int(match[1]) > 12
+        if (shown := day_comes_first(two_way)) is not None:
+            return shown
         for value, match in two_way.items():
             # No country writes the month first with dots.
             if match[2] != "." and int(match[1]) != int(match[3]):
@@ -201,7 +236,7 @@ class _Column:
         return True
 
     def _date(self, value: Any, two_way: re.Match[str] | None, day_first: bool) -> Any:
-        if _looks_like(value) != "date":
+        if looks_like(value) != "date":
             raise self._refuse(value, "is not a date such as 2024-01-31", "blank", "text")
         spelled = _plain(value) if isinstance(value, str) else value
         if two_way:

@@ -13,10 +13,9 @@ from dubio.experiments.commands.arguments import write_page
 from dubio.experiments.commands.suggest.campaign import Campaign, read_campaign
 from dubio.experiments.commands.suggest.infer_space import int_if_whole
 from dubio.experiments.commands.suggest.request import SuggestRequest
-from dubio.experiments.tables.writing import to_csv
 
 
-def suggest_runs(request: SuggestRequest) -> str:
+def suggest_runs(request: SuggestRequest) -> pd.DataFrame:
     notes: list[str] = []
 
     def log(message: str) -> None:
@@ -38,7 +37,7 @@ def suggest_runs(request: SuggestRequest) -> str:
         from dubio.experiments.commands.suggest.report import render_report
 
         write_page(request.report, render_report(request, optimizer, batch, notes[read:], notes[:read]))
-    return to_csv(batch)
+    return batch
 
 
 def _rounded_and_labelled(batch: pd.DataFrame, campaign: Campaign, request: SuggestRequest) -> pd.DataFrame:

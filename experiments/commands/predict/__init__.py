@@ -1,0 +1,1 @@
+"""`dubio predict`."""

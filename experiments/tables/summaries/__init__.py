@@ -1,0 +1,1 @@
+"""Rows that sum or average others, which are not data."""
