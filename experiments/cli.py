@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import fields
 from enum import StrEnum
 from functools import wraps
@@ -286,8 +286,8 @@ def main() -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        # Python would try once more, as it exits, to write what is left.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        with suppress(OSError):  # or Python would try once more, as it exits, to write what is left
+            sys.stdout.close()
         _stop(f"cannot write the results: {error.strerror}", 1)
 
 

@@ -103,7 +103,7 @@ class RunFolder:
             "settings": self._fingerprint(trial),
             "versions": result.versions,
             "fitted": result.saved_name,
-            "fitted_bytes": len(result.saved, through_link=False),
+            "fitted_bytes": len(result.saved),
             "seconds": result.seconds,
             "warnings": result.warnings,
             "rows": result.rows,

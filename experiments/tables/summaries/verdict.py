@@ -116,11 +116,13 @@ class _Trial:
         hinted = says_total or suspect.odd
         agreeing = match.sums + match.means
         confirmed = (agreeing > 0) & (match.misses <= (agreeing if hinted else 0))
-        if not hinted and once and not at_edge:
-            confirmed &= match.chance * match.rows < SUSPICIOUS
         if not hinted and confirmed.any():
-            chance = np.minimum(match.chance, _ANY_AGREEMENT**agreeing)[confirmed].min()
-            self.word_chances[suspect.word] = self.word_chances.get(suspect.word, 1) * float(chance)
+            chance = float(np.minimum(match.chance, _ANY_AGREEMENT**agreeing)[confirmed].min())
+            self.word_chances[suspect.word] = self.word_chances.get(suspect.word, 1) * chance
+            if once and chance * (1 if at_edge else match.rows.max()) > SUSPICIOUS:
+                self.doubtful += [int(suspect.row)] * at_edge
+                return False
+            return once or suspect.position > 0
         if confirmed.any() or (says_total and self._rows > 2 and ((match.rows == 1) & (match.misses == 0)).any()):
             return True
         if once and at_edge:

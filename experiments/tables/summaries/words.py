@@ -7,11 +7,13 @@ import pyarrow.compute as pc
 TOTALS = (  # noqa: SIM905
     "total totals totale totales totaal totalt totaux subtotal subtotale subtotaal sum sums summe zwischensumme "
     "gesamt gesamtsumme gesamtergebnis ergebnis insgesamt somme somma suma soma som summa razem celkem toplam yhteensä "
-    "összesen итого всего сумма 合计 总计 小计 合計 総計 總計 小計 합계"
+    "összesen итого всего сумма "
+    "合计 总计 小计 合計 総計 總計 小計 합계"
 ).split()
 _STATISTICS = (  # noqa: SIM905
     "mean means average averages avg overall all mittelwert mittel durchschnitt ø moyenne media média promedio "
-    "gemiddelde medel średnia среднее 平均 平均值 평균 median sd std stdev stddev deviation standardabweichung variance "
+    "gemiddelde medel średnia среднее 平均 平均值 평균 "
+    "median sd std stdev stddev deviation standardabweichung variance "
     "sem rsd cv min max minimum maximum range count n"
 ).split()
 _BREAK = r"[^a-z0-9_\x{c0}-\x{1fff}\x{3040}-\x{d7af}]"
