@@ -209,8 +209,8 @@ def predict(
 ) -> None:
     """Print DATA's columns as CSV, then TARGET_mean, _sd, _lower and _upper.
 
-    A classifier gives TARGET_predicted and TARGET_p_CLASS. Rows far outside the training data are named on standard
-    error.
+    A classifier gives TARGET_predicted and TARGET_p_CLASS. If some inputs are blank or have unseen labels, TARGET_note
+    names them. Rows far outside the training data, or beyond its dates, are counted on standard error.
     """
     from dubio.experiments.commands.predict.predicting import load_posterior, predict_table
 

@@ -74,6 +74,7 @@ class Layout(Record, kind="layout"):
     digest: int | None = None  # of the training rows, to notice them being passed off as held out
     donors: Donors | None = None  # kept where blanks and unseen labels are accepted
     reads_blanks: bool = False  # whether the beliefs take NaN
+    units: tuple[tuple[str, str], ...] = ()  # of the columns whose file gave one
 
     @property
     def widths(self) -> list[int]:

@@ -65,7 +65,10 @@ def typed_chunks(
     for at, reader in readers.items():
         reader.settle_dates(chunk.iloc[:, at] for chunk in chunks)
     for chunk in chunks:
-        yield pd.DataFrame({r.name: r.read(chunk.iloc[:, at]) for at, r in readers.items()}, chunk.index, copy=False)
+        table = pd.DataFrame({r.name: r.read(chunk.iloc[:, at]) for at, r in readers.items()}, chunk.index, copy=False)
+        units = {r.name: r.unit or first.attrs.get("units", {}).get(names[at]) for at, r in readers.items()}
+        table.attrs["units"] = {name: unit for name, unit in units.items() if unit}
+        yield table
     for reader in readers.values():
         reader.check_points(first.attrs.get("point_in_doubt", False))
 
@@ -80,7 +83,8 @@ class _ColumnReader:
             thousands=options.thousands,
             day_first=options.day_first,
         )
-        self._unit: tuple[str, Any] | None = None  # of the first number, with its row
+        self.unit = ""  # that was taken off the cells
+        self._first: tuple[str, Any] | None = None  # the first number's unit, and its row
         self._points: dict[str, tuple[str, Any]] = {}  # the first cell of each pattern, with its row
         self._labels: dict[str, str] | None = {}
 
@@ -107,15 +111,15 @@ class _ColumnReader:
 
     def _without_unit(self, cells: pd.Series) -> pd.Series:
         text, filled = text_cells(cells), cells.notna().to_numpy()
-        if not pc.any(pc.match_substring_regex(text, r"[^-+\d.,eE]")).as_py() and not (self._unit and self._unit[0]):
-            self._unit = self._unit or (("", cells.index[filled.argmax()]) if filled.any() else None)
+        if not pc.any(pc.match_substring_regex(text, r"[^-+\d.,eE]")).as_py() and not (self._first and self._first[0]):
+            self._first = self._first or (("", cells.index[filled.argmax()]) if filled.any() else None)
             return cells
         numbers, spelled = split_units(text)
         # A workbook's own numbers have no unit.
         units = pd.Series(spelled, cells.index, TEXT).mask(filled & _where(text.is_null()), "").dropna()
         if units.empty:
             return cells
-        unit, row = self._unit = self._unit or (units.iloc[0], units.index[0])
+        unit, row = self._first = self._first or (units.iloc[0], units.index[0])
         strangers = [other for other in units.unique() if same_unit(other) != same_unit(unit)]
         if not unit and not strangers:
             return cells
@@ -131,6 +135,7 @@ class _ColumnReader:
                 f"{self._place(other)}: {str(cells[other])[:60]!r} is not a number {_in(unit)}, as in row {row}; "
                 f"write the whole column in one unit{labels}"
             )
+        self.unit = unit
         note(f"{self._path}: the column {self.name!r} is read as numbers in {unit}")
         return pd.Series(pc.coalesce(numbers, text), cells.index, TEXT, cells.name)
 

@@ -1,5 +1,6 @@
 """A CSV, TSV, Parquet or xlsx file as DataFrames whose index holds the file's own row numbers."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -88,7 +89,7 @@ def typed_table(
     """The cells as float64, datetime64 (UTC), "boolean" or text columns, as `kinds` says or else as they look.
 
     The `needed` columns take that spelling. Blanks are missing values. `only_needed` leaves out the other columns,
-    whose cells then cannot be at fault.
+    whose cells then cannot be at fault. `attrs["units"]` has the units that the file gave, by column.
     """
     [table] = typed_chunks([cells], path, needed, options, kinds or {}, only_needed)
     return table
@@ -117,7 +118,10 @@ def _file_chunks(
         if not order and (units := row_of_units(chunk, options.blank or ())):
             named = listing([f"{name} in {unit}" for name, unit in units.items()])
             note(f"{path}: left out row {chunk.index[0]}, which gives units: {named}")
-            chunk = chunk.iloc[1:]
+            chunk, attrs["units"] = (
+                chunk.iloc[1:],
+                {name: re.sub(r"^[(\[](.*)[)\]]$", r"\1", units[name]) for name in units},
+            )
         yield _without_repeated_header(chunk, path)
 
 

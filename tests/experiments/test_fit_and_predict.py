@@ -86,7 +86,7 @@ def test_blank_targets_are_counted_and_blank_inputs_are_kept(run):
     scores, err = run(f"{FIT} --skip-incomplete")
     assert (scores.rows, scores.rows_left_out) == (194, 2)
     assert "1 row with a blank 'yield' (row 3)" in err
-    assert "--skip-incomplete" in run("predict model runs.csv", code=2)[1]
+    assert run("predict model runs.csv")[0].yield_note[0] == "temp is blank"
     assert run("predict model runs.csv --skip-incomplete")[0].yield_mean.isna().tolist() == [True] + [False] * 195
     assert run(f"{FIT} --ignore TEMP")[0].rows == 195
 

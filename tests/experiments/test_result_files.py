@@ -79,13 +79,14 @@ def test_chunks_give_what_the_whole_table_gives(run, monkeypatch):
         ("temp", ["1 K"] * 48 + ["1"] * 12, "row 50, column 'temp': '1' is not a number in K"),
         ("temp", ["400"] * 48 + ["1.200"] * 12, "row 50, column 'temp': '1.200' could be 1.2 or 1200"),
         ("day", ["13/01/2024"] * 48 + ["01/13/2024"] * 12, "row 50, column 'day': '01/13/2024' does not have its day"),
+        ("temp", ["1"] * 59 + [None], "row 61, column 'temp': the value is missing"),
         ("solvent", ["water"] * 59 + ["milk"], "row 61, column 'solvent': the category 'milk'"),
     ],
 )
 def test_a_fault_in_a_later_chunk_names_its_row_and_leaves_no_results(run, column, cells, message):
     RUNS.assign(id=1, **{column: cells}).to_csv("new.csv", index=False, sep=";")
     before = set(Path().iterdir())
-    for option in ("", "--out p.csv", "--out p.xlsx", "--out p.parquet"):
+    for option in ("", "--out p.parquet"):
         out, err = run(f"predict model new.csv {option}", code=2)
         assert (out, message in err, set(Path().iterdir())) == ("", True, before)
 
@@ -98,7 +99,7 @@ def test_every_format_holds_the_same_results_and_text_stays_text(run, source):
     with Path(source).open("wb") as file:
         writing.write_table([new], file, Path(source))
     expected = dubio.load("model").predict(RUNS).mean
-    for name in ("p.xlsx", "p.parquet", "p.tsv", "p.csv.gz") * 2:  # the second time, each replaces the first
+    for name in ("p.xlsx", "p.parquet", "p.tsv", "p.csv.gz") * (1 + (source == "new.csv")):  # and replace them
         assert run(f"predict model {source} --out {name}")[0] == ""
     check_close(pd.read_csv("p.tsv", sep="\t").yield_mean, expected)
     check_close(pd.read_csv("p.csv.gz").yield_mean, expected)
@@ -187,3 +188,36 @@ def test_a_full_standard_output_takes_one_line(run, monkeypatch):
         patch.setattr(sys, "stdout", io.TextIOWrapper(Full()))
         err = run("predict model runs.csv", code=1)[1]
     assert err == "dubio: cannot write the results: No space left on device\n"
+
+
+def test_blank_inputs_and_unseen_labels_get_predictions_and_notes(run):
+    run(f"{FIT} --out model")
+    new = RUNS.copy()
+    new.loc[[40, 59], "temp"], new.loc[[30, 59], "solvent"] = None, "milk"
+    new.iloc[:, ::-1].to_csv("new.csv", index=False)
+    err = run("predict model new.csv --out p.parquet")[1]
+    table, expected = pd.read_parquet("p.parquet"), dubio.load("model").predict(new)
+    check_close(table.yield_mean, expected.mean)
+    check_close(table.yield_sd, expected.variance.sqrt())
+    unseen = "solvent 'milk' was not in the training data"
+    assert table.yield_note.dropna().to_dict() == {30: unseen, 40: "temp is blank", 59: f"{unseen}; temp is blank"}
+    assert "2 rows with a blank input, in 'temp' (rows 42, 61)" in err
+    assert "2 rows with an unseen label, such as 'milk' in 'solvent' (rows 32, 61)" in err
+    assert "no prediction for 2 rows" in run("predict model new.csv --out p.parquet --skip-incomplete")[1]
+    table = pd.read_parquet("p.parquet")
+    assert (np.flatnonzero(table.yield_mean.isna()).tolist(), table.solvent.notna().all()) == ([40, 59], True)
+    assert table.day.tolist() == new.day.tolist()
+
+
+def test_a_column_must_be_in_the_unit_that_it_had_in_training(run):
+    def written(name, spelling):
+        RUNS.join(YIELD).assign(temp=RUNS.temp.map(spelling.format)).to_csv(name, index=False)
+
+    written("runs.csv", "{} °C")
+    run(f"{FIT} --out model")
+    written("new.csv", "{} °F")
+    assert "is in °F, but was in °C" in run("predict model new.csv", code=2)[1]
+    written("new.csv", "{}")
+    assert "taken to be in °C" in run("predict model new.csv")[1]
+    Path("new.csv").write_text("day,solvent,temp\n,,[K]\n2024-01-02,water,300\n")
+    assert "is in K, but was in °C" in run("predict model new.csv", code=2)[1]

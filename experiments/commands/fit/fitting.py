@@ -81,6 +81,7 @@ def fit_table(request: FitRequest) -> str:
     if recalibration and len(target) < 10 * MIN_ROWS + 10:
         raise InputError(f"--calibrate takes at least {10 * MIN_ROWS + 10} rows, but there are {len(target)}")
     x, y, layout = prepare_data(model, inputs, target, lenient=True)
+    layout = replace(layout, units=tuple(item for item in inputs.attrs["units"].items() if item[0] in inputs))
     table = table_of(layout, holdout)
     if (isinstance(model, Auto) or recalibration) and (copies := len(y) - len(kept := without_copies(x, y))):
         notes.append(f"left out {counted(copies, 'row')} that only repeat others")

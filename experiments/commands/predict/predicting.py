@@ -18,13 +18,14 @@ from dubio.core.posterior import Layout, Posterior
 from dubio.core.progress import note, progress
 from dubio.core.settings import Fraction, Settings, checked
 from dubio.experiments.commands.arguments import named_settings
-from dubio.experiments.commands.predict.row_notes import FarRows, Rows
+from dubio.experiments.commands.predict.row_notes import FarRows, Rows, UnknownCells
 from dubio.experiments.tables.columns import place, typed_chunks
 from dubio.experiments.tables.echo import echo_for
 from dubio.experiments.tables.inputs import complete_rows
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.reading import read_chunks
 from dubio.experiments.tables.spool import spool
+from dubio.experiments.tables.units import same_unit
 from dubio.experiments.tables.writing import require_format
 from dubio.experiments.user_code.references import UserCode, located
 
@@ -69,10 +70,15 @@ def predict_table(
         names = layout.input_names or _by_position(header, layout, data)
         columns = layout.columns or [Column(name, "number") for name in names]
         kinds = {name: column.holds for name, column in zip(names, columns, strict=True)}
-        total, skipped = 0, Rows()
+        unknown, skipped, total = UnknownCells(dict(zip(names, columns, strict=True)), data), Rows(), 0
         with progress("checking", None, "row") as bar:
             for table in typed_chunks(chunks, data, names, options, kinds, only_needed=True):
-                skipped.add(table.index[~complete_rows(table, data, skip_incomplete)])
+                # A model from before blanks were accepted, or one that was fitted to arrays, has no donors.
+                complete = complete_rows(table, data, skip_incomplete or layout.donors is not None)
+                if skip_incomplete:
+                    skipped.add(table.index[~complete])
+                _require_units(layout, table, data)
+                unknown.add(table[complete] if skip_incomplete else table)
                 tables.append(table)
                 total += len(table)
                 bar.update(len(table))
@@ -82,22 +88,33 @@ def predict_table(
 
         echo = echo_for(chunks, find_columns(names, list(header.columns)), out)
         far, target = FarRows(layout, columns), (layout.target_names or [layout.target_name or "y"])[0]
-        with progress("predicting", total, "row") as bar:
+        with progress("predicting", total - skipped.count, "row") as bar:
             for cells, table in zip(chunks, tables, strict=True):
-                complete, results = table[table.notna().all(axis=1)], []
-                for start in range(0, max(1, len(complete)), _BATCH):
-                    batch = complete.iloc[start : start + _BATCH]
+                usable, results = table.dropna() if skip_incomplete else table, []
+                for start in range(0, max(1, len(usable)), _BATCH):
+                    batch = usable.iloc[start : start + _BATCH]
                     x = encode(columns, batch, names, partial(place, data))
-                    results.append(_predictions(posterior, x, level).set_axis(batch.index))
+                    results.append(found := _predictions(posterior, x, level).set_axis(batch.index))
                     if layout.extent is not None or flag_outside:
                         far.add(batch.index, x, outside := posterior.outside(x))
                         if flag_outside:
-                            results[-1][f"{target}_outside"] = pd.array(outside.numpy(), "boolean")
-                    if taken := [repr(name) for name in results[-1] if name in cells.columns]:
+                            found[f"{target}_outside"] = pd.array(outside.numpy(), "boolean")
+                    if unknown.found:
+                        found[f"{target}_note"] = unknown.notes(batch, layout.unknown(x).numpy())
+                    if taken := [repr(name) for name in found if name in cells.columns]:
                         raise InputError(f"{data} already has the columns {listing(taken)}; rename or delete them")
                     bar.update(len(batch))
                 yield pd.concat([echo(cells, table), pd.concat(results).reindex(cells.index)], axis=1)
+    unknown.tell(f"{target}_note")
     far.tell()
+
+
+def _require_units(layout: Layout, table: pd.DataFrame, path: Path) -> None:
+    for name, fitted in layout.units:
+        if (unit := table.attrs["units"].get(name)) is None:
+            note(f"{path}: the column {name!r} is taken to be in {fitted}, as in training")
+        elif same_unit(unit) != same_unit(fitted):
+            raise InputError(f"the column {name!r} of {path} is in {unit}, but was in {fitted} in training; convert it")
 
 
 def _by_position(cells: pd.DataFrame, layout: Layout, path: Path) -> tuple[str, ...]:

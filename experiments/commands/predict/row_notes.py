@@ -1,8 +1,13 @@
 """What the terminal says about the rows whose predictions deserve less trust. Only counts and examples are kept."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
@@ -10,6 +15,8 @@ from dubio.core.columns.encoding import Column
 from dubio.core.errors import counted, listing
 from dubio.core.posterior import Layout
 from dubio.core.progress import note
+from dubio.experiments.tables.columns import place
+from dubio.experiments.tables.formats import TEXT
 
 _NAMED, _EXPLAINED = 6, 5
 
@@ -26,6 +33,52 @@ class Rows:
     def __str__(self) -> str:
         more = f" and {self.count - len(self.first)} more" if self.count > len(self.first) else ""
         return f"{'row' if self.count == 1 else 'rows'} {listing(self.first, _NAMED)}{more}"
+
+
+class UnknownCells:
+    """The blank inputs, and the labels that the model has not seen."""
+
+    def __init__(self, columns: Mapping[str, Column], path: Path) -> None:
+        self._labels = {name: column for name, column in columns.items() if column.holds == "text"}
+        self._names, self._place = list(columns), partial(place, path)
+        self._blank, self._unseen = Rows(), Rows()
+        self._blank_columns: dict[str, None] = {}
+        self._example = ""
+
+    @property
+    def found(self) -> bool:
+        return bool(self._blank.count or self._unseen.count)
+
+    def add(self, table: pd.DataFrame) -> None:
+        """An unseen label is an error here, if the model does not accept one."""
+        blank, unseen = table.isna(), np.zeros(len(table), bool)
+        self._blank.add(table.index[blank.any(axis=1)])
+        self._blank_columns |= dict.fromkeys(table.columns[blank.any()])
+        for name, column in self._labels.items():
+            labels = table[name].dropna().drop_duplicates()
+            if len(new := labels[np.isnan(column.encode(labels, self._place)[:, 0])]):
+                unseen |= table[name].isin(new).to_numpy()
+                self._example = self._example or f"{new.iloc[0]!r} in {name!r}"
+        self._unseen.add(table.index[unseen])
+
+    def notes(self, table: pd.DataFrame, unknown: np.ndarray) -> pd.Series:
+        """For each row, which cells were blank, or else `unknown` `[N, columns]` to the model in its own order."""
+        blank = table.isna()
+        found: dict[Any, list[str]] = defaultdict(list)
+        for name, doubted in zip(self._names, unknown.T, strict=True):
+            for row in table.index[blank[name]]:
+                found[row].append(f"{name} is blank")
+            for row, label in table[name][doubted & ~blank[name]].items():
+                found[row].append(f"{name} {label!r} was not in the training data")
+        return pd.Series(["; ".join(parts) for parts in found.values()], list(found), TEXT).reindex(table.index)
+
+    def tell(self, column: str) -> None:
+        ending = f"the intervals allow for that, and {column} names the cells"
+        if rows := self._blank.count:
+            names = listing([repr(name) for name in self._blank_columns])
+            note(f"{counted(rows, 'row')} with a blank input, in {names} ({self._blank}); {ending}")
+        if rows := self._unseen.count:
+            note(f"{counted(rows, 'row')} with an unseen label, such as {self._example} ({self._unseen}); {ending}")
 
 
 class FarRows:
