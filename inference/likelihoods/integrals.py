@@ -89,9 +89,11 @@ def count_cdf(y: np.ndarray, mean: np.ndarray, sd: np.ndarray, *dispersion: np.n
     offsets, log_weights = _stretched_grid(3 * width, 9 * width + 25 * np.maximum(1 / events, alpha))
     # In offsets from its mode, the log density of T keeps its digits for any count.
     if dispersion:
-        share = events * alpha / (1 + events * alpha)
-        far = (offsets - MAX_LOG_RATE).clip(0)
-        log_weights += events * offsets - (events + 1 / alpha) * (np.log1p(share * np.expm1(offsets - far)) + far)
+        # T is the logarithm of a ratio of two gammas, written from the side of the one with the smaller shape.
+        smaller, total = np.minimum(events, 1 / alpha), events + 1 / alpha
+        t = np.where(smaller == events, offsets, -offsets)
+        far = (t - MAX_LOG_RATE).clip(0)
+        log_weights += smaller * t - total * (np.log1p(smaller / total * np.expm1(t - far)) + far)
     else:
         log_weights += events * (offsets - np.expm1(offsets))
     result[~narrow] = (special.softmax(log_weights, 0) * special.ndtr((np.log(events) - mean + offsets) / sd)).sum(0)

@@ -11,11 +11,12 @@ from torch import Tensor
 from dubio.core.dispatch import fits
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import thinned
-from dubio.core.scaling import Scaling
+from dubio.core.scaling import Scaling, far_values
 from dubio.inference.likelihoods.checks import require_support, warn_if_overdispersed
 from dubio.inference.likelihoods.predictive import LatentPredictive, predictive_of
 from dubio.inference.likelihoods.variational import (
     Marginals,
+    Regression,
     Sites,
     Start,
     Variational,
@@ -73,7 +74,10 @@ class _WeightedRegression:
         source = "x" if self._model.features is None else "the features"
         return solve_posterior(rows, len(rows), self.variances(point), 1.0, self._model.intercept, source).law
 
-    def marginals(self, point: np.ndarray, sites: Sites) -> Marginals:
+    def at(self, point: np.ndarray) -> Regression:
+        return partial(self._marginals, point)
+
+    def _marginals(self, point: np.ndarray, sites: Sites) -> Marginals:
         weights, variances = self.weights(point, sites), self.variances(point)
         squares = (weights.mean[0] ** 2 + weights.moments()[1][0].diagonal()) / variances
         normalisers = variances[variances.isfinite()].log().sum() - len(variances)
@@ -97,8 +101,14 @@ def fit_generalised(
     basis, data = expand_features(model, data)
     regression, point = _WeightedRegression(model, data), np.zeros(int(model.prior_variance is None))
     logs = np.array([parameter.centre for parameter in likelihood.parameters])
-    first, bounds = Start(point, logs, first_sites(likelihood, y, logs)), [_LOG_VARIANCE_RANGE] * len(point)
-    solution = maximise_elbo(likelihood, y, lambda own: partial(regression.marginals, own), bounds, first, _TOLERANCE)
+    starts, bounds = [first := first_sites(likelihood, y, logs)], [_LOG_VARIANCE_RANGE] * len(point)
+    if not likelihood.counts and (far := far_values(data.x, centre=model.intercept).any(1)).any():
+        # A far row that draws the line to itself never looks like an outlier, so one start all but leaves it out.
+        starts.append(Sites(y, first.precision / (1 + far * data.x.square().sum(1)) ** 2))
+    found = (
+        maximise_elbo(likelihood, y, regression.at, bounds, Start(point, logs, sites), _TOLERANCE) for sites in starts
+    )
+    solution = max(found, key=lambda own: own.elbo)
     belief = GeneralisedBelief(
         regression.weights(solution.point, final_sites(likelihood, y, solution)),
         model.intercept,

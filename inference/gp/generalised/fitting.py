@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from dubio.core.dispatch import fits
-from dubio.core.protocols import Belief, Data
+from dubio.core.protocols import Belief, Data, Method
+from dubio.inference.approximations.point import Laplace
 from dubio.inference.gp.fitting import kept_rows
 from dubio.inference.gp.generalised.belief import GeneralisedProcessBelief
-from dubio.inference.gp.generalised.regressions import exact_regression, sparse_regression
+from dubio.inference.gp.generalised.regressions import exact_regression, mode_regression, sparse_regression
 from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search, maximise_evidence
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch
 from dubio.inference.gp.inducing import place_inducing
@@ -83,13 +84,19 @@ def _belief(model: Any, latent: LatentGaussianBelief, solution: Solution, rows: 
 
 
 @fits(Variational, GaussianProcess, when=is_not_gaussian)
-def fit_exact(method: Variational, model: GaussianProcess, data: Data, seed: int, start: Belief | None) -> Belief:
+@fits(Laplace, GaussianProcess, when=is_not_gaussian)
+def fit_exact(method: Method, model: GaussianProcess, data: Data, seed: int, start: Belief | None) -> Belief:
+    """Laplace's approximation is of the function alone: its joint mode with the hyperparameters fits every row."""
     require_support(model, data)
+    likelihood = LIKELIHOODS[model.likelihood]
     with hyperparameter_search(model, data, rows := kept_rows(model, data, seed), seed) as search:
         at = partial(exact_regression, search, rows.x)
         found = (_maximised(search, rows, at, own) for own in _starts(search, data, rows, seed))
         best = max(found, key=lambda own: own.elbo)
-        y, precision = final_sites(LIKELIHOODS[model.likelihood], rows.y, best)
+        if isinstance(method, Laplace):
+            at = partial(mode_regression, search, rows.x)
+            best = fit_sites(likelihood, rows.y, at, Start(best.point, best.logs, best.sites))
+        y, precision = final_sites(likelihood, rows.y, best)
         latent = ExactBelief(*search.freeze(best.point), rows.x, y, 1 / precision)
     return _belief(model, latent, best, rows)
 

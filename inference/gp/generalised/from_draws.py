@@ -7,6 +7,7 @@ import torch
 from dubio.core.dispatch import fits
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import thinned
+from dubio.inference.approximations.point import MAP
 from dubio.inference.gp.fitting import kept_rows
 from dubio.inference.gp.generalised.belief import GeneralisedProcessBelief
 from dubio.inference.gp.kernels.priors import KernelPrior
@@ -22,7 +23,9 @@ _COMPONENTS = 200
 
 
 def _applies(method: type, model: GaussianProcess) -> bool:
-    return is_not_gaussian(method, model) and model.hyperpriors and not model._uses_gpytorch
+    """The joint mode, which `MAP` would find, has so large a signal variance that it fits every row."""
+    has_priors = model.hyperpriors and not model._uses_gpytorch
+    return is_not_gaussian(method, model) and has_priors and not issubclass(method, MAP)
 
 
 @fits(ProgramMethod, GaussianProcess, when=_applies)

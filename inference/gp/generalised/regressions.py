@@ -48,6 +48,18 @@ def exact_regression(search: HyperparameterSearch, x: Tensor, point: np.ndarray)
     return marginals
 
 
+def mode_regression(search: HyperparameterSearch, x: Tensor, point: np.ndarray) -> Regression:
+    """With no variance, so that steps on the sites are Newton's (Rasmussen and Williams, 2006, algorithm 3.1)."""
+    regression, prior_mean = exact_regression(search, x, point), search.current()[0].mean(x).detach()
+
+    def marginals(sites: Sites) -> Marginals:
+        found = regression(sites)
+        penalty = (sites.precision * (sites.y - found.mean)) @ (found.mean - prior_mean) / 2
+        return found._replace(variance=torch.zeros_like(prior_mean), penalty=float(penalty))
+
+    return marginals
+
+
 def sparse_regression(search: HyperparameterSearch, x: Tensor, points: Tensor, point: np.ndarray) -> Regression:
     """With whitened values at the inducing `points` (Hensman et al., 2015). Rows are taken a block at a time."""
     search.set_point(point)
