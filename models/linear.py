@@ -73,7 +73,8 @@ class LinearModel(BuiltInModel):
         return self.features is not None and not isinstance(self.features, FeatureMap)
 
     def _input_units(self, x: Tensor) -> Units:
-        units = Units.robust(x, centre=self.intercept)
+        # A prior's scale comes from the bulk of the rows. Least squares has none, and is conditioned by them all.
+        units = (Units.of if self._is_least_squares else Units.robust)(x, centre=self.intercept)
         if self.standardize:
             return units
         # One scale for all columns leaves the model as it is on the raw ones.

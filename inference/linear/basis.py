@@ -30,7 +30,8 @@ class Basis(Fingerprinted, kind="feature_basis"):
     def of(cls, model: LinearModel, x: Tensor) -> Self:
         # Powers of standardised columns are far better conditioned, and serve unless the prior is on the raw ones.
         free = model.prior_variance == math.inf or (model.prior_variance is None and model.standardize)
-        inputs = Units.robust(x, centre=model.intercept) if free else Units.identity(x.shape[1])
+        units_of = Units.of if model._is_least_squares else Units.robust
+        inputs = units_of(x, centre=model.intercept) if free else Units.identity(x.shape[1])
         values = _features(model, x, inputs)
         picked = torch.linspace(0, len(x) - 1, _PROBES).long().clamp_max(len(x) - 1)
         units, own = model._input_units(values), model._holds_own_code()
