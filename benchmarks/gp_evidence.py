@@ -13,7 +13,7 @@ from benchmarks.harness import Ledger, arguments, best_time, show
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
 from dubio.inference.gp.hyperparameters.evidence import FusedEvidence
-from dubio.inference.gp.hyperparameters.parameters import KernelSearch
+from dubio.inference.gp.hyperparameters.kernel_search import KernelSearch
 from dubio.inference.gp.observations import TrainingRows
 from dubio.models import GaussianProcess
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dubio.core.errors import InputError
 from dubio.core.protocols import BuiltInModel
-from dubio.core.scaling import Scaling, Units
+from dubio.core.scaling import Scaling, TamedUnits, Units, far_values
 from dubio.core.settings import Count, Positive
 from dubio.models.architectures import Architecture, Dense, ModuleArchitecture
 from dubio.models.linear import LOG_NOISE_PRIOR
@@ -77,7 +77,13 @@ class NeuralNetwork(BuiltInModel, kind="neural_network"):
         return self.module is not None
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        return Scaling(self._input_units(x), Units.identity(1) if self.classifies else Units.of(y))
+        targets = Units.identity(1) if self.classifies else Units.of(y)
+        inputs = self._input_units(x)
+        # Taming would bend a linear network, and would leave a cliff before far targets that far inputs explain.
+        if self.hidden and self.input_shape is None and (tamed := TamedUnits.of_far(x)) is not None:
+            explained = not self.classifies and len(x) == len(y) and (far_values(x).any(1) & far_values(y).any(1)).any()
+            inputs = inputs if explained else tamed
+        return Scaling(inputs, targets)
 
     def _input_units(self, x: Tensor) -> Units:
         """The pixels of a channel share their units, or a convolution would meet a different image in each place."""

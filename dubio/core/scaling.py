@@ -12,6 +12,7 @@ from dubio.core.records import Record
 _ROUNDING = 8 * torch.finfo(torch.float64).eps
 _BULK, _FAR = 0.9, 8.0  # a value is far at this many times the distance within which that share of its column lies
 _FLATTENING = 2.0  # far values are set aside only where they multiply a column's scale by more than this
+_TAIL = 0.1  # in sds: tamed values stay so near the rest that a network need hardly extrapolate to them
 _FEWEST_VALUES = 8  # among which any can be called far
 
 
@@ -77,6 +78,32 @@ class Units(Record, kind="units"):
 
 
 @dataclass(frozen=True, eq=False)
+class TamedUnits(Units, kind="tamed_units"):
+    """Units that draw values beyond `reach` in by a double logarithm, for a model that would bend to one far row."""
+
+    reach: Tensor  # in the model's units; infinite in a column that has no far values
+
+    @classmethod
+    def of_far(cls, values: Tensor) -> Self | None:
+        """`Units.robust`, tamed beyond the bulk of each column whose far values it sets aside; or None."""
+        units = Units.robust(values)
+        if not (tamed := units.scale != Units.of(values).scale).any():
+            return None
+        reach = units.to_model(values).abs().where(~far_values(values), 0.0).amax(0)
+        return cls(units.shift, units.scale, reach.where(tamed, torch.inf))
+
+    def to_model(self, values: Tensor) -> Tensor:
+        near = (plain := super().to_model(values)).clamp(-self.reach, self.reach)
+        excess = (plain - near) / _TAIL
+        return near + _TAIL * excess.sign() * excess.abs().log1p().log1p()
+
+    def to_user(self, values: Tensor) -> Tensor:
+        near = values.clamp(-self.reach, self.reach)
+        excess = (values - near) / _TAIL
+        return super().to_user(near + _TAIL * excess.sign() * excess.abs().expm1().expm1())
+
+
+@dataclass(frozen=True, eq=False)
 class Scaling(Record, kind="scaling"):
     """The units of the inputs and of the targets."""
 
@@ -98,8 +125,9 @@ def far_values(values: Tensor, *, centre: bool = True) -> Tensor:
     About a tenth can. Values at the median itself are not counted, so the rare ones of an indicator are not far.
     """
     far = np.zeros(values.shape, bool)
-    for position, column in enumerate(values.detach().cpu().numpy().T / 2):  # sums of halves never overflow
-        middle = np.median(column) if centre else 0.0
+    halves = values.detach().cpu().numpy().T / 2  # whose sums never overflow
+    middles = np.median(halves, axis=1) if centre else np.zeros(len(halves))
+    for position, (column, middle) in enumerate(zip(halves, middles, strict=True)):
         distances = np.abs(column - middle)
         if len(apart := distances[distances > _ROUNDING * abs(middle)]) >= _FEWEST_VALUES:
             rank = int(_BULK * (len(apart) - 1))

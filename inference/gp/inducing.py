@@ -30,7 +30,7 @@ def place_inducing(x: Tensor, count: int, clustered: bool, seed: int, lengths: T
     pool = x[_candidates(x, count, rng)]
     if len(pool) <= count or not clustered:
         return pool[:count]
-    units = Units.of(pool)
+    units = Units.robust(pool)
     units = units if lengths is None else Units(units.shift, lengths)
     points = units.to_model(pool).numpy()
     with warnings.catch_warnings(action="ignore"):  # a cluster that empties keeps its last centre, which is harmless
@@ -51,6 +51,6 @@ def one_per_cluster(x: Tensor, count: int, seed: int) -> Tensor:
     """The positions of the rows nearest to the centres of `count` clusters."""
     from scipy.cluster.vq import vq
 
-    units = Units.of(x)
+    units = Units.robust(x)
     nearest, _ = vq(units.to_model(place_inducing(x, count, True, seed)).numpy(), units.to_model(x).numpy())
     return torch.from_numpy(np.unique(nearest)).long()

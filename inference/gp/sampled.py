@@ -102,7 +102,7 @@ def sample_hyperparameters(method: FullBatchSampler, model: Any, data: Data, see
     if isinstance(method.init, dict):
         raise InputError(f"{name} starts a GaussianProcess near its best hyperparameters; leave out init")
     with isolated(seed), hyperparameter_search(model, data, kept_rows(model, data, seed), seed) as search:
-        mode = maximise_evidence(search, [rows := search.rows], seed)
+        mode = maximise_evidence(search, [rows := search.rows], seed, final=True)
         belief = ExactBelief(*search.freeze(mode), rows.x, rows.y, rows.noise, device=data.device)
         if not len(mode):
             return belief

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubio.models.kernels.builder import ExpressionBuilder, Hyperparameter
 
-_NOISE_FLOOR = 1e-6  # of a learned noise variance, relative to the variance of the targets
+_NOISE_FLOOR = 1e-6  # of a learned noise variance, relative to the variance of the bulk of the targets
 
 
 class Hyperpriors(NamedTuple):
@@ -20,10 +20,11 @@ class Hyperpriors(NamedTuple):
     noise: Hyperparameter
     mean: Hyperparameter
     given_noise: float | None  # the variance of a new observation's noise, unless it is learned
+    bulk_share: float = 1.0  # the variance of the targets without the far ones, over that of all
 
     @property
     def noise_floor(self) -> float:
-        return _NOISE_FLOOR * math.exp(self.kernel.log_variance)
+        return _NOISE_FLOOR * max(self.bulk_share, _NOISE_FLOOR) * math.exp(self.kernel.log_variance)
 
     def sample(self, x: Tensor, row_noise: Tensor | None) -> tuple[Tensor, Tensor, Any]:
         """A Pyro site for each learned hyperparameter; then the mean, the covariance and the noise variance at `x`."""

@@ -89,7 +89,7 @@ class BaseGP(BuiltInModel):
         return pyro.sample("y", likelihood, obs=None if y is None else y.double().reshape(len(x)))
 
     def _scaling(self, x: Tensor, y: Tensor) -> Scaling:
-        return Scaling(Units.of(x), Units.of(y)) if self.standardize else Scaling.identity(x.shape[1])
+        return Scaling(Units.robust(x), Units.of(y)) if self.standardize else Scaling.identity(x.shape[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,7 +168,8 @@ class KernelGP(BaseGP):
             level = (self.mean - scaling.y.shift) / scaling.y.scale
             target = Units(level, Units.of(y[:, None] - level, centre=False).scale)
         sd, offset = float(target.scale), 2 * scaling.y.scale[:1].log().numpy()
-        builder = self._dubio_kernel()._built(scaling, Units.of(x), 2 * math.log(sd), self.relative_priors)
+        inputs = Units.of(x) if self.relative_priors else Units.robust(x)
+        builder = self._dubio_kernel()._built(scaling, inputs, 2 * math.log(sd), self.relative_priors)
         noise = Hyperparameter("noise_variance", nothing + math.log(0.1 * sd**2), 3.0, 3.0, offset)
         if self.noise_variance is not None:
             noise = noise._replace(sd=0.0)
@@ -178,7 +179,8 @@ class KernelGP(BaseGP):
         mean = Hyperparameter("mean", target.shift.numpy(), 0.0 if isinstance(self.mean, float) else sd, sd, None)
         if len(x) > 1:  # a saved module is rebuilt on one row of zeros, where a kernel need not be defined
             builder.check(builder.centres(), x)
-        return Hyperpriors(builder, noise, mean, self._given_noise(scaling))
+        bulk = float(Units.robust(y[:, None]).scale / Units.of(y[:, None]).scale)
+        return Hyperpriors(builder, noise, mean, self._given_noise(scaling), bulk**2)
 
     def _given_noise(self, scaling: Scaling) -> float | None:
         """The variance of a new observation's noise in the model's units, unless it is learned."""

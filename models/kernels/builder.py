@@ -32,7 +32,7 @@ class Hyperparameter(NamedTuple):
     sd: float
     default_sd: float
     offset: np.ndarray | None  # None if it is not reported
-    columns: tuple[int, ...] = ()  # of a period, whose starts come from their periodograms
+    columns: tuple[int, ...] = ()  # of `x`, if it is a length along them
 
     @property
     def is_vector(self) -> bool:
@@ -139,7 +139,8 @@ class ExpressionBuilder(NodeList):
         if shared:
             spread, offset = spread.mean(), offset.mean()
         # Distances grow as the root of the number of columns, so lengthscales do too (Hvarfner et al., 2024).
-        return self.positive(name, given, prior, (spread + 0.5 * math.log(len(columns)), 1.5), offset, spread)
+        default = spread + 0.5 * math.log(len(columns)), 1.5
+        return self.positive(name, given, prior, default, offset, spread, columns)
 
     def period(self, name: str, given: Any, prior: Hyperprior, columns: list[int]) -> tuple[int, ...]:
         spread = self.log_spread[columns]

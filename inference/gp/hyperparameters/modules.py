@@ -18,8 +18,10 @@ from dubio.inference.gp.hyperparameters.parameters import (
     PERIOD_STEP,
     HyperparameterSearch,
     flattened,
-    strongest_periods,
+    likely_lengths,
 )
+from dubio.inference.gp.hyperparameters.periods import strongest_periods
+from dubio.inference.gp.hyperparameters.residuals import MissedSignal
 from dubio.inference.gp.kernels.prior_process import PriorProcess
 from dubio.inference.gp.kernels.priors import FittedPrior, ModulePrior, module_process
 from dubio.inference.gp.observations import TrainingRows
@@ -119,7 +121,7 @@ class ModuleSearch(HyperparameterSearch):
         """The kernel as it was given; with shorter lengthscales and less noise; and at random around it."""
         self.set_point(self._with_fitted_mean(rows))
         columns = rows.x.T[: _PERIODIC_COLUMNS * self._periodic]
-        periods = [period for column in columns for period in strongest_periods(column, rows.y)]
+        periods = [peak.period for column in columns for peak in strongest_periods(column.numpy(), rows.y.numpy())]
 
         def varied(length: float, noise: float, spread: float, period: float | None = None) -> np.ndarray:
             raws = []
@@ -138,6 +140,28 @@ class ModuleSearch(HyperparameterSearch):
         starts += [varied(0, noise, 0, period) for period in periods for noise in (0, -3)]
         count = max(_RANDOM_STARTS * self.multimodal, 2 * (self.model.restarts or 0))
         return starts + [varied(-0.5, -1, 1.5) for _ in range(count)]
+
+    def restarts_for(self, point: np.ndarray, missed: MissedSignal) -> list[list[np.ndarray]]:
+        """Each lengthscale in turn is shortened: in the columns concerned if it has one for each, and else in all."""
+        self.set_point(point)
+
+        def shortened(chosen: Tensor, rung: dict[int, float]) -> np.ndarray:
+            raws = []
+            for name, raw, constraint in self._named:
+                if (transforms := _transforms_of(name, constraint)) and (raw is chosen or "noise" in name):
+                    value = transforms[0](raw.detach()) / 4
+                    if raw is chosen and raw.numel() == self.inputs:
+                        value = 4 * value
+                        value.view(-1)[list(rung)] = value.new_tensor(list(rung.values()))
+                    elif raw is chosen:
+                        value.fill_(min(rung.values()))
+                    moved = transforms[1](value)
+                    raw = moved.where(moved.isfinite(), raw)
+                raws.append(raw)
+            return flattened(raws)
+
+        scales = [raw for name, raw, _ in self._named if name.endswith("lengthscale") and not self.has_network]
+        return [[shortened(raw, rung) for rung in likely_lengths(missed, self.rows.x)] for raw in scales]
 
     def _with_fitted_mean(self, rows: TrainingRows) -> np.ndarray:
         """Least squares for the mean, or starts would be judged by how well their kernels make up for it."""

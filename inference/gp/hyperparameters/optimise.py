@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dubio.core.errors import InputError, warn
+from dubio.core.errors import InputError, listing, warn
 from dubio.core.isolation import isolated
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import numpy_stream
-from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch, KernelSearch, Objective
+from dubio.inference.gp.hyperparameters.kernel_search import KernelSearch
+from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch, Objective
+from dubio.inference.gp.hyperparameters.residuals import MissedSignal, missed_signal
 from dubio.inference.gp.hyperparameters.scoring import ScoredObjective, maximise_by_scoring
 from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.latent import ProcessBelief
@@ -21,6 +23,8 @@ from dubio.models.gp.process import BaseGP, KernelGP
 
 _DESCRIPTION = "fitting the Gaussian process"
 _FEW_ROWS = 300  # on which several restarts cost little
+_REMEDIES, _WORTHWHILE = 4, 0.5  # rounds of restarts, and the gain in nats for which there is another
+_FAINT, _FAINT_DEFICIT = 0.35, 20.0  # a correlation, and the nats by which a start for a lower one may trail
 _MOST_SCORED = 100  # hyperparameters; beyond, their information matrix costs more than it saves
 
 
@@ -80,9 +84,17 @@ def _screened(objective: Objective, starts: Sequence[np.ndarray]) -> list[np.nda
 
 
 def maximise_evidence(
-    search: HyperparameterSearch, blocks: Sequence[TrainingRows], seed: int, earlier: Belief | None = None
+    search: HyperparameterSearch,
+    blocks: Sequence[TrainingRows],
+    seed: int,
+    earlier: Belief | None = None,
+    *,
+    final: bool = False,
 ) -> np.ndarray:
-    """The best point for the evidence of `blocks`. The search runs from the starts that have the highest value."""
+    """The best point for the evidence of `blocks`. The search runs from the starts that have the highest value.
+
+    If this is the `final` fit, and not the start of another, it warns of signal that it has had to leave as noise.
+    """
     starts, rows = search.starts(blocks[0], numpy_stream(seed, "starts")), sum(len(block.x) for block in blocks)
     if not len(own := starts[0]):
         return own
@@ -112,6 +124,48 @@ def maximise_evidence(
     if not math.isfinite(best.value):
         advice = "give a larger noise_variance, or let it be learned"
         raise InputError(f"the covariance is singular at every start; {advice}")
+    best, missed = _with_missed_signal(search, objective, blocks[0], best, tolerance)
+    if final and missed:
+        _warn_of(missed, search, best.point)
     if not best.finished:
         warn("do not trust this Gaussian process: the search for its hyperparameters did not converge")
     return best.point
+
+
+def _with_missed_signal(
+    search: HyperparameterSearch, objective: Objective, rows: TrainingRows, best: Minimum, tolerance: _Tolerance
+) -> tuple[Minimum, MissedSignal | None]:
+    """Starts again from the scale or the period of whatever the residuals hold. Also returns what they still do."""
+    x = rows.x.numpy()
+    for attempt in range(_REMEDIES + 1):
+        residuals = search.residuals(best.point, rows)
+        missed, modes = missed_signal(x, residuals), [best]
+        if attempt == _REMEDIES:
+            break
+        groups = [(group, math.inf) for group in search.restarts_at_periods(best.point, x, residuals)]
+        if missed:
+            # A faint signal cannot pay for the loss of what the fit already explains.
+            allowed = math.inf if missed.correlation > _FAINT else _FAINT_DEFICIT
+            groups += [(group, allowed) for group in search.restarts_for(best.point, missed)]
+        for group, allowed in groups:
+            start = _screened(objective, group)[0]
+            if allowed == math.inf or -objective(start, False)[0] < best.value + allowed:
+                modes.append(_ascend(search, objective, start, _COARSE, modes))
+        if (better := min(modes, key=_value)).value > best.value - _WORTHWHILE:
+            break
+        best = _ascend(search, objective, better.point, tolerance)
+    return best, missed
+
+
+def _warn_of(missed: MissedSignal, search: HyperparameterSearch, point: np.ndarray) -> None:
+    """No kernel is exactly right, so this speaks only where most of a learned noise is clearly signal."""
+    search.set_point(point)
+    noisy = search.given is None and search.current()[1].item() > 100 * search.floor
+    if noisy and missed.correlation > 0.5 and missed.excess > 2:
+        columns = list(missed.columns)
+        where = f"column{'s' * (len(columns) > 1)} {listing(columns)} of x, counted from 0,"
+        warn(
+            f"this Gaussian process takes signal for noise: rows that are neighbours in {where} have leave-one-out "
+            f"residuals with a correlation of {missed.correlation:.2f}. Add a term for that scale to the kernel, "
+            f"as in kernels.Matern() + kernels.Matern(columns={columns})"
+        )

@@ -33,7 +33,7 @@ _GRID = 2.0**-24  # of a standard deviation
 
 def _lengths(search: HyperparameterSearch, x: Tensor) -> Tensor:
     """How far to move in each column for the kernel to change: its lengthscale, if it has just one."""
-    process, spread = search.current()[0], Units.of(x).scale
+    process, spread = search.current()[0], Units.robust(x).scale
     leaf = process.expression and process.expression.distance_leaf
     if not leaf or leaf.op == Op.PERIODIC:
         return spread
@@ -82,7 +82,7 @@ def fit_sparse(requested: Exact | SVI, model: SparseGP, data: Data, seed: int, s
         else:
             point = best_subset_fit(search, rows, len(rows.x) if complete else _STARTING_ROWS, seed, start, at_start)
         points, lengths = inducing_for(point.tobytes())
-        problem = SparseObjective(search, point, points, lengths.minimum(2 * Units.of(rows.x).scale))
+        problem = SparseObjective(search, point, points, lengths.minimum(2 * Units.robust(rows.x).scale))
         if method is not None or len(rows.x) > _FULL_BATCH_ROWS:
             point, natural = fit_minibatch(problem, method or SVI(), seed)
         else:

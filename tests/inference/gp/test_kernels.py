@@ -12,8 +12,9 @@ from dubio.core.protocols import Model
 from dubio.core.scaling import Scaling
 from dubio.core.settings import from_table, to_table
 from dubio.inference.gp.hyperparameters.evidence import evidence_through_torch
+from dubio.inference.gp.hyperparameters.kernel_search import KernelSearch
 from dubio.inference.gp.hyperparameters.modules import ModuleSearch
-from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch, KernelSearch
+from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch
 from dubio.inference.gp.kernels.prior_process import PriorProcess
 from dubio.inference.gp.observations import TrainingRows
 from dubio.models import GaussianProcess, LinearRegression

@@ -9,7 +9,7 @@ import dubio
 from dubio import inference
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.hyperparameters.parameters import KernelSearch
+from dubio.inference.gp.hyperparameters.kernel_search import KernelSearch
 from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.sparse.fitting import prior_belief
 from dubio.inference.gp.sparse.optimise import SparseObjective
