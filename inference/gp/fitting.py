@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from dubio.core.dispatch import fits
-from dubio.core.errors import InputError, listing, warn
+from dubio.core.errors import InputError, warn
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import torch_stream
-from dubio.core.scaling import Units, far_values
+from dubio.core.scaling import Units
 from dubio.inference.exact import Exact
 from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search, maximise_evidence
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch
@@ -43,19 +43,7 @@ def kept_rows(model: GaussianProcess | GPyTorchModel, data: Data, seed: int) -> 
 def fit_exact(method: Exact, model: Any, data: Data, seed: int, start: Belief | None) -> ExactBelief:
     with hyperparameter_search(model, data, kept_rows(model, data, seed), seed) as search:
         prior, noise = search.freeze(maximise_evidence(search, [search.rows], seed, start, final=True))
-    if search.given is None:
-        _warn_of_far_targets(data, noise)
     return ExactBelief(prior, noise, *search.rows, device=data.device)
-
-
-def _warn_of_far_targets(data: Data, noise: float) -> None:
-    """Gaussian noise has to be wide enough for its worst row, and may then hide all that the others show."""
-    if math.sqrt(noise) > 3 * float(Units.robust(data.y).scale[0]) and (far := far_values(data.y)[:, 0]).any():
-        values = [f"{value:.6g}" for value in data.scaling.y.to_user(data.y[far])[:, 0].tolist()]
-        warn(
-            f"do not trust this Gaussian process: y has far values ({listing(values)}), which make its noise wider "
-            "than the spread of all the others; correct or drop them, or transform y"
-        )
 
 
 def _neighbourhoods(rows: TrainingRows, count: int, seed: int) -> list[TrainingRows]:

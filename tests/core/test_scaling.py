@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dubio.core.scaling import Units, far_values
+from dubio.core.scaling import TamedUnits, Units, far_values
 
 
 def ordinary_columns(rows):
@@ -48,3 +48,14 @@ def test_robust_units_follow_a_change_of_units(shift, scale):
     before, after = Units.robust(values), Units.robust(shift + scale * values)
     torch.testing.assert_close((after.shift - shift) / scale, before.shift)
     torch.testing.assert_close(after.scale / abs(scale), before.scale)
+
+
+def test_tamed_units_keep_the_bulk_straight_and_far_values_in_order_and_near():
+    bulk = ordinary_columns(200)[:, :2]
+    far = torch.tensor([[1e3, 1e6], [1e9, 1e6], [-1e30, 1e6]], dtype=torch.float64)
+    assert TamedUnits.of_far(bulk) is None
+    units = TamedUnits.of_far(values := torch.cat([bulk, far]))
+    torch.testing.assert_close(units.to_model(bulk), Units.robust(values).to_model(bulk))
+    tamed, reach = units.to_model(far)[:, 0], units.to_model(bulk)[:, 0].abs().max()
+    assert reach < tamed[0] < tamed[1] < -tamed[2] < reach + 0.5
+    torch.testing.assert_close(units.to_user(units.to_model(values)), values)

@@ -196,3 +196,13 @@ def test_one_row_gives_a_finite_fit_with_wide_intervals(method):
 def test_what_a_method_cannot_do_is_refused_at_once(model, method, message):
     with pytest.raises(dubio.InputError, match=message):
         dubio.fit(model, X, Y, method)
+
+
+@pytest.mark.parametrize("method", [inference.Ensemble(), inference.Laplace(), inference.SWAG()], ids=lambda m: m.kind)
+def test_a_far_row_does_not_flatten_the_rest_and_a_file_keeps_it_tamed(method, tmp_path):
+    rng = np.random.default_rng(0)
+    x, new = np.append(rng.uniform(0, 10, 200), 9999), np.linspace(0.5, 9.5, 50)
+    posterior = dubio.fit(NeuralNetwork(), x, np.sin(x) + rng.normal(0, 0.05, 201), method)
+    assert np.sqrt(np.mean((posterior.predict(new).mean.numpy() - np.sin(new)) ** 2)) < 0.1  # flattened, it is 0.7
+    posterior.save(tmp_path / "far.dubio")
+    check_close(dubio.load(tmp_path / "far.dubio").predict(x).mean, posterior.predict(x).mean)

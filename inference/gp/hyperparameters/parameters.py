@@ -34,7 +34,7 @@ class HyperparameterSearch(ABC):
 
     def __init__(self, model: BaseGP, scaling: Scaling, rows: TrainingRows, device: torch.device) -> None:
         self.model, self.rows, self.device, self.inputs = model, rows, device, rows.x.shape[1]
-        self.priors = model._hyperpriors(scaling, rows.x, rows.y)
+        self.scaling, self.priors = scaling, model._hyperpriors(scaling, rows.x, rows.y)
         self.given, self.floor = self.priors.given_noise, self.priors.noise_floor
         self.min_noise = 1e-4 * self.floor  # a given noise of 0 would leave the evidence undefined nearly everywhere
 

@@ -30,9 +30,13 @@ def missed_signal(x: np.ndarray, residuals: np.ndarray) -> MissedSignal | None:
     """The clearest significant correlation of `residuals` `[N]`: along a column of `x` `[N, D]`, in two, or in all."""
     from scipy.special import ndtri
 
-    if len(x) < _FEWEST_ROWS or not (reach := np.sort(np.abs(residuals))[int(0.9 * len(x))]) > 0:
+    if len(x) < _FEWEST_ROWS:
+        return None
+    residuals = residuals - np.median(residuals)
+    if not (reach := np.sort(np.abs(residuals))[int(0.9 * len(x))]) > 0:
         return None
     values = (residuals / reach).clip(-1.5, 1.5)  # so that outliers do not drown the rest
+    values -= values.mean()  # or skewed noise would seem correlated
     best, count = (0.0, (), np.zeros(0, int), np.zeros(0, int)), 0
     for columns, a, b in _neighbours(np.ascontiguousarray(x.T)):
         # Repeats of one point say nothing of a scale.

@@ -93,6 +93,24 @@ def test_the_fused_evidence_equals_torchs_and_finite_differences(name):
     check_close(gradient, search.gradient(), 1e-6, 1e-7)
 
 
+@pytest.mark.parametrize("name", LEARNED)
+def test_the_information_is_that_of_dense_derivatives_of_the_covariance(name):
+    search = KernelSearch(GaussianProcess(kernel=LEARNED[name], hyperpriors=False), Scaling.identity(2), ROWS, CPU)
+    point = np.random.default_rng(0).normal(0, 0.3, len(search.initial()))
+
+    def covariance(at):
+        search.set_point(at)
+        process, noise = search.current()
+        plain = process.expression.covariance(process.values, ROWS.x, ROWS.x)
+        return (plain + noise * torch.eye(len(ROWS.x), dtype=torch.float64)).detach().numpy()
+
+    solution = search.residuals(point, ROWS)
+    steps = 1e-5 * np.eye(len(point))[:-1]
+    products = np.array([(covariance(point + step) - covariance(point - step)) @ solution / 2e-5 for step in steps])
+    expected = products @ np.linalg.solve(covariance(point), products.T) / 2
+    check_close(search.objective([ROWS]).evaluate(point, True, True)[2][:-1, :-1], expected, 1e-4, 1e-5)
+
+
 class _Plain(PriorProcess):
     def covariance(self, a, b):
         return self.expression.covariance(self.values, a, b)

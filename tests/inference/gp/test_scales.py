@@ -79,7 +79,7 @@ def test_noise_is_rarely_taken_for_signal_whatever_its_tails_and_however_rows_re
     rng, alarms = np.random.default_rng(0), 0
     for _ in range(300):
         x = rng.uniform(size=(100, inputs))
-        residuals = rng.standard_t(2, 100) * (0.1 + x[:, 0])
+        residuals = rng.standard_t(2, 100) * (0.1 + x[:, 0]) + rng.lognormal(0, 1, 100)
         alarms += missed_signal(np.tile(x, (2, 1)), np.tile(residuals, 2)) is not None
     assert alarms <= 12  # 3 are allowed for, and more than 12 then has a chance of 2e-5
 
