@@ -170,7 +170,7 @@ def _warn_of_false_noise(search: HyperparameterSearch, point: np.ndarray, missed
         values = [f"{value:.6g}" for value in search.scaling.y.to_user(y[far_values(y)]).tolist()]
         warn(
             f"do not trust this Gaussian process: y has far values ({listing(values)}), which make its noise wider "
-            "than the spread of all the others; correct or drop them, or transform y"
+            'than the spread of all the others; correct them, transform y, or use likelihood="student_t"'
         )
     elif missed:
         columns = list(missed.columns)
