@@ -270,7 +270,7 @@ class Posterior(Saveable, kind="posterior"):
             x: Rows like those of interest, such as the training rows. They give the values, and the other columns.
             columns: The names, or else the positions, of those to vary. None is all of them.
             level: The posterior probability of each band.
-            seed: Fixes the draws, and the 100 rows over which they are averaged.
+            seed: Fixes the draws, and the 50 rows over which they are averaged.
         """
         from dubio.core.explanations.effects import partial_dependence
         from dubio.core.explanations.inputs import own_columns

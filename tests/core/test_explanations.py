@@ -122,10 +122,10 @@ def test_a_linear_model_s_effects_and_bands_are_those_of_its_weights(runs):
         contrasts = design(table.value) - design(x[name]).mean(0)
         mean = contrasts @ weights.mean[1:].numpy()
         sd = np.sqrt(np.einsum("vi,ij,vj->v", contrasts, weights.covariance[1:, 1:].numpy(), contrasts))
-        # Of 400 draws, the mean has an error of 0.05 sd, and a 5% quantile one of 0.106 sd.
-        assert (abs(table.effect - mean) <= 0.25 * sd + 1e-9).all()
-        assert (abs(table.lower - (mean - 1.645 * sd)) <= 0.53 * sd + 1e-9).all()
-        assert (abs(table.upper - (mean + 1.645 * sd)) <= 0.53 * sd + 1e-9).all()
+        # Of 200 draws, the mean has an error of 0.071 sd, and a 5% quantile one of 0.15 sd.
+        assert (abs(table.effect - mean) <= 5 * 0.071 * sd + 1e-9).all()
+        assert (abs(table.lower - (mean - 1.645 * sd)) <= 5 * 0.15 * sd + 1e-9).all()
+        assert (abs(table.upper - (mean + 1.645 * sd)) <= 5 * 0.15 * sd + 1e-9).all()
 
 
 def test_a_gaussian_process_s_effect_follows_a_curve_in_an_array():
@@ -134,6 +134,21 @@ def test_a_gaussian_process_s_effect_follows_a_curve_in_an_array():
     posterior = dubio.fit(models.GaussianProcess(), x, 100 * np.sin(x[:, 0]) + 10 * x[:, 1] + rng.normal(size=150))
     table = posterior.effects(x.tolist(), columns=[0])[0]
     assert np.std(table.effect - 100 * np.sin(table.value)) < 1
+
+
+def test_a_blank_is_a_value_and_many_labels_are_one_column():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"dose": rng.random(400), "town": rng.choice([f"town {n}" for n in range(40)], 400)})
+    x["site"] = rng.choice(np.array(["a", "b", None]), 400)
+    y = 5 * x.site.isna() + 4 * x.dose + 0.1 * rng.normal(size=400)
+    x.loc[::4, "dose"] = np.nan
+    posterior = dubio.fit(models.Auto(effort=1), x[:300], y[:300])
+    found = posterior.importance(x[300:].assign(town=x.town.where(x.index % 2 == 0, "new")), y[300:])
+    assert found.lower["site"] > found.upper["dose"] > found.lower["dose"] > found.upper["town"]
+    effects = posterior.effects(x)
+    site = effects["site"]
+    assert site.effect[site.value.isna()].item() - site.effect[site.value == "a"].item() == pytest.approx(5, abs=1)
+    assert (effects["dose"].value.isna().sum(), len(effects["town"])) == (1, 20)
 
 
 def test_a_posterior_without_draws_has_effects_but_no_band():

@@ -19,7 +19,8 @@ from dubio.core.randomness import torch_stream
 if TYPE_CHECKING:
     from dubio.core.posterior import Posterior
 
-_DRAWS, _ROWS, _VALUES = 400, 100, 20
+_VALUES = 20
+_BLOCK = 2**18  # values drawn at a time, which bounds the memory
 _MOST_PANELS, _MOST_LABELS, _MOST_OUTPUTS = 12, 10, 8
 
 
@@ -73,8 +74,9 @@ class Effects(Mapping[Any, pd.DataFrame]):
         return figure
 
 
-def _fitted(name: Any, width: int) -> str:
-    return textwrap.fill(str(name), width, max_lines=2, placeholder="…")
+def _fitted(name: Any, width: int, lines: int = 2) -> str:
+    wrapped = textwrap.wrap(str(name), width)
+    return "\n".join(wrapped[:lines]) + "…" * (len(wrapped) > lines)
 
 
 def _panel(axes: Any, table: pd.DataFrame) -> None:
@@ -96,7 +98,7 @@ def _panel(axes: Any, table: pd.DataFrame) -> None:
             places = np.arange(len(rows)) + 0.6 * ((at + 0.5) / len(outputs) - 0.5)
             axes.vlines(places, rows.lower, rows.upper, alpha=0.4, linewidth=3, **style)
             axes.plot(places, rows.effect, "o", markersize=4, label=label, **style)
-            names = ["(blank)" if pd.isna(value) else _fitted(value, 16) for value in rows.value]
+            names = ["(blank)" if pd.isna(value) else _fitted(value, 22, 1) for value in rows.value]
             slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": "x-small"}
             axes.set_xticks(range(len(rows)), names, **(slant if len(names) * max(map(len, names)) > 26 else {}))
             axes.set_xlim(-0.6, len(rows) - 0.4)
@@ -105,36 +107,52 @@ def _panel(axes: Any, table: pd.DataFrame) -> None:
 
 
 def partial_dependence(
-    posterior: "Posterior", table: pd.DataFrame, columns: Sequence[Any] | None, level: float, seed: int
+    posterior: "Posterior",
+    table: pd.DataFrame,
+    columns: Sequence[Any] | None,
+    level: float,
+    seed: int,
+    draws: int = 200,
+    rows: int = 50,
 ) -> Effects:
-    layout, draws = posterior._layout, _functions(posterior, seed)
-    example = posterior.predict(table.iloc[:1])
+    """Each of so many `draws` is averaged over a sample of so many `rows`."""
+    layout, example = posterior._layout, posterior.predict(table.iloc[:1])
     classes = example.classes if isinstance(example, ClassPredictive) else None
-    rows = torch.randperm(len(table), generator=torch_stream(seed, "effects"))[:_ROWS].numpy()
+    sample = table.iloc[torch.randperm(len(table), generator=torch_stream(seed, "effects"))[:rows].numpy()]
+    functions, step = (
+        _functions(posterior, draws, seed),
+        _BLOCK // (draws * rows * (len(classes) if classes else 1)) + 1,
+    )
+
+    def averaged(at: int, values: pd.Series) -> torch.Tensor:
+        """`[draws, values, outputs]`."""
+        varied = sample.iloc[np.tile(np.arange(len(sample)), len(values))].reset_index(drop=True)
+        varied.isetitem(at, values.repeat(len(sample)).array)
+        with torch.no_grad():
+            found = functions(varied)
+        return found.reshape(len(found), len(values), len(sample), -1).mean(2)
+
     levels, tables = torch.tensor([(1 - level) / 2, (1 + level) / 2], dtype=torch.float64), {}
     positions = range(table.shape[1]) if columns is None else _positions(columns, table)
     with progress("varying inputs", len(positions), "column") as bar:
         for at in positions:
             values, shares = _grid(table.iloc[:, at], layout.columns[at].holds if layout.columns else "number")
-            varied = table.iloc[np.tile(rows, len(values))].reset_index(drop=True)
-            varied.isetitem(at, values.repeat(len(rows)).array)
-            with torch.no_grad():
-                found = draws(varied)
-            means = found.reshape(len(found), len(values), len(rows), -1).mean(2)
+            means = torch.cat([averaged(at, values[start : start + step]) for start in range(0, len(values), step)], 1)
             effects = means - (shares[:, None] * means).sum(1, keepdim=True)
             ends = effects.quantile(levels, 0) * (1 if len(effects) > 1 else torch.nan)
             bands = torch.cat([effects.mean(0, keepdim=True), ends]).permute(2, 1, 0).numpy()
             each = [pd.DataFrame(band, columns=["effect", "lower", "upper"]) for band in bands]
             tables[table.columns[at]] = _named([pd.concat([values, one], axis=1) for one in each], classes, layout)
             bar.update()
+    name = layout.target_name or (layout.target_names or ["y"])[0]
     if classes:
-        return Effects(tables, f"the probability of {classes[1]}" if len(classes) == 2 else "the probability", level)
-    return Effects(tables, layout.target_name or (layout.target_names or ["y"])[0], level)
+        name = f"P({name} = {classes[1]})" if len(classes) == 2 else f"P({name})"
+    return Effects(tables, name, level)
 
 
-def _functions(posterior: "Posterior", seed: int) -> Callable[[pd.DataFrame], torch.Tensor]:
+def _functions(posterior: "Posterior", draws: int, seed: int) -> Callable[[pd.DataFrame], torch.Tensor]:
     try:
-        return posterior.draw(_DRAWS, seed)
+        return posterior.draw(draws, seed)
     except Unavailable:  # without a joint distribution there is a mean, but no band
         return lambda x: (
             found.probs[None] if isinstance(found := posterior.predict(x), ClassPredictive) else found.mean[None]

@@ -12,7 +12,8 @@ from sklearn.metrics import average_precision_score, precision_recall_curve, roc
 import dubio
 from dubio.core.columns.cells import kind_of
 from dubio.core.columns.encoding import Column
-from dubio.core.errors import listing
+from dubio.core.errors import counted, listing
+from dubio.core.explanations.effects import partial_dependence
 from dubio.core.explanations.importance import permutation_importance
 from dubio.core.posterior import Posterior
 from dubio.experiments.commands.fit.cross_validation import CrossValidation
@@ -36,8 +37,11 @@ _MEANINGS = {
     "ece": ("ECE", "The mean gap between confidence and accuracy"),
     "brier": ("Brier score", "The squared error of the probabilities, from 0 to 2"),
     "log_likelihood": ("Log likelihood", "For each row; higher is better"),
+    "latest_rmse": ("RMSE on the latest rows", "As predicted from the earlier ones"),
+    "latest_coverage": ("90% coverage on the latest rows", "As predicted from the earlier ones"),
+    "latest_accuracy": ("Accuracy on the latest rows", "As predicted from the earlier ones"),
 }
-_SHARES = ("coverage", "accuracy", "baseline_accuracy", "ece")
+_SHARES = ("coverage", "accuracy", "baseline_accuracy", "ece", "latest_coverage", "latest_accuracy")
 
 
 def render_fit_report(
@@ -61,7 +65,7 @@ def render_fit_report(
             leading, size = list(importance.index), (9, 0.9 + 0.26 * len(importance))
             explanations["importance"] = svg_image(partial(_bars, importance), size)
     if len(inputs) > 1:
-        effects = posterior.effects(inputs, columns=leading[:_MAX_EFFECTS], seed=request.seed)
+        effects = partial_dependence(posterior, inputs, leading[:_MAX_EFFECTS], 0.9, request.seed, draws=100, rows=25)
         explanations["effects"] = svg_image(effects.plot)
     scores = [
         (heading, format(metrics[name], ".1%" if name in _SHARES else ".4g"), meaning)
@@ -85,8 +89,13 @@ def render_fit_report(
 
 
 def _values(column: Column, values: pd.Series) -> str:
+    blanks = f"blank in {counted(int(values.isna().sum()), 'row')}" * values.hasnans
+    return "; ".join(filter(None, [values.count() and _range(column, values), blanks]))
+
+
+def _range(column: Column, values: pd.Series) -> str:
     if column.holds == "text":
-        return listing([shortened(label) for label in column.categories])
+        return listing([shortened(label) for label in column.categories if label])
     if column.holds == "boolean":
         return f"true in {values.mean():.0%} of rows"
     spec = "%Y-%m-%d" if kind_of(values) == "date" else ".6g"
@@ -152,11 +161,14 @@ def _curves(held_out: CrossValidation, figure: Any) -> None:
 
 def _importance(held_out: CrossValidation, inputs: pd.DataFrame, seed: int) -> pd.DataFrame | None:
     """The largest first; or None if all held-out rows have the same target."""
-    y = pd.concat([pd.Series(np.asarray(fold.y)) for fold in held_out.folds])
-    if y.nunique() < 2:
+    rows = pd.concat(
+        pd.DataFrame({"fold": at, "row": fold.positions.numpy(), "y": np.asarray(fold.y)})
+        for at, fold in enumerate(held_out.folds)
+    ).drop_duplicates("row")  # rolling origins overlap, and a row that counted twice would narrow the interval
+    if rows.y.nunique() < 2:
         return None
-    folds = [(fold.posterior, inputs.iloc[fold.positions.numpy()]) for fold in held_out.folds]
-    return permutation_importance(folds, y, 0.9, seed, _PREDICTIONS).nlargest(_MAX_BARS, "importance")
+    folds = [(held_out.folds[at].posterior, inputs.iloc[own.row]) for at, own in rows.groupby("fold")]
+    return permutation_importance(folds, rows.y, 0.9, seed, _PREDICTIONS).nlargest(_MAX_BARS, "importance")
 
 
 def _bars(importance: pd.DataFrame, figure: Any) -> None:
