@@ -17,11 +17,12 @@ from dubio.core.progress import progress
 from dubio.core.randomness import derive, numpy_stream, thinned
 from dubio.core.settings import Count, checked
 from dubio.inference.programs.density import element_names
+from dubio.inference.programs.layout import Layout, Values
 from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import Scoring
 from dubio.inference.programs.sites import find_sites
-from dubio.inference.programs.traced import Layout, TracedFunction, Values
+from dubio.inference.programs.traced import TracedFunction
 from dubio.inference.programs.workflow.predictive import simulated
 from dubio.inference.sampling import checked_method
 
@@ -126,7 +127,7 @@ def simulation_based_calibration(
             raise InputError(f"the factor {sites.factors[0]!r} cannot be simulated from; write it as a distribution")
         if not (data := list(dict.fromkeys([*sites.observed, *observed]))):
             raise InputError('the program observes nothing; name its data, as in observed=["y"]')
-        truths = simulated(bound, sites, {}, count, is_prior=True)
+        truths = simulated(bound, sites, {}, count, compile=method.compile, is_prior=True)
         latent = Layout.of({name: truths[name] for name in sites.latent if name not in data}, 1)
         fixed = Layout.of({name: truths[name] for name in data}, 1)
 
@@ -135,7 +136,9 @@ def simulation_based_calibration(
             return {"": torch.stack([term.log_prob.sum() for term in terms if term.message["name"] in data]).sum()}
 
         points, values = latent.join(truths, count), fixed.join(truths, count)
-        likelihood = TracedFunction(log_likelihood, [points[0], values[0]], "the log likelihood")
+        likelihood = TracedFunction(
+            log_likelihood, [points[0], values[0]], "the log likelihood", compile=method.compile
+        )
     types = sites.counts | {name: site.dtype for name, site in sites.latent.items()}
     ranks, warned, rng = [], 0, numpy_stream(seed, "ties")
     with progress("simulation-based calibration", count, "fit") as bar:

@@ -131,6 +131,12 @@ def copy(source: Any, target: Any) -> None:
 
 
 @inner
+def add_multiple(target: Any, weight: float, source: Any) -> None:
+    for i in range(len(target)):
+        target[i] += weight * source[i]
+
+
+@inner
 def dot(a: Any, b: Any) -> float:
     total = 0.0
     for i in range(len(a)):

@@ -16,10 +16,11 @@ from dubio.inference.diagnostics.psis import MAX_PARETO_K, pareto_smoothed
 from dubio.inference.programs.approximation import Approximation
 from dubio.inference.programs.density import element_names
 from dubio.inference.programs.guides.elbo import Elbo, by_row
+from dubio.inference.programs.layout import Layout, Values
 from dubio.inference.programs.replay import Scoring
 from dubio.inference.programs.sites import Message, transform_of
 from dubio.inference.programs.target import Target
-from dubio.inference.programs.traced import GRADIENT, Layout, TracedFunction, Values
+from dubio.inference.programs.traced import GRADIENT, TracedFunction
 
 Statistics = dict[str, np.ndarray]
 _MIN_DRAWS, _MAX_DRAWS, _ROW_BUDGET, _BUDGET = 100, 1000, 1e8, 1e9  # the last is in operations

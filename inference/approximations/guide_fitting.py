@@ -14,10 +14,11 @@ from dubio.inference.approximations.guide_training import Trainer, Training
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.guides.elbo import Elbo
 from dubio.inference.programs.guides.families import HIDDEN, CoordinateGuide
+from dubio.inference.programs.layout import Layout, Values
 from dubio.inference.programs.method import Result
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
-from dubio.inference.programs.traced import Layout, TracedFunction, Values
+from dubio.inference.programs.traced import TracedFunction
 
 _MOST_VALUES = 2**27  # in all draws together
 
@@ -32,8 +33,8 @@ def train_guide(program: Program, sites: Sites, guide: Callable[..., Any], **set
 
 
 def result_of(elbo: Elbo, training: Training, draws: int, compile: bool) -> Result:
-    density = Density(elbo.model, elbo.sites, raw=elbo.drawn)
-    layout, size = Layout(density.shapes), sum(math.prod(shape) for shape in density.recorded.values())
+    density = Density(elbo.model, elbo.sites, raw=elbo.sites.latent)
+    size = Layout(density.recorded).size
     if draws * size > _MOST_VALUES:
         draws = max(_MOST_VALUES // size, 1)
         note(f"the trace holds {draws:,} draws, because each has {size:,} values; trace.guide gives more")
@@ -41,7 +42,7 @@ def result_of(elbo: Elbo, training: Training, draws: int, compile: bool) -> Resu
     def draw() -> Values:
         values = elbo.draw()
         if values.keys() != density.recorded.keys():
-            values = density.record(layout.join(values), torch.rand(density.discrete_size)).values
+            values = density.record(density.layout.join(values), torch.zeros(0)).values
         return {name: values[name] for name in density.recorded}
 
     drawing = TracedFunction(draw, [], "drawing from the guide", compile=compile and draws > 1)

@@ -16,9 +16,10 @@ from dubio.inference.approximations.annealing import Annealer, Ascent, Schedule
 from dubio.inference.approximations.dense_layers import LARGE, DenseLayers
 from dubio.inference.programs.density import element_names
 from dubio.inference.programs.guides.elbo import Elbo
+from dubio.inference.programs.layout import Layout, Values
 from dubio.inference.programs.mode import Function, Mode, refine_mode
 from dubio.inference.programs.threads import check_running, in_threads
-from dubio.inference.programs.traced import Layout, TracedFunction, Values
+from dubio.inference.programs.traced import TracedFunction
 
 Plates = dict[str, tuple[int, int]]  # the size and the batch of each that is subsampled
 USUAL_TOLERANCE = 0.04

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dubio.core.errors import InputError
+from dubio.core.isolation import isolated
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, Positive
 from dubio.inference.approximations.accuracy import check_gaussian
@@ -20,7 +21,8 @@ from dubio.inference.programs.method import ProgramMethod, Result
 from dubio.inference.programs.minibatches import MinibatchTargets, prepare_minibatches
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Sites
-from dubio.inference.programs.threads import check_running, in_threads
+from dubio.inference.programs.target import with_eager_fallback
+from dubio.inference.programs.threads import check_running, in_threads, single_threaded_blas
 
 _FULL_RANK_UP_TO, _FLOW_UP_TO = 32, 500
 _SNAPSHOTS = 10  # in each stage
@@ -62,12 +64,11 @@ class SVI(ProgramMethod, kind="svi"):
 
     def _run(self, program: Program, sites: Sites, seed: int, compile: bool) -> Result:
         rng = numpy_stream(seed, "svi")
-        settings = {name: getattr(self, name) for name in ("steps", "tolerance", "batch_size")}
-        settings |= {"rng": rng, "compile": compile}
+        settings = self._training(rng, compile)
         if callable(self.guide):
             guide = prepared(self.guide, program.function, sites)
             return result_of(*train_guide(program, sites, guide, **settings), self.draws, compile)
-        size = sum(math.prod(latent.free_shape) for latent in sites.latent.values() if not latent.discrete)
+        size = _coordinates(sites)
         if self.guide == "flow" and size > _FLOW_UP_TO:
             raise InputError(f'guide="flow" takes at most {_FLOW_UP_TO} latent values, not {size:,}; use NUTS')
         if sites.parameters:
@@ -83,6 +84,21 @@ class SVI(ProgramMethod, kind="svi"):
             program.parameters.forget(gaussian.values)
             elbo, training = train_guide(program, sites, gaussian.as_flow(), **settings)
         return result_of(elbo, training, self.draws, compile)
+
+    def _learn_parameters(self, program: Program, sites: Sites, seed: int) -> list[str]:
+        """Trains the program's parameters for another method, and gives the reasons to doubt them."""
+
+        def train(compile: bool) -> list[str]:
+            rng = numpy_stream(seed, "svi")
+            guide = first_guide(program, sites, self._family(_coordinates(sites)), self.rank, rng)
+            return train_guide(program, sites, guide, **self._training(rng, compile))[1].problems
+
+        with isolated(seed), single_threaded_blas():
+            return with_eager_fallback(train, self.compile)
+
+    def _training(self, rng: np.random.Generator, compile: bool) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("steps", "tolerance", "batch_size")}
+        return own | {"rng": rng, "compile": compile}
 
     def _family(self, size: int) -> str:
         automatic = "full_rank" if size <= _FULL_RANK_UP_TO else "low_rank"
@@ -201,3 +217,7 @@ def _aligned(factor: np.ndarray, reference: np.ndarray, scale: np.ndarray) -> np
     """
     left, _, right = np.linalg.svd(np.nan_to_num((factor / scale).T @ (reference / scale)))
     return factor @ left @ right
+
+
+def _coordinates(sites: Sites) -> int:
+    return sum(math.prod(latent.free_shape) for latent in sites.latent.values() if not latent.discrete)

@@ -11,15 +11,9 @@ from typing import Any
 import numpy as np
 
 from dubio.inference.programs.minibatches import next_batch
-from dubio.native.jit import call, dot, inner, is_set, native
+from dubio.native.jit import add_multiple, call, dot, inner, is_set, native
 
 _MAX_RELATIVE_CHANGE = 0.5  # of a scale, relative to itself, in one step
-
-
-@inner
-def _axpy(target: Any, weight: float, source: Any) -> None:
-    for i in range(len(target)):
-        target[i] += weight * source[i]
 
 
 @inner
@@ -27,7 +21,7 @@ def _times_covariance(sd: Any, columns: Any, vector: Any, result: Any) -> None:
     for i in range(len(result)):
         result[i] = sd[i] * sd[i] * vector[i]
     for k in range(len(columns)):
-        _axpy(result, dot(columns[k], vector), columns[k])
+        add_multiple(result, dot(columns[k], vector), columns[k])
 
 
 @inner
@@ -45,9 +39,9 @@ def _times_precision(sd: Any, columns: Any, vector: Any, result: Any, system: An
     for k in range(rank):
         for j in range(rank):
             if j != k:
-                _axpy(system[j], -system[j, k] / system[k, k], system[k])
+                add_multiple(system[j], -system[j, k] / system[k, k], system[k])
     for k in range(rank):
-        _axpy(result, -system[k, rank] / system[k, k], scaled[k])
+        add_multiple(result, -system[k, rank] / system[k, k], scaled[k])
 
 
 @native
@@ -70,15 +64,15 @@ def natural_gradient_steps(
         if is_set(stop):
             break
         counter[0] += 1
-        _axpy(average[0], 1 / steps, mean)
-        _axpy(average[1], 1 / steps, sd)
+        add_multiple(average[0], 1 / steps, mean)
+        add_multiple(average[1], 1 / steps, sd)
         next_batch(density, anchor, rng, inputs, correction)
         for i in range(size):
             own[i] = sd[i] * rng.standard_normal() if has_sd else 0.0
             offset[i] = own[i]
         for k in range(rank):
             shared[k] = rng.standard_normal()
-            _axpy(offset, shared[k], columns[k])
+            add_multiple(offset, shared[k], columns[k])
         for side in range(2):
             for i in range(size):
                 inputs[i] = mean[i] + (1 - 2 * side) * offset[i]
@@ -96,15 +90,15 @@ def natural_gradient_steps(
             columns *= 1 - rate
             continue
         total += value
-        _axpy(mean, min(rate, (1 + 0.1 * math.sqrt(size)) / length), direction)
+        add_multiple(mean, min(rate, (1 + 0.1 * math.sqrt(size)) / length), direction)
         if has_sd:
             _times_precision(sd, columns, offset, score, system, scaled)
         if rank:
             _times_covariance(sd, columns, odd, direction)
             length = math.sqrt(abs(dot(direction, odd)) * dot(shared, shared) / (size / rank))
-            _axpy(direction, 1.0, offset)
+            add_multiple(direction, 1.0, offset)
             for k in range(rank):
-                _axpy(columns[k], min(rate, _MAX_RELATIVE_CHANGE / length) * shared[k], direction)
+                add_multiple(columns[k], min(rate, _MAX_RELATIVE_CHANGE / length) * shared[k], direction)
         if has_sd:
             for i in range(size):
                 change = min(max(rate * own[i] * (odd[i] + score[i]), -_MAX_RELATIVE_CHANGE), _MAX_RELATIVE_CHANGE)

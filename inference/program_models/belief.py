@@ -1,6 +1,5 @@
 """The posterior over functions that a user's own Pyro program implies, given draws of its latent sites."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -12,7 +11,7 @@ from torch.distributions import Bernoulli, Categorical, Normal
 
 from dubio.core.dispatch import fits
 from dubio.core.distributions.predictive import ClassPredictive, GaussianMixture, Predictive
-from dubio.core.errors import ConvergenceWarning, InputError, warn
+from dubio.core.errors import InputError, warn
 from dubio.core.isolation import isolated
 from dubio.core.protocols import Belief, Data, Fingerprinted, Functions, Model
 from dubio.core.randomness import MIXTURE_SIZE, balanced_choice, thinned
@@ -22,12 +21,12 @@ from dubio.inference.diagnostics.trust import warn_of
 from dubio.inference.program_models.likelihoods import BinaryPredictive, SitePredictive, elementwise, moments
 from dubio.inference.program_models.moments import SiteMoments
 from dubio.inference.programs.guides.families import HIDDEN
+from dubio.inference.programs.layout import Values
 from dubio.inference.programs.method import ProgramMethod
 from dubio.inference.programs.parameters import Parameters
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import read_site
 from dubio.inference.programs.sites import Sites, find_sites
-from dubio.inference.programs.traced import Values
 
 _LOCAL_VALUES, _MOST_COMPONENTS = 4 * 10**6, 200_000  # for the log density, where rows have latent sites
 _FAMILIES = {"normal": Normal, "bernoulli": Bernoulli, "categorical": Categorical}
@@ -43,6 +42,7 @@ class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
     scaling: Scaling | None = None  # None where the program works in the user's units
     parameters: Values = field(default_factory=dict)
     has_local: bool = False  # whether each row has latent sites of its own, which count as noise
+    compile: bool = True
 
     @cached_property
     def _count(self) -> int:
@@ -58,7 +58,7 @@ class ProgramBelief(Fingerprinted, Belief, kind="program_belief"):
             with isolated():
                 first = {name: values[0] for name, values in self.draws.items()}
                 read_site(lambda: program.first_run(bool), first, "y", id)
-        return SiteMoments(lambda rows: program.on(form(rows)), self.draws, self._count, self.has_local)
+        return SiteMoments(lambda rows: program.on(form(rows)), self.draws, self._count, self.has_local, self.compile)
 
     def _moments(self, chosen: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """Of the site "y" under the `chosen` draws, at `x` `[S or 1, N, D]`, as `[S, N, L]`."""
@@ -163,7 +163,9 @@ def fit_program(method: ProgramMethod, model: Model, data: Data, seed: int, star
         )
     family = "two classes" if model.classifies and family == "bernoulli" else family
     learned = {name: value for name, value in program.parameters.constrained().items() if not name.startswith(HIDDEN)}
-    belief = ProgramBelief(model, draws, flat_x, family, data.x[:4].clone(), scaling, learned, len(shared) < len(found))
+    belief = ProgramBelief(
+        model, draws, flat_x, family, data.x[:4].clone(), scaling, learned, len(shared) < len(found), method.compile
+    )
     # The first and the last rows alone, without y, must get what they got among all the rows.
     by_row = {name: _row_axis(sites.latent[name].shape, longer[name].shape) for name in found if name not in shared}
     for rows in torch.arange(len(data.x))[:2], torch.arange(len(data.x))[-2:]:
@@ -183,9 +185,7 @@ def _infer(method: ProgramMethod, program: Program, sites: Sites, seed: int) -> 
         if not sites.latent:
             method = SVI(compile=method.compile)
         else:
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                trace = SVI(compile=method.compile, draws=2)._infer(program, seed)[0]
-            warn_of([problem for problem in trace.problems if "still rising" in problem], SVI())
+            warn_of(SVI(compile=method.compile)._learn_parameters(program, sites, seed), SVI())
     return dict(method._infer(program, seed)[1].sites)
 
 

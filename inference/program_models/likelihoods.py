@@ -10,8 +10,8 @@ from torch import Tensor, distributions
 
 from dubio.core.distributions.predictive import ClassPredictive, RegressionPredictive
 from dubio.core.errors import Unavailable, listing, warn
+from dubio.inference.programs.layout import Values
 from dubio.inference.programs.supports import unwrapped
-from dubio.inference.programs.traced import Values
 
 Reader = Callable[[Any], Values]
 Runner = Callable[[Reader], Values]

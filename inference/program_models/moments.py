@@ -15,9 +15,10 @@ from dubio.core.isolation import isolated
 from dubio.core.progress import note
 from dubio.inference.program_models.likelihoods import Runner, elementwise, moments
 from dubio.inference.programs.eager import close
+from dubio.inference.programs.layout import Layout, Values
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import Holding, read_site
-from dubio.inference.programs.traced import GRADIENT, Layout, TracedFunction, Values, for_each_draw
+from dubio.inference.programs.traced import GRADIENT, TracedFunction, for_each_draw
 
 LOCAL_DRAWS = 64  # of a row's own latent sites, over which its moments are averaged
 _BLOCKS = (2, 32)  # rows in one native call; the code then serves any number of rows
@@ -27,13 +28,15 @@ _MOST_INPUTS = 2**22  # values in the rows of one batch of calls
 class SiteMoments:
     """`at(x)` is the program on those rows. `draws` are its shared sites `[K, ...]`; any others belong to rows."""
 
-    def __init__(self, at: Callable[[Tensor], Program], draws: Values, count: int, has_local: bool) -> None:
+    def __init__(
+        self, at: Callable[[Tensor], Program], draws: Values, count: int, has_local: bool, compile: bool = True
+    ) -> None:
         self._at, self._layout, self._has_local = at, Layout.of(draws, 1), has_local
         self._points = self._layout.join(draws, count)
         # Each draw has local values of its own, which are the same in every row and at every call.
         self._keys = FIRST_KEY + 2.0**32 * np.arange(count)[:, None]
         self._functions: dict[tuple[int, bool], TracedFunction] = {}
-        self._compiles = True
+        self._may_compile = self._compiles = compile
 
     def __call__(self, chosen: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each `[S, N, L]`, for the `chosen` draws `[S]` at `x` `[S or 1, N, D]`."""
@@ -71,7 +74,8 @@ class SiteMoments:
         @cache
         def local() -> Values:
             with isolated():
-                return TracedFunction(draw, [self._points[0]], "the prediction").each(len(chosen), self._points[chosen])
+                drawing = TracedFunction(draw, [self._points[0]], "the prediction", compile=self._may_compile)
+                return drawing.each(len(chosen), self._points[chosen])
 
         return lambda read: self.each(chosen, x[None], read, local() if self._has_local else None)
 
@@ -126,7 +130,14 @@ class SiteMoments:
             function, strata = self._pullback if key[1] else self._moments, LOCAL_DRAWS * self._has_local
             with isolated():
                 try:
-                    built = TracedFunction(function, inputs, "the prediction", differentiate=key[1], strata=strata)
+                    built = TracedFunction(
+                        function,
+                        inputs,
+                        "the prediction",
+                        compile=self._may_compile,
+                        differentiate=key[1],
+                        strata=strata,
+                    )
                 except (RuntimeError, IndexError, ValueError) as error:
                     if self._has_local:
                         raise

@@ -22,6 +22,7 @@ from dubio.core.errors import InputError, listing, warn
 from dubio.core.progress import note
 from dubio.inference.programs import sites as site
 from dubio.inference.programs.enumeration import Elimination
+from dubio.inference.programs.layout import Layout
 from dubio.inference.programs.precision import as_discrete
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Message, Sites
@@ -79,11 +80,8 @@ class Density:
         }
         self.discrete_size = sum(math.prod(sites.latent[name].batch_shape) for name in self.summed_out)
         self.keeps_priors = False  # of summed-out sites under a mask, as Pyro's SVI does and its samplers do not
-        self.slices: dict[str, slice] = {}
-        self.size = 0
-        for name, shape in self.shapes.items():
-            self.slices[name] = slice(self.size, self.size + math.prod(shape))
-            self.size += math.prod(shape)
+        self.layout = Layout(self.shapes)
+        self.slices, self.size = self.layout.slices, self.layout.size
         self.recorded = {name: latent.shape for name, latent in sites.latent.items()}
         for name, shape in sites.deterministic.items():
             if math.prod(shape) <= _MOST_RECORDED:

@@ -58,7 +58,9 @@ class Result:
     ) -> "Result":
         """A chain that rejects bad moves `is_exact` whatever its gradient, so only its density is checked."""
         sites = target.draws(points, gradient=not is_exact)
-        result = cls(sites, statistics, (*target.problems, *problems), gaussian, None if gaussian else points, target)
+        result = cls(
+            sites, statistics, (*target.problems.values(), *problems), gaussian, None if gaussian else points, target
+        )
         summed_out, seconds = tuple(target.density.summed_out), target.compile_seconds
         return replace(result, summed_out=summed_out, compiled=target.compiled, compile_seconds=seconds)
 
@@ -93,7 +95,7 @@ class ProgramMethod(Method):
                 held = listing(sites.parameters)
                 note(f"{type(self).__name__} holds pyro.param values fixed ({held}); SVI and MAP learn them")
             result = with_eager_fallback(partial(self._run, program, sites, seed), self.compile)
-        fit = Fit.of(program, result.guide, result.summed_out, result.scale)
+        fit = Fit.of(program, result.guide, result.summed_out, result.scale, self.compile)
         trace, learned = Trace._of(result.sites, sites, result.statistics), sites.parameters * self._learns_parameters
         trace = replace(trace, _size=result.shape, _fit=fit, _labels=labels, _learned=tuple(learned))
         # Sites that were summed out are exact draws given the others, so they mix no worse than those.

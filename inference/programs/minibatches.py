@@ -51,6 +51,7 @@ def prepare_minibatches(
         return MinibatchTargets(full, full, mode, ControlVariate(0, np.zeros(0), np.zeros(0)))
     batched = Target(Density(program, sites, batching=batching), rng, compile=full.compiled)
     full.compile_seconds += batched.compile_seconds
+    batched.problems = full.problems  # a result tells only the full target's
     point = np.zeros(0) if mode.unconverged else mode.point
     return MinibatchTargets(full, batched, mode, ControlVariate(batching.rows, point, full(mode.point)))
 

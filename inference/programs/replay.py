@@ -14,11 +14,11 @@ from torch import Tensor
 
 from dubio.core.errors import InputError
 from dubio.inference.programs.enumeration import Elimination
+from dubio.inference.programs.layout import Values
 from dubio.inference.programs.precision import as_discrete
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Message, Sites, is_deterministic, masked
 from dubio.inference.programs.supports import counted_elements, guarded_log_prob, support_of, unwrapped
-from dubio.inference.programs.traced import Values
 
 
 def as_value_of(fn: Any, value: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 Either way the call maps `[point, rows]` to `[log density, gradient]`, so each sampler is written once.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from dubio.inference.programs.callback import PythonCallback
 from dubio.inference.programs.deferred import DeferredSites
 from dubio.inference.programs.density import Density
 from dubio.inference.programs.eager import EagerDensity, agree, close
+from dubio.inference.programs.layout import Layout
 from dubio.inference.programs.random_start import RADII, random_start
 
 _CHECKED_DRAWS, _MANY_SITES = 4, 200  # with more sites a run in Python is slow, and half as many draws are checked
@@ -54,7 +54,8 @@ class Target(PythonCallback):
         self._draws_compile = bool(density.summed_out)
         # Chains over discrete sites return to the same few states.
         self._memoised = lru_cache(maxsize=2**14 if density.raw else 0)(lambda key: self._eager(np.frombuffer(key)))
-        self.compile_seconds, self.problems = 0.0, list[str]()
+        self.compile_seconds = 0.0
+        self.problems: dict[str, str] = {}  # by their kind, so that each is told once
         with self._compiling():
             if compile:
                 try:
@@ -92,12 +93,11 @@ class Target(PythonCallback):
 
     def values(self, points: np.ndarray) -> dict[str, Tensor]:
         """Every recorded site at `points` `[..., size]`, in float64."""
-        flat, shapes = points.reshape(-1, self.size), self.density.recorded
-        sizes = [math.prod(shape) for shape in shapes.values()]
-        table, block = np.empty((len(flat), sum(sizes))), max(1, _BLOCK // sum(sizes) if self.compiled else len(flat))
+        flat, layout = points.reshape(-1, self.size), Layout(self.density.recorded)
+        table, block = np.empty((len(flat), layout.size)), max(1, _BLOCK // layout.size if self.compiled else len(flat))
         for start in range(0, len(flat), block):
             table[start : start + block] = self._site_table(self._with_uniforms(flat[start : start + block]))
-        return _split(table, shapes, points.shape[:-1])
+        return layout.split(torch.from_numpy(table).reshape(*points.shape[:-1], layout.size))
 
     def draws(self, points: np.ndarray, *, gradient: bool) -> Mapping[str, Tensor]:
         """`values`, confirmed. Many summed-out sites can cost more to draw than the sampling did, so they wait."""
@@ -113,7 +113,9 @@ class Target(PythonCallback):
         def plain(row: np.ndarray) -> np.ndarray:
             return np.concatenate([self.values(row)[name].numpy().ravel() for name in shapes])
 
-        known = _split(self._native(flat, _SITES, plain), shapes, points.shape[:-1])
+        known = Layout(shapes).split(
+            torch.from_numpy(self._native(flat, _SITES, plain)).reshape(*points.shape[:-1], -1)
+        )
         return DeferredSites(self.density.recorded, known, partial(self.values, points))
 
     def start(self, rng: np.random.Generator) -> np.ndarray:
@@ -137,11 +139,12 @@ class Target(PythonCallback):
             reason = str(error).partition(", but found")[0].splitlines()[0][:300]
             # Some values of a summed-out site may well rule out an observation.
             if not (self.density.summed_out and reason.startswith("Expected value")):
-                self.problems.append(f"the program is not valid at the values that were found: {reason}")
+                self.problems["invalid"] = f"the program is not valid at the values that were found: {reason}"
             expected = reference(inputs)
         if self.compiled:
             self.require_faithful(inputs, expected)
-        self.problems += self.density.mask_problems(np.stack([last, others[0] if others else last + 0.1]))
+        for problem in self.density.mask_problems(np.stack([last, others[0] if others else last + 0.1])):
+            self.problems["mask"] = problem
         if self.density.summed_out or (self.compiled and not self.batch):
             for point in others or [last]:
                 self._confirm_sites(self._with_uniforms(point))
@@ -266,13 +269,6 @@ class Target(PythonCallback):
         if self.density.raw:
             self.density.draw_raw(point)
         return np.concatenate([point, self._random_rows(rng)])
-
-
-def _split(table: np.ndarray, shapes: Mapping[str, tuple[int, ...]], leading: tuple[int, ...]) -> dict[str, Tensor]:
-    columns = torch.from_numpy(table).split([math.prod(shape) for shape in shapes.values()], 1)
-    return {
-        name: column.reshape(leading + shape) for (name, shape), column in zip(shapes.items(), columns, strict=True)
-    }
 
 
 def traced(function: Callable[..., Any], examples: Any, limits: dict[int, int]) -> tracing.Traced:

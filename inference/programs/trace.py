@@ -17,8 +17,8 @@ from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
 from dubio.inference.diagnostics.convergence import diagnose
 from dubio.inference.programs.guides.families import HIDDEN
+from dubio.inference.programs.layout import Values
 from dubio.inference.programs.sites import Sites
-from dubio.inference.programs.traced import Values
 from dubio.inference.programs.workflow.export import exported
 from dubio.inference.programs.workflow.fit import Fit
 from dubio.inference.programs.workflow.labels import Labels
@@ -129,7 +129,7 @@ class Trace(Saveable, kind="trace"):
             raise InputError(f"leave-one-out needs at least {MIN_DRAWS} posterior draws, and this trace has {total}")
         with isolated():
             program, found = self._fit.program()
-            groups = pointwise(program, found, self._pooled(), total, self._fit.summed_out, self._fit.scale)
+            groups = pointwise(program, found, self._pooled(), total, self._fit)
         names = list(groups) if sites is None else [sites] if isinstance(sites, str) else sites
         for name in set(names) - groups.keys():
             raise InputError(f"there are no observations named {name!r}; {nearest(str(name), groups)}")

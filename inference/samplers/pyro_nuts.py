@@ -26,7 +26,6 @@ def run_reference(settings: "NUTS", program: Program, sites: Sites, seed: int) -
     if settings.mass == "low_rank":
         raise InputError('Pyro\'s NUTS has no low-rank mass matrix; use mass="diagonal" or "dense"')
     density = Density(program, sites)
-    density.require_coordinates()
     target = Target(density, numpy_stream(seed, "check"), compile=False)
     chains = []
     with progress("Pyro's NUTS", settings.chains * (settings._longest_warmup + settings.draws)) as bar:

@@ -5,6 +5,7 @@ marks for enumeration are averaged over. Others get the score function (Williams
 baseline (Kool, van Hoof and Welling, 2019) and with only their own rows' terms (Ranganath, Gerrish and Blei, 2014).
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -18,11 +19,12 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from dubio.core.errors import InputError, listing
+from dubio.inference.programs.layout import Values
 from dubio.inference.programs.precision import as_discrete
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import Scoring, Term, as_value_of
 from dubio.inference.programs.sites import Message, Sites, find_sites, plates_of
-from dubio.inference.programs.traced import GRADIENT, Values
+from dubio.inference.programs.traced import GRADIENT
 
 
 class Cost(NamedTuple):
@@ -137,9 +139,14 @@ class Elbo:
             return GuideRun(self.sites, held, enumerates).run(self.guide, batch)
 
     def draw(self) -> Values:
-        """One draw of the latent sites that the guide has."""
-        values = self.run_guide().values
-        return {name: values[name].reshape(self.sites.latent[name].shape) for name in self.drawn}
+        """One draw of every latent site. Those that the guide leaves out are drawn as the ELBO sums them out."""
+        run, latent = self.run_guide(), self.sites.latent
+        values = {name: run.values[name].reshape(latent[name].shape) for name in self.drawn}
+        if not self.summed_out:
+            return values
+        self.costs(run, scoring := self.scoring(run))  # which fills its elimination
+        uniforms = torch.rand(sum(math.prod(latent[name].batch_shape) for name in self.summed_out))
+        return values | scoring.elimination.draw(uniforms)[0]
 
     def scoring(self, run: GuideRun) -> Scoring:
         return Scoring(self.sites, {name: run.values[name] for name in self.drawn}, self.summed_out, self.rank)

@@ -16,8 +16,8 @@ from torch.nn.functional import silu
 
 from dubio.core.errors import InputError
 from dubio.inference.programs.approximation import Approximation
+from dubio.inference.programs.layout import Layout, Values
 from dubio.inference.programs.sites import Message, Sites, transform_of
-from dubio.inference.programs.traced import Layout, Values
 
 HIDDEN = "_guide."  # begins the names of these guides' own parameters and sites
 _FLOW_LAYERS, _FLOW_WIDTHS = 4, (16, 64)
@@ -42,9 +42,7 @@ class CoordinateGuide:
     @classmethod
     def from_gaussian(cls, model: Callable[..., Any], sites: Sites, gaussian: Approximation) -> "CoordinateGuide":
         mean, sd, factor = gaussian
-        if not sd.any() and not factor.size:
-            family, arrays = "point", {"mean": mean}
-        elif sd.all() and factor.shape[1] < len(mean):
+        if sd.all() and factor.shape[1] < len(mean):
             family = "low_rank" if factor.size else "mean_field"
             arrays = {"mean": mean, "sd": sd} | ({"factor": factor / sd[:, None]} if factor.size else {})
         else:

@@ -11,7 +11,6 @@ import numpy as np
 
 from dubio.inference.programs.pathfinder.quasi_newton import (
     InverseHessian,
-    add_multiple,
     evaluate,
     line_search,
     measure_diagonal,
@@ -19,7 +18,7 @@ from dubio.inference.programs.pathfinder.quasi_newton import (
     newton_direction,
     remember,
 )
-from dubio.native.jit import call, copy, dot, inner, is_set, native
+from dubio.native.jit import add_multiple, call, copy, dot, inner, is_set, native
 
 _TOLERANCE = 1e-4  # the squared distance to the mode, in sds
 _MEASURE_EVERY = 25  # iterations, and one more for each dimension

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dubio.native.jit import call, copy, dot, inner
+from dubio.native.jit import add_multiple, call, copy, dot, inner
 
 _SUFFICIENT_GAIN, _FLATTENING = 1e-4, 0.9  # of the Wolfe conditions
 _LINE_TRIALS = 30
@@ -20,12 +20,6 @@ class InverseHessian(NamedTuple):
     changes: np.ndarray  # [J, D], the fall in the gradient over each step
     curvatures: np.ndarray  # [J], their inner products
     length: np.ndarray  # [1]
-
-
-@inner
-def add_multiple(target: Any, weight: float, source: Any) -> None:
-    for i in range(len(target)):
-        target[i] += weight * source[i]
 
 
 @inner

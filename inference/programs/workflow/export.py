@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dubio.core.errors import ConvergenceWarning
 from dubio.core.progress import note
-from dubio.inference.programs.traced import Values
+from dubio.inference.programs.layout import Values
 from dubio.inference.programs.workflow.fit import Fit
 from dubio.inference.programs.workflow.labels import Labels
 from dubio.inference.programs.workflow.loo import from_groups, quiet_arviz
@@ -31,15 +30,17 @@ def exported(fit: Fit, labels: Labels, shape: torch.Size, posterior: Values, sta
     program, sites = fit.program()
     found = {}
     if sites.observed or sites.factors:
-        found = pointwise(program, sites, draws, shape.numel(), fit.summed_out, fit.scale)
+        found = pointwise(program, sites, draws, shape.numel(), fit)
         warn_of_whole_terms(found, sites)
         export.add_likelihoods(found, sites.observed, sites.counts)
     data = {name: group.value.shape for name, group in found.items() if group.value is not None}
     try:
-        drawn = simulated(program, sites, draws, shape.numel(), wanted=data)
+        drawn = simulated(program, sites, draws, shape.numel(), compile=fit.compile, wanted=data)
         export.add("posterior_predictive", _shaped(drawn, shape, data), 2, sites.counts)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # vague priors overflow
-            drawn = simulated(program, sites, {}, _PRIOR_DRAWS, is_prior=True, wanted=[*data, *posterior])
+            drawn = simulated(
+                program, sites, {}, _PRIOR_DRAWS, compile=fit.compile, is_prior=True, wanted=[*data, *posterior]
+            )
         export.add("prior", {name: drawn[name][None] for name in posterior if name in drawn})
         export.add("prior_predictive", _shaped(drawn, (1, _PRIOR_DRAWS), data), 2, sites.counts)
     except (NotImplementedError, RuntimeError, ValueError) as error:
@@ -86,7 +87,7 @@ class _Export:
             if not group.unmasked.all() and name in observed:
                 self._shown[name] = group.unmasked
                 self._dims[name] = [f"{name}_row", *self._dims.get(name, [])[rank:]]
-                self._coords[f"{name}_row"] = self._row_names(name, group.unmasked)
+                self._coords[f"{name}_row"] = self.labels.rows(name, group.unmasked)
             tables[name] = group.log_likelihood.unflatten(0, self.shape)
         self.add("observed_data", data, 0, whole)
         plain = [name for name, group in found.items() if name in observed and group.counted.equal(group.unmasked)]
@@ -95,7 +96,7 @@ class _Export:
         if list(found) != plain or len(plain) > 1:
             counted = {name: group.counted for name, group in found.items()}
             rows = [tables[name].reshape(*self.shape, -1)[..., kept.flatten()] for name, kept in counted.items()]
-            self._coords[f"{ALL}_row"] = [row for site in counted.items() for row in self._row_names(*site)]
+            self._coords[f"{ALL}_row"] = [row for site in counted.items() for row in self.labels.rows(*site)]
             self._together[next(iter(observed)) if len(observed) == 1 else ALL] = torch.cat(rows, 2).numpy()
 
     def finished(self) -> Any:
@@ -111,9 +112,6 @@ class _Export:
                 scored = from_groups(arviz, {"log_likelihood": likelihoods}, coords=coords, dims=dims)
                 data["log_likelihood"] = scored["log_likelihood"]
         return data
-
-    def _row_names(self, name: str, rows: Tensor) -> list[str]:
-        return np.array(self.labels.elements(name, rows.shape))[rows.flatten().numpy()].tolist()
 
     def _name_axes(self, name: str, rank: int) -> None:
         plates = self.labels.plates(name, rank)

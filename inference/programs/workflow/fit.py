@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubio.core.errors import InputError, listing
+from dubio.core.errors import InputError, listing, warn
 from dubio.core.isolation import isolated
 from dubio.core.protocols import require_same_code
 from dubio.core.records import Record
 from dubio.inference.programs.guides.families import CoordinateGuide
 from dubio.inference.programs.guides.own import TrainedGuide, prepared
+from dubio.inference.programs.layout import Values
 from dubio.inference.programs.parameters import Parameters
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import Scoring
 from dubio.inference.programs.sites import Sites, find_sites
-from dubio.inference.programs.traced import Values
 from dubio.inference.programs.workflow.arguments import Arguments, packed, revised, unpacked
 
 
@@ -32,12 +32,13 @@ class Fit(Record, kind="trace_fit"):
     summed_out: tuple[str, ...] = ()
     scale: float = 1.0
     fingerprint: Tensor | None = None
+    compile: bool = True
 
     @classmethod
-    def of(cls, program: Program, guide: Any, summed_out: tuple[str, ...], scale: float) -> "Fit":
+    def of(cls, program: Program, guide: Any, summed_out: tuple[str, ...], scale: float, compile: bool) -> "Fit":
         values, family = (guide.values, guide.family) if isinstance(guide, CoordinateGuide) else ({}, "")
         values = program.parameters.constrained() | values
-        return cls(program.function, guide, program.given, values, family, summed_out, scale)
+        return cls(program.function, guide, program.given, values, family, summed_out, scale, compile=compile)
 
     def program(
         self, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None
@@ -70,15 +71,20 @@ class Fit(Record, kind="trace_fit"):
 
     def sealed(self, draw: Values) -> "Fit":
         """With a few of the program's results at `draw`, by which it is known again."""
-        with suppress(Exception):  # the draws are saved even if the program is absent, or no longer runs
+        try:
             return replace(self, fingerprint=self._log_densities(draw))
-        return self
+        except Exception as error:  # the draws are saved even if the program is absent, or no longer runs
+            if self.fingerprint is None and self.function is not None and self.arguments is not None:
+                warn(
+                    f"the program no longer runs ({error!r:.120}), so the file will know it again only by its sites",
+                    UserWarning,
+                )
+            return self
 
     def with_code(self, function: Callable[..., Any], guide: Any, draw: Values) -> "Fit":
         """A loaded one, with the program and the user's guide passed back in."""
         fit = replace(self, function=function)
-        if self.arguments is not None and self.fingerprint is not None:
-            require_same_code(self.fingerprint, lambda: fit._log_densities(draw))
+        fit._check_code(draw)
         if guide is None and not (self.family and self.arguments is not None):
             return fit
         with isolated():
@@ -91,6 +97,21 @@ class Fit(Record, kind="trace_fit"):
                 f"the guide that was passed in is not the one that was fitted, which had no {listing(unknown)}"
             )
         return replace(fit, guide=guide)
+
+    def _check_code(self, draw: Values) -> None:
+        if self.arguments is not None and self.fingerprint is not None:
+            require_same_code(self.fingerprint, lambda: self._log_densities(draw))
+        elif self.arguments is not None:  # it must at least run, and have the sites of the draw
+            require_same_code(torch.zeros(0, dtype=torch.float64), lambda: self._log_densities(draw)[:0])
+        elif self.fingerprint is not None:
+            try:
+                now = self._log_densities(draw)
+            except Exception:  # it is not bound to its arguments, which `predictive` can still give it
+                return
+            try:
+                require_same_code(self.fingerprint, lambda: now)
+            except InputError as error:
+                warn(f"{error}, or is bound to other arguments", UserWarning)
 
     def _log_densities(self, draw: Values) -> Tensor:
         with isolated(), torch.no_grad():

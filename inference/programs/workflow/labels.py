@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import compress
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from dubio.core.errors import InputError, nearest
 from dubio.core.records import Record
@@ -45,6 +47,10 @@ class Labels(Record, kind="trace_labels"):
         return element_names(
             name, [self.coords.get(plate or "", size) for plate, size in zip(plates, shape, strict=True)]
         )
+
+    def rows(self, name: str, chosen: Tensor) -> list[str]:
+        """The names of those elements of a site where `chosen` is true."""
+        return list(compress(self.elements(name, chosen.shape), chosen.flatten().tolist()))
 
     def _state(self) -> dict[str, Any]:
         return {"axes": dict(self.axes), "coords": {plate: _packed(labels) for plate, labels in self.coords.items()}}

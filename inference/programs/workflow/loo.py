@@ -69,10 +69,7 @@ class Loo:
             ],
             1,
         )
-        names = [
-            np.array(labels.elements(name, g.counted.shape))[g.counted.flatten().numpy()] for name, g in groups.items()
-        ]
-        observations = np.concatenate(names)
+        observations = np.array([row for name, group in groups.items() for row in labels.rows(name, group.counted)])
         if not len(observations):
             raise InputError("every observation is masked, so there is none to score")
         if (impossible := ~table.isfinite().all(0)).any():

@@ -15,11 +15,13 @@ from torch import Tensor
 from torch.distributions import Independent, LowRankMultivariateNormal, MultivariateNormal, Normal
 
 from dubio.core.errors import InputError, listing, warn
+from dubio.inference.programs.layout import Layout, Values
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import Scoring, Term
 from dubio.inference.programs.sites import Message, Sites
 from dubio.inference.programs.supports import counted_elements
-from dubio.inference.programs.traced import Layout, TracedFunction, Values
+from dubio.inference.programs.traced import TracedFunction
+from dubio.inference.programs.workflow.fit import Fit
 
 _LOWEST = -1e6  # a log probability this far below its row's highest has no chance, yet can still be subtracted
 
@@ -118,12 +120,11 @@ def row_terms(
     return {name: found[name] for name in groups}, {name: terms[0].message for name, terms in groups.items()}
 
 
-def pointwise(
-    program: Program, sites: Sites, draws: Values, count: int, summed_out: Collection[str], scale: float
-) -> dict[str, Observations]:
+def pointwise(program: Program, sites: Sites, draws: Values, count: int, fit: Fit) -> dict[str, Observations]:
     """From the latent sites' `draws` `[count, ...]`. Call it inside `isolated`."""
     if not sites.observed and not sites.factors:
         raise InputError("the program has no observations to score")
+    summed_out, scale = fit.summed_out, fit.scale
     layout = Layout.of({name: value for name, value in draws.items() if name not in summed_out}, 1)
     table = layout.join(draws, count)
 
@@ -132,7 +133,7 @@ def pointwise(
             name: value / scale for name, value in row_terms(program, sites, layout.split(flat), summed_out)[0].items()
         }
 
-    found = TracedFunction(terms, [table[0]], "the log likelihood").each(count, table)
+    found = TracedFunction(terms, [table[0]], "the log likelihood", compile=fit.compile).each(count, table)
     with torch.no_grad():
         messages = row_terms(program, sites, layout.split(table[0]), summed_out)[1]
     return {name: _described(messages[name], values, sites) for name, values in found.items()}

@@ -9,10 +9,11 @@ import torch
 from dubio.core.errors import InputError, listing, nearest, warn
 from dubio.core.progress import note
 from dubio.inference.programs.guides.elbo import GuideRun
+from dubio.inference.programs.layout import Layout, Values
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import simulate
 from dubio.inference.programs.sites import Sites, find_sites
-from dubio.inference.programs.traced import Layout, TracedFunction, Values
+from dubio.inference.programs.traced import TracedFunction
 from dubio.inference.programs.workflow.fit import Fit
 
 
@@ -22,6 +23,7 @@ def simulated(
     held: Values,
     count: int,
     *,
+    compile: bool = True,
     is_prior: bool = False,
     guide: Program | None = None,
     inferred: Sequence[str] = (),
@@ -47,7 +49,7 @@ def simulated(
         return {name: value for name, value in values if (name not in held if wanted is None else name in wanted)}
 
     table = layout.join(held, count)
-    found = TracedFunction(once, [table[0]], "the simulation").each(count, table)
+    found = TracedFunction(once, [table[0]], "the simulation", compile=compile).each(count, table)
     # A sum finds a NaN without another array of the result's size.
     if blank := [repr(name) for name, value in found.items() if value.sum().isnan() and value.isnan().any()]:
         warn(f"some draws of {listing(blank)} are NaN; look for a blank input, or a parameter outside its range")
@@ -72,11 +74,13 @@ def predicted(
     held = {name: values for name, values in draws.items() if name in sites.latent and name not in fresh}
     data = [*sites.observed, *(name for name in sites.latent if name not in draws)]
     if (args is None and kwargs is None) or not (local := [name for name in sites.in_plates_of(data) if name in held]):
-        return simulated(program, sites, held, count)
+        return simulated(program, sites, held, count, compile=fit.compile)
     guide = program.with_function(fit.guide) if fit.guide and not fit.family else None
     inferred = _inferable(guide, sites, local) if guide else []
     held = {name: values for name, values in held.items() if name not in inferred}
-    found = simulated(program, sites, held, count, guide=guide if inferred else None, inferred=inferred)
+    found = simulated(
+        program, sites, held, count, compile=fit.compile, guide=guide if inferred else None, inferred=inferred
+    )
     by_row = (name for name, value in program.parameters.learned.items() if value.shape == sites.latent[local[0]].shape)
     if not inferred or any(name not in sites.parameters for name in by_row):  # a guide with no encoder
         note(f"the rows are taken to be the fitted ones, with their {listing(local)}; for new rows, pass resample=")

@@ -1,6 +1,7 @@
 """Each form has one continuous parameter, so that every refit without one observation is a sum over a fine grid."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pyro
@@ -200,6 +201,23 @@ def test_compare_ranks_by_all_rows_and_weighs_by_stacking():
     check_close(table.loc["narrow", ["difference", "difference_se"]], [gaps.sum(), (10 * gaps.var()) ** 0.5])
     best = optimize.minimize_scalar(lambda w: -np.log(w * np.exp(gaps) + 1 - w).sum(), bounds=(0, 1)).x
     check_close(table["weight"], [best, 1 - best, 0], atol=0.01)
+
+
+def test_rows_that_a_factor_censors_count_in_a_comparison():
+    """The narrow model fits the rows that were seen better, and leaves no room for those beyond the limit."""
+
+    def observe(sd, mu):
+        with poutine.mask(mask=~CENSORED):
+            pyro.sample("y", dist.Normal(0.7 + 0 * mu, sd), obs=Y)
+        pyro.factor("censored", torch.special.log_ndtr((0.7 + 0 * mu - 2.5) / sd) * CENSORED)
+
+    sds = {"narrow": 0.5, "wide": 1.5}
+    seen = {name: stats.norm(0.7, sd).logpdf(Y[~CENSORED]).sum() for name, sd in sds.items()}
+    whole = {name: seen[name] + 3 * stats.norm(0.7, sd).logsf(2.5) for name, sd in sds.items()}
+    table = compare({name: dubio.sample(in_plate(partial(observe, sd))) for name, sd in sds.items()})
+    assert seen["narrow"] > seen["wide"]
+    assert list(table.index) == ["wide", "narrow"]
+    check_close(table["elpd"], [whole["wide"], whole["narrow"]], atol=1e-4)
 
 
 @pytest.mark.parametrize(
