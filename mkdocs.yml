@@ -48,6 +48,7 @@ nav:
       - linear-regression.md
       - gaussian-processes.md
       - large-gaussian-processes.md
+      - likelihoods.md
       - networks.md
       - state-space.md
       - gaussians.md

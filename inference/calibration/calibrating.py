@@ -48,7 +48,7 @@ def calibrate(posterior: Posterior, x: Any, y: Any, method: Recalibration | None
         targets = labels.double()[:, None]
     else:
         if found[0]._discrete and not posterior.model._reads_tables:
-            raise InputError("predictions of whole numbers cannot be stretched; change the program's likelihood")
+            raise InputError("predictions of whole numbers cannot be stretched; change the model's likelihood")
         targets = as_targets(by_name(y, posterior._layout.target_names, "y"))
         require_paired(rows, targets)
         targets, widths = targets.reshape(len(rows), -1), [predictive.mean.shape[1] for predictive in found]

@@ -127,7 +127,7 @@ def maximise_elbo(
 ) -> Solution:
     """L-BFGS on the hyperparameters. At the best sites, the ELBO's gradient is that with the sites held.
 
-    `bounds` are those of the prior's point. It stops when a step gains less than `tolerance` nats.
+    `bounds` are those of the point and then of the logs. It stops when a step gains less than `tolerance` nats.
     """
     best, split = fit_sites(likelihood, y, prior, start), len(start.point)
     if not len(first := np.concatenate([start.point, start.logs])):
@@ -150,7 +150,6 @@ def maximise_elbo(
         best = found if found.elbo >= best.elbo else best
         return (origin - found.elbo) / unit, -gradient(found) / unit
 
-    bounds = [*bounds, *(parameter.bounds for parameter in likelihood.parameters)]
     finished = minimise(loss, first, bounds, tolerance=tolerance / unit, description="fitting the bound").finished
     if not best.settled:
         best = fit_sites(likelihood, y, prior, Start(best.point, best.logs, best.sites))

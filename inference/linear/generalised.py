@@ -101,7 +101,8 @@ def fit_generalised(
     basis, data = expand_features(model, data)
     regression, point = _WeightedRegression(model, data), np.zeros(int(model.prior_variance is None))
     logs = np.array([parameter.centre for parameter in likelihood.parameters])
-    starts, bounds = [first := first_sites(likelihood, y, logs)], [_LOG_VARIANCE_RANGE] * len(point)
+    bounds = [_LOG_VARIANCE_RANGE] * len(point) + [parameter.bounds for parameter in likelihood.parameters]
+    starts = [first := first_sites(likelihood, y, logs)]
     if not likelihood.counts and (far := far_values(data.x, centre=model.intercept).any(1)).any():
         # A far row that draws the line to itself never looks like an outlier, so one start all but leaves it out.
         starts.append(Sites(y, first.precision / (1 + far * data.x.square().sum(1)) ** 2))

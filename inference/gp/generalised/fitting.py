@@ -66,14 +66,17 @@ def _starts(search: HyperparameterSearch, data: Data, rows: TrainingRows, seed: 
             point = maximise_evidence(search, [TrainingRows(few.x, y, y.new_full(y.shape, fitted.noise))], seed)
         logs = np.array([parameter.centre for parameter in likelihood.parameters])
         if not likelihood.counts:
-            logs[0] = np.clip(math.log(0.5 * fitted.noise) / 2, *likelihood.parameters[0].bounds)
+            logs[0] = math.log(max(0.5 * fitted.noise, search.floor)) / 2
         point = np.clip(point, *np.transpose(search.bounds)) if search.bounds else point
         yield Start(point, logs, first_sites(likelihood, rows.y, logs, fitted.predict(rows.x).mean[:, 0].detach()))
 
 
 def _maximised(search: HyperparameterSearch, rows: TrainingRows, at: Prior, start: Start) -> Solution:
-    bounds = search.bounds or [(-math.inf, math.inf)] * len(start.point)
     likelihood = LIKELIHOODS[cast(Any, search.model).likelihood]
+    own = [parameter.bounds for parameter in likelihood.parameters]
+    if not likelihood.counts:  # the noise has the floor that Gaussian noise has
+        own[0] = math.log(search.floor) / 2, start.logs[0] + own[0][1]
+    bounds = (search.bounds or [(-math.inf, math.inf)] * len(start.point)) + own
     return maximise_elbo(likelihood, rows.y, at, bounds, start, _TOLERANCE * len(rows.y))
 
 
