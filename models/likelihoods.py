@@ -88,7 +88,7 @@ class StudentT(Likelihood):
     """The degrees of freedom are 2 plus their excess, so that predictions have the variance that decisions need."""
 
     parameters = (
-        Parameter("noise_scale", math.log(0.3), 2.0, (-16.0, 30.0)),
+        Parameter("noise_scale", math.log(0.3), 2.0, (-24.0, 30.0)),
         Parameter("excess_degrees_of_freedom", math.log(4.0), 1.5, (-6.0, 6.0)),
     )
     counts = False

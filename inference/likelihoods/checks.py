@@ -1,4 +1,4 @@
-"""Whether targets suit a likelihood for counts: before the fit, and by its residuals."""
+"""Whether targets suit a likelihood: before the fit, and by its residuals."""
 
 import torch
 from torch import Tensor
@@ -6,9 +6,10 @@ from torch import Tensor
 from dubio.core.errors import InputError, listing, warn
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import thinned
-from dubio.models.likelihoods import Poisson, likelihood_of, models_counts
+from dubio.models.likelihoods import Poisson, StudentT, likelihood_of, models_counts
 
 _CHECKED_ROWS = 2000
+_INLIERS = 0.999
 _MAX_DISPERSION, _FALSE_ALARMS = 1.5, 1e-4
 
 
@@ -42,4 +43,24 @@ def warn_if_overdispersed(model: object, belief: Belief, x: Tensor, y: Tensor) -
         warn(
             f"the counts vary {ratio:.3g} times as much as Poisson counts would, so intervals will be too narrow; "
             'use likelihood="negative_binomial"'
+        )
+
+
+@torch.no_grad()
+def warn_if_outliers_gather(model: object, belief: Belief, x: Tensor, y: Tensor) -> None:
+    """Noise strikes rows independently. Outliers whose nearest rows err the same way are a feature that was missed."""
+    if not isinstance(likelihood_of(model), StudentT) or len(x) < 2:
+        return
+    from scipy.stats import binom
+
+    x, y = x[rows := thinned(len(x), _CHECKED_ROWS)], y[rows]
+    low, high = belief.predict(x).interval(_INLIERS)  # type: ignore[union-attr]
+    side = (y > high[:, 0]).long() - (y < low[:, 0]).long()
+    nearest = torch.cdist(x, x).fill_diagonal_(torch.inf).argmin(1)
+    outliers, alike = int((side != 0).sum()), int(((side != 0) & (side[nearest] == side)).sum())
+    # Two rows are often each other's nearest, so a pair counts once.
+    if 2 * alike > outliers and binom.sf(alike // 2 - 1, (outliers + 1) // 2, outliers / len(x)) < _FALSE_ALARMS:
+        warn(
+            f"this fit takes {outliers} rows for outliers, but they lie together and err the same way, so they may be "
+            'signal; compare likelihood="gaussian"'
         )

@@ -32,6 +32,7 @@ from dubio.models.likelihoods import LIKELIHOODS, is_not_gaussian
 from dubio.models.linear import LinearRegression
 
 _LOG_VARIANCE_RANGE = (-20.0, 30.0)
+_WIDE = 14.0  # a log variance
 _TOLERANCE = 1e-6  # nats
 
 
@@ -74,6 +75,13 @@ class _WeightedRegression:
         source = "x" if self._model.features is None else "the features"
         return solve_posterior(rows, len(rows), self.variances(point), 1.0, self._model.intercept, source).law
 
+    def start(self, sites: Sites) -> np.ndarray:
+        """The size of the weights under a wide prior. From too narrow a one, a steep line would pass for outliers."""
+        if self._model.prior_variance is not None:
+            return np.zeros(0)
+        weights = self.weights(np.array([_WIDE]), sites).mean[0, int(self._model.intercept) :]
+        return np.log1p([float(weights.square().mean())]).clip(*_LOG_VARIANCE_RANGE)
+
     def at(self, point: np.ndarray) -> Regression:
         return partial(self._marginals, point)
 
@@ -99,15 +107,16 @@ def fit_generalised(
     require_support(model, data)
     likelihood, x, y = LIKELIHOODS[model.likelihood], data.x, data.y[:, 0]
     basis, data = expand_features(model, data)
-    regression, point = _WeightedRegression(model, data), np.zeros(int(model.prior_variance is None))
+    regression, learned = _WeightedRegression(model, data), model.prior_variance is None
     logs = np.array([parameter.centre for parameter in likelihood.parameters])
-    bounds = [_LOG_VARIANCE_RANGE] * len(point) + [parameter.bounds for parameter in likelihood.parameters]
+    bounds = [_LOG_VARIANCE_RANGE] * learned + [parameter.bounds for parameter in likelihood.parameters]
     starts = [first := first_sites(likelihood, y, logs)]
     if not likelihood.counts and (far := far_values(data.x, centre=model.intercept).any(1)).any():
         # A far row that draws the line to itself never looks like an outlier, so one start all but leaves it out.
         starts.append(Sites(y, first.precision / (1 + far * data.x.square().sum(1)) ** 2))
     found = (
-        maximise_elbo(likelihood, y, regression.at, bounds, Start(point, logs, sites), _TOLERANCE) for sites in starts
+        maximise_elbo(likelihood, y, regression.at, bounds, Start(regression.start(sites), logs, sites), _TOLERANCE)
+        for sites in starts
     )
     solution = max(found, key=lambda own: own.elbo)
     belief = GeneralisedBelief(

@@ -169,6 +169,17 @@ def test_student_t_noise_ignores_gross_outliers_in_any_units(family):
     check_close((moved.quantile(0.9) + 1e-7) * 1e9, found.quantile(0.9), rtol=1e-3)
 
 
+def test_a_student_t_line_is_found_across_many_orders_of_magnitude():
+    x = (rng := np.random.default_rng(0)).permutation(np.geomspace(1, 1e12, 200))
+    check_close(dubio.fit(Linear(likelihood="student_t"), x, x + rng.normal(size=200)).weights.mean[1], 1, rtol=1e-9)
+
+
+def test_outliers_that_lie_together_are_pointed_out():
+    x, smooth = np.linspace(0, 10, 150), GP(likelihood="student_t", kernel=models.kernels.RBF(lengthscale=10.0))
+    with pytest.warns(dubio.ConvergenceWarning, match="lie together"):
+        dubio.fit(smooth, x, 100 * (abs(x - 5) < 0.5) + np.random.default_rng(0).normal(size=150))
+
+
 def test_a_student_t_process_tells_a_peak_from_outliers():
     x = np.linspace(0, 10, 120)
     y = 10 * np.exp(-((x - 5) ** 2) / 0.2) + 0.05 * np.random.default_rng(0).normal(size=120)

@@ -22,7 +22,7 @@ from dubio.inference.gp.observations import TrainingRows
 from dubio.inference.gp.posteriors.exact import ExactBelief
 from dubio.inference.gp.posteriors.latent import LatentGaussianBelief
 from dubio.inference.gp.sparse.fitting import _lengths, prior_belief
-from dubio.inference.likelihoods.checks import require_support, warn_if_overdispersed
+from dubio.inference.likelihoods.checks import require_support, warn_if_outliers_gather, warn_if_overdispersed
 from dubio.inference.likelihoods.variational import (
     Prior,
     Solution,
@@ -83,6 +83,7 @@ def _maximised(search: HyperparameterSearch, rows: TrainingRows, at: Prior, star
 def _belief(model: Any, latent: LatentGaussianBelief, solution: Solution, rows: TrainingRows) -> Belief:
     belief = GeneralisedProcessBelief((latent,), model.likelihood, rows.y.new_tensor(np.exp(solution.logs))[None])
     warn_if_overdispersed(model, belief, rows.x, rows.y)
+    warn_if_outliers_gather(model, belief, rows.x, rows.y)
     return belief
 
 
