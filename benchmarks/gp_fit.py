@@ -3,6 +3,7 @@
 import json
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.models.transforms import Normalize
 from gpytorch.mlls import ExactMarginalLogLikelihood
+from threadpoolctl import threadpool_limits
 
 import dubio
 from benchmarks.harness import Ledger, arguments, show
 
-SPLITS = 3
+SPLITS, THREADS = 3, (1, 2)
 
 
 def uci_split(data: Path, name: str, number: int) -> tuple[torch.Tensor, ...]:
@@ -24,6 +26,15 @@ def uci_split(data: Path, name: str, number: int) -> tuple[torch.Tensor, ...]:
     test = torch.zeros(len(table), dtype=torch.bool)
     test[json.loads((data / "uci" / f"{name}.splits.json").read_bytes())["test"][number]] = True
     return table[~test, :-1], table[~test, -1], table[test, :-1], table[test, -1]
+
+
+def friedman_split(number: int) -> tuple[torch.Tensor, ...]:
+    """Friedman's (1991) function at 600 training rows and 500 test ones, of 10 inputs of which 5 matter."""
+    rng = np.random.default_rng(number)
+    x = rng.uniform(size=(1100, 10))
+    y = 10 * np.sin(np.pi * x[:, 0] * x[:, 1]) + 20 * (x[:, 2] - 0.5) ** 2 + 10 * x[:, 3] + 5 * x[:, 4]
+    y += rng.normal(size=len(y))
+    return tuple(map(torch.tensor, (x[:600], y[:600], x[600:], y[600:])))
 
 
 def with_dubio(x: torch.Tensor, y: torch.Tensor, new: torch.Tensor, truth: torch.Tensor) -> float:
@@ -35,32 +46,36 @@ def with_botorch(x: torch.Tensor, y: torch.Tensor, new: torch.Tensor, truth: tor
     fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
     with torch.no_grad():
         found = model.posterior(new, observation_noise=True)
-    return float(torch.distributions.Normal(found.mean[:, 0], found.variance[:, 0].sqrt()).log_prob(truth).mean())
+        return float(torch.distributions.Normal(found.mean[:, 0], found.variance[:, 0].sqrt()).log_prob(truth).mean())
 
 
-def measure(data: Path, name: str, number: int) -> list[float]:
-    parts, results = uci_split(data, name, number), []
+def measure(data: Path, name: str, number: int, threads: int) -> list[float]:
+    """dubio's seconds and log likelihood, then BoTorch's."""
+    parts, results = friedman_split(number) if name == "friedman" else uci_split(data, name, number), []
+    torch.set_num_threads(threads)
     for run in (with_dubio, with_botorch):
-        run(*(part[:30] for part in parts))
-        began = time.perf_counter()
-        score = run(*parts)
-        results += [time.perf_counter() - began, score]
+        run(*(part[:50] for part in parts))
+        with threadpool_limits(threads):
+            began = time.perf_counter()
+            score = run(*parts)
+            results += [time.perf_counter() - began, score]
     return results
 
 
 def main() -> None:
     options, table = arguments(__doc__), []
     ledger = Ledger(options.resume)
-    for name in options.only or ("concrete", "energy"):
-        runs = np.array(
-            [ledger.get(f"GP fit, {name}, split {n}", partial(measure, options.data, name, n)) for n in range(SPLITS)]
-        )
-        (ours, score, theirs, peer), gains = runs.mean(0), runs[:, 1] - runs[:, 3]
+    for name in options.only or ("friedman", "concrete", "energy"):
+        runs = np.zeros((len(THREADS), SPLITS, 4))
+        for (place, threads), n in product(enumerate(THREADS), range(SPLITS)):
+            case = f"GP fit, {name}, split {n}, {threads} threads"
+            runs[place, n] = ledger.get(case, partial(measure, options.data, name, n, threads))
+        (ours, scores, theirs, peers), gains = runs.mean(1).T, runs[0, :, 1] - runs[0, :, 3]
         gain = f"{gains.mean():+.3f} ± {gains.std(ddof=1) / SPLITS**0.5:.3f}"
-        table.append(
-            [name, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}", f"{score:.3f}", f"{peer:.3f}", gain]
-        )
-    show(["set", "dubio, s", "BoTorch, s", "ratio", "dubio's log likelihood", "BoTorch's", "difference"], table)
+        seconds = [" / ".join(f"{own:.2f}" for own in side) for side in (ours, theirs)]
+        table.append([name, *seconds, f"{theirs.min() / ours.max():.1f}", f"{scores[0]:.3f}", f"{peers[0]:.3f}", gain])
+    times = ["dubio, s on 1 / 2 threads", "BoTorch, s", "its better over dubio's worse"]
+    show(["set", *times, "dubio's log likelihood", "BoTorch's", "difference"], table)
 
 
 if __name__ == "__main__":
