@@ -14,8 +14,10 @@ from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import torch_stream
 from dubio.core.scaling import Units
 from dubio.inference.exact import Exact
+from dubio.inference.gp.hyperparameters.false_noise import warn_of_false_noise
 from dubio.inference.gp.hyperparameters.optimise import hyperparameter_search, maximise_evidence
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch
+from dubio.inference.gp.hyperparameters.residuals import missed_signal
 from dubio.inference.gp.inducing import one_per_cluster
 from dubio.inference.gp.kernels.fourier import random_features, sum_of_products
 from dubio.inference.gp.observations import TrainingRows
@@ -28,7 +30,7 @@ from dubio.models.likelihoods import is_gaussian
 
 _TUNING_ROWS = 1000
 _NEIGHBOURHOODS, _FEW_NEIGHBOURHOODS, _NEIGHBOURHOOD_ROWS = 10, 4, 250
-_VALIDATION_ROWS = 8192
+_VALIDATION_ROWS, _CHECKED_ROWS = 8192, 2000
 
 
 def kept_rows(model: GaussianProcess | GPyTorchModel, data: Data, seed: int) -> TrainingRows:
@@ -85,7 +87,7 @@ def fit_local(method: Exact, model: LocalGP, data: Data, seed: int, start: Belie
         blocks = [rows]
         if len(rows.x) > _TUNING_ROWS:
             blocks = [rows.sample(_TUNING_ROWS // 2, seed), *_neighbourhoods(rows, _NEIGHBOURHOODS, seed)]
-        prior, noise = search.freeze(maximise_evidence(search, blocks, seed, start))
+        prior, noise = search.freeze(maximise_evidence(search, blocks, seed, start, final=True))
     return LocalBelief(prior, noise, *rows, model.neighbours, threshold, device=data.device)
 
 
@@ -111,12 +113,17 @@ def fit_features(method: Exact, model: RandomFeatureGP, data: Data, seed: int, s
 
 
 def fit_weights(prior: BasisBelief, rows: TrainingRows, search: HyperparameterSearch, check: bool = True) -> Any:
-    """The posterior given `rows`. It warns if the basis cannot follow them as closely as a given noise says."""
+    """The posterior given `rows`. It warns if the basis leaves signal in a learned noise, or exceeds a given one."""
     belief = prior.updated(rows)
     if search.given is None:
         # FITC's noise is not a common factor of its rows' variances.
         fitc = isinstance(belief, SparseBelief) and belief.approximation == "fitc"
-        return belief if fitc else _with_best_noise(belief, search)
+        belief = belief if fitc else _with_best_noise(belief, search)
+        if check:
+            x, y, _ = rows.sample(_CHECKED_ROWS, 0)
+            missed = missed_signal(x.numpy(), (y - belief.predict(x).mean[:, 0]).numpy())
+            warn_of_false_noise(search, belief.noise, missed, "use more inducing points or features, or ")
+        return belief
     if not check:
         return belief
     x, y, known = rows.sample(_TUNING_ROWS, 0)

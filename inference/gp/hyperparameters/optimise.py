@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dubio.core.errors import InputError, listing, warn
+from dubio.core.errors import InputError, warn
 from dubio.core.isolation import isolated
 from dubio.core.protocols import Belief, Data
 from dubio.core.randomness import numpy_stream
-from dubio.core.scaling import Units, far_values
+from dubio.inference.gp.hyperparameters.false_noise import warn_of_false_noise
 from dubio.inference.gp.hyperparameters.kernel_search import KernelSearch
 from dubio.inference.gp.hyperparameters.parameters import HyperparameterSearch, Objective
 from dubio.inference.gp.hyperparameters.residuals import MissedSignal, missed_signal
@@ -126,8 +126,9 @@ def maximise_evidence(
         advice = "give a larger noise_variance, or let it be learned"
         raise InputError(f"the covariance is singular at every start; {advice}")
     best, missed = _with_missed_signal(search, objective, blocks[0], best, tolerance)
-    if final and search.given is None:
-        _warn_of_false_noise(search, best.point, missed)
+    if final:
+        search.set_point(best.point)
+        warn_of_false_noise(search, search.current()[1].item(), missed)
     if not best.finished:
         warn("do not trust this Gaussian process: the search for its hyperparameters did not converge")
     return best.point
@@ -156,27 +157,3 @@ def _with_missed_signal(
             break
         best = _ascend(search, objective, better.point, tolerance)
     return best, missed
-
-
-def _warn_of_false_noise(search: HyperparameterSearch, point: np.ndarray, missed: MissedSignal | None) -> None:
-    """No kernel is exactly right, so this speaks only where most of the learned noise is clearly something else."""
-    search.set_point(point)
-    noise, y = search.current()[1].item(), search.rows.y[:, None]
-    # A kernel with no scale to learn, such as a line, is as the user meant it.
-    flexible = any("lengthscale" in name or "period" in name for name in search.names())
-    if missed and not (flexible and noise > 100 * search.floor and missed.correlation > 0.5 and missed.excess > 2):
-        missed = None
-    if search.priors.bulk_share < 1 and noise > (1 if missed else 9) * float(Units.robust(y).scale) ** 2:
-        values = [f"{value:.6g}" for value in search.scaling.y.to_user(y[far_values(y)]).tolist()]
-        warn(
-            f"do not trust this Gaussian process: y has far values ({listing(values)}), which make its noise wider "
-            'than the spread of all the others; correct them, transform y, or use likelihood="student_t"'
-        )
-    elif missed:
-        columns = list(missed.columns)
-        where = f"column{'s' * (len(columns) > 1)} {listing(columns)} of x, counted from 0,"
-        warn(
-            f"this Gaussian process takes signal for noise: rows that are neighbours in {where} have leave-one-out "
-            f"residuals with a correlation of {missed.correlation:.2f}. Add a term for that scale to the kernel, "
-            f"as in kernels.Matern() + kernels.Matern(columns={columns})"
-        )

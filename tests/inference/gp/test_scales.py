@@ -74,6 +74,12 @@ def test_signal_that_the_kernel_cannot_hold_is_named_and_the_advice_mends_it():
     assert error(models.GaussianProcess(kernel=k.Matern() + k.Matern(columns=[2])), function, x, new) < 0.1
 
 
+def test_too_few_inducing_points_for_the_signal_are_named():
+    x = np.random.default_rng(0).uniform(0, 200, 600)
+    with pytest.warns(dubio.ConvergenceWarning, match="more inducing points"):
+        assert error(models.SparseGP(inducing=8), np.sin, x, x) > 0.5
+
+
 @pytest.mark.parametrize("inputs", [1, 4, 12])
 def test_noise_is_rarely_taken_for_signal_whatever_its_tails_and_however_rows_repeat(inputs):
     rng, alarms = np.random.default_rng(0), 0
