@@ -15,6 +15,7 @@ from dubio.core.distributions.predictive import GaussianMixture, RegressionPredi
 from dubio.core.records import Record
 from dubio.core.scaling import Units
 
+MARGIN = 0.5  # in u, by which the curve goes on beyond the data
 _POWER_SD = 1.0  # of the prior on a power, around 1, which changes nothing
 
 
@@ -51,7 +52,7 @@ class Warp(Record, kind="warp"):
     def around(cls, y: Tensor, anchor: Tensor, width: Tensor) -> Self:
         u = ((y - anchor) / width).asinh()
         units = Units.of(u)
-        return cls(anchor.reshape(1), width.reshape(1), u.amin(0) - 0.5, u.amax(0) + 0.5, units.shift, units.scale)
+        return cls(anchor.reshape(1), width.reshape(1), u.amin(0) - MARGIN, u.amax(0) + MARGIN, units.shift, units.scale)
 
     @property
     def is_nonlinear(self) -> bool:
@@ -86,10 +87,12 @@ class Warp(Record, kind="warp"):
 
     def moments(self, means: Tensor, variances: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         """The mean less the anchor, and the variance, of y when z is a Gaussian mixture along the first axis."""
-        nodes, weights = self.quadrature
-        values = self._from_anchor(means + variances.sqrt() * nodes.reshape(-1, *[1] * means.ndim))
+        weights, values = self.quadrature[1], self._from_anchor(self._nodes_of(means, variances, shares))
         mean = (shares * torch.tensordot(weights, values, 1)).sum(0)
         return mean, (shares * torch.tensordot(weights, (values - mean).square(), 1)).sum(0)
+
+    def _nodes_of(self, means: Tensor, variances: Tensor, shares: Tensor) -> Tensor:
+        return means + variances.sqrt() * self.quadrature[0].reshape(-1, *[1] * means.ndim)
 
     def _from_anchor(self, z: Tensor) -> Tensor:
         u = self.centre + self.spread * z

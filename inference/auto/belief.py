@@ -14,7 +14,7 @@ from dubio.core.scaling import Scaling
 from dubio.inference.auto.blend import Blend
 from dubio.inference.auto.features import Features
 from dubio.inference.auto.hurdle import Hurdle, hurdle_moments
-from dubio.inference.auto.members import GaussianMember, MemberMoments, NetworkMember
+from dubio.inference.auto.members import GaussianMember, MemberMoments, EnsembleMember
 from dubio.inference.auto.support import mixture_through
 from dubio.inference.warping import Warp, WarpedMixture
 
@@ -23,7 +23,7 @@ from dubio.inference.warping import Warp, WarpedMixture
 class StackedClassifier(Belief, kind="stacked_classifier"):
     """A mixture of all its members' networks, whose logits are multiplied by `sharpness`."""
 
-    members: tuple[NetworkMember, ...]
+    members: tuple[EnsembleMember, ...]
     weights: Tensor  # of each network
     sharpness: float
     report: dict[str, float]
@@ -88,7 +88,7 @@ class Stack(Record, kind="stack"):
     """The belief about one target."""
 
     warp: Warp
-    members: tuple[GaussianMember | NetworkMember, ...]
+    members: tuple[GaussianMember | EnsembleMember, ...]
     blend: Blend
     report: dict[str, float]
     features: Features | None = None

@@ -1,5 +1,6 @@
 """Fits each model that Auto may use, at a size set by the effort, and predicts rows that it has not seen."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from dubio.core.posterior import Posterior
 from dubio.core.protocols import Data, Model
 from dubio.core.randomness import derive, torch_stream
 from dubio.core.scaling import Scaling
-from dubio.inference.auto.members import GaussianMember, MemberMoments, NetworkMember, SoftSteps
+from dubio.inference.auto.boosting import boost
+from dubio.inference.auto.members import EnsembleMember, TreeMember, GaussianMember, MemberMoments, NetworkMember, SoftSteps
 from dubio.inference.auto.support import Support
 from dubio.inference.auto.transforms import chosen_warp
 from dubio.inference.fitting import method_for, refit
@@ -26,6 +28,7 @@ from dubio.inference.warping import Warp
 from dubio.models import GaussianProcess, LinearRegression, NeuralNetwork
 
 K = dict(  # noqa: C408
+    trees=600, depth=0.7, rate=0.08, lsums=2,
     nets=5,
     width=48,
     batch=64,
@@ -48,11 +51,12 @@ DEFAULT_EFFORT = 10
 _NETWORKS_FROM = 40  # rows; with fewer there is too little to judge them on
 _LARGE, _MOST_HELD_OUT = 5000, 2500  # rows
 _ROWS_PER_HYPERPARAMETER = 20
+_MOST_BOOSTED_CLASSES = 12
 _SLICES, _FEWEST_PAIRED = 40, 40
 
 
 class ValidatedMember(NamedTuple):
-    member: GaussianMember | NetworkMember
+    member: GaussianMember | EnsembleMember
     held_out: MemberMoments
     excess: float = 0.0  # the share of the epistemic variance by which held-out means are noisier than the final one
 
@@ -143,13 +147,13 @@ class CandidateFits:
         paired = unseen.sum(0) > 1
         if len(self.x) >= _NETWORKS_FROM and paired.any():
             for name, member in self.networks(z, counts, heteroscedastic=True):
-                mean, epistemic, noise = member.moments(self.all_x[self.held_out_rows], unseen)
+                mean, epistemic, noise = member.moments(self.all_x[self.held_out_rows], unseen[: member.size])
                 epistemic = epistemic if self.large else noise * (epistemic / noise)[paired].mean()
-                excess = float((1 / unseen.sum(0)).mean() - 1 / len(unseen))
+                excess = 0.0 if self.large else float((1 / unseen.sum(0)).mean() - 1 / len(unseen))
                 found[name] = ValidatedMember(member, MemberMoments(mean, epistemic, noise), excess)
         return found
 
-    def networks(self, y: Tensor, counts: Tensor, **settings: Any) -> Iterator[tuple[str, NetworkMember]]:
+    def networks(self, y: Tensor, counts: Tensor, **settings: Any) -> Iterator[tuple[str, EnsembleMember]]:
         width = K["lwidth"] if self.large else K["width"]
         model = NeuralNetwork(hidden=(width, width), **settings)
         steps = SoftSteps.of(self.x, min(12, 160 // self.x.shape[1]))
@@ -157,6 +161,12 @@ class CandidateFits:
             yield "network", self.ensemble(model, SoftSteps.of(self.x, 0), y, counts, K["plain"] or 1)
         if len(steps.columns):
             yield "stepped_network", self.ensemble(model, steps, y, counts)
+        if K["trees"] and len(y) >= _NETWORKS_FROM and not (model.classifies and y.max() >= _MOST_BOOSTED_CLASSES):
+            depth = min(max(round(math.log2(len(y)) * K["depth"]) - 2, 3), 9)
+            rounds = max(K["trees"] * self.effort // DEFAULT_EFFORT, 50)
+            rate = min(K["rate"] * (len(y) / 1000) ** 0.25 * (K["trees"] / rounds) ** 0.5, 0.3)
+            trees, loss = boost(self.x, y, model.classifies, counts[:K["lsums"]] if self.large and not model.classifies else counts, depth, rounds, rate, self.seed)
+            yield "trees", TreeMember(trees, None if model.classifies else loss + 1e-10)
 
     def ensemble(
         self, model: NeuralNetwork, steps: SoftSteps, y: Tensor, counts: Tensor, share: float = 1

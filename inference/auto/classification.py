@@ -9,7 +9,7 @@ from dubio.inference.auto.belief import StackedClassifier, sharpened
 from dubio.inference.auto.blend import map_estimate
 from dubio.inference.auto.candidates import CandidateFits
 from dubio.inference.auto.features import Features
-from dubio.inference.auto.members import NetworkMember, SoftSteps
+from dubio.inference.auto.members import EnsembleMember, SoftSteps
 from dubio.inference.auto.training import Training, no_better, weights_by_name
 from dubio.models.neural_network import NeuralNetwork
 
@@ -23,7 +23,7 @@ class FittedClassifier(NamedTuple):
     useless: bool
 
 
-def _members(training: Training, y: Tensor) -> tuple[Features, CandidateFits, dict[str, NetworkMember]]:
+def _members(training: Training, y: Tensor) -> tuple[Features, CandidateFits, dict[str, EnsembleMember]]:
     commonest = y[:, 0].long().bincount().argsort(descending=True, stable=True)[:-1][:_MOST_EFFECTS]
     features, fits = training.candidates((y == commonest).double())
     linear = fits.ensemble(

@@ -16,6 +16,7 @@ from dubio.inference.auto.label_effects import label_effects, ridge_residuals
 _FAR = 6.0  # interquartile ranges beyond a quartile
 _CYCLES = {365.2425: 6, 7.0: 3, 1.0: 4}  # periods in days, and the harmonics of each that may be used
 _EFFECT_FOLDS = 10
+_LEAST_SCALE = 0.3  # of an indicator
 
 
 def often_blank(x: Tensor) -> Tensor:
@@ -35,11 +36,15 @@ class Squash(Record, kind="squash"):
     @classmethod
     def of(cls, x: Tensor) -> Self:
         """For the columns that have far values. `x` may have blanks."""
-        first, median, third = x[:: len(x) // 100_000 + 1].nanquantile(x.new_tensor([0.25, 0.5, 0.75]), 0)
+        shares = x.new_tensor([0.1, 0.25, 0.5, 0.75, 0.9])
+        tenth, first, median, third, ninth = x[:: len(x) // 100_000 + 1].nanquantile(shares, 0)
         distances = (x - median).abs()
         width = (third - first).where(third > first, distances.where(distances > 0, math.nan).nanmedian(0).values)
         far = ((x < first - _FAR * width) | (x > third + _FAR * width)).any(0)
-        return cls(far.nonzero()[:, 0].clone(), (first - width)[far], (third + width)[far], width[far])
+        # Sizes that span orders of magnitude are a logarithm throughout.
+        sizes = (tenth > 0) & ~(x < 0).any(0) & (ninth > 20 * tenth) & (ninth - median > 3 * (median - tenth))
+        parts = (first - width).where(~sizes, 0.0), (third + width).where(~sizes, 0.0), tenth.where(sizes, width)
+        return cls((far | sizes).nonzero()[:, 0].clone(), *(part[far | sizes] for part in parts))
 
     def __call__(self, x: Tensor) -> Tensor:
         values = x[..., self.columns]
@@ -82,7 +87,9 @@ class Features(Record, kind="auto_features"):
             if idle and len(kept := numbers[~torch.isin(numbers, torch.tensor(idle))]):
                 features = replace(features, numbers=kept, squash=Squash.of(x[:, kept]))
         values = features._unscaled(x, effects)
-        features = replace(features, units=Units.of(values))
+        units, indicators = Units.of(values), ((values == 0) | (values == 1)).all(0)
+        # Scaled by its own spread, a rare label would be a far row.
+        features = replace(features, units=Units(units.shift, units.scale.maximum(_LEAST_SCALE * indicators)))
         return features, features.units.to_model(values)
 
     @property

@@ -1,6 +1,7 @@
 """The fitted models that a stack is made of. Each has a mean, an epistemic variance and a noise variance."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -11,6 +12,7 @@ from torch import Tensor
 from dubio.core.posterior import Posterior
 from dubio.core.randomness import normal
 from dubio.core.records import Record
+from dubio.inference.auto.boosting import BoostedTrees, with_first_class
 from dubio.inference.networks.belief import NetworkBelief
 
 _SHARPNESS = 2.5  # a step makes 85% of its rise between its two quantiles
@@ -86,23 +88,19 @@ class SoftSteps(Record, kind="steps"):
         return torch.cat([x, (_SHARPNESS * (x[..., self.columns] - self.centres) / self.widths).tanh()], -1)
 
 
-@dataclass(frozen=True, eq=False)
-class NetworkMember(Record, kind="network_member"):
-    """An ensemble. For regression it is read as the Gaussian process with its networks' mean and covariance."""
+class EnsembleMember(Record, ABC):
+    """For regression it is read as the Gaussian process with the mean and covariance of its K functions."""
 
-    belief: NetworkBelief
-    steps: SoftSteps
-    inputs: int | None = None
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
 
+    @abstractmethod
     def each(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Every network's values and noise variances, `[K, N, L]`."""
-        parts = [
-            torch.broadcast_tensors(*self.belief.each(self.steps(rows))) for rows in x[:, : self.inputs].split(2**15)
-        ]
-        return torch.cat([values for values, _ in parts], 1), torch.cat([noise for _, noise in parts], 1)
+        """Every function's values and noise variances, `[K, N, L]`. A classifier's values are probabilities."""
 
     def moments(self, x: Tensor, used: Tensor | None = None) -> MemberMoments:
-        """From the networks that `used` `[K, N]` marks for each row, or from all."""
+        """From the functions that `used` `[K, N]` marks for each row, or from all."""
         values, noise = (part[..., 0] for part in self.each(x))
         used = torch.ones_like(values) if used is None else used
         mean = (used * values).sum(0) / used.sum(0)
@@ -110,7 +108,7 @@ class NetworkMember(Record, kind="network_member"):
         return MemberMoments(mean, epistemic, (used * noise).sum(0) / used.sum(0))
 
     def draw(self, count: int, generator: torch.Generator, weight: float, spread: float) -> tuple[Values, Values]:
-        size = len(self.belief.members)
+        size = self.size
         shocks = normal(generator, count, size) * math.sqrt(spread / (size - 1))
         mixes = weight / size + shocks - shocks.mean(1, keepdim=True)
 
@@ -121,3 +119,37 @@ class NetworkMember(Record, kind="network_member"):
             return mixes @ each(x, 0)[0] if len(x) == 1 else (mixes[:, None] @ each(x, 0))[:, 0]
 
         return values, lambda x: each(x, 1).mean(1)
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkMember(EnsembleMember, kind="network_member"):
+    belief: NetworkBelief
+    steps: SoftSteps
+    inputs: int | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.belief.members)
+
+    def each(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = x[:, : self.inputs].split(2**15)
+        parts = [torch.broadcast_tensors(*self.belief.each(self.steps(rows))) for rows in blocks]
+        return torch.cat([values for values, _ in parts], 1), torch.cat([noise for _, noise in parts], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class TreeMember(EnsembleMember, kind="tree_member"):
+    """Its functions are flat between their steps, so they add nothing to a gradient."""
+
+    trees: BoostedTrees
+    noise: float | None  # None for a classifier
+
+    @property
+    def size(self) -> int:
+        return len(self.trees.splits)
+
+    def each(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scores = self.trees(x[:, : len(self.trees.edges)])
+        if self.noise is None:
+            return (probs := with_first_class(scores).softmax(-1)), probs * (1 - probs)
+        return scores, torch.full_like(scores, self.noise)

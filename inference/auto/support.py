@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from dubio.core.errors import InputError, counted, listing
-from dubio.inference.warping import Warp, WarpedMixture
+from dubio.inference.warping import MARGIN, Warp, WarpedMixture
 
 _FEWEST_TO_INFER = 10  # rows
 _FEWEST_AT_LIMIT, _LEAST_SHARE_AT_LIMIT = 5, 0.02  # for a limit to get a probability of its own
+_NEAR_TAIL, _FAR_TAIL = 2.0, 3.5  # in sds: moments stop at the most extreme target seen, but within these
 _SUMMED = 12  # the smallest whole numbers, whose probabilities are summed; an integral serves for the rest
 
 
@@ -63,7 +64,8 @@ class Support:
         if self.whole:
             return lambda warp: RoundedWarp(**_fields(warp), least=self.least, most=self.most), y
         if self == Support():
-            return lambda warp: warp, y
+            unlimited = {"least": -math.inf, "most": math.inf, "softness": 1.0, "gap": 0.0}
+            return lambda warp: ClippedWarp(**_fields(warp), **unlimited) if warp.is_nonlinear else warp, y
         gaps = torch.minimum(y - self.least, self.most - y)
         gap = float(gaps[gaps > 0].min()) if (gaps > 0).any() else min(1.0, self.most - self.least)
         spread = float((y - y.median()).abs().median()) or gap
@@ -85,6 +87,17 @@ class LimitedWarp(Warp):
     def quadrature(self) -> tuple[Tensor, Tensor]:
         return self._curved_quadrature()
 
+    def _nodes_of(self, means: Tensor, variances: Tensor, shares: Tensor) -> Tensor:
+        """Winsorised, since through an exponential a mean is all made of a tail that no row has shown."""
+        z = super()._nodes_of(means, variances, shares)
+        if not self.is_nonlinear:
+            return z
+        centre = (shares * means).sum(0)
+        sd = (shares * (variances + (means - centre).square())).sum(0).sqrt()
+        least, most = ((end - self.centre) / self.spread for end in (self.low + MARGIN, self.high - MARGIN))
+        least = least.clamp(centre - _FAR_TAIL * sd, centre - _NEAR_TAIL * sd)
+        return z.clamp(least, most.clamp(centre + _NEAR_TAIL * sd, centre + _FAR_TAIL * sd))
+
 
 @dataclass(frozen=True, eq=False)
 class ClippedWarp(LimitedWarp, kind="clipped_warp"):
@@ -105,7 +118,7 @@ class ClippedWarp(LimitedWarp, kind="clipped_warp"):
             return softplus(distance, 1 / self.softness, 40.0)
 
         if self.least == -math.inf:
-            return self.most - beyond(self.most - v)
+            return v if self.most == math.inf else self.most - beyond(self.most - v)
         y = self.least + beyond(v - self.least)
         return y if self.most == math.inf else (y - beyond(v - self.most)).clamp(self.least, self.most)
 
@@ -135,13 +148,13 @@ class RoundedWarp(LimitedWarp, kind="rounded_warp"):
         return z.masked_fill(y < self.least, -math.inf).masked_fill(y >= self.most, math.inf)
 
     def moments(self, means: Tensor, variances: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        (nodes, weights), sds = self.quadrature, variances.sqrt()
+        weights, sds = self.quadrature[1], variances.sqrt()
         summed = int(min(_SUMMED, self.most - self.least))
         first = second = torch.zeros_like(means + sds)
         for step in range(summed):
             above = torch.special.ndtr((means - self.edge(means.new_tensor([self.least + step]))) / sds)
             first, second = first + above, second + (2 * step + 1) * above
-        values = self.to_user(means + sds * nodes.reshape(-1, *[1] * means.ndim))
+        values = self.to_user(self._nodes_of(means, variances, shares))
         rest = (values.clamp_max(self.most) - self.least - summed).clamp_min(0)
         first = (shares * (first + torch.tensordot(weights, rest, 1))).sum(0)
         second = (shares * (second + torch.tensordot(weights, rest * (rest + 2 * summed), 1))).sum(0)

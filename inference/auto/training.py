@@ -96,5 +96,5 @@ def no_better(gains: Tensor) -> bool:
 def weights_by_name(names: list[str], weights: Tensor) -> dict[str, float]:
     found = dict(zip(names, weights.tolist(), strict=True))
     return {
-        f"weight_{name}": found.get(name, 0.0) for name in ("linear", "gaussian_process", "network", "stepped_network")
+        f"weight_{name}": found.get(name, 0.0) for name in ("linear", "gaussian_process", "network", "stepped_network", "trees")
     }
