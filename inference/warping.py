@@ -52,7 +52,9 @@ class Warp(Record, kind="warp"):
     def around(cls, y: Tensor, anchor: Tensor, width: Tensor) -> Self:
         u = ((y - anchor) / width).asinh()
         units = Units.of(u)
-        return cls(anchor.reshape(1), width.reshape(1), u.amin(0) - MARGIN, u.amax(0) + MARGIN, units.shift, units.scale)
+        return cls(
+            anchor.reshape(1), width.reshape(1), u.amin(0) - MARGIN, u.amax(0) + MARGIN, units.shift, units.scale
+        )
 
     @property
     def is_nonlinear(self) -> bool:

@@ -14,16 +14,19 @@ from dubio.native.jit import inner
 WIDTH = 16  # the long axis of every operand must be a multiple of this
 _LANES, _TALL, _DOTS = 8, 6, (4, 3)
 _VECTOR, _INDEX = ir.VectorType(ir.FloatType(), _LANES), ir.IntType(64)
+_WIDE = ir.VectorType(ir.FloatType(), WIDTH)  # one register where they are that wide, and otherwise LLVM splits it
 _FAST = ("contract", "reassoc")
 
 
 class _Tile:
     """Writes the code for a grid of running sums."""
 
-    def __init__(self, context: Any, builder: Any, signature: Any, args: Any, shape: tuple[int, int]) -> None:
-        self._builder = builder
+    def __init__(
+        self, context: Any, builder: Any, signature: Any, args: Any, shape: tuple[int, int], vector: Any
+    ) -> None:
+        self._builder, self._vector = builder, vector
         self.arrays = [context.make_array(signature.args[i])(context, builder, args[i]) for i in range(3)]
-        zero = _VECTOR([0.0] * _LANES)
+        zero = vector([0.0] * vector.count)
         self.sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(shape[1])] for _ in range(shape[0])]
 
     def length(self, array: int, axis: int) -> Any:
@@ -34,13 +37,13 @@ class _Tile:
         indices = [builder.add(first, _INDEX(offset)) for offset in range(count)]
         return [builder.select(builder.icmp_signed("<", index, end), index, last) for index in indices]
 
-    def at(self, array: int, row: Any, column: Any, kind: Any = _VECTOR) -> Any:
+    def at(self, array: int, row: Any, column: Any, kind: Any = None) -> Any:
         builder, strides = self._builder, self.arrays[array].strides
         # What is read as vectors is contiguous; a known stride makes better code.
-        step = builder.extract_value(strides, 1) if kind != _VECTOR else _INDEX(4)
+        step = builder.extract_value(strides, 1) if kind else _INDEX(4)
         offset = builder.add(builder.mul(row, builder.extract_value(strides, 0)), builder.mul(column, step))
         start = builder.bitcast(self.arrays[array].data, ir.IntType(8).as_pointer())
-        return builder.bitcast(builder.gep(start, [offset]), kind.as_pointer())
+        return builder.bitcast(builder.gep(start, [offset]), (kind or self._vector).as_pointer())
 
     def accumulate(self, row: int, left: Any, rights: list[Any]) -> None:
         builder = self._builder
@@ -63,20 +66,18 @@ def _listed(context: Any, builder: Any, signature: Any, args: Any, whole: Any) -
 @intrinsic
 def _product_tile(_: Any, a: Any, b: Any, result: Any, active: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        tile = _Tile(context, builder, signature, args, (_TALL, WIDTH // _LANES))
+        tile = _Tile(context, builder, signature, args, (_TALL, 1), _WIDE)
         count, unit_at = _listed(context, builder, signature, args, tile.length(1, 0))
         rows = tile.clamped(args[4], _TALL, tile.length(2, 0))
-        columns = [builder.add(args[5], _INDEX(offset)) for offset in range(0, WIDTH, _LANES)]
         with cgutils.for_range(builder, count) as loop:
             unit = unit_at(loop.index)
-            rights = [builder.load(tile.at(1, unit, at), align=4) for at in columns]
+            rights = [builder.load(tile.at(1, unit, args[5]), align=4)]
             for position, at in enumerate(rows):
                 number = builder.load(tile.at(0, at, unit, ir.FloatType()))
-                first = builder.insert_element(_VECTOR(ir.Undefined), number, _INDEX(0))
-                tile.accumulate(position, _shuffled(builder, first, [0] * _LANES), rights)
-        for at, sums in zip(rows, tile.sums, strict=True):
-            for start, total in zip(columns, sums, strict=True):
-                builder.store(builder.load(total), tile.at(2, at, start), align=4)
+                first = builder.insert_element(_WIDE(ir.Undefined), number, _INDEX(0))
+                tile.accumulate(position, _shuffled(builder, first, [0] * WIDTH), rights)
+        for at, (total,) in zip(rows, tile.sums, strict=True):
+            builder.store(builder.load(total), tile.at(2, at, args[5]), align=4)
         return context.get_dummy_value()
 
     return types.void(a, b, result, active, types.int64, types.int64), generate
@@ -85,7 +86,7 @@ def _product_tile(_: Any, a: Any, b: Any, result: Any, active: Any, row: Any, co
 @intrinsic
 def _dots_tile(_: Any, a: Any, b: Any, result: Any, active: Any, row: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        tile = _Tile(context, builder, signature, args, _DOTS)
+        tile = _Tile(context, builder, signature, args, _DOTS, _VECTOR)
         count, unit_at = _listed(context, builder, signature, args, tile.length(2, 0))
         rows = [unit_at(at) for at in tile.clamped(args[4], _DOTS[0], count)]
         columns = tile.clamped(args[5], _DOTS[1], tile.length(2, 1))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from dubio.inference.lbfgs import minimise
 
 _SCALES, _SHARES = (0.7, 1.0, 2.0), (0.4, 0.55, 0.05)  # of the noise's components, before the data
 _LEAST_NOISE = 1e-10
-_NEGLIGIBLE = 0.005  # a weight not worth the cost of predicting with its member
+_NEGLIGIBLE = 0.005
 
 
 def map_estimate(log_likelihood: Callable[[Tensor], Tensor], size: int) -> Tensor:
@@ -28,11 +28,7 @@ def map_estimate(log_likelihood: Callable[[Tensor], Tensor], size: int) -> Tenso
             value = 0.5 * parameters.square().sum() - log_likelihood(parameters)
             return value.item(), torch.autograd.grad(value, parameters)[0].numpy()
 
-    return torch.from_numpy(minimise(loss, np.zeros(size), tolerance=1e-9, description="stacking").point)
-
-
-def worth_keeping(weights: Tensor) -> list[int]:
-    return (weights > _NEGLIGIBLE).nonzero()[:, 0].tolist()
+    return torch.from_numpy(minimise(loss, np.zeros(size), tolerance=1e-7, description="stacking").point)
 
 
 class HeldOut(NamedTuple):
@@ -43,9 +39,6 @@ class HeldOut(NamedTuple):
     z: Tensor  # [N], or [2, N] for the edges of the cell that each was rounded from
     terms: Tensor  # [N, T], causes of further noise, such as a blank input or the distance into the future
     weight: float = 1.0  # of each row, below 1 where their errors are correlated
-
-    def of_members(self, kept: list[int]) -> "HeldOut":
-        return self._replace(members=MemberMoments(*(field[kept] for field in self.members)), excess=self.excess[kept])
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +84,22 @@ class Blend(Record, kind="blend"):
             return weight * (each + blend.shares.log()[:, None]).logsumexp(0).sum()
 
         return unpacked(map_estimate(score, sum(sizes)))
+
+    def matters(self, members: MemberMoments) -> Tensor:
+        """Which members give enough of the mean or of the noise to be worth the cost of predicting with them."""
+        noises = self.noise_weights * members.noise.mean(1)
+        return (self.weights > _NEGLIGIBLE) | (noises > _NEGLIGIBLE * noises.sum())
+
+    def widened(self, factor: float) -> "Blend":
+        """With `factor` times the variance."""
+        terms = None if self.term_weights is None else factor * self.term_weights
+        return replace(
+            self, spreads=factor * self.spreads, noise_weights=factor * self.noise_weights, term_weights=terms
+        )
+
+    def of_members(self, kept: Tensor) -> "Blend":
+        weights, spreads = (part[kept] / self.weights[kept].sum() for part in (self.weights, self.spreads))
+        return replace(self, weights=weights, spreads=spreads, noise_weights=self.noise_weights[kept])
 
     def mixture(self, members: MemberMoments, terms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The components' means `[J, N]`, the epistemic variance `[N]`, and the components' noise `[J, N]`."""

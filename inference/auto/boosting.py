@@ -76,7 +76,9 @@ def _grow(bins: Any, sizes: Any, derivatives: Any, tried: Any, shifts: Any, leaf
 
 
 @native_in_place
-def _boost(problem: Any, scores: Any, tried: Any, shifts: Any, splits: Any, values: Any, rate: float, work: Any) -> None:
+def _boost(
+    problem: Any, scores: Any, tried: Any, shifts: Any, splits: Any, values: Any, rate: float, work: Any
+) -> None:
     """A tree for each of `splits` `[T, depth, 2]`, with its leaves' `values`, added to `scores` `[N, L]`."""
     (bins, sizes, y, classifies), (derivatives, leaf, totals, histogram, gains) = problem, work
     outputs = scores.shape[1]

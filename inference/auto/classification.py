@@ -26,10 +26,9 @@ class FittedClassifier(NamedTuple):
 def _members(training: Training, y: Tensor) -> tuple[Features, CandidateFits, dict[str, EnsembleMember]]:
     commonest = y[:, 0].long().bincount().argsort(descending=True, stable=True)[:-1][:_MOST_EFFECTS]
     features, fits = training.candidates((y == commonest).double())
-    linear = fits.ensemble(
-        NeuralNetwork(hidden=(), task="classification"), SoftSteps.of(fits.x, 0), y, fits.fold_counts
-    )
-    return features, fits, {"linear": linear, **dict(fits.networks(y, fits.fold_counts, task="classification"))}
+    model, counts = NeuralNetwork(hidden=(), task="classification"), fits.fold_counts
+    linear = fits.networks(model, SoftSteps.of(fits.x, 0), y, counts, 1.0)
+    return features, fits, {"linear": linear, **dict(fits.ensembles(y, counts, model))}
 
 
 def _forecasts(training: Training, y: Tensor, names: list[str]) -> tuple[Tensor, Tensor] | None:

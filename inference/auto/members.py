@@ -153,3 +153,9 @@ class TreeMember(EnsembleMember, kind="tree_member"):
         if self.noise is None:
             return (probs := with_first_class(scores).softmax(-1)), probs * (1 - probs)
         return scores, torch.full_like(scores, self.noise)
+
+
+class ValidatedMember(NamedTuple):
+    member: GaussianMember | EnsembleMember
+    held_out: MemberMoments
+    excess: float = 0.0  # the share of the epistemic variance by which held-out means are noisier than the final one

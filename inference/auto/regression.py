@@ -1,16 +1,16 @@
 """The stack for one numeric target."""
 
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dubio.core.distributions.predictive import GaussianMixture, RegressionPredictive
-from dubio.core.posterior import Posterior
 from dubio.core.scaling import Units
 from dubio.inference.auto.belief import Forecast, Gate, Stack, predictive_of, with_drift
-from dubio.inference.auto.blend import Blend, HeldOut, lattice_step, variance_floor, worth_keeping
+from dubio.inference.auto.blend import Blend, HeldOut, lattice_step, variance_floor
 from dubio.inference.auto.classification import FittedClassifier, fit_classifier
 from dubio.inference.auto.features import Features
 from dubio.inference.auto.members import MemberMoments
@@ -18,6 +18,8 @@ from dubio.inference.auto.support import RoundedWarp, Support
 from dubio.inference.auto.training import Training, no_better, weights_by_name
 from dubio.inference.auto.transforms import to_model
 from dubio.inference.warping import Warp
+
+_UNSURE = 6.0  # with this many independent errors, the variance of a forecast is doubled
 
 
 class Check(NamedTuple):
@@ -122,56 +124,62 @@ def _fit_between(training: Training, y: Tensor, support: Support) -> FittedStack
         )
     horizon = 0.0
     if training.origins:
-        check, horizon = _forecasts(training, z, observed, names, features, process)
+        check, horizon = _forecasts(training, z, observed, names, features)
         checks["held_out" if training.by_time else "forecast"] = check
 
-    def blended() -> dict[str, Blend]:
-        # Where the rows cannot decide, the Gaussian process has the safest uncertainty.
-        log_prior = z.new_tensor([1.5 * (name == "gaussian_process") for name in names])
-        return {prefix: Blend.fitted(check.held_out, floor, log_prior) for prefix, check in checks.items()}
+    # Where the rows cannot decide, the Gaussian process has the safest uncertainty.
+    log_prior = z.new_tensor([1.5 * (name == "gaussian_process") for name in names])
+    blends = {prefix: Blend.fitted(check.held_out, floor, log_prior) for prefix, check in checks.items()}
+    if training.origins:
+        # Few independent errors leave the variance itself uncertain, as in Student's t, and flatter the chosen weights.
+        prefix, (at, held_out) = list(checks.items())[-1]
+        blends[prefix] = blends[prefix].widened(1 + _UNSURE / (held_out.weight * len(at)))
+    scored = {prefix: (check.rows, check.mixture(blends[prefix])) for prefix, check in checks.items()}
+    # Judged where the models work, since a few huge values would hide any gain in the user's units.
+    truth, means = z[checks["held_out"].rows, 0], blends["held_out"].weights @ checks["held_out"].held_out.members.mean
+    useless = len(y.unique()) > 1 and no_better((truth - z.mean()).square() - (truth - means).square())
 
-    blends = blended()
-    if len(kept := worth_keeping(torch.stack([blend.weights for blend in blends.values()]).amax(0))) < len(names):
-        names = [names[position] for position in kept]
-        checks = {prefix: Check(check.rows, check.held_out.of_members(kept)) for prefix, check in checks.items()}
-        blends = blended()
+    kept = torch.stack([blends[prefix].matters(check.held_out.members) for prefix, check in checks.items()]).any(0)
+    names = list(compress(names, kept))
+    blends = {prefix: blend.of_members(kept) for prefix, blend in blends.items()}
     blend, forecast = blends["held_out"], None
     if horizon and training.clock is not None:
         times, ahead = training.x[:, training.clock], blends.get("forecast", blend)
         times, blanks = times[~times.isnan()], len(features.flagged)
-        # A few origins give only a few errors of level and slope, so a Student t's tails are made up for.
-        weights = ahead.term_weights * (1 + 3 / len(training.origins) * (torch.arange(blanks + 2) >= blanks))
-        forecast = Forecast(
-            training.clock, float(times.min()), float(times.max()), horizon, replace(ahead, term_weights=weights)
-        )
+        forecast = Forecast(training.clock, float(times.min()), float(times.max()), horizon, ahead)
         blend = replace(blend, term_weights=blend.term_weights[:blanks])
     report = weights_by_name(names, blend.weights) | {"transformed": float(warp.is_nonlinear)}
     stack = Stack(warp, tuple(candidates[name].member for name in names), blend, report, features, forecast)
-
-    # Judged where the models work, since a few huge values would hide any gain in the user's units.
-    rows, held_out = checks["held_out"]
-    gains = (z[rows, 0] - z.mean()).square() - (z[rows, 0] - blend.weights @ held_out.members.mean).square()
-    scored = {prefix: (check.rows, check.mixture(blends[prefix])) for prefix, check in checks.items()}
-    return FittedStack(stack, len(y.unique()) > 1 and no_better(gains), scored)
+    return FittedStack(stack, useless, scored)
 
 
 def _forecasts(
-    training: Training, z: Tensor, observed: Tensor, names: list[str], final: Features, process: Posterior | None
+    training: Training, z: Tensor, observed: Tensor, names: list[str], final: Features
 ) -> tuple[Check, float]:
     """What members that are fitted afresh at each origin predict for the rows after it; and the farthest horizon."""
     found, rows, distances = [], [], []
-    for before, after in training.origins:
+    for before, ahead in training.origins:
+        after = ahead.nonzero()[:, 0]
+        after = after[training.times[after].argsort(stable=True)]
         features, fits = training.at(before).candidates(z[before])
         members, seen = fits.regressors(z[before], None, validates=False), features(training.x[after])
         found.append(
             MemberMoments.stacked([members.get(name, members["linear"]).member.moments(seen) for name in names])
         )
-        rows.append(after.nonzero()[:, 0])
+        rows.append(after)
         if training.clock is not None:
             times = training.x[:, training.clock]
             distances.append((times[after] - times[before].nan_to_num(-torch.inf).max()).nan_to_num().clamp_min(0))
     at, moments = torch.cat(rows), MemberMoments(*(torch.cat(field, -1) for field in zip(*found, strict=True)))
     terms, horizon = final.blanks(training.x[at]), float(torch.cat(distances).max()) if distances else 0.0
     terms = with_drift(terms, torch.cat(distances) / horizon) if horizon else terms
-    held_out = HeldOut(moments, torch.zeros_like(moments.mean), observed[..., at], terms, len(at.unique()) / len(at))
-    return Check(at, held_out), horizon
+    weight = len(at.unique()) / len(at) / _design_effect(z[at, 0] - moments.mean, [len(each) for each in rows])
+    return Check(at, HeldOut(moments, torch.zeros_like(moments.mean), observed[..., at], terms, weight)), horizon
+
+
+def _design_effect(errors: Tensor, sizes: list[int]) -> float:
+    """How many of the best member's `errors` `[members, N]` are worth one, by the means of half of each origin's."""
+    best = errors[errors.square().sum(1).argmin()]
+    halves = [half for origin in best.split(sizes) for half in origin.chunk(2)]
+    between = torch.stack([len(half) * half.mean().square() for half in halves]).mean()
+    return max(1.0, float(between / (best.square().mean() + 1e-300)))

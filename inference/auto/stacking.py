@@ -32,13 +32,12 @@ class Stacking(Method, kind="stacking"):
 
 @fits(Stacking, Auto)
 def fit_stacking(method: Stacking, model: Auto, data: Data, seed: int, start: Belief | None) -> Belief:
-    table = data._table or Table(Holdout())
+    table = data._table or Table(Holdout(), searched=True)
 
     def support(y: Tensor) -> Support:
         if model.support is not None:
             return Support.given(model.support, y)
-        # An agent's rows are the first of many, and it searches for values beyond them.
-        return Support() if data._table is None else Support.inferred(y)
+        return Support() if table.searched else Support.inferred(y)
 
     def at(effort: int) -> tuple[Belief, list[bool]]:
         found = []

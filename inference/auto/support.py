@@ -13,7 +13,7 @@ from dubio.inference.warping import MARGIN, Warp, WarpedMixture
 
 _FEWEST_TO_INFER = 10  # rows
 _FEWEST_AT_LIMIT, _LEAST_SHARE_AT_LIMIT = 5, 0.02  # for a limit to get a probability of its own
-_NEAR_TAIL, _FAR_TAIL = 2.0, 3.5  # in sds: moments stop at the most extreme target seen, but within these
+_WIDE = 1.2  # an sd of the logarithm; the moments of narrower predictives are hardly winsorised
 _SUMMED = 12  # the smallest whole numbers, whose probabilities are summed; an integral serves for the rest
 
 
@@ -88,15 +88,15 @@ class LimitedWarp(Warp):
         return self._curved_quadrature()
 
     def _nodes_of(self, means: Tensor, variances: Tensor, shares: Tensor) -> Tensor:
-        """Winsorised, since through an exponential a mean is all made of a tail that no row has shown."""
+        """Winsorised at the extremes seen, since a wide Gaussian through an exponential has its mean in its tail."""
         z = super()._nodes_of(means, variances, shares)
         if not self.is_nonlinear:
             return z
         centre = (shares * means).sum(0)
         sd = (shares * (variances + (means - centre).square())).sum(0).sqrt()
-        least, most = ((end - self.centre) / self.spread for end in (self.low + MARGIN, self.high - MARGIN))
-        least = least.clamp(centre - _FAR_TAIL * sd, centre - _NEAR_TAIL * sd)
-        return z.clamp(least, most.clamp(centre + _NEAR_TAIL * sd, centre + _FAR_TAIL * sd))
+        slack = 3 * (_WIDE - sd * self.spread).clamp_min(0) - MARGIN
+        least, most = ((end - self.centre) / self.spread for end in (self.low - slack, self.high + slack))
+        return z.clamp(least.minimum(centre - 2 * sd), most.maximum(centre + 2 * sd))
 
 
 @dataclass(frozen=True, eq=False)

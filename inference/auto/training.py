@@ -31,6 +31,7 @@ class Training:
     table: Table
     effort: int
     seed: int
+    times: Tensor  # [N], by which the origins were placed
     origins: tuple[Origin, ...] = ()
     clock: int | None = None
 
@@ -49,7 +50,8 @@ class Training:
             for before, after in holdout.origins(4 if len(x) <= 1000 else 3 if len(x) <= 3000 else 2, seed):
                 rows = before, after[:: -(-len(after) // _MOST_AHEAD)]
                 origins.append(Origin(*(torch.zeros(len(x), dtype=torch.bool).index_fill(0, at, True) for at in rows)))
-        return cls(x, table, effort, seed, tuple(origins), clock if origins else None)
+        times = x.new_zeros(len(x)) if holdout.times is None else holdout.times
+        return cls(x, table, effort, seed, times, tuple(origins), clock if origins else None)
 
     @property
     def by_time(self) -> bool:
@@ -60,11 +62,13 @@ class Training:
         """For the `rows` of a mask."""
         origins = (Origin(before[rows], after[rows]) for before, after in self.origins)
         usable = tuple(origin for origin in origins if origin.before.sum() > 1 and origin.after.any())
-        return replace(self, x=self.x[rows], table=self.table.at(rows), origins=usable)
+        return replace(self, x=self.x[rows], table=self.table.at(rows), times=self.times[rows], origins=usable)
 
     def candidates(self, targets: Tensor) -> tuple[Features, CandidateFits]:
         features, values = Features.of(self.x, targets, self.table, self.seed)
-        return features, CandidateFits(values, self.effort, self.seed, features.raw, Holdout(self.table.holdout.groups))
+        return features, CandidateFits(
+            values, self.effort, self.seed, features.raw, self.table.holdout.groups, self.table.searched
+        )
 
 
 def without_copies(x: Tensor, y: Tensor) -> Tensor:
@@ -96,5 +100,6 @@ def no_better(gains: Tensor) -> bool:
 def weights_by_name(names: list[str], weights: Tensor) -> dict[str, float]:
     found = dict(zip(names, weights.tolist(), strict=True))
     return {
-        f"weight_{name}": found.get(name, 0.0) for name in ("linear", "gaussian_process", "network", "stepped_network", "trees")
+        f"weight_{name}": found.get(name, 0.0)
+        for name in ("linear", "gaussian_process", "network", "stepped_network", "trees")
     }

@@ -81,14 +81,14 @@ def may_overfit(trainer: Trainer) -> bool:
     return trainer.model.prior_scale is None and not linear
 
 
-def train(trainer: Trainer, steps: int, learning_rate: float, name: str) -> EarlyStop:
+def train(trainer: Trainer, steps: int, learning_rate: float, name: str, checks: int = _CHECKS) -> EarlyStop:
     """The members' averaged parameters at the step where they did best, together, on their held-out rows."""
     held_out, rates, stops_early = ValidationRows(trainer), cosine_rates(learning_rate, steps), may_overfit(trainer)
     best = EarlyStop(math.inf, 0, trainer.average.clone(), held_out.score(trainer.average)[1])
     with progress(f"training for {name}", steps) as bar:
         step = 0
         while step < steps and not (stops_early and step > 2 * best.step + _PATIENCE):
-            length = min(max(5, step // 2), max(20, min(steps // _CHECKS, 400)), steps - step)
+            length = min(max(5, step // 2), max(20, min(steps // checks, 400)), steps - step)
             trainer.advance(np.ascontiguousarray(rates[step : step + length]))
             step += length
             bar.update(length)

@@ -20,7 +20,7 @@ class Donors(Record, kind="donors"):
 
     Args:
         rows: `[K, D]`, in a random order and with no blanks.
-        labels: `[D]`, which features encode a label.
+        labels: `[completions, D]`, each column's labels in proportion to their counts, and NaN for numbers.
         learned: `[D]`, the features that were blank so often that the model has learned what a blank means.
     """
 
@@ -30,14 +30,22 @@ class Donors(Record, kind="donors"):
 
     @classmethod
     def of(cls, x: Tensor, widths: Sequence[int], labels: Tensor, learned: Tensor) -> Self:
-        """From `x` `[N, D]`, in which each of the user's columns takes one of `widths` and has some known value."""
-        order, blocks = torch.randperm(len(x), generator=torch_stream(0, "donors")), []
+        """From `x` `[N, D]`, in which each of the user's columns takes one of `widths` and has some known value.
+
+        `labels` `[D]` marks the features that encode a label.
+        """
+        generator = torch_stream(0, "donors")
+        order, blocks = torch.randperm(len(x), generator=generator), []
         for block in x.split(list(widths), 1):
             known = order[~block[order, 0].isnan()][:_DONORS]
             own = block[order[:_DONORS]]
             spare = block[known[torch.arange(len(own)) % len(known)]] if len(known) else torch.zeros_like(own)
             blocks.append(own.where(~own.isnan(), spare))
-        return cls(torch.cat(blocks, 1), labels, learned)
+        count = min(_COMPLETIONS, len(blocks[0]))
+        strata = (2 * torch.arange(count) + 1) * len(blocks[0]) // (2 * count)
+        ordered = (block[block.unique(dim=0, return_inverse=True)[1].argsort()] for block in blocks)
+        typical = torch.cat([block[strata[torch.randperm(count, generator=generator)]] for block in ordered], 1)
+        return cls(torch.cat(blocks, 1), typical.where(labels, torch.nan), learned)
 
     def filled(self, x: Tensor) -> Tensor:
         """`x` with the mean of its plausible values in each unknown cell."""
@@ -55,7 +63,7 @@ class Donors(Record, kind="donors"):
 
     def _completed(self, x: Tensor, unknown: Tensor) -> Tensor:
         """`[N, completions, D]`."""
-        count, ordered = min(_COMPLETIONS, len(self.rows)), self.rows.T.sort().values.contiguous()
+        count, ordered = len(self.labels), self.rows.T.sort().values.contiguous()
 
         def ranks(rows: Tensor) -> Tensor:  # so that no column's units or far rows decide who is near
             return torch.searchsorted(ordered, rows.detach().T.contiguous()).T.double()
@@ -65,5 +73,5 @@ class Donors(Record, kind="donors"):
             known = (~rows.isnan()).double()
             distances = known @ theirs.square().T - 2 * (known * ranks(rows)) @ theirs.T
             nearest.append(distances.argsort(dim=1, stable=True)[:, :count])
-        lent = self.rows[:count].where(self.labels, self.rows[torch.cat(nearest)])
+        lent = self.rows[torch.cat(nearest)].where(self.labels.isnan(), self.labels)
         return lent.where(unknown[:, None], x[:, None])
