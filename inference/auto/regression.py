@@ -143,7 +143,7 @@ def _fit_between(training: Training, y: Tensor, support: Support) -> FittedStack
     names = list(compress(names, kept))
     blends = {prefix: blend.of_members(kept) for prefix, blend in blends.items()}
     blend, forecast = blends["held_out"], None
-    if horizon and training.clock is not None:
+    if horizon and training.clock is not None and blend.term_weights is not None:
         times, ahead = training.x[:, training.clock], blends.get("forecast", blend)
         times, blanks = times[~times.isnan()], len(features.flagged)
         forecast = Forecast(training.clock, float(times.min()), float(times.max()), horizon, ahead)

@@ -1,6 +1,7 @@
 """Where a target can lie, and the warps and predictives that keep it there."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -27,7 +28,7 @@ class Support:
     def given(cls, setting: Any, y: Tensor) -> Self:
         """From `Auto.support`, checked against `y` `[N, 1]`."""
         named = {"real": cls(), "positive": cls(0.0), "count": cls(0.0, whole=True)}
-        support = named[setting] if isinstance(setting, str) else cls(*map(float, setting))
+        support = named[setting] if isinstance(setting, str) else cls(float(setting[0]), float(setting[1]))
         wrong = (y < support.least) | (y > support.most) | (support.whole & (y != y.round()))
         if wrong.any():
             raise InputError(
@@ -59,17 +60,22 @@ class Support:
             return self
         return replace(self, least=self.least + (self.least in atoms), most=self.most - (self.most in atoms))
 
-    def limited(self, y: Tensor, softness: float = 0.0) -> "tuple[Any, Tensor]":
+    def limited(self, y: Tensor, softness: float = 0.0) -> tuple[Callable[[Warp], Warp], Tensor]:
         """A function that keeps a `Warp` within this support, and `y` as that warp should be shaped for."""
         if self.whole:
             return lambda warp: RoundedWarp(**_fields(warp), least=self.least, most=self.most), y
         if self == Support():
-            unlimited = {"least": -math.inf, "most": math.inf, "softness": 1.0, "gap": 0.0}
+            unlimited: dict[str, Any] = {"least": -math.inf, "most": math.inf, "softness": 1.0, "gap": 0.0}
             return lambda warp: ClippedWarp(**_fields(warp), **unlimited) if warp.is_nonlinear else warp, y
         gaps = torch.minimum(y - self.least, self.most - y)
         gap = float(gaps[gaps > 0].min()) if (gaps > 0).any() else min(1.0, self.most - self.least)
         spread = float((y - y.median()).abs().median()) or gap
-        limits = {"least": self.least, "most": self.most, "softness": softness or min(gap, spread) / 4, "gap": gap / 2}
+        limits: dict[str, Any] = {
+            "least": self.least,
+            "most": self.most,
+            "softness": softness or min(gap, spread) / 4,
+            "gap": gap / 2,
+        }
         plain = ClippedWarp(**_fields(Warp.affine(y)), **limits)
         return lambda warp: ClippedWarp(**_fields(warp), **limits), plain.unclipped(plain.inside(y))
 

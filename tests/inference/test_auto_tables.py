@@ -207,7 +207,8 @@ def test_folds_and_origins_keep_groups_and_times_apart():
     folds = Holdout(groups).folds(500, 0)
     assert len((groups * 5 + folds).unique()) == 23
     assert folds.bincount().min() > 60
-    assert len(origins := Holdout(groups, times.double()).origins(4, 0)) == 4
+    origins = Holdout(groups, times.double()).origins(4, 0)
+    assert len(origins) == 4
     for before, after in origins:
         assert times[before].max() < times[after].min()
         assert not torch.isin(groups[after], groups[before]).any()
@@ -217,12 +218,12 @@ def test_folds_and_origins_keep_groups_and_times_apart():
 @pytest.mark.parametrize("given", [False, True], ids=["a date among the inputs", "times="])
 def test_the_future_of_a_random_walk_gets_intervals_that_widen(given, tmp_path):
     days, hits = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=150)}), []
-    for seed in range(4):
+    for seed in range(6):
         y = np.random.default_rng(seed).normal(size=150).cumsum() - 100
         posterior = dubio.fit(Auto(effort=1), days[:120], y[:120], times=days.day[:120] if given else None)
         hits.append(covered(future := posterior.predict(days[120:]), y[120:]))
         assert widths(future)[-1] > widths(future)[0]
-    assert np.mean(hits) > 0.9 - 4 * 0.2 / 4**0.5  # one walk's coverage has an sd of 0.2
+    assert np.mean(hits) > 0.7  # one walk's coverage has an sd of 0.2
     assert ("forecast_rmse" in posterior.hyperparameters) != given
     check_close(reopened(posterior, tmp_path).predict(days).variance, posterior.predict(days).variance)
     assert not posterior.outside(days[:125]).any()
