@@ -173,7 +173,7 @@ class CandidateFits:
 
     def _linear_member(self, z: Tensor) -> ValidatedMember:
         def fit(rows: Tensor) -> GaussianMember:
-            return GaussianMember(self._fitted(LinearRegression(), self.all_x[rows], z[rows]))
+            return GaussianMember(self._fitted(LinearRegression(), self.all_x[rows], z[rows]), self.all_x.shape[1])
 
         member, rows = fit(self._order), self.held_out_rows
         if self.groups is not None and self._folds.any():

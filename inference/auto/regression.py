@@ -11,6 +11,7 @@ from dubio.core.distributions.predictive import GaussianMixture, RegressionPredi
 from dubio.core.scaling import Units
 from dubio.inference.auto.belief import Forecast, Gate, Stack, predictive_of, with_drift
 from dubio.inference.auto.blend import Blend, HeldOut, lattice_step, variance_floor
+from dubio.inference.auto.candidates import CandidateFits
 from dubio.inference.auto.classification import FittedClassifier, fit_classifier
 from dubio.inference.auto.features import Features
 from dubio.inference.auto.members import MemberMoments
@@ -105,6 +106,11 @@ def _observed(warp: Warp, y: Tensor) -> Tensor:
     return to_model(warp, y)[:, 0]
 
 
+def _for_warp(fits: CandidateFits, warp: Warp) -> CandidateFits:
+    """Through an exponential, a line in a far value would run away."""
+    return replace(fits, all_x=fits.x, raw=0) if warp.is_nonlinear else fits
+
+
 def _fit_between(training: Training, y: Tensor, support: Support) -> FittedStack:
     features, fits = training.candidates(_normal_scores(y))
     step = 1.0 if support.whole else lattice_step(y)
@@ -112,19 +118,20 @@ def _fit_between(training: Training, y: Tensor, support: Support) -> FittedStack
     z = to_model(warp, y)
     if features.pooled or features.cycles:  # now that the scale on which effects add up is known
         features, fits, process = *training.candidates(z), None
+    fits = _for_warp(fits, warp)
     # The probability of a whole number cannot be inflated, so its floor need only keep the neighbours possible.
     floor = variance_floor(step / float(warp.derivative(z).max()) / (3 if support.whole else 1))
     candidates, rows = fits.regressors(z, process, validates=not training.by_time), fits.held_out_rows
-    names, checks, observed = list(candidates), {}, _observed(warp, y)
+    names, checks = list(candidates), {}
     if not training.by_time:
         members = MemberMoments.stacked([each.held_out for each in candidates.values()])
         excess = z.new_tensor([each.excess for each in candidates.values()])[:, None] * members.epistemic
         checks["held_out"] = Check(
-            rows, HeldOut(members, excess, observed[..., rows], features.blanks(training.x[rows]))
+            rows, HeldOut(members, excess, _observed(warp, y[rows]), features.blanks(training.x[rows]))
         )
     horizon = 0.0
     if training.origins:
-        check, horizon = _forecasts(training, z, observed, names, features)
+        check, horizon = _forecasts(training, warp, y, names, features)
         checks["held_out" if training.by_time else "forecast"] = check
 
     # Where the rows cannot decide, the Gaussian process has the safest uncertainty.
@@ -153,16 +160,14 @@ def _fit_between(training: Training, y: Tensor, support: Support) -> FittedStack
     return FittedStack(stack, useless, scored)
 
 
-def _forecasts(
-    training: Training, z: Tensor, observed: Tensor, names: list[str], final: Features
-) -> tuple[Check, float]:
+def _forecasts(training: Training, warp: Warp, y: Tensor, names: list[str], final: Features) -> tuple[Check, float]:
     """What members that are fitted afresh at each origin predict for the rows after it; and the farthest horizon."""
-    found, rows, distances = [], [], []
+    found, rows, distances, z = [], [], [], to_model(warp, y)
     for before, ahead in training.origins:
         after = ahead.nonzero()[:, 0]
         after = after[training.times[after].argsort(stable=True)]
         features, fits = training.at(before).candidates(z[before])
-        members, seen = fits.regressors(z[before], None, validates=False), features(training.x[after])
+        members, seen = _for_warp(fits, warp).regressors(z[before], None, validates=False), features(training.x[after])
         found.append(
             MemberMoments.stacked([members.get(name, members["linear"]).member.moments(seen) for name in names])
         )
@@ -174,7 +179,7 @@ def _forecasts(
     terms, horizon = final.blanks(training.x[at]), float(torch.cat(distances).max()) if distances else 0.0
     terms = with_drift(terms, torch.cat(distances) / horizon) if horizon else terms
     weight = len(at.unique()) / len(at) / _design_effect(z[at, 0] - moments.mean, [len(each) for each in rows])
-    return Check(at, HeldOut(moments, torch.zeros_like(moments.mean), observed[..., at], terms, weight)), horizon
+    return Check(at, HeldOut(moments, torch.zeros_like(moments.mean), _observed(warp, y[at]), terms, weight)), horizon
 
 
 def _design_effect(errors: Tensor, sizes: list[int]) -> float:

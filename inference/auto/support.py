@@ -68,12 +68,12 @@ class Support:
             unlimited: dict[str, Any] = {"least": -math.inf, "most": math.inf, "softness": 1.0, "gap": 0.0}
             return lambda warp: ClippedWarp(**_fields(warp), **unlimited) if warp.is_nonlinear else warp, y
         gaps = torch.minimum(y - self.least, self.most - y)
-        gap = float(gaps[gaps > 0].min()) if (gaps > 0).any() else min(1.0, self.most - self.least)
+        gap = float(gaps[gaps > 0].min()) if (gaps > 0).any() else 1e-9 * min(1.0, self.most - self.least)
         spread = float((y - y.median()).abs().median()) or gap
         limits: dict[str, Any] = {
             "least": self.least,
             "most": self.most,
-            "softness": softness or min(gap, spread) / 4,
+            "softness": softness or min(gap, spread) / 16,
             "gap": gap / 2,
         }
         plain = ClippedWarp(**_fields(Warp.affine(y)), **limits)

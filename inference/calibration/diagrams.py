@@ -71,7 +71,13 @@ def reliability(predictive: Any, y: Any, bins: int = 10) -> Reliability:
         sums = [which.bincount(values)[counts > 0] / counts[counts > 0] for values in (confidence, right)]
         return Reliability(sums[0].clamp(0, 1), sums[1], counts[counts > 0], True)
     truth, levels = targets(predictive, y), (torch.arange(bins, dtype=torch.float64) + 0.5) / bins
-    covered = [inside(truth, *predictive.interval(level)).mean() for level in levels.tolist()]
+    if predictive._has_atoms:
+        # A value with probability of its own counts by the part of it that is central (Czado, Gneiting and Held, 2009).
+        start, end = predictive._below(truth) - 1e-12, predictive._cdf(truth) + 1e-12
+        ends = [(0.5 - level / 2, 0.5 + level / 2) for level in levels.tolist()]
+        covered = [((end.clamp(*each) - start.clamp(*each)) / (end - start)).mean() for each in ends]
+    else:
+        covered = [inside(truth, *predictive.interval(level)).mean() for level in levels.tolist()]
     return Reliability(levels, torch.stack(covered), torch.full_like(levels, truth.numel()), False)
 
 

@@ -63,7 +63,7 @@ def test_an_unseen_label_is_predicted_as_any_of_the_seen_ones():
     # The 32 completions estimate the labels' variance of 1.5 to about an eighth.
     check_close(unseen.variance.median(), 1.5 + 0.09, rtol=0.5)
     check_close(unseen.cdf(unseen.quantile(0.3)), 0.3, rtol=1e-6)
-    assert covered(unseen, truth).mean() > 0.85
+    check_coverage(covered(unseen, truth), 300, 500)
     mixed = posterior.predict(new[:4].assign(c=["p", None, "q", "z"]))
     check_close(mixed.mean[[0, 2]], posterior.predict(new[:4].assign(c=[*"ppqq"])).mean[[0, 2]])
 
@@ -146,6 +146,9 @@ def test_counts_with_excess_zeros_get_probabilities_of_whole_numbers(tmp_path):
     assert (high == high.round()).all()
     assert (predictive.cdf(high) - predictive.cdf(low - 1) >= 0.9 - 1e-9).all()
     assert (predictive.cdf(high - 1) - predictive.cdf(low - 1) < 0.9).all()
+
+    diagram = inference.reliability(predictive, y[1000:])
+    check_close(diagram.observed, diagram.claimed, atol=4 * (0.25 / 1000 + 0.25 / 2000) ** 0.5)
 
     counts, row = np.arange(300.0), [[0.5, 0.0]]
     probs = posterior.predict(row * 300).log_prob(counts).exp().numpy()

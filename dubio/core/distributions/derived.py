@@ -48,7 +48,7 @@ class SideBySide(RegressionPredictive):
     """The predictives of separately fitted targets, each `[N, 1]`, as one."""
 
     def __init__(self, parts: Sequence[RegressionPredictive]) -> None:
-        self._parts = parts
+        self._parts, self._has_atoms = parts, any(part._has_atoms for part in parts)
 
     def _flattened(self) -> RegressionPredictive:
         return self._parts[0]._flattened()
@@ -75,8 +75,12 @@ class SideBySide(RegressionPredictive):
     def _cdf(self, y: Tensor) -> Tensor:
         return torch.cat([part._cdf(own) for part, own in zip(self._parts, y.split(1, -1), strict=True)], -1)
 
-    def _quantile(self, probability: float) -> Tensor:
-        return torch.cat([part._quantile(probability) for part in self._parts], -1)
+    def _below(self, y: Tensor) -> Tensor:
+        return torch.cat([part._below(own) for part, own in zip(self._parts, y.split(1, -1), strict=True)], -1)
+
+    def _quantile(self, probability: Any) -> Tensor:
+        each = probability.split(1, -1) if isinstance(probability, Tensor) else [probability] * len(self._parts)
+        return torch.cat([part._quantile(own) for part, own in zip(self._parts, each, strict=True)], -1)
 
     def _interval(self, level: float) -> tuple[Tensor, Tensor]:
         lows, highs = zip(*(part.interval(level) for part in self._parts), strict=True)

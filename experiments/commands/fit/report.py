@@ -81,7 +81,6 @@ def render_fit_report(
         caveats=caveats,
         notes=notes,
         scores=scores,
-        has_atoms=held_out.has_atoms,
         pictures=pictures,
         explanations=explanations,
         columns=[(column.name, column.holds, _values(column, inputs[column.name])) for column in columns],
