@@ -240,6 +240,8 @@ def suggest(
     blank_outcome: Annotated[
         _Status, _option("What a blank outcome means, where no status says.", None)
     ] = _Status.PENDING,
+    gain: Annotated[list[str] | None, _option("The least gain worth more runs: 2, or 'yield=2'.", "AMOUNT")] = None,
+    cross_validate: Annotated[bool, _flag("Print each run's held-out prediction instead.", "--cross-validate")] = False,
     replicates: Annotated[int, _option("Rows for each suggested setting.", "N", min=1)] = 1,
     repeats: Annotated[bool, _flag("Allow settings that already have a result.", "--repeats")] = False,
     random_every: Annotated[int | None, _option("Pick every Nth run at random.", "N", min=1)] = None,

@@ -1,9 +1,10 @@
 """The models of a campaign's outcomes: their predictions, and the choice of one more setting."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor
 
 from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext
+from dubio.agents.optimization.fitting.outcomes import OutcomeModel
 from dubio.agents.optimization.goals import Goals
-from dubio.agents.optimization.outcomes import OutcomeModel
 from dubio.agents.optimization.pareto import hypervolume_gain, undominated
 from dubio.agents.optimization.runs import Runs
 from dubio.agents.optimization.search import CandidateSearch
@@ -22,7 +23,7 @@ from dubio.core.isolation import exact_gpytorch, isolated
 from dubio.core.randomness import derive
 
 if TYPE_CHECKING:
-    from dubio.agents.optimization.local_search import Limit
+    from dubio.agents.optimization.local_search import Limit, LocalSearch
     from dubio.agents.optimization.surrogates.base import Surrogate
 
 _INCUMBENTS = 3
@@ -38,6 +39,10 @@ def prediction_columns(goals: Goals) -> list[str]:
         for suffix in ("mean", "lower", "upper", "p_improve")[: 3 + (name in goals.signs)]
     ]
     return each + ["p_feasible"] * bool(goals.limits)
+
+
+def _complement(chance: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
+    return 1 - chance(features)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +74,19 @@ class CampaignModels:
             columns["p_feasible"] = self.chance_within_limits(features)
         return {name: column.double().numpy().copy() for name, column in columns.items()}
 
+    def expected_gain(self, features: Tensor) -> Tensor:
+        """The predicted mean of the one objective, turned so that more is better."""
+        ((name, sign),) = self.runs.goals.signs.items()
+        return sign * self.fits[name].mean(features)
+
+    def lacking_signal(self) -> list[str]:
+        """A sentence on each outcome that noise alone may well explain."""
+        signals = {name: fit.average.signal for name, fit in self.fits.items() if fit.average and fit.lacks_signal}
+        return [
+            f"there is no signal yet in {name}: the chance that it is noise alone is {min(1 - signal, 0.99):.0%}"
+            for name, signal in signals.items()
+        ]
+
     def chance_within_limits(self, features: Tensor) -> Tensor:
         limited = ((self.fits[name], ends) for name, ends in self.runs.goals.limits.items())
         chances = [fit.chance_between(fit.predict(features), *ends) for fit, ends in limited]
@@ -76,24 +94,42 @@ class CampaignModels:
 
     @cached_property
     def likely_to_work(self) -> Callable[[Tensor], Tensor] | None:
-        """For points of the cube. Failures with no pattern end up in the regression's noise, and steer nothing."""
-        if (success := self.success) is None:
+        """For points of the cube. A wild result counts as a failure. Those with no pattern steer nothing."""
+        space, goals = self.runs.space, self.runs.goals
+        chances = [self.success.mean] if self.success else []
+        for name, fit in self.fits.items():
+            low, high = goals.limits.get(name, (0.0, 0.0))
+            if fit.wild and (name in goals.signs or not ((low <= fit.wild.values) & (fit.wild.values <= high)).any()):
+                chances.append(partial(_complement, fit.wild.regression.mean))
+        if not chances:
             return None
-        space = self.runs.space
-        least = _SAFE_SHARE * success.mean(space._features(self.runs.settings)).max().clamp(max=1)
-        return lambda points: success.mean(space._cube.to_user(points)) >= least
+        tried = space._features(self.runs.settings)
+        bars = [(chance, _SAFE_SHARE * chance(tried).max().clamp(max=1)) for chance in chances]
+        return lambda points: torch.stack([chance(space._cube.to_user(points)) >= bar for chance, bar in bars]).all(0)
+
+    @cached_property
+    def ordinary(self) -> Tensor:
+        """Which runs have no result that a model left out."""
+        masks = [fit.ordinary for fit in self.fits.values() if fit.ordinary is not None]
+        return torch.stack([torch.ones(len(self.runs.settings), dtype=torch.bool), *masks]).all(0)
 
     def choose(
         self, acquisition: Acquisition, search: CandidateSearch, step: int, *, limited: bool = True
     ) -> tuple[Setting, float]:
         """The best setting for run number `step`, and its score."""
+        with self.scoring(acquisition, list(search.pending), step, limited=limited) as (score, context):
+            return search.best(score, context.incumbents, context.seed)
+
+    @contextmanager
+    def scoring(
+        self, acquisition: Acquisition, pending: list[Setting], step: int, *, limited: bool = True
+    ) -> Iterator[tuple["LocalSearch", AcquisitionContext]]:
         from dubio.agents.optimization.local_search import local_search
 
         seed = derive(self.seed, "ask", step)
         with isolated(seed), exact_gpytorch(), threads_for(len(self.runs.settings)):
-            context = self._context(list(search.pending), acquisition.uses_pending, step, seed)
-            score = local_search(acquisition, context, self._limits(seed) if limited else (), self.runs.space)
-            return search.best(score, context.incumbents, seed)
+            context = self._context(pending, acquisition.uses_pending, step, seed)
+            yield local_search(acquisition, context, self._limits(seed) if limited else (), self.runs.space), context
 
     @torch.no_grad()
     def _context(self, pending: list[Setting], uses_pending: bool, step: int, seed: int) -> AcquisitionContext:
@@ -111,7 +147,7 @@ class CampaignModels:
                 fits, pending = (believers, pending[len(early) :]) if believers else (fits, pending[-_SAMPLED_PENDING:])
             if not believers and not uses_pending:
                 unbelieved, pending = early, []
-        parts = [fit.surrogate(space, derive(seed, "objective", position)) for position, fit in enumerate(fits)]
+        parts = [fit.surrogate(derive(seed, "objective", position)) for position, fit in enumerate(fits)]
         means = torch.cat([part.source.marginals(baseline)[0] for part in parts], 1)
         if unbelieved:  # the posterior has no exact update, but its surrogate has one
             parts = [part.believing(space._points(unbelieved)) for part in parts]
@@ -150,15 +186,16 @@ class CampaignModels:
     def _baseline(self) -> tuple[Tensor, Tensor, bool]:
         """The tried points that a new one has to beat, their outcomes, and whether they are valid."""
         runs, points = self.runs, self._tried_points
-        valid, inside = runs.valid(), ((points > -1e-9) & (points < 1 + 1e-9)).all(1)
+        valid, inside = runs.valid() & self.ordinary, ((points > -1e-9) & (points < 1 + 1e-9)).all(1)
         # A better run outside the ranges cannot be matched, so it must not be the one to beat.
-        rows = next(rows for rows in (valid & inside, valid, ~runs.goals.failed(runs.values)) if rows.any())
+        measured = ~runs.goals.failed(runs.values)
+        rows = next(rows for rows in (valid & inside, valid, measured & self.ordinary, measured) if rows.any())
         return points[rows].clamp(0, 1), runs.values[rows], bool(valid.any()) or not runs.goals.limits
 
     def _limits(self, seed: int) -> list["Limit"]:
         limits: list[Limit] = []
         for name, ends in self.runs.goals.limits.items():
             low, high = sorted(map(self.fits[name].standardised, ends))
-            model = self.fits[name].surrogate(self.runs.space, derive(seed, "limit", len(limits)))
+            model = self.fits[name].surrogate(derive(seed, "limit", len(limits)))
             limits.append((model, low if low > -math.inf else None, high if high < math.inf else None))
         return limits

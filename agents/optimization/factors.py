@@ -50,6 +50,10 @@ class Factor(Settings, ABC):
     def _neighbours(self, value: Any) -> Sequence[Any]:
         """The values one move away, which a gradient would not find."""
 
+    def _coordinates(self) -> np.ndarray | None:
+        """A matrix `[F, D]` from its features to what a model sees, if that differs."""
+        return None
+
 
 @dataclass(frozen=True)
 class Real(Factor, kind="real"):

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dubio.core.errors import InputError
-from dubio.core.settings import checked
+from dubio.core.errors import InputError, nearest
+from dubio.core.settings import Positive, checked
 
 Names = str | Sequence[str] | None
 Limits = Mapping[str, tuple[float | None, float | None]]
@@ -35,6 +35,24 @@ class Goals:
     @property
     def outcomes(self) -> list[str]:
         return list(self.signs | self.limits)
+
+    def direction(self, name: str) -> float:
+        """1 if more of an outcome is better, -1 if less is, and 0 if it should be between two values."""
+        if name in self.signs:
+            return self.signs[name]
+        low, high = self.limits[name]
+        return float(high == math.inf) - float(low == -math.inf)
+
+    def amounts(self, gain: float | Mapping[str, float] | None) -> dict[str, float]:
+        """The gains that a user states, by objective."""
+        if not isinstance(gain, Mapping | None) and len(self.signs) > 1:
+            raise InputError("with several objectives, give the gain of each by its name")
+        named = gain if isinstance(gain, Mapping) else {} if gain is None else dict.fromkeys(self.signs, gain)
+        if others := [name for name in named if name not in self.signs]:
+            raise InputError(
+                f"the gain names {others[0]!r}, which is no objective; {nearest(str(others[0]), self.signs)}"
+            )
+        return {name: checked(amount, Positive, f"the gain in {name!r}") for name, amount in named.items()}
 
     def gains(self, values: Tensor) -> Tensor:
         """The objectives `[N, M]`, turned so that more is better."""

@@ -32,9 +32,10 @@ def local_search(
     acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], space: Space
 ) -> "LocalSearch":
     """Either search maps points `[N, D]` to values `[N]`, and can `maximise` them."""
-    plain = context.model.gaussian and context.pending is None and not limits
+    plain = context.model.gaussian and context.pending is None and (acquisition.log_scale or not limits)
+    plain = plain and all(model.gaussian for model, *_ in limits)
     if plain and (space._region is None or space._listed) and acquisition._has_formula:
-        return FiniteDifferenceSearch(partial(_closed_form, acquisition, context))
+        return FiniteDifferenceSearch(partial(_closed_form, acquisition, context, limits))
     return AutogradSearch(_ConstrainedAcquisition(acquisition, context, limits), space)
 
 
@@ -112,9 +113,22 @@ class AutogradSearch:
 
 
 @torch.no_grad()
-def _closed_form(acquisition: Acquisition, context: AcquisitionContext, points: Tensor) -> Tensor:
+def _closed_form(
+    acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], points: Tensor
+) -> Tensor:
     mean, variance = context.model.marginals(points)
-    return _one_each(acquisition.score(mean[:, 0], variance[:, 0].sqrt(), context), points, acquisition)
+    values = _one_each(acquisition.score(mean[:, 0], variance[:, 0].sqrt(), context), points, acquisition)
+    return sum((_log_chance_within(limit, points) for limit in limits), values)
+
+
+def _log_chance_within(limit: Limit, points: Tensor) -> Tensor:
+    model, low, high = limit
+    mean, variance = (part[:, 0] for part in model.marginals(points))  # type: ignore[operator]
+    ends = -np.inf if low is None else low, np.inf if high is None else high
+    below, above = ((end - mean) / variance.sqrt() for end in ends)
+    # The interval is mirrored into the lower tail, where the logarithm keeps its digits.
+    near, far = torch.special.log_ndtr(above.minimum(-below)), torch.special.log_ndtr(below.minimum(-above))
+    return near + (-(far - near).expm1()).log()
 
 
 class FiniteDifferenceSearch:

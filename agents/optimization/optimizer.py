@@ -1,18 +1,17 @@
 """Bayesian optimisation by asking for settings and telling their results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from dubio.agents.optimization import advice, design
-from dubio.agents.optimization.acquisitions import UCB, Acquisition
+from dubio.agents.optimization import design
+from dubio.agents.optimization.acquisitions import Acquisition
 from dubio.agents.optimization.campaign import CampaignModels, prediction_columns
+from dubio.agents.optimization.fitting.fitters import default_model
 from dubio.agents.optimization.from_botorch import as_acquisition
 from dubio.agents.optimization.goals import Goals, Limits, Names
-from dubio.agents.optimization.outcomes import OutcomeFitter, default_model
-from dubio.agents.optimization.pareto import undominated
+from dubio.agents.optimization.modelling import Modeller
+from dubio.agents.optimization.reading import importance, recommendation, stopping, validation
 from dubio.agents.optimization.runs import Runs
 from dubio.agents.optimization.search import CandidateSearch
 from dubio.agents.optimization.spaces import Setting, Space
@@ -23,9 +22,7 @@ from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive
 from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
-from dubio.inference import Exact
 from dubio.inference.fitting import regression_method_for
-from dubio.models import GaussianProcess
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,7 +42,8 @@ class Optimizer(Saveable, kind="optimizer"):
         maximize: The name of the outcome to make large, or several.
         minimize: Likewise, to make small.
         limits: Ranges for measured outcomes, in their units: `{"impurity": (None, 2.0)}`.
-        model: The regression model of each objective. None is a Matérn Gaussian process on a power transform of it.
+        model: The regression model of each objective. None is a Matérn Gaussian process on a power transform of it,
+            averaged over its hyperparameters and weighed against noise alone.
         method: How that is fitted. None is the model's default.
         acquisition: An `Acquisition`, or a class of BoTorch's (see `FromBoTorch`). None is `ExpectedImprovement()`.
         initial: How many runs fill the space before a model chooses. None is 4 to 16, by the size of the space.
@@ -84,7 +82,6 @@ class Optimizer(Saveable, kind="optimizer"):
         self._initial = checked(design.usual_size(space) if initial is None else initial, Count, "initial")
         self._random_every = checked(random_every, Count | None, "random_every")
         self._repeats = checked(repeats, bool, "repeats")
-        self._success = OutcomeFitter(space, GaussianProcess(), Exact(), 1.0, seed)
         self._campaign: CampaignModels | None = None
 
     def ask(self, n: int = 1, *, replicates: int = 1) -> "pd.DataFrame":
@@ -148,8 +145,7 @@ class Optimizer(Saveable, kind="optimizer"):
 
     def pareto_front(self) -> "pd.DataFrame":
         """The rows of `results`, among those within the limits and constraints, that no other beats in every way."""
-        rows = self._runs.valid().nonzero()[:, 0]
-        return self.results.iloc[rows[undominated(self._goals.gains(self._runs.values[rows]))].tolist()]
+        return self.results.iloc[self._runs.front().tolist()]
 
     def best_observed(self) -> "dict[str, Any] | None":
         """The run with the best measurement, luck included. None if none is within the limits and constraints."""
@@ -162,54 +158,64 @@ class Optimizer(Saveable, kind="optimizer"):
         None if there is no model yet, or if no setting is more likely than not to be within the limits.
         """
         self._require_one_objective()
-        if not (campaign := self._known()).complete:
+        if not (campaign := self._read()).complete:
             return None
+        with threads_for(len(self._runs.settings)):
+            setting = recommendation.best_predicted(campaign)
+        return None if setting is None else self._predicted([setting]).to_dict("records")[0]
 
-        def acceptable(points: torch.Tensor) -> torch.Tensor:
-            within = campaign.chance_within_limits(self._space._cube.to_user(points)) >= 0.5
-            return within & campaign.likely_to_work(points) if campaign.likely_to_work else within
+    def stopping_hint(self, gain: float | Mapping[str, float] | None = None) -> stopping.StoppingHint:
+        """Whether to stop, by the chance that more runs would improve on the best by `gain`.
 
-        search = CandidateSearch(self._space, preferred=acceptable)
-        setting, _ = campaign.choose(UCB(multiplier=0), search, 1, limited=False)
-        best = self._predicted([setting]).to_dict("records")[0]
-        return best if best.get("p_feasible", 1) >= 0.5 else None
-
-    def stopping_hint(self) -> advice.StoppingHint:
-        """Whether more runs seem worth their cost, and why."""
-        campaign = self._known()
+        Args:
+            gain: In the objective's units, or by name for several. None is a tenth of the results' sd, or the noise's
+                sd if that is more.
+        """
+        given, campaign = self._goals.amounts(gain), self._known()
         search = CandidateSearch(self._space, self._tried(), (), campaign.likely_to_work)
-        return advice.stopping_hint(campaign, search, self._initial)
+        return stopping.stopping_hint(campaign, search, self._initial, given)
 
-    def importance(self) -> "pd.DataFrame":
-        """For each factor (row) and outcome, the share of the predictions' variance over the space that involves it.
+    def importance(self, *, intervals: bool = False) -> "pd.DataFrame":
+        """For each factor (row) and outcome, the share of the outcome's variance over the space that involves it.
 
         An interaction counts for each of its factors, so the shares can add up to more than 1.
+
+        Args:
+            intervals: Whether to add `NAME_lower` and `NAME_upper`, a 90% interval. It is blank for a factor that was
+                never varied, whose share is 0.
         """
         import pandas as pd
 
-        shares = advice.importance(self._known())
-        return pd.DataFrame(shares, index=list(self._space.factors), columns=self._goals.outcomes, dtype=float)
+        shares, suffixes = importance.importance(self._read()), ("", "_lower", "_upper")[: 3 if intervals else 1]
+        columns = {name + suffix: table[:, i] for name, table in shares.items() for i, suffix in enumerate(suffixes)}
+        names = [name + suffix for name in self._goals.outcomes for suffix in suffixes]
+        return pd.DataFrame(columns, index=list(self._space.factors), columns=names, dtype=float)
+
+    def cross_validate(self, folds: int | None = None) -> "pd.DataFrame":
+        """The `results`, with `NAME_mean`, `NAME_lower` and `NAME_upper` from a model that was fitted without the run.
+
+        Args:
+            folds: Into how many groups the settings are split. None is 10; or for the default model and at most 100
+                runs, 30.
+        """
+        if checked(folds, Count | None, "folds") == 1:
+            raise InputError("folds must be at least 2")
+        return self.results.assign(**validation.cross_validate(self._modeller, folds))
 
     @cached_property
-    def _fitters(self) -> dict[str, OutcomeFitter]:
-        space, seed, tuned, signs = self._space, self._seed, self._tuned, self._goals.signs
-        return {
-            name: OutcomeFitter(space, self._model, self._method, signs[name], seed, warp=tuned, inflate=tuned)
-            if name in signs
-            else OutcomeFitter(space, default_model(space), Exact(), 1.0, seed, inflate=True)
-            for name in self._goals.outcomes
-        }
+    def _modeller(self) -> Modeller:
+        return Modeller(self._runs, self._model, self._method, self._tuned, self._seed)
 
     def _known(self) -> CampaignModels:
         if self._campaign is None:
-            features, values = self._space._features(self._runs.settings), self._runs.values
-            fits = {
-                name: fit(features, column) for (name, fit), column in zip(self._fitters.items(), values.T, strict=True)
-            }
-            failed = self._goals.failed(values)
-            success = self._success(features, (~failed).double()) if 0 < failed.sum() < len(failed) else None
-            self._campaign = CampaignModels(self._runs, {n: fit for n, fit in fits.items() if fit}, success, self._seed)
+            self._campaign = self._modeller.fit()
         return self._campaign
+
+    def _read(self) -> CampaignModels:
+        """The models, for a figure that would be taken as a finding."""
+        for message in self._known().lacking_signal():
+            warn(message, UserWarning)
+        return self._known()
 
     def _starting(self) -> bool:
         return len(self._runs.settings) < self._initial or not self._known().complete
@@ -264,7 +270,8 @@ class Optimizer(Saveable, kind="optimizer"):
         return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_campaign": None}  # which holds closures, and is made again from the runs
+        # The models hold closures, and are made again from the runs.
+        return {name: value for name, value in vars(self).items() if name != "_modeller"} | {"_campaign": None}
 
     def __repr__(self) -> str:
         goals = ", ".join(f"{key}={value!r}" for key, value in self._goals.arguments().items())

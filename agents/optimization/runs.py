@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dubio.agents.optimization.goals import Goals
+from dubio.agents.optimization.pareto import undominated
 from dubio.agents.optimization.spaces import Setting, Space
 from dubio.core.arrays import as_tensor, column_names, require_finite
 from dubio.core.errors import InputError, listing
@@ -58,6 +59,11 @@ class Runs:
     def valid(self) -> Tensor:
         """Which runs may be called best: they gave every objective, within the limits and the constraints."""
         return self.goals.met(self.values) & self.space._obeyed_by(self.settings)
+
+    def front(self) -> Tensor:
+        """The positions of the valid runs that no other beats in every objective."""
+        rows = self.valid().nonzero()[:, 0]
+        return rows[undominated(self.goals.gains(self.values[rows]))]
 
     def table(self) -> Any:
         columns = dict(zip(self.goals.outcomes, self.values.numpy().T.copy(), strict=True))

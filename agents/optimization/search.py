@@ -35,12 +35,12 @@ class CandidateSearch:
         space = self.space
         if space._listed is not None:
             offered = space._untried([*self.tried, *self.pending])
-            order, values = self._order(score, space._listed_points[offered])
+            order, values = self.order(score, space._listed_points[offered])
             if self.pending and not isinstance(space, Pool):
                 order = order[(self._clearance(space._listed_points[offered])[order] <= 1).byte().argsort(stable=True)]
             return space._listed[offered[order[0]]], float(values[order[0]])
         far = self._ranked(score, space._sobol(_SOBOL_SAMPLES + len(self.pending), derive(seed, "spread")))
-        near = self._ranked(score, space._nearest(_around(incumbents, seed)))
+        near = self._ranked(score, space._nearest(around(incumbents, seed)))
         numeric = torch.tensor([isinstance(factor, Real) for factor in space._owners])
         found = self._refined(score, far[:_FAR_STARTS] + near[:_NEAR_STARTS], numeric)
         if not space._continuous.all():
@@ -50,7 +50,7 @@ class CandidateSearch:
             found += moves + self._refined(score, self._ranked(score, found + moves)[:_LAST_STARTS], movable)
         return self._best_new(score, found + far[:32] + near[:32], far)
 
-    def _order(self, score: "LocalSearch", points: Tensor) -> tuple[Tensor, Tensor]:
+    def order(self, score: "LocalSearch", points: Tensor) -> tuple[Tensor, Tensor]:
         values = score(points)
         if len(values) > _FAR_STARTS and values.isnan().all():
             warn("the acquisition is NaN at every candidate, so the suggestion is arbitrary", UserWarning)
@@ -62,7 +62,7 @@ class CandidateSearch:
 
     def _ranked(self, score: "LocalSearch", settings: list[Setting]) -> list[Setting]:
         settings = list(dict.fromkeys(settings))
-        return [settings[position] for position in self._order(score, self.space._points(settings))[0].tolist()]
+        return [settings[position] for position in self.order(score, self.space._points(settings))[0].tolist()]
 
     def _refined(self, score: "LocalSearch", settings: list[Setting], free: Tensor) -> list[Setting]:
         if not free.any():
@@ -75,7 +75,7 @@ class CandidateSearch:
 
     def _best_new(self, score: "LocalSearch", settings: list[Setting], others: list[Setting]) -> tuple[Setting, float]:
         points = self.space._points(settings)
-        order, values = self._order(score, points)
+        order, values = self.order(score, points)
         if len(new := order[self._clearance(points)[order] > 1]):
             return settings[new[0]], float(values[new[0]])
         points = self.space._points(others)
@@ -95,7 +95,7 @@ class CandidateSearch:
         return clearance
 
 
-def _around(incumbents: Tensor, seed: int) -> Tensor:
+def around(incumbents: Tensor, seed: int) -> Tensor:
     """The incumbents, and points at many distances from them."""
     reach = torch.logspace(-2.5, -0.5, _LOCAL_SAMPLES, dtype=torch.float64)[:, None]
     offsets = reach * normal(torch_stream(seed, "nearby"), _LOCAL_SAMPLES, incumbents.shape[1])

@@ -74,8 +74,13 @@ class Space(Record, kind="space"):
         return [factor for factor in self.factors.values() for _ in factor._bounds()[0]]
 
     @cached_property
+    def _widths(self) -> list[int]:
+        """How many features each factor has."""
+        return [factor._bounds().shape[1] for factor in self.factors.values()]
+
+    @cached_property
     def _constrained_features(self) -> Tensor:
-        starts = np.cumsum([0, *(factor._bounds().shape[1] for factor in self.factors.values())])
+        starts = np.cumsum([0, *self._widths])
         return torch.from_numpy(starts[self._region.positions if self._region else []])
 
     @cached_property
@@ -114,7 +119,7 @@ class Space(Record, kind="space"):
     def _nearest(self, points: Tensor) -> list[Setting]:
         """A valid setting near each point of the cube."""
         factors = list(self.factors.values())
-        blocks = self._cube.to_user(points).split([factor._bounds().shape[1] for factor in factors], 1)
+        blocks = self._cube.to_user(points).split(self._widths, 1)
         return self._repaired([factor._nearest(block.numpy()) for factor, block in zip(factors, blocks, strict=True)])
 
     def _sobol(self, count: int, seed: int) -> list[Setting]:

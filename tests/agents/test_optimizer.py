@@ -245,7 +245,7 @@ def test_the_hint_says_to_go_on_while_most_of_the_space_is_unseen():
     x = np.linspace(0.15, 0, 14)
     hint = told({"x": x, "y": np.sin(10 * x)}).stopping_hint()
     assert not hint.stop
-    assert "but the most promising run" in hint.reason
+    assert hint.chance > 0.1
 
 
 def test_a_campaign_that_has_found_nothing_is_not_told_to_stop():
@@ -267,7 +267,7 @@ def test_warped_predictions_agree_with_each_other():
     optimizer, at = told({"x": x, "y": -np.exp(hill(x, 0.3) * -1)}), pd.DataFrame({"x": [0.05]})
     fit, (_, mean, low, high, _) = optimizer._known().fits["y"], optimizer.predict(at).iloc[0]
     check_close(fit.chance_between(fit.predict(double([[0.05]])), low, high), [0.9])
-    edges = np.linspace(3 * low - 2 * high, 3 * high - 2 * low, 150)
+    edges = np.linspace(6 * low - 5 * high, 6 * high - 5 * low, 330)
     shares = [float(fit.chance_between(fit.predict(double([[0.05]])), *ends)) for ends in itertools.pairwise(edges)]
     check_close(np.dot(shares, edges[1:] + edges[:-1]) / 2, mean, atol=2e-3 * (high - low))
 

@@ -123,7 +123,7 @@ def test_several_objectives_and_a_limit_make_a_report_that_keeps_text_as_text(su
     assert table.p_feasible[0] > 0.3
     assert "the Pareto front has" in notes
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
-    assert page.count("<img") == 8
+    assert page.count("<img") == 10
     assert "<b>" not in page
 
 
@@ -181,3 +181,13 @@ def test_only_an_objectives_cell_gives_a_status_and_its_failure_outranks_the_sta
 def test_an_earlier_run_outside_the_pool_is_never_on_offer(suggest):
     files = {"runs": "x,y\n1,1.1\n2,2\n3,2.9\n4,4\n9,9.2\n", "pool": "x\n1\n2\n3\n4\n5\n6\n"}
     assert suggest("--maximize y --pool pool.csv --repeats -n 6", **files)[0].x.max() == 6
+
+
+def test_noise_and_a_wild_result_are_pointed_out_and_cross_validation_is_shown(suggest):
+    runs = measured()[:16].assign(**{"yield": np.tile([51.0, 49, 50.3, 49.6], 4)})
+    runs.loc[3, "yield"] = -999
+    table, notes, _ = suggest("--maximize yield --space space.toml --cross-validate --gain 2", runs=runs)
+    assert notes.count("there is no signal yet in yield") == 1
+    assert "yield in row 5 is so far from the other results" in notes
+    inside = table["yield"].between(table.yield_lower, table.yield_upper).sum()
+    assert f"{inside} of 16 results are within their 90% intervals" in notes

@@ -57,7 +57,7 @@ class Surrogate(FantasizeMixin, Model):
         return self._posterior(points, outputs, noise, transform)
 
     def _checked(self, X: Tensor) -> Tensor:
-        if X.shape[-1:] != (width := self.source.posterior._layout.inputs,) or X.ndim < 2:
+        if X.shape[-1:] != (width := self.source.width,) or X.ndim < 2:
             names = self.source.posterior.columns
             columns = counted(width, "column") + (f": {', '.join(names)}" if names else "")
             raise InputError(f"X has shape {tuple(X.shape)}, but should be [..., q, {width}], for {columns}")

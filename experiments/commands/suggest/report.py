@@ -18,7 +18,13 @@ _GRID = 41
 
 
 def render_report(
-    request: SuggestRequest, optimizer: Optimizer, batch: pd.DataFrame, findings: list[str], notes: list[str]
+    request: SuggestRequest,
+    optimizer: Optimizer,
+    batch: pd.DataFrame,
+    shares: pd.DataFrame,
+    held_out: pd.DataFrame | None,
+    findings: list[str],
+    notes: list[str],
 ) -> str:
     goals, sections = request.goals, []
     if len(optimizer.results):
@@ -28,10 +34,15 @@ def render_report(
             sources.append(svg_image(partial(_front, optimizer, batch), (9, 4)))
         sections.append(("Progress", caption, sources))
     if optimizer._known().complete:
-        shares = optimizer.importance()
-        caption = "Each factor's share of the variation in the predictions, with its interactions."
-        size = (9, 1.1 + 0.22 * min(len(shares), _MAX_BARS) * shares.shape[1])
-        sections.append(("Which factors matter", caption, [svg_image(partial(_importance, shares), size)]))
+        if held_out is not None:
+            caption = "Each run as a model predicts it that was fitted without it, with its 90% interval."
+            sources = [svg_image(partial(_held_out, held_out, name), (9, 4)) for name in goals.outcomes]
+            sections.append(("Predicted against observed", caption, sources))
+        caption = "Each factor's share of the variation in the outcome, with its interactions, and a 90% interval."
+        size = (9, 1.1 + 0.22 * min(len(shares), _MAX_BARS) * len(goals.outcomes))
+        sections.append(
+            ("Which factors matter", caption, [svg_image(partial(_importance, shares, goals.outcomes), size)])
+        )
         for name in goals.signs:
             factors = list(shares[name].sort_values(ascending=False, kind="stable").index)
             plots = _ResponsePlots(optimizer, batch, name, factors)
@@ -72,17 +83,31 @@ def _front(optimizer: Optimizer, batch: pd.DataFrame, figure: Any) -> None:
     figure.legend(loc="outside right upper")
 
 
-def _importance(shares: pd.DataFrame, figure: Any) -> None:
-    shares = shares.loc[shares.max(axis=1).nlargest(_MAX_BARS).index[::-1]]
-    axes, height = figure.subplots(), 0.8 / shares.shape[1]
-    bars = [
-        axes.barh(np.arange(len(shares)) + 0.4 - height * (i + 0.5), 100 * shares[name], height)
-        for i, name in enumerate(shares)
-    ]
-    axes.set_yticks(range(len(shares)), [*map(short_label, shares.index)])
+def _held_out(table: pd.DataFrame, name: str, figure: Any) -> None:
+    axes, table = figure.subplots(), table.dropna(subset=[name, f"{name}_mean"])
+    value, mean, low, high = (table[name + suffix] for suffix in ("", "_mean", "_lower", "_upper"))
+    inside = value.between(low, high)
+    for rows, colour, label in ((inside, "C0", "within its interval"), (~inside, "C3", "outside it")):
+        axes.vlines(value[rows], low[rows], high[rows], color=colour, alpha=0.35)
+        axes.plot(value[rows], mean[rows], "o", ms=4, color=colour, label=label)
+    ends = [value.min(), value.max()]
+    axes.plot(ends, ends, color="0.5", linewidth=1, zorder=1, label="predicted = observed")
+    axes.set(xlabel=f"observed {short_label(name)}", ylabel="predicted without the run")
+    figure.legend(loc="outside right upper")
+
+
+def _importance(shares: pd.DataFrame, names: list[str], figure: Any) -> None:
+    shares = 100 * shares.loc[shares[names].max(axis=1).nlargest(_MAX_BARS).index[::-1]]
+    axes, height, bars = figure.subplots(), 0.8 / len(names), []
+    for position, name in enumerate(names):
+        places = np.arange(len(shares)) + 0.4 - height * (position + 0.5)
+        bars.append(axes.barh(places, shares[name], height))
+        axes.hlines(places, shares[f"{name}_lower"], shares[f"{name}_upper"], color="0.2", linewidth=1)
+    fixed = shares[[f"{name}_lower" for name in names]].isna().all(axis=1) & (shares[names] == 0).all(axis=1)
+    axes.set_yticks(range(len(shares)), [short_label(name) + " (never varied)" * same for name, same in fixed.items()])
     axes.set(xlabel="share of the variation (%)")
     if len(bars) > 1:
-        figure.legend(bars, [*map(short_label, shares)], loc="outside right upper")
+        figure.legend(bars, [*map(short_label, names)], loc="outside right upper")
 
 
 class _ResponsePlots:

@@ -15,7 +15,8 @@ from dubio.experiments.commands.arguments import named_settings, require_writabl
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.user_code.references import UserCode
 
-_LIMIT = re.compile(r"\s*(?P<name>.*\S)\s*(?P<sign>[<>])=?\s*(?P<value>[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)\s*")
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_LIMIT = re.compile(rf"\s*(?P<name>.*\S)\s*(?P<sign>[<>])=?\s*(?P<value>{_NUMBER})\s*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,8 @@ class SuggestRequest:
     ignore: Sequence[str] | None
     status: str | None
     blank_outcome: str
+    cross_validate: bool
+    gain: dict[str, float]
     goals: Goals
     reading: ReadOptions
     choices: dict[str, Any]  # for the Optimizer
@@ -48,7 +51,28 @@ class SuggestRequest:
         for name, family in (("model", Model), ("method", Method), ("acquisition", Acquisition)):
             choices[name] = named_settings(arguments[name], family, f"--{name}", code)
         plain = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
-        return cls(goals=goals, choices=choices, **plain)
+        return cls(goals=goals, choices=choices, **plain | {"gain": _gain(arguments["gain"] or (), goals)})
+
+
+def _named(rules: Sequence[str], option: str, example: str) -> dict[str, str]:
+    parts = [[part.strip() for part in rule.rpartition("=")] for rule in rules]
+    for rule, (name, _, value) in zip(rules, parts, strict=True):
+        if not name or not value:
+            raise InputError(f"{option} cannot be {rule!r}; write it like {example!r}")
+    if len(found := {name: value for name, _, value in parts}) < len(parts):
+        raise InputError(f"{option} names an outcome twice")
+    return found
+
+
+def _number(text: str, option: str) -> float:
+    if not re.fullmatch(_NUMBER, text):
+        raise InputError(f"{option}: {text!r} is not a number")
+    return float(text)
+
+
+def _gain(rules: Sequence[str], goals: Goals) -> dict[str, float]:
+    named = [rule if "=" in rule or len(goals.signs) > 1 else f"{goals.outcomes[0]}={rule}" for rule in rules]
+    return goals.amounts({name: _number(text, "--gain") for name, text in _named(named, "--gain", "yield=2").items()})
 
 
 def _limits(rules: Sequence[str]) -> dict[str, tuple[float, float]]:

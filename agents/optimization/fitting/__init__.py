@@ -1,0 +1,1 @@
+"""From a column of results to its model: by default a Gaussian process with its hyperparameters integrated out."""

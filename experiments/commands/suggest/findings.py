@@ -1,0 +1,74 @@
+"""What there is to say about a campaign, in sentences."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from dubio.agents import Optimizer
+from dubio.core.errors import counted, listing
+from dubio.experiments.commands.suggest.campaign import Campaign
+from dubio.experiments.commands.suggest.infer_space import int_if_whole
+from dubio.experiments.commands.suggest.request import SuggestRequest
+from dubio.experiments.tables.inputs import rows_text
+
+
+def findings(
+    optimizer: Optimizer, campaign: Campaign, request: SuggestRequest, held_out: pd.DataFrame | None
+) -> list[str]:
+    found = []
+    if optimizer._starting():
+        found.append(f"these settings fill the space; a model chooses once {optimizer._initial} runs have come back")
+    if campaign.finished.empty:
+        return found
+    found += [*optimizer._known().lacking_signal(), *_left_out(optimizer, campaign), *_best(optimizer, campaign)]
+    if held_out is not None:
+        found += filter(None, (_accuracy(held_out, name) for name in request.goals.outcomes))
+    hint = str(optimizer.stopping_hint(request.gain))
+    return [*found, hint[0].lower() + hint[1:-1]]
+
+
+def _left_out(optimizer: Optimizer, campaign: Campaign) -> list[str]:
+    return [
+        f"{name} in {rows_text(campaign.finished.index[~fit.ordinary.numpy()])} is so far from the other results that "
+        "it is left out of their model; unless it is a penalty, check it or run it again"
+        for name, fit in optimizer._known().fits.items()
+        if fit.ordinary is not None and not fit.ordinary.all()
+    ]
+
+
+def _best(optimizer: Optimizer, campaign: Campaign) -> list[str]:
+    front, (name, *others) = optimizer.pareto_front(), optimizer._goals.signs
+    rows = campaign.finished.index[front.index].tolist()
+    if front.empty:
+        found = ["no run so far has a result within the limits and constraints"]
+    elif others:
+        found = [f"the Pareto front has {counted(len(rows), 'run')}: rows {listing(rows, len(rows))}"]
+    else:
+        best = front.to_dict("records")[0]
+        found = [f"best observed: {name} = {best[name]:.10g} in row {rows[0]}, at {_setting(best, campaign)}"]
+    if not others and (predicted := optimizer.best_predicted()):
+        mean, low, high = (predicted[f"{name}_{suffix}"] for suffix in ("mean", "lower", "upper"))
+        digits = 2 - math.floor(math.log10(high - low)) if high > low else 6
+        mean, low, high = (f"{round(value, digits):.12g}" for value in (mean, low, high))
+        found.append(f"best predicted: {name} = {mean} (90%: {low} to {high}), at {_setting(predicted, campaign)}")
+    return found
+
+
+def _accuracy(held_out: pd.DataFrame, name: str) -> str | None:
+    table = held_out[[name + suffix for suffix in ("", "_mean", "_lower", "_upper")]].dropna()
+    if (count := len(table)) < 3:
+        return None
+    value, mean, low, high = (column for _, column in table.items())
+    # Medians, so that one penalty does not decide the comparison.
+    plain = (value - [value.drop(row).mean() for row in value.index]).abs().median()
+    return (
+        f"cross-validation: held-out predictions of {name} typically miss by {(value - mean).abs().median():.2g}, and "
+        f"the mean of the other runs by {plain:.2g}; {value.between(low, high).sum()} of {count} results are within "
+        "their 90% intervals"
+    )
+
+
+def _setting(row: dict[str, Any], campaign: Campaign) -> str:
+    values = {name: int_if_whole(row[name]) for name in campaign.space.factors}
+    return ", ".join(f"{name} = {f'{v:.10g}' if isinstance(v, float) else v}" for name, v in values.items())
