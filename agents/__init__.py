@@ -22,7 +22,8 @@ from dubio.agents.model_based import (
 from dubio.agents.model_based.planners import Planner
 from dubio.agents.model_free import A2C, DDPG, DQN, REINFORCE, SAC, TD3, ActorCritic, DoubleDQN, SemiGradientTD
 from dubio.agents.optimization.acquisitions import UCB, Acquisition, AcquisitionContext, ExpectedImprovement, Thompson
-from dubio.agents.optimization.constraints import LinearConstraint, Mixture
+from dubio.agents.optimization.constraints import Cardinality, LinearConstraint, Mixture
+from dubio.agents.optimization.costs import Cost
 from dubio.agents.optimization.factors import Category, Integer, Real
 from dubio.agents.optimization.from_botorch import FromBoTorch
 from dubio.agents.optimization.loop import minimize
@@ -49,8 +50,10 @@ __all__ = [
     "Bandit",
     "BeliefMDP",
     "BernoulliArms",
+    "Cardinality",
     "Category",
     "ContextualArms",
+    "Cost",
     "CrossEntropy",
     "DoubleDQN",
     "EpsilonGreedy",

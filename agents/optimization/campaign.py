@@ -23,7 +23,7 @@ from dubio.core.isolation import exact_gpytorch, isolated
 from dubio.core.randomness import derive
 
 if TYPE_CHECKING:
-    from dubio.agents.optimization.local_search import Limit, LocalSearch
+    from dubio.agents.optimization.local_search import Limit, LocalSearch, LogCost
     from dubio.agents.optimization.surrogates.base import Surrogate
 
 _INCUMBENTS = 3
@@ -66,18 +66,20 @@ class CampaignModels:
             ends = (f"{name}_{suffix}" for suffix in ("mean", "lower", "upper"))
             columns.update(zip(ends, fit.summary(predictive := fit.predict(features)).T, strict=True))
             if name in goals.signs:
-                position, sign = goals.outcomes.index(name), goals.signs[name]
-                best = float(gains[:, position].max()) if len(gains) else -math.inf
-                chance = fit.chance_between(predictive, *sorted((sign * best, sign * math.inf)), strictly=True)
+                best = float(gains[:, goals.outcomes.index(name)].max()) if len(gains) else -math.inf
+                chance = fit.chance_between(predictive, *goals.beating(name, best), strictly=True)
                 columns[f"{name}_p_improve"] = chance
         if goals.limits and self.complete and settings:
             columns["p_feasible"] = self.chance_within_limits(features)
         return {name: column.double().numpy().copy() for name, column in columns.items()}
 
     def expected_gain(self, features: Tensor) -> Tensor:
-        """The predicted mean of the one objective, turned so that more is better."""
+        """The predicted mean of the one objective, turned so that more is better; or minus its squared miss."""
         ((name, sign),) = self.runs.goals.signs.items()
-        return sign * self.fits[name].mean(features)
+        fit, target = self.fits[name], self.runs.goals.targets.get(name)
+        return (
+            sign * fit.mean(features) if sign else -fit.expectation(fit.predict(features), lambda y: (y - target) ** 2)
+        )
 
     def lacking_signal(self) -> list[str]:
         """A sentence on each outcome that noise alone may well explain."""
@@ -114,22 +116,35 @@ class CampaignModels:
         return torch.stack([torch.ones(len(self.runs.settings), dtype=torch.bool), *masks]).all(0)
 
     def choose(
-        self, acquisition: Acquisition, search: CandidateSearch, step: int, *, limited: bool = True
+        self,
+        acquisition: Acquisition,
+        search: CandidateSearch,
+        step: int,
+        *,
+        limited: bool = True,
+        cost: "LogCost" = None,
     ) -> tuple[Setting, float]:
         """The best setting for run number `step`, and its score."""
-        with self.scoring(acquisition, list(search.pending), step, limited=limited) as (score, context):
+        with self.scoring(acquisition, list(search.pending), step, limited=limited, cost=cost) as (score, context):
             return search.best(score, context.incumbents, context.seed)
 
     @contextmanager
     def scoring(
-        self, acquisition: Acquisition, pending: list[Setting], step: int, *, limited: bool = True
+        self,
+        acquisition: Acquisition,
+        pending: list[Setting],
+        step: int,
+        *,
+        limited: bool = True,
+        cost: "LogCost" = None,
     ) -> Iterator[tuple["LocalSearch", AcquisitionContext]]:
         from dubio.agents.optimization.local_search import local_search
 
         seed = derive(self.seed, "ask", step)
         with isolated(seed), exact_gpytorch(), threads_for(len(self.runs.settings)):
             context = self._context(pending, acquisition.uses_pending, step, seed)
-            yield local_search(acquisition, context, self._limits(seed) if limited else (), self.runs.space), context
+            limits = self._limits(seed) if limited else ()
+            yield local_search(acquisition, context, limits, self.runs.space, cost), context
 
     @torch.no_grad()
     def _context(self, pending: list[Setting], uses_pending: bool, step: int, seed: int) -> AcquisitionContext:
@@ -137,30 +152,44 @@ class CampaignModels:
 
         runs, space = self.runs, self.runs.space
         fits, (baseline, values, any_valid) = [self.fits[name] for name in runs.goals.signs], self._baseline
-        several, tried_rows, unbelieved = len(fits) > 1, len(baseline), []
-        if early := pending if several or not uses_pending else pending[:-_SAMPLED_PENDING]:
+        scalarised, tried_rows, unbelieved = len(fits) > 1 or bool(runs.goals.targets), len(baseline), []
+        if early := pending if scalarised or not uses_pending else pending[:-_SAMPLED_PENDING]:
             features = space._features(early)
             believers = [believer for fit in fits if (believer := fit.believing(features))]
-            if believers or several or not uses_pending:
+            if believers or scalarised or not uses_pending:
                 feasible = space._cube.to_model(features[self.chance_within_limits(features) >= 0.5])
                 baseline = torch.cat([baseline, feasible])
                 fits, pending = (believers, pending[len(early) :]) if believers else (fits, pending[-_SAMPLED_PENDING:])
             if not believers and not uses_pending:
                 unbelieved, pending = early, []
         parts = [fit.surrogate(derive(seed, "objective", position)) for position, fit in enumerate(fits)]
-        means = torch.cat([part.source.marginals(baseline)[0] for part in parts], 1)
+        means, variances = (
+            torch.cat(each, 1) for each in zip(*(p.source.marginals(baseline) for p in parts), strict=True)
+        )
+        aims = means.new_tensor(
+            [self.fits[n].standardised(runs.goals.targets.get(n, math.nan)) for n in runs.goals.signs]
+        )
+        matched, aims = ~aims.isnan(), aims.nan_to_num()
+
+        def turned(values: Tensor) -> Tensor:
+            """Standardised objectives `[..., M]`, with minus the miss for those that are to be matched."""
+            return torch.where(matched, -(values - aims).abs(), values)
+
+        means = torch.where(matched, -((means - aims).square() + variances).sqrt(), means)
         if unbelieved:  # the posterior has no exact update, but its surrogate has one
             parts = [part.believing(space._points(unbelieved)) for part in parts]
         if not any_valid:  # then any run within the limits will be an improvement
             baseline, means = baseline[means.sum(1).argmin()][None], means.amin(0, keepdim=True)
-        if several:
-            rows = undominated(means)
-            model: Surrogate = ScalarisedSurrogate(parts, hypervolume_gain(means[rows], seed), seed)
+        if len(fits) > 1:
+            gain = hypervolume_gain(means[rows := undominated(means)], seed)
+            model: Surrogate = ScalarisedSurrogate(parts, lambda values: gain(turned(values)), seed)
             predicted = observed = means.new_zeros(())
         else:
             model, rows = parts[0], means[:, 0].argsort(descending=True, stable=True)[:_INCUMBENTS]
             predicted = observed = means.max()
-            if any_valid:
+            if matched.any():
+                model = ScalarisedSurrogate(parts, lambda values: turned(values)[..., 0], seed)
+            elif any_valid:
                 best = fits[0].standardised(float(values[runs.goals.gains(values)[:, 0].argmax(), 0]))
                 observed = means.new_tensor(max([best, *means[tried_rows:, 0].tolist()]))
         model.train_inputs = (tried := self._tried_points[~runs.goals.failed(runs.values)],)

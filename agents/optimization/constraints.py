@@ -5,17 +5,21 @@ from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 
 from dubio.core.errors import InputError
-from dubio.core.settings import Finite, Settings
+from dubio.core.settings import Count, Finite, Settings
 
 
 class Constraint(Settings, ABC):
+    """A rule on numeric factors."""
+
+
+class Linear(Constraint):
     @abstractmethod
     def _terms(self) -> tuple[dict[str, float], float, float]:
         """The weight of each factor, and the least and the most that their weighted sum may be."""
 
 
 @dataclass(frozen=True)
-class LinearConstraint(Constraint, kind="linear_constraint"):
+class LinearConstraint(Linear, kind="linear_constraint"):
     """A weighted sum of factors, in their own units: `LinearConstraint({"acid": 1, "base": 2}, at_most=10)`.
 
     Args:
@@ -48,7 +52,7 @@ class LinearConstraint(Constraint, kind="linear_constraint"):
 
 
 @dataclass(frozen=True)
-class Mixture(Constraint, kind="mixture_constraint"):
+class Mixture(Linear, kind="mixture_constraint"):
     """Factors with a fixed sum, such as fractions or percentages.
 
     Args:
@@ -67,3 +71,22 @@ class Mixture(Constraint, kind="mixture_constraint"):
 
     def _terms(self) -> tuple[dict[str, float], float, float]:
         return dict.fromkeys(self.factors, 1.0), self.total, self.total
+
+
+@dataclass(frozen=True)
+class Cardinality(Constraint, kind="cardinality_constraint"):
+    """How many of some factors may differ from zero: `Cardinality(["a", "b", "c"], at_most=2)`.
+
+    Args:
+        factors: Their names. Each must be able to be 0.
+        at_most: How many may be in use at once.
+    """
+
+    factors: tuple[str, ...]
+    _: KW_ONLY
+    at_most: Count
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(set(self.factors)) < max(2, len(self.factors)):
+            raise InputError(f"Cardinality: it needs two or more different factors, not {list(self.factors)}")

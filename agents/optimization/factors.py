@@ -6,12 +6,13 @@ A number is one feature (its logarithm on a log scale), and a category is one in
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from dubio.agents.optimization.descriptors import coordinates, descriptor_rows
 from dubio.core.arrays import as_rows
 from dubio.core.errors import InputError, listing, nearest
 from dubio.core.settings import Count, Finite, Positive, Settings, Whole
@@ -165,17 +166,23 @@ class Integer(Real, kind="integer"):
 
 @dataclass(frozen=True)
 class Category(Factor, kind="category"):
-    """A choice with no order, which the model sees one-hot encoded.
+    """A choice with no order, which the model sees one-hot encoded or by its descriptors.
 
     Args:
         values: Distinct texts, numbers or truth values.
+        descriptors: A DataFrame of numbers that describe them, indexed by value. It may have hundreds of columns.
+            Columns of text, and other rows, are ignored.
     """
 
     values: tuple[Any, ...]
+    _: KW_ONLY
+    descriptors: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.values, set | frozenset):  # whose order, and so the suggestions, would vary by process
             object.__setattr__(self, "values", sorted(self.values, key=repr))
+        table = self.descriptors
+        object.__setattr__(self, "descriptors", None)
         super().__post_init__()
         values = tuple(value.item() if isinstance(value, np.generic) else value for value in self.values)
         if not all(isinstance(value, str | int | float) and value == value for value in values):
@@ -183,6 +190,14 @@ class Category(Factor, kind="category"):
         if not values or len(set(values)) < len(values):
             raise InputError(f"Category: values must be distinct and not empty, but they are [{listing(values)}]")
         object.__setattr__(self, "values", values)
+        if table is not None:
+            object.__setattr__(self, "descriptors", descriptor_rows(table, values))
+
+    def _state(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._state().items() if value is not None}
+
+    def _coordinates(self) -> np.ndarray | None:
+        return None if self.descriptors is None else coordinates(self.descriptors)
 
     def _read(self, column: Any, name: str) -> list[Any]:
         own, values = {value: value for value in self.values}, column.tolist()

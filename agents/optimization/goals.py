@@ -5,32 +5,58 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dubio.core.errors import InputError, nearest
-from dubio.core.settings import Positive, checked
+from dubio.core.settings import Finite, Positive, checked
 
 Names = str | Sequence[str] | None
 Limits = Mapping[str, tuple[float | None, float | None]]
+_MEASURING_ERROR = 0.1  # of the range
 
 
 @dataclass(frozen=True)
 class Goals:
     """Values are `[N, O]`, with a column for each of `outcomes`: the objectives first."""
 
-    signs: dict[str, float]  # 1 to maximise, -1 to minimise
+    signs: dict[str, float]  # 1 to maximise, -1 to minimise, 0 to match
     limits: dict[str, tuple[float, float]]
+    targets: dict[str, float]
+    bounds: dict[str, tuple[float, float]]
 
     @classmethod
-    def of(cls, maximize: Names, minimize: Names, limits: Limits | None) -> "Goals":
+    def of(
+        cls,
+        maximize: Names,
+        minimize: Names,
+        limits: Limits | None,
+        match: Mapping[str, float] | None = None,
+        bounds: Limits | None = None,
+    ) -> "Goals":
+        entries = _entries(match, "match", '{"ph": 7.0}')
+        targets = {name: checked(value, Finite, f"the value to match in {name!r}") for name, value in entries}
         pairs = [(name, sign) for names, sign in ((maximize, 1.0), (minimize, -1.0)) for name in _names(names)]
-        if not pairs:
-            raise InputError("name the outcome with maximize= or minimize=")
+        if not (pairs := pairs + [(name, 0.0) for name in targets]):
+            raise InputError("name the outcome with maximize=, minimize= or match=")
         if len(signs := dict(pairs)) < len(pairs):
-            raise InputError("name each outcome once, with exactly one of maximize= and minimize=")
-        if not isinstance(limits, Mapping | None):
-            raise InputError(f'limits takes a dictionary such as {{"impurity": (None, 2.0)}}, not {limits!r}')
-        return cls(signs, {checked(n, str, "a limit's name"): _limit(n, ends) for n, ends in (limits or {}).items()})
+            raise InputError("name each outcome once, with exactly one of maximize=, minimize= and match=")
+        goals = cls(
+            signs,
+            {n: _range(n, ends, "limits") for n, ends in _entries(limits, "limits", '{"impurity": (None, 2.0)}')},
+            targets,
+            {n: _range(n, ends, "bounds") for n, ends in _entries(bounds, "bounds", '{"yield": (0, 100)}')},
+        )
+        for name, (low, high) in goals.bounds.items():
+            if name not in goals.outcomes:
+                raise InputError(f"there are bounds for {name!r}, which is no outcome; {nearest(name, goals.outcomes)}")
+            least, most = goals.limits.get(name, (low, high))
+            if least > high or most < low or not low <= targets.get(name, low) <= high:
+                raise InputError(f"what is wanted of {name!r} lies outside its bounds, {low:g} to {high:g}")
+        for name in targets.keys() & goals.limits:
+            if not goals.limits[name][0] <= targets[name] <= goals.limits[name][1]:
+                raise InputError(f"the value to match in {name!r} lies outside its own limits")
+        return goals
 
     @property
     def outcomes(self) -> list[str]:
@@ -56,7 +82,25 @@ class Goals:
 
     def gains(self, values: Tensor) -> Tensor:
         """The objectives `[N, M]`, turned so that more is better."""
-        return values[:, : len(self.signs)] * values.new_tensor(list(self.signs.values()))
+        return torch.stack([self.gain(name, values[:, position]) for position, name in enumerate(self.signs)], 1)
+
+    def gain(self, name: str, values: Any) -> Any:
+        return -abs(values - self.targets[name]) if name in self.targets else self.signs[name] * values
+
+    def beating(self, name: str, gain: float) -> list[float]:
+        """The ends of the range in which an objective has more than `gain`."""
+        if name in self.targets:
+            return [self.targets[name] + gain, self.targets[name] - gain]
+        return sorted((self.signs[name] * gain, self.signs[name] * math.inf))
+
+    def far_out_of_bounds(self, name: str, values: Tensor) -> list[int]:
+        """The rows of `[N]` that lie beyond the bounds by more than a measurement may err."""
+        low, high = self.bounds.get(name, (-math.inf, math.inf))
+        ends = [end for end in (low, high, *values.tolist()) if math.isfinite(end)]
+        slack = _MEASURING_ERROR * (
+            high - low if high - low < math.inf else max(ends, default=0) - min(ends, default=0)
+        )
+        return ((values < low - slack) | (values > high + slack)).nonzero()[:, 0].tolist()
 
     def failed(self, values: Tensor) -> Tensor:
         return self.gains(values).isnan().all(1)
@@ -74,7 +118,8 @@ class Goals:
         up, down = ([name for name, sign in self.signs.items() if sign == wanted] for wanted in (1, -1))
         named = {"maximize": up, "minimize": down}
         arguments: dict[str, Any] = {key: ns[0] if len(ns) == 1 else ns for key, ns in named.items() if ns}
-        return arguments | ({"limits": self.limits} if self.limits else {})
+        tables = {"match": self.targets, "limits": self.limits, "bounds": self.bounds}
+        return arguments | {key: table for key, table in tables.items() if table}
 
 
 def _names(names: Names) -> tuple[str, ...]:
@@ -83,9 +128,15 @@ def _names(names: Names) -> tuple[str, ...]:
     return () if names is None else (checked(names, str, "the outcome's name"),)
 
 
-def _limit(name: str, ends: Any) -> tuple[float, float]:
-    low, high = checked(ends, tuple[float | None, float | None], f"the limits (low, high) of {name!r}")
+def _entries(table: Any, option: str, example: str) -> list[tuple[str, Any]]:
+    if not isinstance(table, Mapping | None):
+        raise InputError(f"{option} takes a dictionary such as {example}, not {table!r}")
+    return [(checked(name, str, f"a name in {option}"), value) for name, value in (table or {}).items()]
+
+
+def _range(name: str, ends: Any, what: str) -> tuple[float, float]:
+    low, high = checked(ends, tuple[float | None, float | None], f"the {what} (low, high) of {name!r}")
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     if not low < high or (low, high) == (-math.inf, math.inf):
-        raise InputError(f"the limits of {name!r} need a low, a high, or a low below a high, not {ends!r}")
+        raise InputError(f"the {what} of {name!r} need a low, a high, or a low below a high, not {ends!r}")
     return low, high

@@ -26,17 +26,18 @@ _DIFFERENCE = 1e-5
 _SOFTNESS = 1e-2  # of the outcome's sd
 
 Limit = tuple[Surrogate, float | None, float | None]
+LogCost = Callable[[Tensor], Tensor] | None
 
 
 def local_search(
-    acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], space: Space
+    acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], space: Space, cost: LogCost = None
 ) -> "LocalSearch":
     """Either search maps points `[N, D]` to values `[N]`, and can `maximise` them."""
-    plain = context.model.gaussian and context.pending is None and (acquisition.log_scale or not limits)
+    plain = context.model.gaussian and context.pending is None and (acquisition.log_scale or not (limits or cost))
     plain = plain and all(model.gaussian for model, *_ in limits)
-    if plain and (space._region is None or space._listed) and acquisition._has_formula:
-        return FiniteDifferenceSearch(partial(_closed_form, acquisition, context, limits))
-    return AutogradSearch(_ConstrainedAcquisition(acquisition, context, limits), space)
+    if plain and (space._region is None or not len(space._region.matrix) or space._listed) and acquisition._has_formula:
+        return FiniteDifferenceSearch(partial(_closed_form, acquisition, context, limits, cost))
+    return AutogradSearch(_ConstrainedAcquisition(acquisition, context, limits, cost), space)
 
 
 def _one_each(values: Any, points: Tensor, acquisition: Acquisition) -> Tensor:
@@ -114,11 +115,11 @@ class AutogradSearch:
 
 @torch.no_grad()
 def _closed_form(
-    acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], points: Tensor
+    acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], cost: LogCost, points: Tensor
 ) -> Tensor:
     mean, variance = context.model.marginals(points)
     values = _one_each(acquisition.score(mean[:, 0], variance[:, 0].sqrt(), context), points, acquisition)
-    return sum((_log_chance_within(limit, points) for limit in limits), values)
+    return sum((_log_chance_within(limit, points) for limit in limits), values - cost(points) if cost else values)
 
 
 def _log_chance_within(limit: Limit, points: Tensor) -> Tensor:
@@ -176,19 +177,22 @@ LocalSearch = AutogradSearch | FiniteDifferenceSearch
 
 
 class _ConstrainedAcquisition(AcquisitionFunction):
-    """Under limits, the log of an acquisition's gain times the chance of meeting them (Gardner et al. 2014).
+    """The log of an acquisition's gain, times the chance of meeting the limits (Gardner et al. 2014), over the cost.
 
     Their gain is expected improvement. For other acquisitions it is the smoothed excess over a known point's value.
     """
 
-    def __init__(self, acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit]) -> None:
+    def __init__(
+        self, acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], cost: LogCost = None
+    ) -> None:
         super().__init__(context.model)
+        self._cost = cost
         self._acquisition, self._function, self._floor = acquisition, acquisition.build(context), None
         if not callable(self._function):
             name = type(acquisition).__name__
             raise InputError(f"{name}.build should give a function of points, not {self._function!r:.80}")
         self._feasibility = [LogProbabilityOfFeasibility(model, {0: (low, high)}) for model, low, high in limits]
-        if limits and not acquisition.log_scale:
+        if (limits or cost) and not acquisition.log_scale:
             # What a setting has to beat is the value of one that is already tried or pending.
             known = [points[:1] for points in (context.incumbents, context.pending) if points is not None]
             self._floor = _values(self._unconstrained, torch.cat(known)).max()
@@ -201,4 +205,6 @@ class _ConstrainedAcquisition(AcquisitionFunction):
         if X.requires_grad and torch.is_grad_enabled() and not values.requires_grad:
             raise InputError("the acquisition has no gradient")
         gain = values if self._floor is None else log_fatplus(values - self._floor, _SOFTNESS)
-        return sum((log_chance(X) for log_chance in self._feasibility), gain)
+        return sum(
+            (log_chance(X) for log_chance in self._feasibility), gain - self._cost(X[:, 0]) if self._cost else gain
+        )

@@ -1,10 +1,10 @@
 """The optimizer's loop, for an objective that is a plain function."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
+from dubio.agents.optimization.costs import takes
 from dubio.agents.optimization.optimizer import Optimizer
 from dubio.agents.optimization.spaces import Space
 from dubio.core.arrays import as_tensor
@@ -27,8 +27,8 @@ def minimize(f: Callable[..., Any], space: Space, budget: int, **options: Any) -
 
     budget, optimizer = checked(budget, Count, "budget"), Optimizer(space, minimize="value", **options)
     names = list(space.factors)
-    by_keyword = _takes(f, **dict.fromkeys(names))
-    if not by_keyword and not _takes(f, {}):
+    by_keyword = takes(f, **dict.fromkeys(names))
+    if not by_keyword and not takes(f, {}):
         raise InputError(f"f must be a function of the keywords {', '.join(names)}, or of one dictionary of them")
     with progress("minimising", budget, "evaluation") as bar:
         for _ in range(budget):
@@ -43,11 +43,3 @@ def minimize(f: Callable[..., Any], space: Space, budget: int, **options: Any) -
             optimizer.tell(pd.DataFrame([setting | {"value": value.item()}]))
             bar.update()
     return optimizer
-
-
-def _takes(f: Any, /, *args: Any, **kwargs: Any) -> bool:
-    try:
-        inspect.signature(f).bind(*args, **kwargs)
-    except (TypeError, ValueError):
-        return False
-    return True

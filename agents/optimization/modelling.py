@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -9,16 +10,24 @@ from torch import Tensor
 from dubio.agents.optimization.campaign import CampaignModels
 from dubio.agents.optimization.fitting.fitters import DefaultFitter, Fitter, GivenFitter, event_fitter
 from dubio.agents.optimization.fitting.inputs import ModelInputs
+from dubio.agents.optimization.fitting.outcomes import UNBOUNDED, OutcomeModel
 from dubio.agents.optimization.runs import Runs
 from dubio.core.protocols import Method, Model
 from dubio.inference import Exact
 
+_BREACH = 5  # how much more a breach of a limit weighs than a gain of the same size
+
 
 @dataclass(frozen=True, eq=False)
 class Modeller:
-    """Fits `runs` as they grow. `model` is for the objectives, and is `tuned` if it is the default."""
+    """Fits `runs` as they grow. `model` is for the objectives, and is `tuned` if it is the default.
+
+    Each of the `earlier` campaigns gets a model of its own, whose prediction is a trend in this campaign's, with a
+    slope that is learned (as in Kennedy and O'Hagan 2000). One that shows no signal is left out.
+    """
 
     runs: Runs
+    earlier: dict[str, Runs]
     model: Model
     method: Method
     tuned: bool
@@ -29,11 +38,51 @@ class Modeller:
 
     def fitter(self, name: str) -> Fitter:
         """A new one, with no memory of other rows."""
-        inputs, sign = ModelInputs(self.runs.space), self.runs.goals.direction(name)
+        goals, sources = self.runs.goals, self._sources[name]
+        inputs = ModelInputs(self.runs.space, [fit.trend for fit, _ in sources])
+        arguments = inputs, goals.direction(name), self.seed, goals.bounds.get(name, UNBOUNDED)
         if self.is_default(name):
-            return DefaultFitter(inputs, sign, self.seed)
+            return DefaultFitter(*arguments, spread=sum(variance / len(sources) for _, variance in sources))
         # The user's model gets no warp: it may hold values in the outcome's units.
-        return GivenFitter(inputs, sign, self.seed, model=self.model, method=self.method, warp=self.tuned)
+        return GivenFitter(*arguments, model=self.model, method=self.method, warp=self.tuned)
+
+    @cached_property
+    def earlier_fits(self) -> dict[tuple[str, str], OutcomeModel | None]:
+        """By campaign and outcome."""
+        space, goals, found = self.runs.space, self.runs.goals, {}
+        for (label, runs), (position, name) in product(self.earlier.items(), enumerate(goals.outcomes)):
+            fitter = DefaultFitter(
+                ModelInputs(space), goals.direction(name), self.seed, goals.bounds.get(name, UNBOUNDED)
+            )
+            found[label, name] = fitter(space._features(runs.settings), runs.values[:, position])
+        return found
+
+    @cached_property
+    def _sources(self) -> dict[str, list[tuple[OutcomeModel, float]]]:
+        """For each outcome, the earlier models that have a signal, and the variance of their results."""
+        outcomes = self.runs.goals.outcomes
+        sources: dict[str, list[tuple[OutcomeModel, float]]] = {name: [] for name in outcomes}
+        for (label, name), fit in self.earlier_fits.items():
+            if fit and not fit.lacks_signal:
+                values = self.earlier[label].values[fit.ordinary, outcomes.index(name)]
+                sources[name].append((fit, float(values[~values.isnan()].var())))
+        return sources
+
+    @property
+    def informed(self) -> bool:
+        """Whether earlier campaigns say something of every objective."""
+        return all(self._sources[name] for name in self.runs.goals.signs)
+
+    def promise(self, points: Tensor) -> Tensor:
+        """What the earlier campaigns expect at points of the cube: the gains, less any breach of a limit, in sds."""
+        goals, features, total = self.runs.goals, self.runs.space._cube.to_user(points), points.new_zeros(len(points))
+        for name, sources in self._sources.items():
+            for fit, variance in sources:
+                values = fit.trend(features)[:, 0]
+                breach = (values - values.clamp(*goals.limits.get(name, UNBOUNDED))).abs()
+                gain = goals.gain(name, values) if name in goals.signs else 0.0
+                total += (gain - _BREACH * breach) / (len(sources) * variance**0.5)
+        return total
 
     def needed(self) -> Tensor:
         """The runs that are not wild however bad they are: the front's, or all while none is within the limits."""

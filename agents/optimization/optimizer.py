@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from dubio.agents.optimization import design
 from dubio.agents.optimization.acquisitions import Acquisition
+from dubio.agents.optimization.batches import BatchChooser, shared_positions
 from dubio.agents.optimization.campaign import CampaignModels, prediction_columns
+from dubio.agents.optimization.costs import Cost, CostModel
 from dubio.agents.optimization.fitting.fitters import default_model
 from dubio.agents.optimization.from_botorch import as_acquisition
 from dubio.agents.optimization.goals import Goals, Limits, Names
@@ -17,7 +19,6 @@ from dubio.agents.optimization.search import CandidateSearch
 from dubio.agents.optimization.spaces import Setting, Space
 from dubio.agents.optimization.threads import threads_for
 from dubio.core.errors import InputError, SpaceExhausted, counted, listing, warn
-from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive
 from dubio.core.settings import Count, checked
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _LARGEST_BATCH = 10_000
+_INFORMED_START = 3
 _OPTIONS = ("model", "method", "tuned", "acquisition", "initial", "random_every", "repeats", "seed")
 
 
@@ -41,7 +43,10 @@ class Optimizer(Saveable, kind="optimizer"):
         space: The `Space` or `Pool` of settings.
         maximize: The name of the outcome to make large, or several.
         minimize: Likewise, to make small.
+        match: Outcomes to bring as near as can be to a value: `{"ph": 7.0}`.
         limits: Ranges for measured outcomes, in their units: `{"impurity": (None, 2.0)}`.
+        bounds: What outcomes cannot go beyond: `{"yield": (0, 100)}`. Predictions stay within them.
+        cost: A `Cost`, or a function of the settings as that takes it. Suggestions seek the most gain for the money.
         model: The regression model of each objective. None is a Matérn Gaussian process on a power transform of it,
             averaged over its hyperparameters and weighed against noise alone.
         method: How that is fitted. None is the model's default.
@@ -58,7 +63,10 @@ class Optimizer(Saveable, kind="optimizer"):
         *,
         maximize: Names = None,
         minimize: Names = None,
+        match: Mapping[str, float] | None = None,
         limits: Limits | None = None,
+        bounds: Limits | None = None,
+        cost: Cost | Callable[..., Any] | None = None,
         model: Model | None = None,
         method: Method | None = None,
         acquisition: Acquisition | Callable[..., Any] | None = None,
@@ -69,7 +77,7 @@ class Optimizer(Saveable, kind="optimizer"):
     ) -> None:
         if not isinstance(space, Space):
             raise InputError(f"the space must be an agents.Space or an agents.Pool, not a {type(space).__name__}")
-        goals = Goals.of(maximize, minimize, limits)
+        goals = Goals.of(maximize, minimize, limits, match, bounds)
         names = [*space.factors, *goals.outcomes, *prediction_columns(goals)]
         if clashes := [name for name in names if names.count(name) > 1]:
             raise InputError(f"the column {clashes[0]!r} has the name of an outcome or of a prediction; rename it")
@@ -82,36 +90,53 @@ class Optimizer(Saveable, kind="optimizer"):
         self._initial = checked(design.usual_size(space) if initial is None else initial, Count, "initial")
         self._random_every = checked(random_every, Count | None, "random_every")
         self._repeats = checked(repeats, bool, "repeats")
+        if not (cost is None or isinstance(cost, Cost) or callable(cost)):
+            raise InputError(f"cost takes a function of the settings or an agents.Cost, not {cost!r:.80}")
+        self._cost = cost if isinstance(cost, Cost | None) else Cost(cost)
+        self._cost_model  # noqa: B018  (a cost that does not suit the space fails here)
+        self._earlier: dict[str, Runs] = {}
         self._campaign: CampaignModels | None = None
 
-    def ask(self, n: int = 1, *, replicates: int = 1) -> "pd.DataFrame":
+    def ask(self, n: int = 1, *, replicates: int = 1, shared: Names = None) -> "pd.DataFrame":
         """`n` distinct, untried settings with their predictions (see `predict`), each in `replicates` rows.
 
-        They count as pending until they are told or cancelled.
+        They count as pending until they are told or cancelled. The factors named in `shared` have one value for the
+        whole batch, which is chosen for it.
         """
         n, replicates = checked(n, Count, "n"), checked(replicates, Count, "replicates")
         n, runs, campaign = self._on_offer(n), self._runs, self._known()
         if n * replicates > _LARGEST_BATCH:
             raise InputError(f"cannot suggest {n * replicates:,} runs at once; the limit is {_LARGEST_BATCH:,}")
-        done, chosen = len(runs.settings) + len(runs.pending), []
-        if self._starting():
-            preferred = campaign.likely_to_work if len(runs.settings) >= self._initial else None
-            chosen = design.space_filling(self._space, n, self._taken(), done, preferred, derive(self._seed, "design"))
-        with progress("choosing", n, "setting") as bar:
-            while len(chosen) < n:
-                chosen.append(self._next(campaign, chosen, done + len(chosen) + 1))
-                bar.update()
+        chooser = BatchChooser(
+            campaign,
+            self._acquisition,
+            self._cost_model,
+            self._tried(),
+            self._random_every,
+            starting=self._starting(),
+            preferred=campaign.likely_to_work if len(runs.settings) >= self._opening else None,
+            promise=self._modeller.promise if self._modeller.informed else None,
+        )
+        chosen = chooser(n, shared_positions(self._space, shared, n))
         batch = [setting for setting in chosen for _ in range(replicates)]
         table = self._predicted(batch)
         runs.pending += batch
         return table
 
-    def tell(self, results: "pd.DataFrame") -> None:
+    def tell(self, results: "pd.DataFrame", *, campaign: str | None = None) -> None:
         """Add `results`: a DataFrame with the settings and the outcomes. Other columns are ignored.
 
         A blank objective marks a failed run. It is not imputed or repeated, and suggestions keep away from failures.
+        Results with the name of an earlier `campaign` inform the model, as far as they prove relevant. They never count
+        as this campaign's, and their settings stay on offer.
         """
-        self._runs.add(results)
+        if (label := checked(campaign, str | int | None, "campaign")) is None:
+            self._runs.add(results)
+        else:
+            runs = self._earlier.get(str(label)) or Runs(self._space, self._goals)
+            runs.add(results, partial=True)
+            self._earlier[str(label)] = runs
+            vars(self).pop("_modeller", None)
         self._campaign = None
 
     def add_pending(self, settings: "pd.DataFrame") -> None:
@@ -204,7 +229,17 @@ class Optimizer(Saveable, kind="optimizer"):
 
     @cached_property
     def _modeller(self) -> Modeller:
-        return Modeller(self._runs, self._model, self._method, self._tuned, self._seed)
+        return Modeller(self._runs, self._earlier, self._model, self._method, self._tuned, self._seed)
+
+    @cached_property
+    def _cost_model(self) -> CostModel | None:
+        return self._cost and CostModel(self._cost, self._space)
+
+    @property
+    def _opening(self) -> int:
+        """How many runs come before a model chooses. Earlier campaigns shorten the usual start."""
+        usual = self._initial == design.usual_size(self._space)
+        return _INFORMED_START if usual and self._modeller.informed else self._initial
 
     def _known(self) -> CampaignModels:
         if self._campaign is None:
@@ -218,7 +253,7 @@ class Optimizer(Saveable, kind="optimizer"):
         return self._known()
 
     def _starting(self) -> bool:
-        return len(self._runs.settings) < self._initial or not self._known().complete
+        return len(self._runs.settings) < self._opening or not self._known().complete
 
     def _tried(self) -> list[Setting]:
         """The finished runs that may not be suggested again."""
@@ -236,13 +271,6 @@ class Optimizer(Saveable, kind="optimizer"):
         warn(f"only {counted(left, 'untried setting')} left, so fewer than {n} are suggested", UserWarning)
         return left
 
-    def _next(self, campaign: CampaignModels, chosen: list[Setting], step: int) -> Setting:
-        if self._random_every and step % self._random_every == 0:
-            return design.at_random(self._space, self._taken() + chosen, derive(self._seed, step))
-        pending = list(dict.fromkeys(self._runs.pending + chosen))
-        search = CandidateSearch(self._space, self._tried(), pending, campaign.likely_to_work)
-        return campaign.choose(self._acquisition, search, step)[0]
-
     def _predicted(self, settings: list[Setting]) -> "pd.DataFrame":
         campaign = self._known()
         with threads_for(max(len(settings), len(self._runs.settings))):
@@ -253,25 +281,25 @@ class Optimizer(Saveable, kind="optimizer"):
             raise InputError("with several objectives no one run is best; use pareto_front()")
 
     def _state(self) -> dict[str, Any]:
-        runs = self._runs
-        history = {"settings": runs.settings, "values": runs.values.squeeze(1).tolist(), "pending": runs.pending}
         options = {name: getattr(self, f"_{name}") for name in ("space", *_OPTIONS)}
-        return self._goals.arguments() | options | history
+        optional = {"cost": self._cost, "earlier": {label: runs.state() for label, runs in self._earlier.items()}}
+        return self._goals.arguments() | options | self._runs.state() | {k: v for k, v in optional.items() if v}
 
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> "Optimizer":
-        settings, values, pending = (list(state.pop(name)) for name in ("settings", "values", "pending"))
-        tuned = state.pop("tuned", False)
+        history = {name: state.pop(name) for name in ("settings", "values", "pending")}
+        tuned, earlier = state.pop("tuned", False), state.pop("earlier", {})
         optimizer = cls(**state)
         optimizer._tuned = tuned
-        runs = optimizer._runs
-        runs.settings, runs.pending = settings, pending
-        runs.values = runs.values.new_tensor(values).reshape(len(settings), runs.values.shape[1])
+        optimizer._runs.restore(**history)
+        for label, runs in earlier.items():
+            optimizer._earlier[label] = Runs(optimizer._space, optimizer._goals).restore(**runs)
         return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
         # The models hold closures, and are made again from the runs.
-        return {name: value for name, value in vars(self).items() if name != "_modeller"} | {"_campaign": None}
+        kept = {name: value for name, value in vars(self).items() if name not in ("_modeller", "_cost_model")}
+        return kept | {"_campaign": None}
 
     def __repr__(self) -> str:
         goals = ", ".join(f"{key}={value!r}" for key, value in self._goals.arguments().items())

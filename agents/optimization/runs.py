@@ -1,5 +1,6 @@
 """A campaign's runs: those that have come back, and those that are still out."""
 
+import math
 from typing import Any
 
 import torch
@@ -21,16 +22,22 @@ class Runs:
         self.values = torch.zeros(0, len(goals.outcomes), dtype=torch.float64)  # NaN where nothing was measured
         self.pending: list[Setting] = []
 
-    def add(self, table: Any) -> None:
-        """Either every row is added, or none is."""
+    def add(self, table: Any, *, partial: bool = False) -> None:
+        """Either every row is added, or none is. A `partial` table needs only one of the outcomes."""
         if (names := column_names(table)) is None:
             raise InputError(f"tell takes a DataFrame of settings and outcomes, not a {type(table).__name__}")
+        if partial and set(names) & set(self.goals.outcomes):
+            absent = [outcome for outcome in self.goals.outcomes if outcome not in names]
+            table, names = table.assign(**dict.fromkeys(absent, math.nan)), (*names, *absent)
         columns = []
         for outcome in self.goals.outcomes:
             if outcome not in names:
                 raise InputError(f"the table has no column {outcome!r}; it has {listing(names, 20)}")
             columns.append(as_tensor(table.iloc[:, names.index(outcome)], place := f"the column {outcome!r}"))
             require_finite(columns[-1], place, blanks_allowed=True)
+            if rows := self.goals.far_out_of_bounds(outcome, columns[-1]):
+                low, high = self.goals.bounds[outcome]
+                raise InputError(f"{place} is far outside its bounds, {low:g} to {high:g} (rows {listing(rows)})")
         settings = self.space._read(table)
         self.settings += settings
         self.values = torch.cat([self.values, torch.stack(columns, 1)])
@@ -64,6 +71,14 @@ class Runs:
         """The positions of the valid runs that no other beats in every objective."""
         rows = self.valid().nonzero()[:, 0]
         return rows[undominated(self.goals.gains(self.values[rows]))]
+
+    def state(self) -> dict[str, Any]:
+        return {"settings": self.settings, "values": self.values.squeeze(1).tolist(), "pending": self.pending}
+
+    def restore(self, settings: Any, values: Any, pending: Any) -> "Runs":
+        self.settings, self.pending = list(settings), list(pending)
+        self.values = self.values.new_tensor(values).reshape(len(settings), self.values.shape[1])
+        return self
 
     def table(self) -> Any:
         columns = dict(zip(self.goals.outcomes, self.values.numpy().T.copy(), strict=True))

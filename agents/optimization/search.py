@@ -43,7 +43,7 @@ class CandidateSearch:
         near = self._ranked(score, space._nearest(around(incumbents, seed)))
         numeric = torch.tensor([isinstance(factor, Real) for factor in space._owners])
         found = self._refined(score, far[:_FAR_STARTS] + near[:_NEAR_STARTS], numeric)
-        if not space._continuous.all():
+        if not space._continuous.all() or (space._region and space._region.groups):
             # Rounding may have spoilt a maximum, and no gradient leads to another category.
             moves = [move for setting in found[:_LAST_STARTS] for move in space._neighbours(setting)]
             movable = space._continuous.index_fill(0, space._constrained_features, True)
@@ -67,8 +67,12 @@ class CandidateSearch:
     def _refined(self, score: "LocalSearch", settings: list[Setting], free: Tensor) -> list[Setting]:
         if not free.any():
             return settings
-        starts = self.space._points(settings)
-        ends = score.maximise(starts, free)
+        starts, masks = self.space._points(settings), torch.stack([free & self.space._movable(s) for s in settings])
+        ends = starts.clone()
+        for mask in masks.unique(dim=0):
+            if mask.any():
+                rows = (masks == mask).all(1)
+                ends[rows] = score.maximise(starts[rows], mask)
         if self.preferred is not None:  # the local search ignores it, so the best may lie along the way
             ends = torch.cat([torch.lerp(starts, ends, share / 16) for share in range(1, 17)])
         return self._ranked(score, self.space._nearest(ends))

@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -34,7 +35,7 @@ class Space(Record, kind="space"):
 
     Args:
         factors: A `Real`, `Integer` or `Category` for each name.
-        constraints: `LinearConstraint`s and `Mixture`s. Every suggestion obeys them, steps included.
+        constraints: Each a `LinearConstraint`, `Mixture` or `Cardinality`. Every suggestion obeys them, steps included.
     """
 
     factors: Mapping[str, Factor]
@@ -53,7 +54,9 @@ class Space(Record, kind="space"):
                     "if it only labels the rows, leave it out"
                 )
         if not isinstance(self.constraints, Sequence) or not all(isinstance(c, Constraint) for c in self.constraints):
-            raise InputError(f"constraints must be a list of LinearConstraint and Mixture, not {self.constraints!r}")
+            raise InputError(
+                f"constraints must be a list of LinearConstraint, Mixture and Cardinality, not {self.constraints!r}"
+            )
         object.__setattr__(self, "factors", dict(self.factors))
         object.__setattr__(self, "constraints", tuple(self.constraints))
         self._region  # noqa: B018  (constraints that cannot be met fail here)
@@ -61,6 +64,41 @@ class Space(Record, kind="space"):
     @cached_property
     def _region(self) -> FeasibleRegion | None:
         return FeasibleRegion(self.factors, self.constraints) if self.constraints else None
+
+    @cached_property
+    def _held(self) -> dict[int, Any]:
+        """The factors, by position, that have one value in this part of a space."""
+        return {}
+
+    def _only(self, settings: list[Setting]) -> Self:
+        """A part of a listed space, in the same cube."""
+        part = copy(self)
+        vars(part).update(_listed=settings, _listed_points=self._points(settings))
+        vars(part).pop("_positions", None)
+        return part
+
+    def _holding(self, positions: list[int], example: Setting) -> Self:
+        """The part in which the factors at `positions` are as in the valid `example`."""
+        part = copy(self)
+        if self._listed is not None:
+            part = self._only([s for s in self._listed if all(s[i] == example[i] for i in positions)])
+        vars(part)["_held"] = {position: example[position] for position in positions}
+        if (region := self._region) is not None:
+            values = np.array([example[position] for position in region.positions], float)
+            vars(part)["_region"] = region.holding(np.isin(region.positions, positions), values)
+        return part
+
+    def _features_of(self, positions: Sequence[int]) -> Tensor:
+        """Which features belong to the factors at `positions`."""
+        return torch.from_numpy(np.isin(range(len(self.factors)), positions).repeat(self._widths))
+
+    def _movable(self, setting: Setting) -> Tensor:
+        """The features that may move from `setting`: not those that are held, or that a cardinality keeps at 0."""
+        fixed = list(self._held)
+        if (region := self._region) is not None and region.groups:
+            zeros = region.unused(np.array([[setting[position] for position in region.positions]], float))
+            fixed += np.array(region.positions)[zeros[0]].tolist()
+        return ~self._features_of(fixed)
 
     @cached_property
     def _cube(self) -> Units:
@@ -145,20 +183,30 @@ class Space(Record, kind="space"):
         return self._listed_points[rows[:count] % len(self._listed)]
 
     def _repaired(self, columns: list[list[Any]], inwards: np.ndarray | None = None) -> list[Setting]:
+        for position, value in self._held.items():
+            columns[position] = [value] * len(columns[position])
         if (region := self._region) is not None:
             values = np.array([columns[position] for position in region.positions], float).T
-            values = region.repaired(values if inwards is None else region.spread(values, inwards))
+            if inwards is None:
+                values = region.repaired(values)
+            else:  # a design uses factors at random, for keeping the largest would leave out small amounts
+                priorities = np.random.default_rng(int(inwards[0] * 2**32)).random(values.shape)
+                values = region.repaired(region.spread(values, inwards), priorities)
             for position, factor, column in zip(region.positions, region.factors, values.T, strict=True):
                 columns[position] = factor._plain(column)
         return list(zip(*columns, strict=True))
 
     def _neighbours(self, setting: Setting) -> list[Setting]:
-        """Valid settings one step or one category away."""
+        """Valid settings one step or one category away, or with one factor in the place of another."""
         moves = [
             (*setting[:position], value, *setting[position + 1 :])
             for position, factor in enumerate(self.factors.values())
             for value in factor._neighbours(setting[position])
         ]
+        if (region := self._region) is not None:
+            for swapped in region.swaps(np.array([setting[position] for position in region.positions], float)):
+                changes = dict(zip(region.positions, swapped, strict=True))
+                moves.append(tuple(changes.get(position, value) for position, value in enumerate(setting)))
         return self._repaired([list(column) for column in zip(*moves, strict=True)]) if moves else []
 
     def _obeyed_by(self, settings: Sequence[Setting]) -> Tensor:
@@ -206,18 +254,23 @@ class Pool(Space, kind="pool"):
 
     Args:
         candidates: A DataFrame with no blanks. Columns of text or truth values are categories.
+        descriptors: For some columns, by name, a table as `Category` takes it. They are categories, whatever they hold.
     """
 
-    def __init__(self, candidates: Any) -> None:
+    def __init__(self, candidates: Any, *, descriptors: Mapping[str, Any] | None = None) -> None:
         if not is_table(candidates) or candidates.empty:
             raise InputError("a Pool takes a DataFrame with a row for each setting on offer")
+        if not isinstance(descriptors := {} if descriptors is None else descriptors, Mapping):
+            raise InputError('descriptors takes a table for each column that has one, such as {"ligand": table}')
+        if unknown := [name for name in descriptors if name not in (column_names(candidates) or ())]:
+            raise InputError(f"there are descriptors for {unknown[0]!r}, but the pool has no such column")
         factors: dict[str, Factor] = {}
         for name, (_, column) in zip(column_names(candidates) or (), candidates.items(), strict=True):
             if blank := np.flatnonzero(column.isna()).tolist():
                 raise InputError(f"the pool's column {name!r} has blanks (rows {listing(blank)})")
             try:
-                if column.dtype.kind not in "iuf":
-                    factors[name] = Category(tuple(column.unique()))
+                if column.dtype.kind not in "iuf" or name in descriptors:
+                    factors[name] = Category(tuple(column.unique()), descriptors=descriptors.get(name))
                 else:
                     low, high = float(column.min()), float(column.max())
                     high = high if high > low else low + max(1, abs(low))
@@ -241,13 +294,16 @@ class Pool(Space, kind="pool"):
         return list(zip(*columns, strict=True))
 
     def _state(self) -> dict[str, Any]:
-        return {"names": tuple(self.factors), "settings": self._listed}
+        described = {name: rows for name, f in self.factors.items() if (rows := getattr(f, "descriptors", None))}
+        return {"names": tuple(self.factors), "settings": self._listed, "descriptors": described}
 
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> "Pool":
         import pandas as pd
 
-        return cls(pd.DataFrame(list(state["settings"]), columns=list(state["names"])))
+        return cls(
+            pd.DataFrame(list(state["settings"]), columns=list(state["names"])), descriptors=state.get("descriptors")
+        )
 
     def __repr__(self) -> str:
         return f"Pool({len(self._positions):,} settings of {listing(list(self.factors))})"

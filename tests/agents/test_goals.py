@@ -75,7 +75,7 @@ def test_two_objectives_spread_along_a_hollow_front_without_a_compiler(acquisiti
     monkeypatch.setitem(sys.modules, "torch.utils.cpp_extension", None)
     optimizer = Optimizer(SQUARE, maximize="gain", minimize="cost", acquisition=acquisition)
     # The front is b = 0.3. A weighted sum would only ever find its two ends.
-    campaign(optimizer, [6, 3, 3, 3, 3], gain=lambda t: t.a**2, cost=lambda t: 1e3 * (t.a + 5 * (t.b - 0.3) ** 2))
+    campaign(optimizer, [6, 3, 3, 3, 3, 3], gain=lambda t: t.a**2, cost=lambda t: 1e3 * (t.a + 5 * (t.b - 0.3) ** 2))
     front = optimizer.pareto_front()
     near = front[(front.b - 0.3).abs() < 0.05]
     assert len(near) >= 8

@@ -191,3 +191,54 @@ def test_noise_and_a_wild_result_are_pointed_out_and_cross_validation_is_shown(s
     assert "yield in row 5 is so far from the other results" in notes
     inside = table["yield"].between(table.yield_lower, table.yield_upper).sum()
     assert f"{inside} of 16 results are within their 90% intervals" in notes
+
+
+LABORATORY = """
+shared = ["temp"]
+
+[factors]
+temp = { low = 20, high = 100, step = 20 }
+a = { low = 0, high = 1, step = 0.5 }
+b = { low = 0, high = 1, step = 0.5 }
+ligand = { descriptors = "ligands.csv" }
+
+[[cardinality]]
+factors = ["a", "b"]
+at_most = 1
+
+[match]
+ph = 7
+
+[bounds]
+ph = [0, 14]
+
+[cost]
+base = 1
+prices = { temp = 0.1, ligand = { p = 1, q = 2, r = 9 } }
+"""
+LIGANDS = "name,note,angle\np,x,100\nq,y,120\nr,z,170\n"
+
+
+def test_a_space_file_says_all_that_python_can(suggest, tmp_path):
+    (tmp_path / "space.toml").write_text(LABORATORY)
+    factors = {"temp": agents.Real(20, 100, step=20)} | dict.fromkeys("ab", agents.Real(0, 1, step=0.5))
+    factors["ligand"] = agents.Category([*"pqr"], descriptors=[[100], [120], [170]])
+    space = agents.Space(factors, constraints=[agents.Cardinality(["a", "b"], at_most=1)])
+    cost = agents.Cost(base=1, prices={"temp": 0.1, "ligand": {"p": 1, "q": 2, "r": 9}})
+    optimizer = agents.Optimizer(space, match={"ph": 7}, bounds={"ph": (0, 14)}, cost=cost)
+    every = space._table(space._listed).assign(ph=lambda t: 3 + t.temp / 20 + t.a).sample(frac=1, random_state=0)
+    optimizer.tell(every[:20], campaign="old")
+    optimizer.tell(runs := every[20:25].assign(ph=lambda t: t.ph + 0.7))
+    table, notes, _ = suggest("--space space.toml --earlier old.csv -n 2", runs=runs, old=every[:20], ligands=LIGANDS)
+    pd.testing.assert_frame_equal(table, optimizer.ask(2, shared=["temp"]), check_dtype=False, atol=0.01)
+    assert "the effects on ph in old.csv carry over" in notes
+
+
+def test_a_pool_takes_descriptors_costs_and_bounds_as_options(suggest):
+    pool = pd.DataFrame({"ligand": [*"pqr"] * 4, "x": np.repeat([1, 2, 3, 4], 3), "price": [1e4] * 10 + [1, 1e4]})
+    files = {"runs": pool[:8].drop(columns="price").assign(y=[1, 4, 2, 8, 5, 7, 3, 6]), "ligands": LIGANDS}
+    options = "--maximize y --pool pool.csv --descriptors ligand=ligands.csv --cost price --bounds y=0:8.5"
+    table = suggest(options, pool=pool, **files)[0]
+    assert (table.price[0], table.y_upper[0]) == (1, 8.5)
+    assert "row 5, column 'y' is far outside its bounds" in suggest(options.replace("8.5", "5"))[1]
+    assert "no row for r" in suggest(options, ligands=LIGANDS[:-8])[1]

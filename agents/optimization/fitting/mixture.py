@@ -84,14 +84,30 @@ class ProcessMixture(Belief):
         z = torch.tensordot(5 * (-2 * values[:, :-1]).exp(), squares, ([1], [-1])).clamp_min(1e-30).sqrt()
         return (1 + z * (1 + z / 3)) * (values[:, -1].reshape(-1, *[1] * (z.ndim - 1)) - z).exp()
 
+    def _cross(self, x: Tensor) -> Tensor:
+        """As `_covariances`, but differentiable if `x` asks for that."""
+        if x.requires_grad and torch.is_grad_enabled():
+            return self._matern((x[:, None, : self._inputs] - torch.from_numpy(self.x[:, : self._inputs])).square())
+        return torch.from_numpy(self._covariances(x.detach().numpy()))
+
+    @cached_property
+    def _first(self) -> "ProcessMixture":
+        return replace(self, draws=self.draws.at(slice(1)))
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        return torch.from_numpy(np.matmul(*self._solved))
+
+    def first_mean(self, x: Tensor) -> Tensor:
+        """The first component's mean `[M]`, without the cost of a variance. It is for a mixture that has no trends."""
+        first, blocks = self._first, x.split(max(8 * _BLOCK // len(self.x), 1))
+        own = torch.cat([(first._cross(block) @ first._weights)[0, :, 0] for block in blocks])
+        return own + self.draws.coefficients[0, 0]
+
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The means `[K, M]` and the whitened covariances with the rows `[K, M, N]`, at `[M, D + J]`."""
         (roots, residuals), inputs = map(torch.from_numpy, self._solved), self._inputs
-        if x.requires_grad and torch.is_grad_enabled():
-            cross = self._matern((x[:, None, :inputs] - torch.from_numpy(self.x[:, :inputs])).square())
-        else:
-            cross = torch.from_numpy(self._covariances(x.detach().numpy()))
-        whitened, coefficients = cross @ roots, torch.from_numpy(self.draws.coefficients)
+        whitened, coefficients = self._cross(x) @ roots, torch.from_numpy(self.draws.coefficients)
         return coefficients[:, :1] + coefficients[:, 1:] @ x[:, inputs:].T + (whitened @ residuals)[..., 0], whitened
 
     def joint(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """The fitted model of one measured outcome."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -89,26 +90,34 @@ class OutcomeModel:
         """What lies beyond a bound is measured at it, as in Tobin's (1958) censored regression."""
         return (self.orientation * (self.warp.to_user(targets) if self.warp else targets)).clamp(*self.bounds)
 
-    def _mean(self, predictive: Any) -> Tensor:
+    def expectation(self, predictive: Any, function: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """The mean `[N]` of a measurement, or of a `function` of it."""
         if isinstance(predictive, Forecast):
             fields = [torch.from_numpy(field) for field in (predictive.weights, predictive.means, predictive.sds)]
-        elif self.warp is None and self.bounds == UNBOUNDED:
+        elif self.warp is None and self.bounds == UNBOUNDED and function is None:
             return self.orientation * predictive.mean[:, 0]
         else:
             fields = [torch.ones_like(predictive.mean.T), predictive.mean.T, predictive.variance.sqrt().T]
-        blocks = [
-            (weights * (self._outcome(means[..., None] + sds[..., None] * _NODES) @ _WEIGHTS)).sum(0)
-            for weights, means, sds in zip(*(field.split(_BLOCK, 1) for field in fields), strict=True)
-        ]
-        return (torch.cat(blocks) / _WEIGHTS.sum()).clamp(*self.bounds)
+        blocks = []
+        for weights, means, sds in zip(*(field.split(_BLOCK, 1) for field in fields), strict=True):
+            values = self._outcome(means[..., None] + sds[..., None] * _NODES)
+            blocks.append((weights * ((function(values) if function else values) @ _WEIGHTS)).sum(0) / _WEIGHTS.sum())
+        return torch.cat(blocks) if function else torch.cat(blocks).clamp(*self.bounds)
 
     def summary(self, predictive: Any) -> Tensor:
         """The mean, and the ends of the interval for a measurement: `[N, 3]`."""
         ends = self._outcome(torch.cat(predictive.interval(LEVEL), 1))
-        return torch.cat([self._mean(predictive)[:, None], ends.sort(1).values], 1)
+        return torch.cat([self.expectation(predictive)[:, None], ends.sort(1).values], 1)
 
     def mean(self, features: Tensor) -> Tensor:
-        return self._mean(self.predict(features))
+        return self.expectation(self.predict(features))
+
+    def trend(self, features: Tensor) -> Tensor:
+        """A cheap and differentiable prediction `[..., 1]` at `[..., F]`, for another model to build on."""
+        assert self.average is not None
+        scaling, rows = self.average.scaling, self.inputs(features.reshape(-1, features.shape[-1]))
+        targets = scaling.y.to_user(self.average.processes.first_mean(scaling.x.to_model(rows)))
+        return self._outcome(targets).reshape(*features.shape[:-1], 1)
 
     def chance_between(self, predictive: Any, low: float, high: float, *, strictly: bool = False) -> Tensor:
         """That a measurement falls from `low` to `high`. Whether the ends count matters for counts, and at bounds."""

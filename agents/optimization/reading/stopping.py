@@ -152,8 +152,8 @@ def _blind_spot(campaign: CampaignModels, search: CandidateSearch, rows: Tensor)
     """What a smooth model is sure of without good reason."""
     runs, space, goals = campaign.runs, campaign.runs.space, campaign.runs.goals
     first, gains = goals.outcomes[0], goals.gains(runs.values[rows])[:, 0]
-    ends = runs.values.new_tensor(campaign.fits[first].bounds)[:, None].expand(2, len(goals.signs))
-    if len(goals.signs) == 1 and gains.max() >= goals.gains(ends).max():
+    perfect = 0.0 if first in goals.targets else max(goals.gain(first, end) for end in campaign.fits[first].bounds)
+    if len(goals.signs) == 1 and gains.max() >= perfect:
         return None  # nothing can be better
     tied = space._points([runs.settings[row] for row in rows[gains == gains.max()].tolist()])
     # Rounded results tie at the top of any peak, but those runs lie close together.
@@ -161,7 +161,7 @@ def _blind_spot(campaign: CampaignModels, search: CandidateSearch, rows: Tensor)
         return f"{len(tied)} runs share the best result, and a plateau does not show what lies above it"
     offered = None if space._listed is None else [space._listed[row] for row in space._untried(search.tried).tolist()]
     for position, (name, factor) in enumerate(space.factors.items()):
-        if isinstance(factor, Category) and factor._coordinates() is None:
+        if isinstance(factor, Category) and factor.descriptors is None:
             counts = Counter(setting[position] for setting in runs.settings)
             values = factor.values if offered is None else dict.fromkeys(setting[position] for setting in offered)
             if counts[rare := min(values, key=counts.__getitem__)] < _FEW_RUNS:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dubio.agents import Category, Integer, Pool, Real, Space
+from dubio.agents import Category, Cost, Integer, Pool, Real, Space
 from dubio.agents.optimization.campaign import prediction_columns
-from dubio.core.arrays import find_column, find_columns, loosely
+from dubio.core.arrays import as_tensor, find_column, find_columns, loosely
 from dubio.core.columns.cells import Kind, as_label, kind_of
 from dubio.core.errors import InputError, counted, nearest
 from dubio.experiments.commands.suggest.infer_space import infer_space, not_a_factor
 from dubio.experiments.commands.suggest.request import SuggestRequest
-from dubio.experiments.problems.spaces import as_toml, read_space
+from dubio.experiments.problems.spaces import as_toml, read_descriptors
 from dubio.experiments.tables.inputs import require_finite_column, rows_text
 from dubio.experiments.tables.reading import place, read_cells, typed_table
 
@@ -37,10 +37,16 @@ class Campaign:
     finished: pd.DataFrame  # factors and outcomes; a failed run's objectives are blank
     pending: pd.DataFrame
     pool: pd.DataFrame | None  # with the columns that only label its rows
+    earlier: dict[str, pd.DataFrame]
+    cost: Cost | None
 
 
 def read_campaign(request: SuggestRequest, log: Log) -> Campaign:
-    space, outcomes, path = read_space(request.space) if request.space else None, request.goals.outcomes, request.runs
+    outcomes, path = request.goals.outcomes, request.runs
+    space = request.space_file.space if request.space_file else None
+    if request.descriptors and not space:  # what has descriptors is a label, even if it is written as a number
+        text = [*(request.reading.text or ()), *request.descriptors]
+        request = replace(request, reading=replace(request.reading, text=text))
     pool, names = _read_pool(request, log) if request.pool else (None, list(space.factors) if space else [])
     if shared := [name for name in names if name in outcomes]:
         raise InputError(f"{shared[0]!r} is both a factor and an outcome")
@@ -49,24 +55,71 @@ def read_campaign(request: SuggestRequest, log: Log) -> Campaign:
     cells = cells.loc[statuses.index]
     if space is not None:
         kinds = {name: _kind(factor) for name, factor in space.factors.items()}
-        settings = _settings(cells, request, kinds)
+        settings, earlier = _settings(cells, request, kinds), _earlier(request, kinds, log)
+        space = _described(space, request)
     elif pool is not None:
         if absent := [name for name in names if name not in find_columns(names, list(cells.columns))]:
             advice = f"add it, or give --ignore {absent[0]!r} if it is not a factor"
             raise InputError(f"{request.pool} has a column {absent[0]!r} that {path} lacks; {advice}")
-        settings = _settings(cells, request, {name: kind_of(pool[name]) for name in names})
+        kinds = {name: kind_of(pool[name]) for name in names}
+        settings, earlier = _settings(cells, request, kinds), _earlier(request, kinds, log)
         _note_labels_outside_pool(settings, pool, request, log)
         # Earlier runs need not be in the pool, so the model must know their values, but they are not on offer.
-        space = Pool(known := _whole_numbers_as_int(pd.concat([pool[names], settings])))
+        known = _whole_numbers_as_int(pd.concat([pool[names], settings, *(runs[names] for runs in earlier.values())]))
+        space = Pool(known, descriptors=_descriptors(request, {name: known[name].unique().tolist() for name in names}))
         space._listed = (space._listed or [])[: len(pool[names].drop_duplicates())]
         pool = pool.assign(**known[: len(pool)])
     else:
         settings = _inferred_settings(cells, request, results.notna().any(axis=1), log)
-        space = infer_space(settings)
+        earlier = _earlier(request, {str(name): kind_of(column) for name, column in settings.items()}, log)
+        space = infer_space(pd.concat([settings, *(runs[list(settings)] for runs in earlier.values())]))
         log(f"drafted this space; to change it, save it as a file and give --space:\n\n{as_toml(space)}\n")
+        space = _described(space, request)
     settings = _checked_against_space(space, settings, path, log)
     waiting = statuses == "pending"
-    return Campaign(space, settings.join(results)[~waiting], settings[waiting], pool)
+    for file, runs in earlier.items():
+        runs[list(space.factors)] = _checked_against_space(space, runs[list(space.factors)], file, lambda _: None)
+    cost = request.space_file.cost if request.space_file else None
+    if request.cost and pool is not None:
+        cost = _pool_cost(pool, names, request)
+    named = {str(file): runs for file, runs in earlier.items()}
+    return Campaign(space, settings.join(results)[~waiting], settings[waiting], pool, named, cost)
+
+
+def _earlier(request: SuggestRequest, kinds: dict[str, Any], log: Log) -> dict[Path, pd.DataFrame]:
+    """Each earlier campaign's finished runs. They need the first objective, but may lack other outcomes."""
+    tables, goals, reading = {}, request.goals, replace(request.reading, sheet=None)
+    for path in request.earlier:
+        if path.resolve() == request.runs.resolve():
+            raise InputError(f"--earlier names {path}, which is this campaign")
+        cells = read_cells(path, [*kinds, goals.outcomes[0]], reading)
+        present = find_columns(goals.outcomes, list(cells.columns))
+        signs = {name: sign for name, sign in goals.signs.items() if name in present}
+        limits = {name: ends for name, ends in goals.limits.items() if name in present}
+        own = replace(request, runs=path, reading=reading, goals=replace(goals, signs=signs, limits=limits))
+        results, statuses = _outcomes(cells, own, log)
+        tables[path] = _settings(cells.loc[statuses.index], own, kinds).join(results)[statuses != "pending"].copy()
+    return tables
+
+
+def _descriptors(request: SuggestRequest, values: dict[str, Any]) -> dict[str, pd.DataFrame]:
+    if unknown := [name for name in request.descriptors if name not in values]:
+        raise InputError(f"--descriptors: {unknown[0]!r} is not a category; {nearest(unknown[0], values)}")
+    return {name: read_descriptors(path, values[name]) for name, path in request.descriptors.items()}
+
+
+def _described(space: Space, request: SuggestRequest) -> Space:
+    values = {name: factor.values for name, factor in space.factors.items() if isinstance(factor, Category)}
+    described = {name: Category(values[name], descriptors=rows) for name, rows in _descriptors(request, values).items()}
+    return replace(space, factors={**space.factors, **described}) if described else space
+
+
+def _pool_cost(pool: pd.DataFrame, names: list[str], request: Any) -> Cost:
+    costs = _typed(pool, request.pool, request, {request.cost: "number"}, text=None)[request.cost]
+    if len(rows := costs.index[~(costs >= 0)]):
+        raise InputError(f"{place(request.pool, rows[0], request.cost)}: a cost must be a number of at least 0")
+    table = pool[names].assign(**{request.cost: costs}).drop_duplicates(names)
+    return Cost(lambda settings: settings.merge(table, "left", names)[request.cost])
 
 
 def _outcomes(cells: pd.DataFrame, request: SuggestRequest, log: Log) -> tuple[pd.DataFrame, pd.Series]:
@@ -91,6 +144,10 @@ def _outcomes(cells: pd.DataFrame, request: SuggestRequest, log: Log) -> tuple[p
         cells.isetitem(position, column.mask(words.notna()))
     kept = statuses != "cancelled"
     results, statuses = _typed(cells[kept], path, request, dict.fromkeys(goals.outcomes, "number")), statuses[kept]
+    for outcome, (low, high) in goals.bounds.items():
+        if outcome in results and (far := goals.far_out_of_bounds(outcome, as_tensor(results[outcome], outcome))):
+            at = place(path, results.index[far[0]], outcome)
+            raise InputError(f"{at} is far outside its bounds, {low:g} to {high:g}")
     blank = results[list(goals.signs)].isna().all(axis=1)
     if len(rows := statuses.index[(statuses == "pending") & ~blank]):
         raise InputError(f"{path} has a result in {rows_text(rows)}, marked pending; clear the mark or the result")

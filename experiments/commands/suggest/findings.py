@@ -16,9 +16,10 @@ from dubio.experiments.tables.inputs import rows_text
 def findings(
     optimizer: Optimizer, campaign: Campaign, request: SuggestRequest, held_out: pd.DataFrame | None
 ) -> list[str]:
-    found = []
+    found = _relevance(optimizer)
     if optimizer._starting():
-        found.append(f"these settings fill the space; a model chooses once {optimizer._initial} runs have come back")
+        start = "go where the earlier runs did well" if optimizer._modeller.informed else "fill the space"
+        found.append(f"these settings {start}; a model chooses once {optimizer._opening} runs have come back")
     if campaign.finished.empty:
         return found
     found += [*optimizer._known().lacking_signal(), *_left_out(optimizer, campaign), *_best(optimizer, campaign)]
@@ -26,6 +27,19 @@ def findings(
         found += filter(None, (_accuracy(held_out, name) for name in request.goals.outcomes))
     hint = str(optimizer.stopping_hint(request.gain))
     return [*found, hint[0].lower() + hint[1:-1]]
+
+
+def _relevance(optimizer: Optimizer) -> list[str]:
+    found, fits, used = [], optimizer._known().fits, dict.fromkeys(optimizer._goals.outcomes, 0)
+    for (label, name), earlier in optimizer._modeller.earlier_fits.items():
+        if earlier is None or earlier.lacks_signal:
+            found.append(f"the runs in {label} show no signal in {name}, so they are not used for that")
+            continue
+        used[name] += 1
+        if name in fits and (average := fits[name].average):
+            slopes = average.processes.draws.coefficients[:, used[name]]
+            found.append(f"the effects on {name} in {label} carry over by a factor of about {slopes.mean():.1f}")
+    return found
 
 
 def _left_out(optimizer: Optimizer, campaign: Campaign) -> list[str]:

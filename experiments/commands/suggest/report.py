@@ -15,6 +15,7 @@ from dubio.experiments.reports.summaries import name_ticks, short_label
 
 _MAX_SLICES, _MAX_BARS, _MAX_LEVELS = 6, 15, 15
 _GRID = 41
+_VERBS = {1.0: "raising", -1.0: "lowering", 0.0: "matching"}
 
 
 def render_report(
@@ -47,13 +48,13 @@ def render_report(
             factors = list(shares[name].sort_values(ascending=False, kind="stable").index)
             plots = _ResponsePlots(optimizer, batch, name, factors)
             sections.append((f"The fitted {name}", plots.caption(), plots.pictures()))
-    title = " and ".join(f"{'raising' if sign > 0 else 'lowering'} {name}" for name, sign in goals.signs.items())
+    title = " and ".join(f"{_VERBS[sign]} {name}" for name, sign in goals.signs.items())
     values = {"request": request, "batch": batch, "findings": findings, "notes": notes, "sections": sections}
     return render("suggest.html.j2", title=title[0].upper() + title[1:], **values)
 
 
 def _progress(optimizer: Optimizer, batch: pd.DataFrame, name: str, figure: Any) -> None:
-    axes, values, sign = figure.subplots(), optimizer.results[name].to_numpy(), optimizer._goals.signs[name]
+    axes, values, goals = figure.subplots(), optimizer.results[name].to_numpy(), optimizer._goals
     runs, valid = np.arange(1, len(values) + 1), optimizer._runs.valid().numpy()
     axes.plot(runs[valid], values[valid], "o", ms=4, label="result")
     if (invalid := ~valid & ~np.isnan(values)).any():
@@ -61,7 +62,10 @@ def _progress(optimizer: Optimizer, batch: pd.DataFrame, name: str, figure: Any)
     if (failed := optimizer._goals.failed(optimizer._runs.values).numpy()).any():
         at_foot = {"transform": axes.get_xaxis_transform(), "clip_on": False}
         axes.plot(runs[failed], np.zeros(failed.sum()), "X", color="C3", label="failed", **at_foot)
-    best = sign * np.fmax.accumulate(np.where(valid, sign * values, np.nan))
+    gains = pd.Series(goals.gain(name, values)).where(valid)
+    best = pd.Series(values).where(gains == gains.cummax()).ffill()
+    if name in goals.targets:
+        axes.axhline(goals.targets[name], color="0.5", linestyle=":", label="target")
     axes.step(runs, best, where="post", color="C2", label="best so far", zorder=1)
     mean, low, high = (batch[f"{name}_{suffix}"] for suffix in ("mean", "lower", "upper"))
     if mean.notna().all():
@@ -117,7 +121,7 @@ class _ResponsePlots:
         self._optimizer, self._space, self._batch, self._outcome = optimizer, optimizer._space, batch, outcome
         self._names = [name for name in names if self._space.factors[name]._count() > 1]
         self._results, valid = optimizer.results, optimizer._runs.valid().numpy()
-        gains = optimizer._goals.signs[outcome] * optimizer.predict(self._results)[f"{outcome}_mean"]
+        gains = optimizer._goals.gain(outcome, optimizer.predict(self._results)[f"{outcome}_mean"])
         self._centre = optimizer._runs.settings[(gains[valid] if valid.any() else gains).idxmax()]
 
     def caption(self) -> str:
@@ -172,7 +176,7 @@ class _ResponsePlots:
                 axes.plot(table.index, table[ends[0]])
                 self._scale(axes, "x", name)
             else:
-                gains = self._optimizer._goals.signs[self._outcome] * table[ends[0]]
+                gains = self._optimizer._goals.gain(self._outcome, table[ends[0]])
                 table = table.loc[gains.nlargest(_MAX_LEVELS).index]
                 axes.vlines(range(len(table)), table[ends[1]], table[ends[2]], alpha=0.25, linewidth=7)
                 axes.plot(range(len(table)), table[ends[0]], "_", ms=14, mew=2)
@@ -187,7 +191,7 @@ class _ResponsePlots:
 
     def _surface(self, across: str, up: str, figure: Any) -> None:
         axes, mean = figure.subplots(), f"{self._outcome}_mean"
-        colours = "viridis" if self._optimizer._goals.signs[self._outcome] > 0 else "viridis_r"
+        colours = "viridis" if self._optimizer._goals.signs[self._outcome] >= 0 else "viridis_r"
         table = self._predicted(across, up).groupby([up, across])[mean].mean()
         if isinstance(self._space, Pool):  # between a pool's rows there may be nothing that could be run
             offered = (self._space._listed or [])[:: 1 + len(self._space._listed or []) // 2000]

@@ -12,6 +12,7 @@ from dubio.agents.optimization.goals import Goals
 from dubio.core.errors import InputError
 from dubio.core.protocols import Method, Model
 from dubio.experiments.commands.arguments import named_settings, require_writable
+from dubio.experiments.problems.spaces import SpaceFile, read_space_file
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.user_code.references import UserCode
 
@@ -32,6 +33,12 @@ class SuggestRequest:
     blank_outcome: str
     cross_validate: bool
     gain: dict[str, float]
+    shared: Sequence[str]
+    earlier: Sequence[Path]
+    descriptors: dict[str, Path]
+    cost: str | None  # a column of the pool
+    space_file: SpaceFile | None
+    out: Path | None
     goals: Goals
     reading: ReadOptions
     choices: dict[str, Any]  # for the Optimizer
@@ -40,27 +47,47 @@ class SuggestRequest:
         if self.space and self.pool:
             raise InputError("give --space or --pool, not both")
         inputs = {"the runs": self.runs, "the space": self.space, "the pool": self.pool}
+        inputs |= {f"the earlier campaign {path}": path for path in self.earlier}
+        inputs |= {f"the descriptors of {name}": path for name, path in self.descriptors.items()}
+        if self.cost and not self.pool:
+            raise InputError("--cost names a column of the --pool; for a space, give [cost] in its file")
         require_writable("--report", self.report, inputs)
+        require_writable("--out", self.out, inputs, table=True)
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        if not arguments["maximize"] and not arguments["minimize"]:
-            raise InputError("name the outcome with --maximize COLUMN or --minimize COLUMN")
-        goals = Goals.of(arguments["maximize"], arguments["minimize"], _limits(arguments["limit"] or ()))
+        file = read_space_file(arguments["space"]) if arguments["space"] and not arguments["pool"] else None
+        match = {n: _number(text, "--match") for n, text in _named(arguments["match"], "--match", "ph=7").items()}
+        bounds = {n: _ends(text) for n, text in _named(arguments["bounds"], "--bounds", "yield=0:100").items()}
+        if file:
+            match, bounds = file.match | match, file.bounds | bounds
+        if not (arguments["maximize"] or arguments["minimize"] or match):
+            raise InputError("name the outcome with --maximize COLUMN, --minimize COLUMN or --match COLUMN=VALUE")
+        goals = Goals.of(arguments["maximize"], arguments["minimize"], _limits(arguments["limit"] or ()), match, bounds)
         code, choices = UserCode(), {name: arguments[name] for name in ("seed", "repeats", "random_every")}
         for name, family in (("model", Model), ("method", Method), ("acquisition", Acquisition)):
             choices[name] = named_settings(arguments[name], family, f"--{name}", code)
         plain = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
-        return cls(goals=goals, choices=choices, **plain | {"gain": _gain(arguments["gain"] or (), goals)})
+        tables = _named(arguments["descriptors"], "--descriptors", "ligand=ligands.csv", first=True)
+        plain |= {
+            "gain": _gain(arguments["gain"] or (), goals),
+            "shared": arguments["shared"] or (file.shared if file else ()),
+            "earlier": arguments["earlier"] or (),
+            "descriptors": {name: Path(text) for name, text in tables.items()},
+            "ignore": [*(arguments["ignore"] or ()), *filter(None, [arguments["cost"]])],
+        }
+        return cls(goals=goals, choices=choices, space_file=file, **plain)
 
 
-def _named(rules: Sequence[str], option: str, example: str) -> dict[str, str]:
-    parts = [[part.strip() for part in rule.rpartition("=")] for rule in rules]
+def _named(given: Sequence[str] | None, option: str, example: str, *, first: bool = False) -> dict[str, str]:
+    """Split at the last equals sign, or at the `first` where what follows may hold one."""
+    rules = given or ()
+    parts = [[part.strip() for part in (rule.partition if first else rule.rpartition)("=")] for rule in rules]
     for rule, (name, _, value) in zip(rules, parts, strict=True):
         if not name or not value:
             raise InputError(f"{option} cannot be {rule!r}; write it like {example!r}")
     if len(found := {name: value for name, _, value in parts}) < len(parts):
-        raise InputError(f"{option} names an outcome twice")
+        raise InputError(f"{option} names a column twice")
     return found
 
 
@@ -68,6 +95,12 @@ def _number(text: str, option: str) -> float:
     if not re.fullmatch(_NUMBER, text):
         raise InputError(f"{option}: {text!r} is not a number")
     return float(text)
+
+
+def _ends(text: str) -> tuple[float | None, ...]:
+    if text.count(":") != 1:
+        raise InputError(f"--bounds cannot be {text!r}; write them like 'yield=0:100', or 'mass=0:' for one")
+    return tuple(_number(end.strip(), "--bounds") if end.strip() else None for end in text.split(":"))
 
 
 def _gain(rules: Sequence[str], goals: Goals) -> dict[str, float]:

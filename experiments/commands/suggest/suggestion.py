@@ -24,12 +24,15 @@ def suggest_runs(request: SuggestRequest) -> pd.DataFrame:
 
     campaign = read_campaign(request, log)
     read = len(notes)
-    optimizer = Optimizer(campaign.space, **request.goals.arguments(), **request.choices)
+    optimizer = Optimizer(campaign.space, cost=campaign.cost, **request.goals.arguments(), **request.choices)
+    for label, runs in campaign.earlier.items():
+        optimizer.tell(runs, campaign=label)
     optimizer.tell(campaign.finished)
     optimizer.add_pending(campaign.pending)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        batch = _rounded_and_labelled(optimizer.ask(request.n, replicates=request.replicates), campaign, request)
+        batch = optimizer.ask(request.n, replicates=request.replicates, shared=request.shared)
+        batch = _rounded_and_labelled(batch, campaign, request)
         # A model of the user's may take long to fit ten more times.
         cheap = all(map(optimizer._modeller.is_default, request.goals.signs)) and len(campaign.finished) <= _MOST_RUNS
         held_out = optimizer.cross_validate() if cheap or request.cross_validate else None
