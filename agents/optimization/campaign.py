@@ -76,7 +76,7 @@ class CampaignModels:
     def expected_gain(self, features: Tensor) -> Tensor:
         """The predicted mean of the one objective, turned so that more is better; or minus its squared miss."""
         ((name, sign),) = self.runs.goals.signs.items()
-        fit, target = self.fits[name], self.runs.goals.targets.get(name)
+        fit, target = self.fits[name], self.runs.goals.targets.get(name, 0.0)
         return (
             sign * fit.mean(features) if sign else -fit.expectation(fit.predict(features), lambda y: (y - target) ** 2)
         )

@@ -124,7 +124,7 @@ def _closed_form(
 
 def _log_chance_within(limit: Limit, points: Tensor) -> Tensor:
     model, low, high = limit
-    mean, variance = (part[:, 0] for part in model.marginals(points))  # type: ignore[operator]
+    mean, variance = (part[:, 0] for part in model.marginals(points))
     ends = -np.inf if low is None else low, np.inf if high is None else high
     below, above = ((end - mean) / variance.sqrt() for end in ends)
     # The interval is mirrored into the lower tail, where the logarithm keeps its digits.

@@ -233,7 +233,7 @@ class Optimizer(Saveable, kind="optimizer"):
 
     @cached_property
     def _cost_model(self) -> CostModel | None:
-        return self._cost and CostModel(self._cost, self._space)
+        return CostModel(self._cost, self._space) if self._cost else None
 
     @property
     def _opening(self) -> int:

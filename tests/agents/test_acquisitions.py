@@ -88,6 +88,15 @@ def test_the_closed_form_has_botorchs_values_gradients_and_maxima(acquisition, m
     assert fast.maximise(points, torch.tensor([True, False]))[:, 1].equal(points[:, 1])
 
 
+@pytest.mark.parametrize("ends", [(None, 0.2), (0.9, None), (-0.3, 0.4)])
+def test_the_closed_form_has_botorchs_values_under_a_limit_and_a_cost(ends):
+    (_, model), points = surrogate(models.GaussianProcess(noise_variance=1e-8)), torch.rand(20, 1).double()
+    arguments = agents.ExpectedImprovement(), context_for(model), [(model, *ends)]
+    fast = local_search(*arguments, LINE, lambda x: 3 * x[:, 0])
+    assert isinstance(fast, FiniteDifferenceSearch)
+    check_close(fast(points), _ConstrainedAcquisition(*arguments, lambda x: 3 * x[:, 0])(points[:, None]), 1e-6)
+
+
 def test_thompson_picks_an_arm_with_the_probability_that_it_is_best():
     _, model = surrogate(models.GaussianProcess(noise_variance=1e-7))
     arms, count = double([[0.2], [0.45]]), 300

@@ -14,7 +14,8 @@ _FOLDS, _DEFAULT_MODEL_FOLDS = 10, 30
 
 def cross_validate(modeller: Modeller, folds: int | None) -> dict[str, np.ndarray]:
     """All is fitted again without each fold. A setting's replicates stay together, or they would vouch for it."""
-    runs, needed, columns = modeller.runs, modeller.needed(), {}
+    runs, needed = modeller.runs, modeller.needed()
+    columns: dict[str, np.ndarray] = {}
     features, distinct = runs.space._features(runs.settings), list(dict.fromkeys(runs.settings))
     ranks = dict(zip(distinct, numpy_stream(modeller.seed, "folds").permutation(len(distinct)).tolist(), strict=True))
     for name, values in zip(runs.goals.outcomes, runs.values.T, strict=True):

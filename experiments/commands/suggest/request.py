@@ -97,10 +97,11 @@ def _number(text: str, option: str) -> float:
     return float(text)
 
 
-def _ends(text: str) -> tuple[float | None, ...]:
+def _ends(text: str) -> tuple[float | None, float | None]:
     if text.count(":") != 1:
         raise InputError(f"--bounds cannot be {text!r}; write them like 'yield=0:100', or 'mass=0:' for one")
-    return tuple(_number(end.strip(), "--bounds") if end.strip() else None for end in text.split(":"))
+    low, high = (_number(end.strip(), "--bounds") if end.strip() else None for end in text.split(":"))
+    return low, high
 
 
 def _gain(rules: Sequence[str], goals: Goals) -> dict[str, float]:
