@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dubio.agents.optimization.campaign import CampaignModels
-from dubio.agents.optimization.fitting.fitters import DefaultFitter, Fitter, GivenFitter, event_fitter
+from dubio.agents.optimization.fitting.fitters import DefaultFitter, Fitter, GivenFitter, default_model, event_fitter
 from dubio.agents.optimization.fitting.inputs import ModelInputs
 from dubio.agents.optimization.fitting.outcomes import UNBOUNDED, OutcomeModel
 from dubio.agents.optimization.runs import Runs
@@ -31,10 +31,11 @@ class Modeller:
     model: Model
     method: Method
     tuned: bool
+    averaged: bool  # false in older files, whose default had one set of hyperparameters and wider intervals
     seed: int
 
     def is_default(self, name: str) -> bool:
-        return name not in self.runs.goals.signs or (self.tuned and type(self.method) is Exact)
+        return self.averaged and (name not in self.runs.goals.signs or (self.tuned and type(self.method) is Exact))
 
     def fitter(self, name: str) -> Fitter:
         """A new one, with no memory of other rows."""
@@ -43,8 +44,11 @@ class Modeller:
         arguments = inputs, goals.direction(name), self.seed, goals.bounds.get(name, UNBOUNDED)
         if self.is_default(name):
             return DefaultFitter(*arguments, spread=sum(variance / len(sources) for _, variance in sources))
+        if name not in goals.signs:
+            return GivenFitter(inputs, 1.0, self.seed, model=default_model(inputs.space), method=Exact(), inflate=True)
         # The user's model gets no warp: it may hold values in the outcome's units.
-        return GivenFitter(*arguments, model=self.model, method=self.method, warp=self.tuned)
+        inflate = self.tuned and not self.averaged
+        return GivenFitter(*arguments, model=self.model, method=self.method, warp=self.tuned, inflate=inflate)
 
     @cached_property
     def earlier_fits(self) -> dict[tuple[str, str], OutcomeModel | None]:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _LARGEST_BATCH = 10_000
 _INFORMED_START = 3
-_OPTIONS = ("model", "method", "tuned", "acquisition", "initial", "random_every", "repeats", "seed")
+_OPTIONS = ("model", "method", "tuned", "averaged", "acquisition", "initial", "random_every", "repeats", "seed")
 
 
 class Optimizer(Saveable, kind="optimizer"):
@@ -86,6 +86,7 @@ class Optimizer(Saveable, kind="optimizer"):
         self._model = default_model(space) if model is None else model
         self._method = regression_method_for(self._model, method)
         self._tuned = model is None  # the user's model is used as it is: it may hold values in the outcome's units
+        self._averaged = True
         self._acquisition = as_acquisition(acquisition)
         self._initial = checked(design.usual_size(space) if initial is None else initial, Count, "initial")
         self._random_every = checked(random_every, Count | None, "random_every")
@@ -229,7 +230,7 @@ class Optimizer(Saveable, kind="optimizer"):
 
     @cached_property
     def _modeller(self) -> Modeller:
-        return Modeller(self._runs, self._earlier, self._model, self._method, self._tuned, self._seed)
+        return Modeller(self._runs, self._earlier, self._model, self._method, self._tuned, self._averaged, self._seed)
 
     @cached_property
     def _cost_model(self) -> CostModel | None:
@@ -288,9 +289,9 @@ class Optimizer(Saveable, kind="optimizer"):
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> "Optimizer":
         history = {name: state.pop(name) for name in ("settings", "values", "pending")}
-        tuned, earlier = state.pop("tuned", False), state.pop("earlier", {})
+        tuned, averaged, earlier = state.pop("tuned", False), state.pop("averaged", False), state.pop("earlier", {})
         optimizer = cls(**state)
-        optimizer._tuned = tuned
+        optimizer._tuned, optimizer._averaged = tuned, averaged
         optimizer._runs.restore(**history)
         for label, runs in earlier.items():
             optimizer._earlier[label] = Runs(optimizer._space, optimizer._goals).restore(**runs)

@@ -235,8 +235,8 @@ def test_a_space_file_says_all_that_python_can(suggest, tmp_path):
 
 
 def test_a_pool_takes_descriptors_costs_and_bounds_as_options(suggest):
-    pool = pd.DataFrame({"ligand": [*"pqr"] * 4, "x": np.repeat([1, 2, 3, 4], 3), "price": [1e4] * 10 + [1, 1e4]})
-    files = {"runs": pool[:8].drop(columns="price").assign(y=[1, 4, 2, 8, 5, 7, 3, 6]), "ligands": LIGANDS}
+    pool = pd.DataFrame({"ligand": [*"pqr"] * 5, "x": np.repeat(range(5), 3), "price": [1e4] * 13 + [1, 1e4]})
+    files = {"runs": pool[:10].drop(columns="price").assign(y=[1, 4, 2, 8, 5, 7, 3, 6, 2, 4]), "ligands": LIGANDS}
     options = "--maximize y --pool pool.csv --descriptors ligand=ligands.csv --cost price --bounds y=0:8.5"
     table = suggest(options, pool=pool, **files)[0]
     assert (table.price[0], table.y_upper[0]) == (1, 8.5)

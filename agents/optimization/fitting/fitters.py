@@ -28,6 +28,7 @@ from dubio.inference.warping import YeoJohnsonWarp
 from dubio.models import GaussianProcess, kernels
 
 _FIRST_CHECKPOINT = 8
+_MOST_INFLATION = 3.0
 # Up to so many results: the sampler's steps, the draws that figures use, and those that acquisitions use. The more
 # results, the more each draw costs and the less the draws differ.
 _EFFORT = {30: (48, 24, 6), 80: (24, 12, 4), 160: (12, 6, 3), 500: (4, 2, 2), math.inf: (0, 1, 1)}
@@ -83,9 +84,11 @@ class GivenFitter(Fitter):
         model: Model,
         method: Method,
         warp: bool = False,
+        inflate: bool = False,
     ) -> None:
         super().__init__(inputs, sign or 1.0, seed, bounds)
         self._model, self._method, self._warp = model, method, warp and bool(sign)
+        self._hyperparameters = len(inputs.space.factors) + 3 if inflate else 0
         # Built-in models fit the negated outcome when minimising, so that both directions give the same picks.
         # A user's code or a given mean speaks of the outcome as it is.
         own = sign < 0 and (model._has_own_program or model._holds_own_code() or uses_own_class([model, method]))
@@ -114,7 +117,9 @@ class GivenFitter(Fitter):
         posterior = refit(self._model, self._method, x, y, derive(self._seed, len(y)), start, self._reference)
         units = Units.of(y)
         standard = Units(units.shift, units.scale * self._sign * self._orientation)
-        return OutcomeModel(posterior, self._inputs, self._orientation, warp, standard)
+        # Hyperparameters that were tuned on a few runs overfit them. This is Akaike's (1970) final prediction error.
+        inflation = min((len(y) + self._hyperparameters) / max(len(y) - self._hyperparameters, 1), _MOST_INFLATION)
+        return OutcomeModel(posterior, self._inputs, self._orientation, warp, standard, inflation=inflation)
 
 
 def event_fitter(space: Space, seed: int) -> GivenFitter:

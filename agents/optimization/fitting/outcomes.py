@@ -14,6 +14,7 @@ from dubio.agents.optimization.fitting.forecast import Forecast, ModelAverage
 from dubio.agents.optimization.fitting.inputs import ModelInputs
 from dubio.agents.optimization.surrogates.adapter import surrogate_of
 from dubio.agents.optimization.surrogates.rescaling import RescaledPosterior
+from dubio.core.distributions.predictive import GaussianMixture
 from dubio.core.errors import InputError
 from dubio.core.posterior import Posterior
 from dubio.core.protocols import Conjugate
@@ -63,6 +64,7 @@ class OutcomeModel:
     bounds: tuple[float, float] = UNBOUNDED
     wild: WildResults | None = None
     ordinary: Tensor | None = None
+    inflation: float = 1.0  # of the variances that are reported
 
     @property
     def lacks_signal(self) -> bool:
@@ -71,7 +73,12 @@ class OutcomeModel:
     def predict(self, features: Tensor) -> Any:
         """The distribution of a measurement's target, with `cdf` and `interval`."""
         if self.average is None:
-            return self.posterior.predict(self.inputs(features))
+            found = self.posterior.predict(self.inputs(features))
+            return (
+                found
+                if self.inflation == 1
+                else GaussianMixture(found.mean[None], 0.0, self.inflation * found.variance)
+            )
         forecast = self.average.forecast(self.inputs(features))
         if self.wild is None:
             return forecast
