@@ -5,6 +5,7 @@ from functools import cache, partial
 
 import gpytorch
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import torch
@@ -157,6 +158,16 @@ def test_draws_agree_with_predict_and_the_posterior_is_saved_and_selects(family,
     assert torch.equal(numbers(dubio.load(tmp_path / "model")), numbers(posterior))
     assert agents.select(posterior, np.vstack([QUERY, [4.0, -4.0]])).tolist() == [3]
     assert posterior.predict(QUERY[:0]).interval()[0].shape == (0,)
+
+
+@pytest.mark.parametrize(("goal", "side"), [("maximize", 1), ("minimize", -1)])
+def test_the_optimizer_takes_counts_in_either_direction(goal, side):
+    space, x = agents.Space({"x": agents.Real(-1, 1)}), np.linspace(-0.6, 0.6, 12)
+    optimizer = agents.Optimizer(space, model=Linear(likelihood="poisson"), **{goal: "n"})
+    optimizer.tell(pd.DataFrame({"x": x, "n": observed("poisson", 3 + 2 * x, np.random.default_rng(0))}))
+    run = optimizer.ask().iloc[0]
+    assert side * run["x"] > 0.6
+    assert run["n_lower"] % 1 == run["n_upper"] % 1 == 0
 
 
 @pytest.mark.parametrize("family", ["linear", "gp"])

@@ -26,6 +26,7 @@ from dubio.inference import Exact
 from dubio.inference.fitting import refit
 from dubio.inference.warping import YeoJohnsonWarp
 from dubio.models import GaussianProcess, kernels
+from dubio.models.likelihoods import models_counts
 
 _FIRST_CHECKPOINT = 8
 _MOST_INFLATION = 3.0
@@ -90,9 +91,10 @@ class GivenFitter(Fitter):
         self._model, self._method, self._warp = model, method, warp and bool(sign)
         self._hyperparameters = len(inputs.space.factors) + 3 if inflate else 0
         # Built-in models fit the negated outcome when minimising, so that both directions give the same picks.
-        # A user's code or a given mean speaks of the outcome as it is.
+        # A user's code, a given mean or a likelihood for counts speaks of the outcome as it is.
         own = sign < 0 and (model._has_own_program or model._holds_own_code() or uses_own_class([model, method]))
-        self._orientation = 1.0 if own or getattr(model, "mean", None) is not None else self._sign
+        as_it_is = own or getattr(model, "mean", None) is not None or models_counts(model)
+        self._orientation = 1.0 if as_it_is else self._sign
         # Two points with the mean and the spread of a uniform design fix the scaling, wherever the runs cluster.
         sides = torch.tensor([[-1.0], [1.0]], dtype=torch.float64)
         self._reference = inputs.cube.to_user(0.5 + sides / math.sqrt(12))
