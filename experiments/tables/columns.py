@@ -1,5 +1,6 @@
 """From a file's cells to typed columns. What is decided about a column holds in all of its chunks."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,8 @@ _REMEDIES = {
     "blank": "give --blank WORD if it stands for no value",
     "text": "give --text COLUMN if the column holds labels",
 }
+_DATE_NAME = re.compile(r"(?<![a-z])(date|day|datum|timestamp)(?![a-z])", re.IGNORECASE)
+_SERIAL_DATES = 32874, 54789  # 1990 to 2050, in days since 1900
 _MOST_LABELS = 10_000  # that are searched for near twins
 # What a column's numbers show about a point before three digits.
 _POINTS = {
@@ -107,6 +110,8 @@ class _ColumnReader:
             self._note_similar_labels(column)
         elif kind_of(column) == "number" and not (self._spelling.thousands or self._spelling.decimal_comma):
             self._gather_points(cells)
+        if not self._kind and kind_of(column) == "number" and _DATE_NAME.search(self.name):
+            self._note_serial_dates(column.dropna())
         return column
 
     def _without_unit(self, cells: pd.Series) -> pd.Series:
@@ -161,6 +166,10 @@ class _ColumnReader:
         if in_doubt and {"padded", "hundreds"} <= seen.keys():
             raise InputError(doubt)
         note(f"warning: {doubt}, as it is read now")
+
+    def _note_serial_dates(self, numbers: pd.Series) -> None:
+        if len(numbers) and numbers.between(*_SERIAL_DATES).all():
+            note(f"{self._path}: the column {self.name!r} counts as numbers; if they are Excel's dates, format them so")
 
     def _note_similar_labels(self, column: pd.Series) -> None:
         # "CO" and "Co" are different things, so such labels are pointed out, not merged.

@@ -1,11 +1,13 @@
 """The rows of a workbook and the chunks of a Parquet file, before anything is known of their meaning."""
 
+import io
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -40,56 +42,54 @@ def chunk_rows(columns: int) -> int:
 
 def workbook_sheets(path: Path, wanted: str | None) -> Iterator[Sheet]:
     """The wanted sheet, or each visible one in turn."""
-    with closing(_workbook(path, values=False)) as book:
-        pages = {page.title.lower(): page for page in book.worksheets if wanted or page.sheet_state == "visible"}
-        titles = {key: page.title for key, page in pages.items()}
+    book = cache(partial(_workbook, path.read_bytes()))
+    titles = {p.title.lower(): p.title for p in book(values=False).worksheets if wanted or p.sheet_state == "visible"}
     if wanted and wanted.lower() not in titles:
         raise InputError(f"it has no sheet {wanted!r}; {nearest(wanted, titles)}")
     for title in [titles[wanted.lower()]] if wanted else titles.values():
-        yield Sheet(_values(path, title), title)
+        yield Sheet(_values(book, title, path), title)
 
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError, TypeError, ValueError)
+@contextmanager
+def _damage_named() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError, TypeError, ValueError) as error:
+        raise InputError(f"it is damaged, has a password or is not an xlsx workbook ({error})") from None
 
 
-def _damaged(error: Exception) -> InputError:
-    return InputError(f"it is damaged, has a password or is not an xlsx workbook ({error})")
-
-
-def _workbook(path: Path, values: bool) -> Any:
+def _workbook(contents: bytes, values: bool) -> Any:
     import openpyxl
 
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) <= MAX_BYTES:
-                return openpyxl.load_workbook(path, read_only=True, data_only=values)
-    except _DAMAGE as error:
-        raise _damaged(error) from None
-    raise InputError(f"it unpacks to more than the limit of {MAX_BYTES // 2**30} GiB")
+    with _damage_named(), zipfile.ZipFile(io.BytesIO(contents)) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
+            raise InputError(f"it unpacks to more than the limit of {MAX_BYTES // 2**30} GiB")
+        return openpyxl.load_workbook(io.BytesIO(contents), read_only=True, data_only=values)
 
 
-def _cells(path: Path, title: str, values: bool) -> Iterator[Sequence[Any]]:
-    with closing(_workbook(path, values)) as book:
-        book[title].reset_dimensions()  # some programs write a wrong size, and rows past it would be lost
-        try:
-            yield from book[title].iter_rows()
-        except _DAMAGE as error:
-            raise _damaged(error) from None
+def _cells(book: Callable[..., Any], title: str, values: bool) -> Iterator[Sequence[Any]]:
+    page = book(values=values)[title]
+    page.reset_dimensions()  # some programs write a wrong size, and rows past it would be lost
+    with _damage_named():
+        yield from page.iter_rows()
 
 
-def _values(path: Path, title: str) -> Iterator[list[Any]]:
+def _values(book: Callable[..., Any], title: str, path: Path) -> Iterator[list[Any]]:
     """openpyxl gives either formulas or their saved values, so a sheet with formulas is read twice, in step."""
-    saved, results = enumerate(_cells(path, title, values=True)), set()
-    for number, row in enumerate(_cells(path, title, values=False)):
+    saved, are_zero = enumerate(_cells(book, title, values=True)), set()
+    for number, row in enumerate(_cells(book, title, values=False)):
         values = [cell.value for cell in row]
         if formulas := [at for at, cell in enumerate(row) if cell.data_type == "f"]:
             twin = next(cells for other, cells in saved if other == number)
             for at in formulas:
                 # A formula whose result is empty text has the type of text.
                 values[at] = UNCALCULATED if twin[at].value is None and twin[at].data_type == "n" else twin[at].value
-                results.add(values[at] == 0)
+                are_zero.add(values[at] == 0)
         yield values
-    if results == {True}:
+    # Some programs write 0 for a formula that they have not calculated.
+    if are_zero == {True}:
         note(f"warning: every formula in {path} has the value 0; if they were never calculated, open and save it")
 
 

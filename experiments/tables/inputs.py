@@ -74,8 +74,9 @@ def training_table(
         raise InputError(
             f"the column {clashing[0]!r} says how rows are held out, so it cannot be the target or ignored"
         )
-    kept = cells.iloc[y.notna().to_numpy(), [at for at in range(len(names)) if at not in unused]]
-    x = typed_table(kept, path, [], options)
+    cells = cells.iloc[:, [at for at in range(len(names)) if at not in unused]]
+    x = typed_table(cells.drop(blanks) if len(blanks) else cells, path, [], options)
+    del cells  # before the checks below make their copies
     declared_text = [x.columns[at] for at in find_columns(options.text or (), list(x.columns)).values()]
     splits = [x.columns[at] for at in find_columns(splitting or (), list(x.columns)).values()]
     for name in x.columns.drop(splits):

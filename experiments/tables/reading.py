@@ -3,20 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dubio.core.arrays import find_columns
 from dubio.core.columns.cells import Kind
 from dubio.core.errors import InputError, listing
 from dubio.core.progress import note, progress
 from dubio.experiments.tables.columns import place, typed_chunks
-from dubio.experiments.tables.formats import MAX_BYTES, TEXT, parquet_chunks, workbook_sheets
+from dubio.experiments.tables.formats import MAX_BYTES, parquet_chunks, workbook_sheets
 from dubio.experiments.tables.header import absent_columns, chunks_below, find_header, missing_columns_error
+from dubio.experiments.tables.margins import LAST_ROWS, footnotes, table_columns, without_repeated_header
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.spool import Spool
 from dubio.experiments.tables.summaries.search import SummarySearch
@@ -34,7 +33,7 @@ class Cells:
 
     _chunks: Spool | list[pd.DataFrame]
     _columns: list[int]
-    _left_out: np.ndarray  # rows
+    _left_out: list[int]  # rows
     _attrs: dict[str, Any]
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
@@ -58,6 +57,7 @@ def read_chunks(path: Path, needed: Sequence[str], options: ReadOptions, store: 
     """As `read_cells`, but in chunks that `store` keeps. Only a table that a list keeps is limited in size."""
     search, attrs, held = SummarySearch(options), dict[str, Any](), 0
     filled: Any = 0
+    last: Any = None
     try:
         if isinstance(store, list) and path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is larger than the limit of {MAX_BYTES // 2**30} GiB")
@@ -65,6 +65,7 @@ def read_chunks(path: Path, needed: Sequence[str], options: ReadOptions, store: 
             for chunk in _file_chunks(path, needed, options, attrs):
                 store.append(chunk)
                 filled = filled + chunk.notna().to_numpy().sum(0)
+                last = pd.concat([last, chunk.tail(LAST_ROWS)]).tail(LAST_ROWS) if attrs else chunk
                 if not options.keep_totals:
                     search.add(chunk)
                 if isinstance(store, list) and (held := held + chunk.memory_usage().sum()) > _MAX_HELD_BYTES:
@@ -74,7 +75,9 @@ def read_chunks(path: Path, needed: Sequence[str], options: ReadOptions, store: 
         raise InputError(f"cannot read {path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    return Cells(store, _table_columns(list(chunk.columns), filled, needed, path), search.rows(path), attrs)
+    columns = table_columns(list(chunk.columns), filled, needed, path)
+    remarks = footnotes(last.iloc[:, columns].dropna(how="all"), path) if attrs else []  # Parquet has none
+    return Cells(store, columns, [*search.rows(path), *remarks], attrs)
 
 
 def typed_table(
@@ -115,42 +118,11 @@ def _file_chunks(
     header = find_header(sheets, needed, path)
     attrs |= {"is_text": not in_workbook, "point_in_doubt": header.below.point_in_doubt}
     for order, chunk in enumerate(chunks_below(header, needed, path)):
-        if not order and (units := row_of_units(chunk, options.blank or ())):
-            named = listing([f"{name} in {unit}" for name, unit in units.items()])
+        if not order and (units := row_of_units(chunk, options.blank or ())) is not None:
+            named = listing([f"{name} in {unit}" for name, unit in units.items()]) or "none"
             note(f"{path}: left out row {chunk.index[0]}, which gives units: {named}")
             chunk, attrs["units"] = (
                 chunk.iloc[1:],
                 {name: re.sub(r"^[(\[](.*)[)\]]$", r"\1", units[name]) for name in units},
             )
-        yield _without_repeated_header(chunk, path)
-
-
-def _without_repeated_header(chunk: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """Files that were joined end to end have their header more than once."""
-    repeats = chunk
-    for at in (named := np.flatnonzero(chunk.columns != "")):
-        column = repeats.iloc[:, at]
-        repeats = repeats[(column == column.name).fillna(False) if column.dtype == TEXT else column.isin([column.name])]
-        if repeats.empty or len(named) < 2:
-            return chunk
-    note(f"{path}: left out the rows that repeat the header")
-    return chunk.drop(repeats.index)
-
-
-def _table_columns(names: list[str], filled: np.ndarray, needed: Sequence[str], path: Path) -> list[int]:
-    """Empty columns part a sheet into blocks. One without a needed column is a note if it is short or has no names."""
-    used = groupby(range(len(names)), lambda at: bool(names[at] or filled[at]))
-    blocks = [list(block) for is_used, block in used if is_used]
-    wanted = {names[at] for at in find_columns(needed, names).values()}
-    main = max(
-        blocks, key=lambda block: (sum(names[at] in wanted for at in block), sum(bool(names[at]) for at in block))
-    )
-    kept = []
-    for block in blocks:
-        is_long = 2 * filled[block].max() >= filled[main].max() and any(names[at] for at in block)
-        if block is main or is_long or any(names[at] in wanted for at in block):
-            kept += block
-        else:
-            headed = "".join(f", headed {names[at][:40]!r}" for at in block[:1] if names[at])
-            note(f"{path}: left out what stands beside the table{headed}")
-    return kept
+        yield without_repeated_header(chunk, path)

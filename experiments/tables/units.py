@@ -25,6 +25,7 @@ _QUANTITY = (
     rf"(?P<after>{_SPACE}+(?:{_LETTER}|1?/){_REST}{{0,11}}(?: [A-Za-z]{{1,3}})?"
     rf"|{_LETTER}{{1,8}}[²³]?|{_LETTER}{{0,8}}/{_LETTER}{_REST}{{0,8}})?$"
 )
+_NO_UNIT = r"[(\[]?[-\u2013\u2014]*[)\]]?"
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[^#]*([%‰°$€£¥^·]|\w\w/\w|[\w]/\w\w|[gm1]/[lLsh]).*"
     r"|[kMGcdmμunp]?(m[23]?|g|s|[lL]|M|mol|Pa|bar|Hz|V|A|Wh?|J|N|K|eV)"
@@ -56,17 +57,20 @@ def same_unit(unit: str) -> str:
     return unit.removesuffix("s") if unit.isalpha() and (len(unit) > 3 or unit in ("hrs", "lbs")) else unit
 
 
-def row_of_units(cells: pd.DataFrame, blank: Sequence[str]) -> dict[str, str]:
+def row_of_units(cells: pd.DataFrame, blank: Sequence[str]) -> dict[str, str] | None:
     """The units by column, if the first row holds no value, and has units above the columns of numbers."""
     if cells.empty:
+        return None
+    dashes = [bool(re.fullmatch(_NO_UNIT, str(cell))) for cell in cells.iloc[0].dropna()]
+    if len(dashes) > 1 and all(dashes):
         return {}
     words = {*BLANKS, *(word.lower() for word in blank)}
     units, others = {}, []
     for (name, column), cell in zip(cells.iloc[1:50].items(), cells.iloc[0], strict=True):
-        if pd.isna(cell) is True or str(cell).lower() in words or not name or not str(cell).strip("-\u2013[]()"):
+        if pd.isna(cell) is True or str(cell).lower() in words or not name or re.fullmatch(_NO_UNIT, str(cell)):
             continue
         if not isinstance(cell, str) or (looks_like(cell) != "text" and not cell.startswith("1/")):
-            return {}
+            return None
         if _holds_numbers(column):
             units[name] = cell
         else:
@@ -74,7 +78,7 @@ def row_of_units(cells: pd.DataFrame, blank: Sequence[str]) -> dict[str, str]:
     known = any(_UNIT.fullmatch(unicodedata.normalize("NFKC", unit)) for unit in units.values())
     # A run with "failed" for its outcomes has labels beside them.
     plausible = (known and not any(others)) or (len(set(units.values())) > 1 and not others and len(cells) > 1)
-    return units if plausible else {}
+    return units if plausible else None
 
 
 def _holds_numbers(column: Any) -> bool:

@@ -75,6 +75,9 @@ SAVED = {
     "R's row numbers": CLEAN.replace(",", "\t").replace("\n2", "\n1\t2").replace("\n-", "\n2\t-"),
     "units in the cells": CLEAN.replace("20.5", "20.5 °C").replace("-3,", "-3°C,").replace("1200", "$1200"),
     "a row of units": CLEAN.replace("\n", "\n°C,,-,,mg/m3\n", 1),
+    "a row of no units": CLEAN.replace("\n", "\n-,,,,-\n", 1),
+    "footnotes": CLEAN + "\nSource: head office\nprovisional\n",
+    "a code fence": f"```csv\n{CLEAN}```\n",
     "units in brackets": CLEAN.replace("\n", "\n[K],[name],,,[widgets]\n", 1),
     "a note beside a row": CLEAN.replace("1200", "1200,,ask Ann"),
     "a note beside the header": CLEAN.replace("yield", "yield,,,Ask Ann"),
@@ -253,6 +256,11 @@ def test_units_go_together_with_the_other_spellings(read, capsys):
 def test_a_first_run_without_a_result_is_no_row_of_units(read, first):
     with pytest.raises(dubio.InputError, match="row 2, column 'yield'"):
         read(f"catalyst,yield,waste\n{first}\nB,1,2\nC,3,4\n", ["yield"])
+
+
+def test_a_last_row_with_only_its_name_is_no_footnote_and_serial_dates_are_pointed_out(read, capsys):
+    assert list(read("id,day,yield\nS1,45400,2\nS2,,\n* not yet checked\n", ["yield"]).id) == ["S1", "S2"]
+    assert "'day' counts as numbers" in capsys.readouterr().err
 
 
 def test_a_point_that_may_group_thousands_is_not_guessed(read, capsys):
