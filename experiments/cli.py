@@ -1,6 +1,5 @@
 """The `dubio` command. Commands import what they need, so that `--help` is instant."""
 
-import errno
 import os
 import re
 import sys
@@ -17,7 +16,7 @@ import typer
 
 import dubio
 from dubio.core.docstrings import arguments_in
-from dubio.core.files import held_back
+from dubio.core.files import NO_ROOM, held_back
 from dubio.experiments.tables.options import ReadOptions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -292,11 +291,11 @@ def main() -> None:
             raise
         _stop("out of memory; use fewer rows or columns, or a lighter --model", 1)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in NO_ROOM:
             raise
         with suppress(OSError):  # or Python would try once more, as it exits, to write what is left
             sys.stdout.close()
-        _stop(f"cannot write the results: {error.strerror}", 1)
+        _stop(f"cannot write to standard output or the temporary folder: {error.strerror}", 1)
 
 
 def _stop(message: str, status: int) -> NoReturn:

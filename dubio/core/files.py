@@ -1,5 +1,6 @@
 """Writing a file so that readers see the old contents or the new, never a part."""
 
+import errno
 import os
 import shutil
 import stat
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 PARTIAL = ".*.partial"
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 def has_contents(path: Path) -> bool:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from dubio.core.columns.cells import Kind
 from dubio.core.errors import InputError, listing
+from dubio.core.files import NO_ROOM
 from dubio.core.progress import note, progress
 from dubio.experiments.tables.columns import place, typed_chunks
 from dubio.experiments.tables.formats import MAX_BYTES, parquet_chunks, workbook_sheets
@@ -74,6 +75,8 @@ def read_chunks(path: Path, needed: Sequence[str], options: ReadOptions, store: 
     except InputError as error:
         raise InputError(f"cannot read {path}: {error}") from None
     except OSError as error:
+        if error.errno in NO_ROOM:  # for the spool
+            raise
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     columns = table_columns(list(chunk.columns), filled, needed, path)
     remarks = footnotes(last.iloc[:, columns].dropna(how="all"), path) if attrs else []  # Parquet has none

@@ -1,5 +1,7 @@
 """Writing a command's table of results to `--out`, which replaces nothing but earlier results of the same kind."""
 
+import shutil
+import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -25,11 +27,15 @@ def save_results(chunks: Iterable[pd.DataFrame], path: Path) -> None:
         raise InputError(
             f"--out {path} exists, and does not hold results with these columns; delete it or choose another name"
         )
-    try:
-        with writing_whole(path) as file:
-            write_table(chain([first], chunks), file, path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    # A file without a name vanishes even if the process is killed during the long part of the work.
+    with tempfile.TemporaryFile() as finished:
+        write_table(chain([first], chunks), finished, path)
+        finished.seek(0)
+        try:
+            with writing_whole(path) as file:
+                shutil.copyfileobj(finished, file)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def _header(path: Path) -> Sequence[object]:

@@ -187,7 +187,7 @@ def test_a_full_standard_output_takes_one_line(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", io.TextIOWrapper(Full()))
         err = run("predict model runs.csv", code=1)[1]
-    assert err == "dubio: cannot write the results: No space left on device\n"
+    assert err == "dubio: cannot write to standard output or the temporary folder: No space left on device\n"
 
 
 def test_blank_inputs_and_unseen_labels_get_predictions_and_notes(run):
