@@ -97,6 +97,7 @@ def parquet_chunks(path: Path) -> Iterator[pd.DataFrame]:
     """At least one chunk. Rows count from 1, and an index of pandas' is a column if it has a name."""
     import pyarrow.parquet
 
+    pa.array(pd.array([], "period[D]"))  # which has pandas tell Arrow of its types, or a month would be read as 653
     try:
         with path.open("rb") as file:
             source = pyarrow.parquet.ParquetFile(file, buffer_size=2**16, pre_buffer=False)

@@ -90,7 +90,8 @@ def chunks_below(header: Header, needed: Sequence[str], path: Path) -> Iterator[
     """At least one chunk, indexed by the file's row numbers, without the empty rows."""
     width, start, sheet = len(header.names), header.number + 1, header.below
     beside: list[int] = []
-    uncalculated: set[int] = set()
+    uncalculated: dict[int, int] = {}  # the first such row of each column
+    has_values = np.zeros(width, bool)
     while (rows := list(islice(sheet.rows, chunk_rows(width)))) or start == header.number + 1:
         for at, row in enumerate(rows):
             if len(row) != width:
@@ -100,14 +101,18 @@ def chunks_below(header: Header, needed: Sequence[str], path: Path) -> Iterator[
                 rows[at] = [*row[:width], *[None] * (width - len(row))]
         columns: list[Any] = list(zip(*rows, strict=True)) or [()] * width
         for at, cells in enumerate(columns):
-            if not sheet.separator and UNCALCULATED in cells and at not in uncalculated:
-                _uncalculated(start + cells.index(UNCALCULATED), header.names[at], needed, path)
-                uncalculated.add(at)
+            if not sheet.separator and UNCALCULATED in cells:
+                uncalculated.setdefault(at, start + cells.index(UNCALCULATED))
             columns[at] = _text_column(cells) if sheet.separator else _mixed_column(cells)
         chunk = pd.concat(columns, axis=1).set_axis(header.names, axis=1)
         chunk.index = pd.Index(np.arange(start, start + len(rows)), name="row")
-        yield chunk if (filled := chunk.notna().any(axis=1)).all() else chunk[filled]
+        filled = chunk.notna().to_numpy(bool)
+        has_values |= filled.any(0)
+        yield chunk if filled.any(1).all() else chunk[filled.any(1)]
         start += len(rows) or 1
+    for at, number in uncalculated.items():
+        is_lost = not has_values[at] and loosely(header.names[at]) in map(loosely, needed)
+        _tell_of_formula(number, header.names[at], is_lost, path)
     if beside:
         note(f"{path}: left out what stands beside the table, from row {beside[0]} on")
 
@@ -123,10 +128,10 @@ def _require_note_beside(row: Sequence[Any], number: int, header: Header) -> Non
         )
 
 
-def _uncalculated(row: int, name: str, needed: Sequence[str], path: Path) -> None:
+def _tell_of_formula(row: int, name: str, is_lost: bool, path: Path) -> None:
     cause = f"row {row}, column {name!r} has a formula that was never calculated"
     remedy = "open the workbook in a spreadsheet and save it"
-    if loosely(name) in map(loosely, needed):
+    if is_lost:
         raise InputError(f"{cause}; {remedy}")
     note(f"warning: {path}, {cause}, and such cells count as blank; {remedy}")
 

@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dubio.core.arrays import find_columns
+from dubio.core.arrays import find_columns, loosely
 from dubio.core.columns.cells import looks_like
 from dubio.core.errors import listing
 from dubio.core.progress import note
 from dubio.experiments.tables.formats import TEXT
+from dubio.experiments.tables.summaries.words import TOTALS
 
 LAST_ROWS = 30  # among which footnotes are looked for
+_LONE_WORDS = (*TOTALS, "grandtotal", "mean", "average")  # beside formulas that were never calculated
 _PROSE = re.compile(r"[#*`]|.*: |(\S+ ){3}")
 
 
@@ -50,13 +52,15 @@ def table_columns(names: list[str], filled: np.ndarray, needed: Sequence[str], p
 
 
 def footnotes(last: pd.DataFrame, path: Path) -> list[int]:
-    """The closing rows that have nothing but a first cell, with prose or with text below numbers or dates."""
-    if last.shape[1] < 3 or (alone := last.iloc[:, 1:].isna().all(axis=1)).all():
+    """The closing rows that have nothing but a first cell, with prose, "Total", or text below numbers or dates."""
+    if last.shape[1] < 2 or (alone := last.iloc[:, 1:].isna().all(axis=1)).all():
         return []
-    has_labels = any(looks_like(cell) == "text" for cell in last.iloc[:, 0][~alone].dropna())
+    # Beside one other column, a lone word is as likely a slip in a row of data.
+    has_labels = last.shape[1] == 2 or any(looks_like(cell) == "text" for cell in last.iloc[:, 0][~alone].dropna())
     found: list[int] = []
     for row, cell in last.iloc[::-1, 0].items():
-        if not alone[row] or looks_like(cell) != "text" or (has_labels and not _PROSE.match(str(cell))):
+        is_remark = not has_labels or _PROSE.match(str(cell)) or loosely(str(cell)).rstrip(":") in _LONE_WORDS
+        if not (alone[row] and looks_like(cell) == "text" and is_remark):
             break
         found.insert(0, row)
     if found:

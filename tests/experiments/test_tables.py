@@ -3,6 +3,8 @@ import gzip
 import io
 import lzma
 import re
+import subprocess
+import sys
 import zipfile
 from datetime import datetime
 
@@ -322,16 +324,26 @@ def test_notes_beside_a_sheets_table_are_left_out(tmp_path, capsys, notes):
 
 
 def test_formulas_are_read_as_their_saved_values_and_need_them(tmp_path, capsys):
-    path = workbook(tmp_path / "t.xlsx", runs=[["a", "y"], [1, 5], [2, "=A3*7"], [3, '=""']])
-    with pytest.raises(dubio.InputError, match="row 3, column 'y' has a formula that was never calculated"):
-        read_table(path, ["y"])
-    assert list(read_table(path, ["a"]).a) == [1, 2, 3]
-    assert "never calculated" in capsys.readouterr().err
+    path = workbook(
+        tmp_path / "t.xlsx", runs=[["a", "y", "z"], [1, 5], [2, "=A3*7", "=1"], [3, '=""'], ["Total", "=SUM(B2:B4)"]]
+    )
+    with pytest.raises(dubio.InputError, match="row 3, column 'z' has a formula that was never calculated"):
+        read_table(path, ["z"])
+    assert list(read_table(path, ["y"]).a) == [1, 2, 3]
+    assert "row 3, column 'y' has a formula that was never calculated" in capsys.readouterr().err
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(saved := tmp_path / "saved.xlsx", "w") as copy:
         for name in source.namelist():
             xml = re.sub(rb"(A3\*7</f>)<v ?/>", rb"\1<v>14</v>", source.read(name).replace(b"<v></v>", b"<v/>"))
             copy.writestr(name, xml.replace(b'r="B4"', b'r="B4" t="str"'))
-    assert cells(read_table(saved, ["y"])) == [[1, 5], [2, 14], [3, None]]
+    assert cells(read_table(saved, ["y"])[["a", "y"]]) == [[1, 5], [2, 14], [3, None]]
+
+
+def test_a_period_in_parquet_is_a_date_in_a_fresh_process(tmp_path):
+    pd.DataFrame({"month": pd.period_range("2024-06", periods=1, freq="M")}).to_parquet(tmp_path / "t.parquet")
+    script = (
+        "import pathlib, dubio.experiments.tables.formats as f; print(*f.parquet_chunks(pathlib.Path('t.parquet')))"
+    )
+    assert "2024-06" in subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
 
 
 def test_a_named_index_of_parquet_is_a_column_in_every_chunk(tmp_path, monkeypatch):
