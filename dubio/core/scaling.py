@@ -43,9 +43,8 @@ class Units(Record, kind="units"):
     @classmethod
     def robust(cls, values: Tensor, *, centre: bool = True) -> Self:
         """The units of `of`, except that a column which a few far values would flatten takes those of the rest."""
-        plain = cls.of(values, centre=centre)
-        shift, scale = plain.shift.clone(), plain.scale.clone()
-        far = far_values(values, centre=centre)
+        plain, far = cls.of(values, centre=centre), far_values(values, centre=centre)
+        shift, scale = plain.shift, plain.scale
         for column in far.any(0).nonzero()[:, 0].tolist():
             bulk = cls.of(values[~far[:, column], column, None], centre=centre)
             if _FLATTENING * bulk.scale[0] < scale[column]:
@@ -124,12 +123,11 @@ def far_values(values: Tensor, *, centre: bool = True) -> Tensor:
 
     About a tenth can. Values at the median itself are not counted, so the rare ones of an indicator are not far.
     """
-    far = np.zeros(values.shape, bool)
-    halves = values.detach().cpu().numpy().T / 2  # whose sums never overflow
-    middles = np.median(halves, axis=1) if centre else np.zeros(len(halves))
-    for position, (column, middle) in enumerate(zip(halves, middles, strict=True)):
-        distances = np.abs(column - middle)
-        if len(apart := distances[distances > _ROUNDING * abs(middle)]) >= _FEWEST_VALUES:
-            rank = int(_BULK * (len(apart) - 1))
-            far[:, position] = distances / _FAR > np.partition(apart, rank)[rank]
+    columns = np.divide(values.detach().cpu().numpy().T, 2, order="C")  # sums of halves never overflow
+    rows, each = len(values), np.arange(len(columns))
+    middle = np.sort(columns)[:, [(rows - 1) // 2, rows // 2]].sum(1, keepdims=True) / 2 if centre else 0.0
+    distances = np.abs(columns - middle)
+    apart = (distances > _ROUNDING * np.abs(middle)).sum(1)
+    reach = np.sort(distances)[each, rows - 1 - np.ceil((1 - _BULK) * (apart - 1)).astype(int).clip(0)]
+    far = ((distances / _FAR > reach[:, None]) & (apart >= _FEWEST_VALUES)[:, None]).T
     return torch.from_numpy(far).to(values.device)

@@ -16,7 +16,7 @@ from dubio.core.arrays import as_rows, as_targets, index_of, require_paired, war
 from dubio.core.errors import InputError, counted, listing
 from dubio.core.isolation import isolated
 from dubio.core.protocols import BuiltInModel
-from dubio.core.scaling import Scaling, Units
+from dubio.core.scaling import Scaling, Units, far_values
 from dubio.core.settings import Count, Finite, NonNegative, checked, not_one_of, plain
 from dubio.models.gp.hyperpriors import Hyperpriors
 from dubio.models.kernels import Kernel, Matern
@@ -41,7 +41,7 @@ class BaseGP(BuiltInModel):
     Args:
         standardize: Whether the fit works on standardised inputs and targets. GPyTorch's modules see those.
         hyperpriors: Whether the hyperparameters' priors count. False maximises the marginal likelihood alone.
-        restarts: From how many of the best starts L-BFGS is run. None chooses by the kernel and the number of rows.
+        restarts: From how many of the best starts the search is run. None chooses by the kernel and the number of rows.
     """
 
     standardize: bool
@@ -164,6 +164,7 @@ class KernelGP(BaseGP):
 
     def _hyperpriors(self, scaling: Scaling, x: Tensor, y: Tensor) -> Hyperpriors:
         target, nothing = Units.of(y[:, None]), np.zeros(1)
+        spread = target.scale
         if isinstance(self.mean, float):
             level = (self.mean - scaling.y.shift) / scaling.y.scale
             target = Units(level, Units.of(y[:, None] - level, centre=False).scale)
@@ -179,7 +180,7 @@ class KernelGP(BaseGP):
         mean = Hyperparameter("mean", target.shift.numpy(), 0.0 if isinstance(self.mean, float) else sd, sd, None)
         if len(x) > 1:  # a saved module is rebuilt on one row of zeros, where a kernel need not be defined
             builder.check(builder.centres(), x)
-        bulk = float(Units.robust(y[:, None]).scale / Units.of(y[:, None]).scale)
+        bulk = float(Units.robust(y[:, None]).scale / spread) if far_values(y[:, None]).any() else 1.0
         return Hyperpriors(builder, noise, mean, self._given_noise(scaling), bulk**2)
 
     def _given_noise(self, scaling: Scaling) -> float | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
-from dubio.inference.gp.hyperparameters.evidence import FusedEvidence
+from dubio.inference.gp.hyperparameters.evidence import EvidenceGradient, FusedEvidence
 from dubio.inference.gp.hyperparameters.parameters import PERIOD_STEP, HyperparameterSearch, Objective, likely_lengths
 from dubio.inference.gp.hyperparameters.periods import strongest_periods
 from dubio.inference.gp.hyperparameters.residuals import MissedSignal
@@ -181,6 +181,10 @@ class KernelSearch(HyperparameterSearch):
         values = {own.name: piece.clone() for own, piece in zip(self._hyperparameters, pieces, strict=False)}
         return KernelPrior(self.model._dubio_kernel(), self.inputs, values, constant.item())
 
+    def residuals(self, point: np.ndarray, rows: TrainingRows) -> np.ndarray:
+        objective = self.objective([rows])
+        return objective.solution(point) if isinstance(objective, _NativeObjective) else super().residuals(point, rows)
+
     def objective(self, blocks: Sequence[TrainingRows]) -> Objective:
         if self.device != CPU or not self._expression.is_native:
             return super().objective(blocks)
@@ -195,16 +199,28 @@ class _NativeObjective(ScoredObjective):
         self._known = [None if own.noise is None else own.noise.clamp_min(search.min_noise).numpy() for own in blocks]
         self._parts = [(FusedEvidence(search._expression, rows.x.numpy()), rows.y.numpy()) for rows in blocks]
 
-    def evaluate(self, point: np.ndarray, gradient: bool, information: bool) -> tuple[float, np.ndarray, np.ndarray]:
-        search = self._search
-        values, learned, penalty = search._centres.copy(), search._learned, search._precisions * point
-        values[learned] += search._steps * point
-        total, excess = -0.5 * penalty @ point, np.exp(values[-2])
+    def _found(self, point: np.ndarray, gradient: bool, information: bool) -> tuple[float, list[EvidenceGradient]]:
+        """The noise variance above its floor, and the evidence of each block."""
+        search, values = self._search, self._search._centres.copy()
+        values[search._learned] += search._steps * point
+        excess = np.exp(values[-2])
         common = search.floor + excess if search.given is None else max(search.given, search.min_noise)
-        gradients, curvature = np.zeros(len(values)), np.diag(search._precisions if information else ())
-        chain = search._steps * np.where(learned == len(values) - 2, excess, 1.0)
-        for (evidence, y), noise in zip(self._parts, self._known, strict=True):
-            found = evidence(values[:-2], common if noise is None else noise, y - values[-1], gradient, information)
+        return excess, [
+            evidence(values[:-2], common if noise is None else noise, y - values[-1], gradient, information)
+            for (evidence, y), noise in zip(self._parts, self._known, strict=True)
+        ]
+
+    def solution(self, point: np.ndarray) -> np.ndarray:
+        """`K^-1 (y - mean)` in the first block."""
+        return self._found(point, False, False)[1][0].mean
+
+    def evaluate(self, point: np.ndarray, gradient: bool, information: bool) -> tuple[float, np.ndarray, np.ndarray]:
+        search, (excess, blocks) = self._search, self._found(point, gradient, information)
+        learned, size, penalty = search._learned, len(search._centres), search._precisions * point
+        total = -0.5 * penalty @ point
+        gradients, curvature = np.zeros(size), np.diag(search._precisions if information else ())
+        chain = search._steps * np.where(learned == size - 2, excess, 1.0)
+        for found in blocks:
             total += found.evidence
             gradients += np.concatenate([found.values, (found.noise, found.mean.sum())])
             if found.information is not None:

@@ -35,7 +35,7 @@ class _Tolerance(NamedTuple):
 
 
 _ROUGH, _COARSE = _Tolerance(0.3, 1e-4), _Tolerance(1e-2, 1e-6)
-_FINE, _FINEST = _Tolerance(2e-3, 1e-7), _Tolerance(1e-9, 1e-12)
+_FINE, _FINEST = _Tolerance(2e-3, 1e-7), _Tolerance(1e-7, 1e-12)
 # A network's weights go on drifting long after the evidence has stopped rising to any purpose.
 _NETWORK = _Tolerance(1e-2, 1e-5)
 

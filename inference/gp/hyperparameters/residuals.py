@@ -60,17 +60,18 @@ def _neighbours(x: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndar
     Nearness is by rank, which neither a far row nor a gap between clusters distorts.
     """
     from scipy.spatial import KDTree
-    from scipy.stats import rankdata
 
     (inputs, rows), order = x.shape, x.argsort(axis=1, kind="stable")
     yield np.arange(inputs)[:, None], order[:, :-1], order[:, 1:]
     if rows < _FEWEST_FOR_PAIRS or not 2 <= inputs <= _MOST_PAIRED:
         return
-    ranks, pairs = rankdata(x, axis=1) / (rows + 1), np.array(list(combinations(range(inputs), 2)))
+    # Equal values share a rank.
+    ranks = np.array([own[at].searchsorted(own) for own, at in zip(x, order, strict=True)]) / rows
+    pairs = np.array(list(combinations(range(inputs), 2)))
     # A path that snakes up and down strips of the plane, of the width that makes it shortest (Few, 1955).
     strips = np.floor(ranks * math.sqrt(rows / 3))[pairs[:, 0]]
     order = (strips + np.abs(strips % 2 - ranks[pairs[:, 1]])).argsort(axis=1, kind="stable")
     yield pairs, order[:, :-1], order[:, 1:]
     if 2 < inputs <= _MOST_JOINT:
-        ends = np.unique(np.sort(KDTree(ranks.T).query(ranks.T, 2)[1]), axis=0)
-        yield np.arange(inputs)[None], ends[None, :, 0], ends[None, :, 1]
+        ends = np.sort(KDTree(ranks.T).query(ranks.T, 2)[1])
+        yield np.arange(inputs)[None], *np.divmod(np.unique(ends @ [rows, 1])[None], rows)

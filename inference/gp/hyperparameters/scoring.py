@@ -48,7 +48,9 @@ def maximise_by_scoring(
         for _ in range(_EVALUATIONS):
             bar.update()
             free = ~((point <= low) & (gradient < 0) | (point >= high) & (gradient > 0))
-            curvature = _corrected(information, secants) * np.outer(free, free)
+            curvature = _corrected(information, secants)
+            if not free.all():
+                curvature = curvature * np.outer(free, free)
             step, inside = _step(curvature, gradient * free, radius)
             target = np.clip(point + step, low, high)
             if gradient @ step - step @ curvature @ step / 2 < gain and (inside or radius >= 1):
@@ -94,6 +96,11 @@ def _corrected(curvature: np.ndarray, secants: Iterable[tuple[np.ndarray, np.nda
 
 def _step(curvature: np.ndarray, gradient: np.ndarray, radius: float) -> tuple[np.ndarray, bool]:
     """The quadratic's maximum within about `radius` (More and Sorensen, 1983), and whether it lies inside."""
+    from scipy.linalg.lapack import dposv
+
+    _, step, singular = dposv(curvature, gradient)
+    if not singular and step @ step <= radius**2:
+        return step, True
     values, vectors = np.linalg.eigh(curvature)
     values, along, damping = np.maximum(values, 1e-9), gradient @ vectors, 0.0
     while (length := math.sqrt((step := along / (values + damping)) @ step)) > 1.05 * radius:

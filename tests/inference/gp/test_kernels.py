@@ -105,6 +105,7 @@ def test_the_information_is_that_of_dense_derivatives_of_the_covariance(name):
         return (plain + noise * torch.eye(len(ROWS.x), dtype=torch.float64)).detach().numpy()
 
     solution = search.residuals(point, ROWS)
+    check_close(solution, HyperparameterSearch.residuals(search, point, ROWS), 1e-7, 1e-9)
     steps = 1e-5 * np.eye(len(point))[:-1]
     products = np.array([(covariance(point + step) - covariance(point - step)) @ solution / 2e-5 for step in steps])
     expected = products @ np.linalg.solve(covariance(point), products.T) / 2
