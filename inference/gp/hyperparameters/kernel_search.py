@@ -110,7 +110,7 @@ class KernelSearch(HyperparameterSearch):
     def _with_noise_as_signal(self, point: np.ndarray, slot: int, share: float) -> np.ndarray:
         """`point` with that share of its noise taken away, and given to the term of `slot` if there are several."""
         point = point.copy()
-        for noise in np.flatnonzero(self._roles == "noise_variance"):
+        for noise in np.flatnonzero(self._roles == "noise_variance").tolist():
             variance = math.exp(self._centres[-2] + self._steps[noise] * point[noise])
             point[noise] = self._coordinate(noise, variance * (1 - share))
             for scale in self._term(slot, "signal_variance") if self.multimodal else ():
@@ -118,7 +118,8 @@ class KernelSearch(HyperparameterSearch):
         return point
 
     def restarts_for(self, point: np.ndarray, missed: MissedSignal) -> list[list[np.ndarray]]:
-        lengths, groups = self._roles == "lengthscale", []
+        lengths = self._roles == "lengthscale"
+        groups: list[list[np.ndarray]] = []
         terms: dict[str, list[int]] = {}
         for slot, columns in enumerate(self._along):
             if lengths[slot] and set(columns) & set(missed.columns):
@@ -138,7 +139,7 @@ class KernelSearch(HyperparameterSearch):
         return groups
 
     def restarts_at_periods(self, point: np.ndarray, x: np.ndarray, residuals: np.ndarray) -> list[list[np.ndarray]]:
-        groups = []
+        groups: list[list[np.ndarray]] = []
         for column, slots in self._period_slots().items():
             peaks = [peak.period for peak in strongest_periods(x[:, column], residuals, 1) if peak.significant]
             for slot in slots if peaks else ():
