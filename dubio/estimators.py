@@ -63,7 +63,13 @@ class _Estimator(BaseEstimator):
 
     def _inputs(self, X: Any, reset: bool) -> Any:
         # A DataFrame goes through as it is, so that its text and dates are kept.
-        return validate_data(self, X, reset=reset, skip_check_array=is_table(X))
+        finite = "allow-nan" if self.__sklearn_tags__().input_tags.allow_nan else True
+        return validate_data(self, X, reset=reset, skip_check_array=is_table(X), ensure_all_finite=finite)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.model is None or getattr(self.model, "_reads_tables", False)
+        return tags
 
     def _fit(self, X: Any, y: np.ndarray, classifies: bool) -> Self:
         model = default_model(classifies=classifies) if self.model is None else self.model

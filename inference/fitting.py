@@ -12,7 +12,8 @@ from dubio.core.devices import CPU, checked_device
 from dubio.core.dispatch import fitter_for
 from dubio.core.errors import InputError, listing
 from dubio.core.holdout import Holdout
-from dubio.core.posterior import Layout, Part, Posterior
+from dubio.core.layout import Layout
+from dubio.core.posterior import Part, Posterior
 from dubio.core.protocols import Data, Method, Model, Table
 from dubio.core.randomness import derive
 from dubio.core.settings import checked, from_table, kinds_of, not_one_of

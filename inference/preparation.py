@@ -24,7 +24,7 @@ from dubio.core.columns.encoding import MIN_BLANKS, Column, columns_of, encode
 from dubio.core.columns.extent import Extent
 from dubio.core.errors import InputError, counted, listing, warn
 from dubio.core.holdout import Holdout
-from dubio.core.posterior import Layout
+from dubio.core.layout import Layout
 from dubio.core.protocols import Model, Table
 
 _ADVICE = {

@@ -157,36 +157,25 @@ class WarpedMixture(RegressionPredictive):
         return type(self)(self._warp, *(field[..., 0] for field in fields))
 
     @cached_property
-    def _moments(self) -> tuple[Tensor, Tensor]:
-        mean, variance = self._warp.moments(self._means, self._latent + self._noises, self._shares)
-        return self._warp.anchor + mean, variance
-
-    @cached_property
-    def _parts_of_variance(self) -> tuple[Tensor, Tensor]:
-        """A double integral, so it waits until it is wanted."""
+    def _moments(self) -> tuple[Tensor, Tensor, Tensor]:
         nodes, weights = self._warp.quadrature
         given = [self._warp.moments(self._means + self._latent.sqrt() * at, self._noises, self._shares) for at in nodes]
         values, noises = map(torch.stack, zip(*given, strict=True))
-        epistemic = torch.tensordot(weights, (values - torch.tensordot(weights, values, 1)).square(), 1)
-        noise = torch.tensordot(weights, noises, 1)
-        correction = self._moments[1] / (epistemic + noise).clamp_min(1e-300)  # so that the two rules agree
-        return epistemic * correction, noise * correction
+        mean = torch.tensordot(weights, values, 1)
+        epistemic = torch.tensordot(weights, (values - mean).square(), 1)
+        return self._warp.anchor + mean, epistemic, torch.tensordot(weights, noises, 1)
 
     @property
     def mean(self) -> Tensor:
         return self._moments[0].clone()
 
     @property
-    def variance(self) -> Tensor:
+    def epistemic_variance(self) -> Tensor:
         return self._moments[1].clone()
 
     @property
-    def epistemic_variance(self) -> Tensor:
-        return self._parts_of_variance[0].clone()
-
-    @property
     def aleatoric_variance(self) -> Tensor:
-        return self._parts_of_variance[1].clone()
+        return self._moments[2].clone()
 
     @property
     def _sds(self) -> Tensor:

@@ -12,7 +12,8 @@ from dubio.agents.active.selection import Rule, rule_for, select
 from dubio.core.arrays import as_rows, as_targets, by_name, column_names, is_table, warn_if_shuffled
 from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.errors import InputError, counted
-from dubio.core.posterior import Layout, Posterior
+from dubio.core.layout import Layout
+from dubio.core.posterior import Posterior
 from dubio.core.progress import progress
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive, torch_stream

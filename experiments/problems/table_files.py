@@ -11,7 +11,8 @@ from dubio.core.arrays import find_column
 from dubio.core.columns.cells import kind_of
 from dubio.core.columns.extent import Extent
 from dubio.core.errors import InputError, listing, nearest
-from dubio.core.posterior import Layout, Posterior
+from dubio.core.layout import Layout
+from dubio.core.posterior import Posterior
 from dubio.core.progress import note
 from dubio.core.protocols import Model
 from dubio.core.settings import Settings

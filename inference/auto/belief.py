@@ -14,8 +14,8 @@ from dubio.core.scaling import Scaling
 from dubio.inference.auto.blend import Blend
 from dubio.inference.auto.features import Features
 from dubio.inference.auto.hurdle import Hurdle, hurdle_moments
+from dubio.inference.auto.limits import mixture_through
 from dubio.inference.auto.members import EnsembleMember, GaussianMember, MemberMoments
-from dubio.inference.auto.support import mixture_through
 from dubio.inference.warping import Warp, WarpedMixture
 
 

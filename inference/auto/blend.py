@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from dubio.core.records import Record
+from dubio.inference.auto.limits import log_cell_probability
 from dubio.inference.auto.members import MemberMoments
-from dubio.inference.auto.support import log_cell_probability
 from dubio.inference.lbfgs import minimise
 
 _SCALES, _SHARES = (0.7, 1.0, 2.0), (0.4, 0.55, 0.05)  # of the noise's components, before the data

@@ -14,8 +14,9 @@ from dubio.inference.auto.blend import Blend, HeldOut, lattice_step, variance_fl
 from dubio.inference.auto.candidates import CandidateFits
 from dubio.inference.auto.classification import FittedClassifier, fit_classifier
 from dubio.inference.auto.features import Features
+from dubio.inference.auto.limits import RoundedWarp
 from dubio.inference.auto.members import MemberMoments
-from dubio.inference.auto.support import RoundedWarp, Support
+from dubio.inference.auto.support import Support
 from dubio.inference.auto.training import Training, no_better, weights_by_name
 from dubio.inference.auto.transforms import to_model
 from dubio.inference.warping import Warp

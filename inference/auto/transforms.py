@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from dubio.core.posterior import Posterior
-from dubio.inference.auto.support import ClippedWarp, Support
+from dubio.inference.auto.limits import ClippedWarp
+from dubio.inference.auto.support import Support
 from dubio.inference.warping import Warp
 
 _WIDTHS = 4.0, 1.0, 0.25, 0.06  # in distances from the anchor to the median

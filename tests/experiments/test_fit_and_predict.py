@@ -189,3 +189,32 @@ def test_copies_of_rows_do_not_leak_into_the_calibration(run):
     thrice, err = run(f"{FIT} --calibrate conformal --report report.html")
     assert "left out 400 rows that only repeat others" in err
     assert (thrice.rmse, thrice.coverage) == (once.rmse, once.coverage)
+
+
+def test_the_group_decides_what_is_held_out_and_is_no_input(run):
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(40), 6)
+    table = pd.DataFrame({"row": np.arange(240), "site": [f"s{at}" for at in site], "dose": rng.normal(size=240)})
+    table.assign(y=table.dose + rng.normal(size=40)[site] + 0.1 * rng.normal(size=240)).to_csv("runs.csv", index=False)
+    command = "fit runs.csv --target y --out model --model linear_regression"
+    scores, err = run(command)
+    assert scores.rmse < 0.3
+    assert "'row' counts the rows" in err
+    assert "may name 40 groups of rows; if new rows will come from new ones, give --group 'site'" in err
+    scores, err = run(f"{command} --group SITE --ignore row")
+    check_close(scores.rmse, 1, rtol=4 / 80**0.5)
+    assert "of other 'SITE' groups" in err
+    assert dubio.load("model").columns == ("dose",)
+    assert "cannot be the target" in run(f"{command} --group y", code=2)[1]
+    assert "--time 'site' must be numbers or dates" in run(f"{command} --time site", code=2)[1]
+
+
+def test_with_a_date_the_terminal_says_how_the_latest_rows_fare(run):
+    days = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=200)})
+    days.assign(y=np.minimum(np.arange(200), 150) + RNG.normal(size=200)).to_csv("runs.csv", index=False)
+    command = "fit runs.csv --target y --out model --model linear_regression"
+    scores, err = run(command)
+    assert scores.latest_rmse > 2 * scores.rmse
+    assert "to forecast, give --time 'day'" in err
+    timed, err = run(f"{command} --time day --folds 1")
+    check_close(timed.rmse, scores.latest_rmse)
+    assert "later in 'day'" in err

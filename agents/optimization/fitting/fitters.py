@@ -17,7 +17,8 @@ from dubio.agents.optimization.fitting.mixture import ProcessMixture
 from dubio.agents.optimization.fitting.outcomes import UNBOUNDED, OutcomeModel, WildResults
 from dubio.agents.optimization.spaces import Space
 from dubio.agents.optimization.threads import threads_for
-from dubio.core.posterior import Layout, Part, Posterior
+from dubio.core.layout import Layout
+from dubio.core.posterior import Part, Posterior
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import derive, numpy_stream
 from dubio.core.scaling import Scaling, Units

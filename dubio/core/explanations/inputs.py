@@ -9,7 +9,7 @@ from dubio.core.arrays import by_name, is_series, is_table
 from dubio.core.errors import InputError, counted
 
 if TYPE_CHECKING:
-    from dubio.core.posterior import Layout
+    from dubio.core.layout import Layout
 
 
 def own_columns(layout: "Layout", x: Any) -> pd.DataFrame:

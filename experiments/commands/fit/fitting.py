@@ -4,11 +4,9 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import torch
-from scipy.stats import binom
 from torch import Tensor
 
 from dubio.core.arrays import find_column
@@ -20,6 +18,7 @@ from dubio.core.progress import note
 from dubio.core.protocols import Method, Model
 from dubio.experiments.commands.arguments import named_settings, require_writable, write_page
 from dubio.experiments.commands.fit.cross_validation import cross_validate, splits_for
+from dubio.experiments.commands.fit.verdicts import MIN_ROWS_TO_VALIDATE, forecast_check, summary_and_caveats
 from dubio.experiments.tables.inputs import training_table
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.writing import to_csv
@@ -32,7 +31,6 @@ from dubio.inference.fitting import default_model, fit_rows, method_for
 from dubio.inference.preparation import prepare_data, table_of
 from dubio.models import Auto
 
-_MIN_ROWS_TO_VALIDATE = 10
 _MAX_CLASSES = 1000
 _LATEST = "rmse", "coverage", "accuracy", "log_likelihood"
 
@@ -96,10 +94,13 @@ def fit_table(request: FitRequest) -> str:
 
         if not recalibration:
             return on(rows)
-        seen, apart = (
-            rows[at]
-            for at in splits_for(y[rows], model.classifies, table.holdout.at(rows), 1, request.seed, "calibration")[0]
-        )
+        if not (
+            splits := splits_for(y[rows], model.classifies, table.holdout.at(rows), 1, request.seed, "calibration")
+        ):
+            raise InputError(
+                "--calibrate finds no rows to keep apart that leave every class to learn from; leave it out"
+            )
+        seen, apart = (rows[at] for at in splits[0])
         truth = y[apart] if layout.classes is None else [layout.classes[int(label)] for label in y[apart]]
         return calibrate(on(seen), x[apart], truth, recalibration)
 
@@ -108,11 +109,11 @@ def fit_table(request: FitRequest) -> str:
         posterior = fit(torch.arange(len(y)))
         # The fits that follow are thrown away, and would only say the same again.
         caveats = [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
-        folds = request.folds if len(y) >= _MIN_ROWS_TO_VALIDATE else 0
+        folds = request.folds if len(y) >= MIN_ROWS_TO_VALIDATE else 0
         splits = splits_for(y, model.classifies, table.holdout, folds, request.seed)
         held_out = cross_validate(fit, x, y, layout.classes, splits)
         metrics = held_out.metrics() if held_out.folds else {}
-        summary, findings = _summary_and_caveats(
+        summary, findings = summary_and_caveats(
             metrics, held_out.rows, bool(recalibration), _how_held_out(request), held_out.has_atoms
         )
         if table.dates and metrics and not request.time:
@@ -120,7 +121,7 @@ def fit_table(request: FitRequest) -> str:
             splits = Holdout(table.holdout.groups, dates.nan_to_num(-torch.inf)).origins(1, request.seed)
             if (latest := cross_validate(fit, x, y, layout.classes, splits)).folds:
                 later = latest.metrics()
-                sentence, doubts = _forecast_check(metrics, later, latest.rows, layout.columns)
+                sentence, doubts = forecast_check(metrics, later, latest.rows, layout.columns)
                 summary, findings = f"{summary}; {sentence}", [*findings, *doubts]
                 metrics |= {f"latest_{name}": later[name] for name in _LATEST if name in later}
     if any("no better than" in caveat for caveat in caveats):  # Auto says so by itself
@@ -164,23 +165,6 @@ def _how_held_out(request: FitRequest) -> str:
     return f" ({' and '.join(ways)})" if ways else ""
 
 
-def _forecast_check(
-    metrics: dict[str, float], later: dict[str, float], rows: int, columns: Any
-) -> tuple[str, list[str]]:
-    """A sentence on the latest rows, as predicted from the earlier ones, and what they give reason to doubt."""
-    name, start = next(column.name for column in columns if column.holds == "date"), f"on the latest {rows} rows"
-    if "accuracy" in later:
-        worse = later["log_likelihood"] < min(1.3 * metrics["log_likelihood"], metrics["log_likelihood"] - 0.05)
-        sentence = f"{start}, from the earlier ones, the accuracy is {later['accuracy']:.1%}"
-    else:
-        worse = later["rmse"] > 1.5 * metrics["rmse"] or later["coverage"] < 0.7
-        sentence = (
-            f"{start}, from the earlier ones, the RMSE is {later['rmse']:.4g} and they cover {later['coverage']:.1%}"
-        )
-    doubt = f"later dates are predicted much worse than rows in between; to forecast, give --time {name!r}"
-    return sentence, [doubt] * worse
-
-
 def _model_for(model: Model | None, target: pd.Series, notes: list[str]) -> tuple[Model, pd.Series]:
     """The model that suits the target's kind, and the target as that model takes it."""
     name, distinct, labelled = repr(target.name), target.nunique(), kind_of(target) == "text"
@@ -205,34 +189,3 @@ def _stack_weights(posterior: Posterior) -> str:
     weights = {name.removeprefix("weight_"): float(found[name]) for name in found if name.startswith("weight_")}
     shares = [f"{weight:.0%} {name.replace('_', ' ')}" for name, weight in weights.items() if weight >= 0.005]
     return f"the stack is {', '.join(shares)}" if shares else ""
-
-
-def _summary_and_caveats(
-    metrics: dict[str, float], rows: int, recalibrated: bool, how: str, atoms: bool
-) -> tuple[str, list[str]]:
-    """One sentence on the held-out scores, and what they give reason to doubt."""
-    if not metrics:
-        return f"not checked on held-out rows, which takes {_MIN_ROWS_TO_VALIDATE} rows and at least one fold", []
-    caveats, start = [], f"on {counted(rows, 'held-out row')}{how}"
-    if "accuracy" in metrics:
-        if metrics["log_likelihood"] <= 0.99 * metrics["baseline_log_likelihood"]:
-            caveats.append("the model is no better than the shares of the classes; the inputs may not tell them apart")
-        return (
-            f"{start} the accuracy is {metrics['accuracy']:.1%} ({metrics['baseline_accuracy']:.1%} for the commonest "
-            f"class), and confidence is off by {100 * metrics['ece']:.1f} points on average (ECE)"
-        ), caveats
-    if metrics["rmse"] >= 0.99 * metrics["baseline_rmse"]:
-        caveats.append("the model is no better than the mean of the target; the inputs may say nothing about it")
-    fewest, most = binom.interval(0.99, rows, 0.9)
-    # Rows of one group or period err together, and counts cannot have intervals of just 90%.
-    slack = 0.05 * rows if how else 0
-    if (
-        not fewest - slack <= round(metrics["coverage"] * rows) <= (rows if atoms else most + slack)
-        and not recalibrated
-    ):
-        fault = "narrow" if metrics["coverage"] < 0.9 else "wide"
-        caveats.append(f"the intervals are too {fault}, by more than chance explains; try --calibrate conformal")
-    return (
-        f"{start} the RMSE is {metrics['rmse']:.4g} ({metrics['baseline_rmse']:.4g} for the mean alone), "
-        f"and the 90% intervals cover {metrics['coverage']:.1%}"
-    ), caveats

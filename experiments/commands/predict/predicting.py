@@ -14,7 +14,8 @@ from dubio.core.arrays import find_columns
 from dubio.core.columns.encoding import Column, encode
 from dubio.core.distributions.predictive import ClassPredictive
 from dubio.core.errors import InputError, counted, listing
-from dubio.core.posterior import Layout, Posterior
+from dubio.core.layout import Layout
+from dubio.core.posterior import Posterior
 from dubio.core.progress import note, progress
 from dubio.core.settings import Fraction, Settings, checked
 from dubio.experiments.commands.arguments import named_settings

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dubio.core.columns.encoding import Column
 from dubio.core.errors import counted, listing
-from dubio.core.posterior import Layout
+from dubio.core.layout import Layout
 from dubio.core.progress import note
 from dubio.experiments.tables.columns import place
 from dubio.experiments.tables.formats import TEXT
