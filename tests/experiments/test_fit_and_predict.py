@@ -214,7 +214,7 @@ def test_with_a_date_the_terminal_says_how_the_latest_rows_fare(run):
     command = "fit runs.csv --target y --out model --model linear_regression"
     scores, err = run(command)
     assert scores.latest_rmse > 2 * scores.rmse
-    assert "to forecast, give --time 'day'" in err
+    assert "--time 'day' scores forecasts alone" in err
     timed, err = run(f"{command} --time day --folds 1")
     check_close(timed.rmse, scores.latest_rmse)
     assert "later in 'day'" in err

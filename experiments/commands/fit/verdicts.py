@@ -53,5 +53,5 @@ def forecast_check(
         sentence = (
             f"{start}, from the earlier ones, the RMSE is {later['rmse']:.4g} and they cover {later['coverage']:.1%}"
         )
-    doubt = f"later dates are predicted much worse than rows in between; to forecast, give --time {name!r}"
+    doubt = f"later dates are predicted much worse than rows in between; --time {name!r} scores forecasts alone"
     return sentence, [doubt] * worse
