@@ -32,6 +32,13 @@ def test_signal_within_clusters_far_apart_is_found(model, gap):
     assert error(model, lambda t: np.sin(t / 3), x, x + 0.5) < NOISE
 
 
+def test_a_signal_fainter_than_the_noise_is_found_within_clusters():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 10, 600) + 1e4 * rng.integers(2, size=600)
+    posterior = dubio.fit(models.GaussianProcess(), x, 0.7 * np.sin(x) + rng.normal(size=600))
+    assert np.sqrt(np.mean((posterior.predict(x).mean.numpy() - 0.7 * np.sin(x)) ** 2)) < 0.3  # missed, it is 0.5
+
+
 @pytest.mark.parametrize("model", [models.GaussianProcess(), models.SparseGP(inducing=32)])
 @pytest.mark.parametrize("far", [[9999], [1e30], [9999, -9999, 5e4, 777]])
 def test_far_rows_do_not_flatten_the_rest(model, far):
@@ -84,10 +91,10 @@ def test_too_few_inducing_points_for_the_signal_are_named():
 def test_noise_is_rarely_taken_for_signal_whatever_its_tails_and_however_rows_repeat(inputs):
     rng, alarms = np.random.default_rng(0), 0
     for _ in range(300):
-        x = rng.uniform(size=(100, inputs))
-        residuals = rng.standard_t(2, 100) * (0.1 + x[:, 0]) + rng.lognormal(0, 1, 100)
+        x = rng.uniform(size=(150, inputs))
+        residuals = rng.standard_t(2, 150) * (0.1 + x[:, 0]) + rng.lognormal(0, 1, 150)
         alarms += missed_signal(np.tile(x, (2, 1)), np.tile(residuals, 2)) is not None
-    assert alarms <= 12  # 3 are allowed for, and more than 12 then has a chance of 2e-5
+    assert alarms <= 15  # a rate of 1% to 1.5% gives 3 to 5, and then more than 15 has a chance below 1e-4
 
 
 def cycle(t, period):
