@@ -1,5 +1,6 @@
 """A program's log density and gradient, for a sampler or an optimiser of the user's own."""
 
+import itertools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -64,11 +65,15 @@ class LogDensity(Evaluator):
         with isolated():
             super().__init__(Target(Density(program, find_sites(program)), numpy_stream(0, "check"), compile=compile))
         self._calls, self._next_check = 0, 1
+        self._constrained = itertools.count()
 
     def constrain(self, z: Any) -> dict[str, Tensor]:
-        """Every latent and deterministic site at `z` `[..., size]`. A summed-out site is drawn given the others."""
+        """Every latent and deterministic site at `z` `[..., size]`.
+
+        A summed-out site is drawn given the others, afresh at each call. The same calls give the same draws.
+        """
         points = self._points(z)
-        with isolated(zlib.crc32(points.tobytes())):  # so that each point gets draws of its own
+        with isolated(zlib.crc32(points.tobytes(), next(self._constrained))):
             return self._target.values(points)
 
     def unconstrain(self, sites: Mapping[str, Any]) -> Tensor:

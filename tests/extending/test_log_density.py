@@ -70,7 +70,7 @@ def test_discrete_sites_are_summed_out_and_drawn_given_the_rest():
     density = inference.log_density(mixture)
     on, off = 0.3 * stats.norm.pdf(2, 1.5), 0.7 * stats.norm.pdf(2)
     check_close(density([1.5])[0], stats.norm.logpdf(1.5) + math.log(on + off))
-    drawn = sum(int(density.constrain([1.5 + 1e-9 * step])["on"]) for step in range(100))
+    drawn = sum(int(density.constrain([1.5])["on"]) for _ in range(100))
     assert stats.binomtest(drawn, 100, on / (on + off)).pvalue > 1e-5
     check_close(density.unconstrain(density.constrain([1.5])), [1.5])
 
