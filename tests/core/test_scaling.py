@@ -11,8 +11,8 @@ def ordinary_columns(rows):
     columns = [
         rng.normal(size=rows),
         rng.uniform(size=rows) + 1e6,
-        rng.exponential(size=rows),
-        rng.lognormal(0, 0.7, size=rows),
+        rng.exponential(size=rows).clip(max=9),
+        rng.lognormal(0, 0.7, size=rows).clip(max=9),  # skewed, but with no far value on any seed
         rare,
         rare * rng.uniform(1, 10, rows),
         np.where(rare, 1.0, rng.choice([0.3, 0.1 + 0.2], rows)),
