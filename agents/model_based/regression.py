@@ -14,6 +14,7 @@ from dubio.core.posterior import Draws, Posterior
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import balanced_choice, torch_stream
 from dubio.core.records import Record
+from dubio.core.scaling import TamedUnits
 from dubio.inference.fitting import refit
 from dubio.inference.networks.belief import NetworkBelief
 from dubio.models.architectures import Dense
@@ -51,7 +52,7 @@ class Regression(Record, kind="regression_of_outcomes"):
         if self.posterior is None:
             return None
         belief, scaling = self.posterior._beliefs()[0]
-        if type(belief) is not NetworkBelief or belief.centre is not None:
+        if type(belief) is not NetworkBelief or belief.centre is not None or isinstance(scaling.x, TamedUnits):
             return None
         dense, count, size = Dense(belief.widths), len(belief.members), len(self.varies)
         pieces = belief.members.split(dense.sizes, 1)
