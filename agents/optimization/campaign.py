@@ -23,7 +23,8 @@ from dubio.core.isolation import exact_gpytorch, isolated
 from dubio.core.randomness import derive
 
 if TYPE_CHECKING:
-    from dubio.agents.optimization.local_search import Limit, LocalSearch, LogCost
+    from dubio.agents.optimization.closed_forms import Limit
+    from dubio.agents.optimization.local_search import LocalSearch, LogCost
     from dubio.agents.optimization.surrogates.base import Surrogate
 
 _INCUMBENTS = 3

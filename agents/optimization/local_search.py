@@ -15,9 +15,9 @@ from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
 from botorch.utils.safe_math import log_fatplus
 from torch import Tensor
 
-from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext
+from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext, ExpectedImprovement
+from dubio.agents.optimization.closed_forms import Limit, log_chance_within, log_noisy_improvement
 from dubio.agents.optimization.spaces import Space
-from dubio.agents.optimization.surrogates.base import Surrogate
 from dubio.core.errors import InputError
 
 _ITERATIONS, _TOLERANCE = 25, 1e-4
@@ -25,7 +25,6 @@ _FIRST_STEP = 1 / 16  # L-BFGS begins with a step of length 1, which would cross
 _DIFFERENCE = 1e-5
 _SOFTNESS = 1e-2  # of the outcome's sd
 
-Limit = tuple[Surrogate, float | None, float | None]
 LogCost = Callable[[Tensor], Tensor] | None
 
 
@@ -33,10 +32,14 @@ def local_search(
     acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], space: Space, cost: LogCost = None
 ) -> "LocalSearch":
     """Either search maps points `[N, D]` to values `[N]`, and can `maximise` them."""
-    plain = context.model.gaussian and context.pending is None and (acquisition.log_scale or not (limits or cost))
-    plain = plain and all(model.gaussian for model, *_ in limits)
-    if plain and (space._region is None or not len(space._region.matrix) or space._listed) and acquisition._has_formula:
-        return FiniteDifferenceSearch(partial(_closed_form, acquisition, context, limits, cost))
+    gaussian = all(model.gaussian for model in (context.model, *(model for model, *_ in limits)))
+    free = space._region is None or not len(space._region.matrix) or space._listed
+    if gaussian and free and acquisition._has_formula and (acquisition.log_scale or not (limits or cost)):
+        if context.pending is None:
+            return FiniteDifferenceSearch(partial(_weighted, partial(_formula, acquisition, context), limits, cost))
+        if type(acquisition) is ExpectedImprovement:
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of jitter, as in `_values`
+                return FiniteDifferenceSearch(partial(_weighted, log_noisy_improvement(context), limits, cost))
     return AutogradSearch(_ConstrainedAcquisition(acquisition, context, limits, cost), space)
 
 
@@ -113,23 +116,15 @@ class AutogradSearch:
         return found
 
 
-@torch.no_grad()
-def _closed_form(
-    acquisition: Acquisition, context: AcquisitionContext, limits: Sequence[Limit], cost: LogCost, points: Tensor
-) -> Tensor:
+def _formula(acquisition: Acquisition, context: AcquisitionContext, points: Tensor) -> Tensor:
     mean, variance = context.model.marginals(points)
-    values = _one_each(acquisition.score(mean[:, 0], variance[:, 0].sqrt(), context), points, acquisition)
-    return sum((_log_chance_within(limit, points) for limit in limits), values - cost(points) if cost else values)
+    return _one_each(acquisition.score(mean[:, 0], variance[:, 0].sqrt(), context), points, acquisition)
 
 
-def _log_chance_within(limit: Limit, points: Tensor) -> Tensor:
-    model, low, high = limit
-    mean, variance = (part[:, 0] for part in model.marginals(points))
-    ends = -np.inf if low is None else low, np.inf if high is None else high
-    below, above = ((end - mean) / variance.sqrt() for end in ends)
-    # The interval is mirrored into the lower tail, where the logarithm keeps its digits.
-    near, far = torch.special.log_ndtr(above.minimum(-below)), torch.special.log_ndtr(below.minimum(-above))
-    return near + (-(far - near).expm1()).log()
+@torch.no_grad()
+def _weighted(gain: Callable[[Tensor], Tensor], limits: Sequence[Limit], cost: LogCost, points: Tensor) -> Tensor:
+    values = gain(points) - cost(points) if cost else gain(points)
+    return sum((log_chance_within(limit, points) for limit in limits), values)
 
 
 class FiniteDifferenceSearch:

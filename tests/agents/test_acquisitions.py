@@ -1,12 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from botorch.acquisition import qLogNoisyExpectedImprovement
 from botorch.acquisition.analytic import _log_ei_helper
+from botorch.sampling import SobolQMCNormalSampler
 from scipy import stats
 
 import dubio
 from dubio import agents, inference, models
 from dubio.agents.optimization.acquisitions import _log_improvement
+from dubio.agents.optimization.closed_forms import log_noisy_improvement
 from dubio.agents.optimization.local_search import (
     AutogradSearch,
     FiniteDifferenceSearch,
@@ -95,6 +100,25 @@ def test_the_closed_form_has_botorchs_values_under_a_limit_and_a_cost(ends):
     fast = local_search(*arguments, LINE, lambda x: 3 * x[:, 0])
     assert isinstance(fast, FiniteDifferenceSearch)
     check_close(fast(points), _ConstrainedAcquisition(*arguments, lambda x: 3 * x[:, 0])(points[:, None]), 1e-6)
+
+
+def test_the_closed_form_with_pending_runs_is_botorchs_noisy_expected_improvement():
+    _, model = surrogate(models.GaussianProcess(noise_variance=1e-7))
+    context, points = context_for(model, pending=double([[0.4], [0.15]])), double([[0.22], [0.33], [0.5]])
+    exact = (
+        qLogNoisyExpectedImprovement(
+            model,
+            context.incumbents,
+            SobolQMCNormalSampler(torch.Size([2**15])),
+            X_pending=context.pending,
+            cache_root=False,
+        )(points[:, None])
+        .detach()
+        .exp()
+    )
+    found = torch.stack([log_noisy_improvement(replace(context, seed=seed))(points).exp() for seed in range(20)])
+    assert ((found.mean(0) - exact).abs() < 5 * found.std(0) / 20**0.5 + 0.01 * exact).all()
+    assert isinstance(local_search(agents.ExpectedImprovement(), context, (), LINE), FiniteDifferenceSearch)
 
 
 def test_thompson_picks_an_arm_with_the_probability_that_it_is_best():
