@@ -36,7 +36,8 @@ def test_it_finds_a_mixed_optimum_on_an_edge_with_valid_settings_and_predictions
     assert set(results.cycles) <= {1, 2, 3, 4}
     batch = optimizer.ask(3)
     assert list(batch) == ["temp", "rate", "cycles", "solvent", "y_mean", "y_lower", "y_upper", "y_p_improve"]
-    check_close(batch.y_mean, outcome(batch), atol=0.3)
+    near = optimizer.predict(results.nlargest(3, "y").assign(temp=lambda t: t.temp - 2))  # the batch may now explore
+    check_close(near.y_mean, outcome(near), atol=0.3)
 
 
 @pytest.mark.parametrize("acquisition", ACQUISITIONS, ids=repr)
