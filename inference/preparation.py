@@ -88,7 +88,9 @@ def table_of(layout: Layout, holdout: Holdout, unused: Sequence[int] = ()) -> Ta
     """`unused` are positions among the user's columns."""
     starts = np.cumsum([0, *layout.widths]).tolist()
     features = tuple(feature for at in unused for feature in range(starts[at], starts[at + 1]))
-    return Table(holdout, _first_features(layout, "date"), _first_features(layout, "pooled"), features)
+    each = zip(layout.columns or (), starts, strict=False)
+    blank_labels = tuple(at for column, at in each if column.categories[:1] == ("",))
+    return Table(holdout, _first_features(layout, "date"), _first_features(layout, "pooled"), features, blank_labels)
 
 
 def group_columns(x: Any, groups: Any) -> list[int]:

@@ -88,6 +88,7 @@ class Table:
     dates: tuple[int, ...] = ()
     pooled: tuple[int, ...] = ()  # each is a label's position, and the next feature the log of its count
     unused: tuple[int, ...] = ()  # they only name the groups
+    blank_labels: tuple[int, ...] = ()  # indicators that a label was blank
     searched: bool = False  # an agent gathered the rows, and will follow gradients to values beyond them
 
     def at(self, rows: Tensor) -> "Table":

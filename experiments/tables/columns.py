@@ -110,6 +110,8 @@ class _ColumnReader:
             self._note_similar_labels(column)
         elif kind_of(column) == "number" and not (self._spelling.thousands or self._spelling.decimal_comma):
             self._gather_points(cells)
+        if not self._kind and kind_of(column) == "number" and (code := zero_padded(cells)):
+            note(f"{self._path}: the column {self.name!r} counts as numbers, but has {code!r}; {_REMEDIES['text']}")
         if not self._kind and kind_of(column) == "number" and _DATE_NAME.search(self.name):
             self._note_serial_dates(column.dropna())
         return column
@@ -180,6 +182,13 @@ class _ColumnReader:
                 note(f"{self._place(row)}: {label!r} and {similar!r} count as different labels")
                 self._labels = None
                 return
+
+
+def zero_padded(cells: pd.Series) -> str | None:
+    """The first cell that is written as postcodes are. Months and days have only two digits."""
+    text = text_cells(cells)
+    found = text.filter(pc.match_substring_regex(text, r"^0\d{2,}$"))
+    return found[0].as_py() if len(found) else None
 
 
 def _where(flags: pa.Array) -> np.ndarray:

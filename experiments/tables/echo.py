@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dubio.core.columns.cells import kind_of
+from dubio.experiments.tables.columns import zero_padded
 from dubio.experiments.tables.formats import TEXT
 from dubio.experiments.tables.units import text_cells
 from dubio.experiments.tables.writing import arrow_type, as_type, keeps_types
@@ -22,8 +23,8 @@ Echo = Callable[[pd.DataFrame, pd.DataFrame], pd.DataFrame]
 def echo_for(chunks: Iterable[pd.DataFrame], inputs: Mapping[str, int], out: Path | None) -> Echo:
     """From a chunk's cells and its typed `inputs`, which are at those positions, to the columns that `out` gets.
 
-    CSV gets the cells as they are. Elsewhere a text file's inputs are what the model read, and any other column is
-    numbers only if all of it is. A column of Parquet must have one type.
+    CSV gets the cells as they are. Elsewhere a text file's inputs are what the model read, but for codes, and any
+    other column is numbers only if all of it is. A column of Parquet must have one type.
     """
     first = next(iter(chunks))
     from_text, kinds = first.attrs.get("is_text", False), {}
@@ -34,12 +35,15 @@ def echo_for(chunks: Iterable[pd.DataFrame], inputs: Mapping[str, int], out: Pat
         elif pd.api.types.is_object_dtype(dtype) and out and out.suffix.lower() != ".xlsx":
             kinds[at] = arrow_type(columns)
 
+    read = inputs.items() if from_text and keeps_types(out) else ()
+    plain = {name: at for name, at in read if not any(zero_padded(chunk.iloc[:, at]) for chunk in chunks)}
+
     def echo(cells: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
         cells = cells.copy(deep=False)
         for at, kind in kinds.items():
             column = cells.iloc[:, at]
             cells.isetitem(at, column.astype(pd.ArrowDtype(kind)) if column.dtype == TEXT else as_type(column, kind))
-        for name, at in inputs.items() if from_text and keeps_types(out) else ():
+        for name, at in plain.items():
             if kind_of(table[name]) != "text":
                 cells.isetitem(at, table[name])
         return cells

@@ -25,6 +25,7 @@ _QUANTITY = (
     rf"(?P<after>{_SPACE}+(?:{_LETTER}|1?/){_REST}{{0,11}}(?: [A-Za-z]{{1,3}})?"
     rf"|{_LETTER}{{1,8}}[²³]?|{_LETTER}{{0,8}}/{_LETTER}{_REST}{{0,8}})?$"
 )
+_LOSS = rf"^\((.*[{_SIGNS}].*)\)$"  # accountants put a negative sum of money in brackets
 _NO_UNIT = r"[(\[]?[-\u2013\u2014]*[)\]]?"
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[^#]*([%‰°$€£¥^·]|\w\w/\w|[\w]/\w\w|[gm1]/[lLsh]).*"
@@ -45,6 +46,7 @@ def text_cells(column: pd.Series) -> pa.Array:
 
 def split_units(text: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Each cell's number, as it is spelled, and its unit, which may be "". Both are null where there is no number."""
+    text = pc.replace_substring_regex(text, _LOSS, r"-\1")
     parts = pc.extract_regex(text, _QUANTITY)
     sign, before, number, after = (pc.struct_field(parts, name) for name in ("sign", "before", "number", "after"))
     unit = pc.binary_join_element_wise(before, pc.utf8_trim_whitespace(after), "")

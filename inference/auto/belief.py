@@ -131,7 +131,7 @@ class Stack(Record, kind="stack"):
 
     def _inputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """What the members see, and the causes of further noise."""
-        return (x, x[..., :0]) if self.features is None else (self.features(x), self.features.blanks(x))
+        return (x, x[..., :0]) if self.features is None else (self.features(x), self.features.causes_of_noise(x))
 
     def _draw(self, blend: Blend, count: int, generator: torch.Generator) -> Callable[..., tuple[Tensor, Tensor]]:
         each = zip(self.members, blend.weights.tolist(), blend.spreads.tolist(), strict=True)

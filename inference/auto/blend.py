@@ -16,6 +16,7 @@ from dubio.inference.lbfgs import minimise
 
 _SCALES, _SHARES = (0.7, 1.0, 2.0), (0.4, 0.55, 0.05)  # of the noise's components, before the data
 _LEAST_NOISE = 1e-10
+_FACTOR_SD = 0.3  # of the prior on the log of the factor by which a label changes the noise variance
 _NEGLIGIBLE = 0.005
 
 
@@ -55,23 +56,27 @@ class Blend(Record, kind="blend"):
     offsets: Tensor  # [J], their means in units of the noise's sd
     scales: Tensor  # [J], their sds in the same units
     floor: float  # added to each component's variance
-    term_weights: Tensor | None = None  # [T]
+    term_weights: Tensor | None = None  # of the terms that add to the noise
+    log_factors: Tensor | None = None  # of those that multiply it, which come first
 
     @classmethod
-    def fitted(cls, held_out: HeldOut, floor: float, log_prior: Tensor) -> "Blend":
-        """`log_prior` is the log prior weights."""
+    def fitted(cls, held_out: HeldOut, floor: float, log_prior: Tensor, factors: int = 0) -> "Blend":
+        """`log_prior` is the log prior weights, and `factors` counts the terms that multiply the noise."""
         (members, excess, z, terms, weight), count, floor = held_out, len(log_prior), max(floor, _LEAST_NOISE)
-        sizes, shapes = [*[count] * 3, 1, 3, 3, 3, terms.shape[1]], z.new_tensor([_SHARES, _SCALES]).log()
+        sizes = [*[count] * 3, 1, 3, 3, 3, factors, terms.shape[1] - factors]
+        shapes = z.new_tensor([_SHARES, _SCALES]).log()
         least_error = (members.mean - z.reshape(-1, len(terms)).clamp(-1e3, 1e3).mean(0)).abs().median(1).values.min()
 
         def unpacked(parameters: Tensor) -> "Blend":
-            logits, spreads, noises, level, shares, offsets, scales, causes = parameters.split(sizes)
+            logits, spreads, noises, level, shares, offsets, scales, logs, causes = parameters.split(sizes)
             weights, shares = (log_prior + 2 * logits).softmax(0), (shapes[0] + shares).softmax(0)
             offsets, scales = 0.3 * (offsets - shares @ offsets), (shapes[1] + 0.4 * scales).exp()
             size = (shares @ (offsets.square() + scales.square())).sqrt()
             spreads, noises = weights * (1 + spreads.exp()) / 2, weights * (noises + 0.5 * level).exp()
             causes = least_error.clamp_max(1).square() * (2 * causes).exp()
-            return cls(weights, spreads, noises, shares, offsets / size, scales / size, floor, causes)
+            return cls(
+                weights, spreads, noises, shares, offsets / size, scales / size, floor, causes, _FACTOR_SD * logs
+            )
 
         def score(parameters: Tensor) -> Tensor:
             blend = unpacked(parameters)
@@ -108,7 +113,9 @@ class Blend(Record, kind="blend"):
 
     def around(self, values: Tensor, noise: Tensor, terms: Tensor) -> tuple[Tensor, Tensor]:
         """The components' means and variances, on a new first axis."""
-        noise = noise if self.term_weights is None else noise + terms @ self.term_weights
+        if self.term_weights is not None and self.log_factors is not None:
+            factors, addends = terms.split([len(self.log_factors), len(self.term_weights)], -1)
+            noise = noise * (factors @ self.log_factors).exp() + addends @ self.term_weights
         offsets, scales = (part.reshape(-1, *[1] * values.ndim) for part in (self.offsets, self.scales))
         return values + offsets * noise.sqrt(), (scales.square() * noise + self.floor).expand(-1, *values.shape)
 

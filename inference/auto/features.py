@@ -15,7 +15,7 @@ from dubio.inference.auto.label_effects import label_effects, ridge_residuals
 
 _FAR = 6.0  # interquartile ranges beyond a quartile
 _CYCLES = {365.2425: 6, 7.0: 3, 1.0: 4}  # periods in days, and the harmonics of each that may be used
-_EFFECT_FOLDS = 10
+_EFFECT_FOLDS, _MOST_INDICATORS = 10, 48
 _LEAST_SCALE = 0.3  # of an indicator
 
 
@@ -64,6 +64,8 @@ class Features(Record, kind="auto_features"):
     pooled: tuple[int, ...] = ()
     effects: tuple[Tensor, ...] = ()  # for each pooled column, [labels + 1, C]; the last row is for any other label
     cycles: tuple[tuple[int, float], ...] = ()  # a column and a period
+    indicators: tuple[int, ...] = ()  # columns of 0 and 1, such as labels', each of which can scale the noise
+    blank_labels: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, x: Tensor, targets: Tensor, table: Table, seed: int) -> tuple[Self, Tensor]:
@@ -73,7 +75,16 @@ class Features(Record, kind="auto_features"):
         # Columns that are blank together need one indicator.
         firsts = {x[:, at].isnan().numpy().tobytes(): at for at in reversed(flagged.tolist())}
         flagged, fill = torch.tensor(sorted(firsts.values())).long(), x.nanmedian(0).values.nan_to_num()
-        features = cls(fill, numbers, flagged, Squash.of(x[:, numbers]), Units.identity(1))
+        ones, zeros = (x == 1).sum(0), (x == 0).sum(0)
+        rarer = ones.minimum(zeros) * (ones + zeros + x.isnan().sum(0) == len(x))
+        common = [
+            at
+            for at in rarer.argsort(descending=True, stable=True).tolist()
+            if rarer[at] >= MIN_BLANKS and at in numbers
+        ]
+        squash = Squash.of(x[:, numbers])
+        features = cls(fill, numbers, flagged, squash, Units.identity(1), indicators=tuple(common[:_MOST_INDICATORS]))
+        features = replace(features, blank_labels=table.blank_labels)
         effects: list[Tensor] = []
         if table.dates or table.pooled:
             features = replace(features, cycles=_clear_cycles(x, table.dates, features._design(x), targets))
@@ -98,6 +109,10 @@ class Features(Record, kind="auto_features"):
 
     def blanks(self, x: Tensor) -> Tensor:
         return x[..., self.flagged].isnan().double()
+
+    def causes_of_noise(self, x: Tensor) -> Tensor:
+        """The indicators, which multiply it, and then the blanks, which add to it."""
+        return torch.cat([x[..., [*self.indicators, *self.blank_labels]].nan_to_num().clamp(0, 1), self.blanks(x)], -1)
 
     def __call__(self, x: Tensor) -> Tensor:
         each = zip(self.pooled, self.effects, strict=True)

@@ -128,7 +128,7 @@ def _fit_between(training: Training, y: Tensor, support: Support) -> FittedStack
         members = MemberMoments.stacked([each.held_out for each in candidates.values()])
         excess = z.new_tensor([each.excess for each in candidates.values()])[:, None] * members.epistemic
         checks["held_out"] = Check(
-            rows, HeldOut(members, excess, _observed(warp, y[rows]), features.blanks(training.x[rows]))
+            rows, HeldOut(members, excess, _observed(warp, y[rows]), features.causes_of_noise(training.x[rows]))
         )
     horizon = 0.0
     if training.origins:
@@ -137,7 +137,10 @@ def _fit_between(training: Training, y: Tensor, support: Support) -> FittedStack
 
     # Where the rows cannot decide, the Gaussian process has the safest uncertainty.
     log_prior = z.new_tensor([1.5 * (name == "gaussian_process") for name in names])
-    blends = {prefix: Blend.fitted(check.held_out, floor, log_prior) for prefix, check in checks.items()}
+    blends = {
+        prefix: Blend.fitted(check.held_out, floor, log_prior, len(features.indicators))
+        for prefix, check in checks.items()
+    }
     if training.origins:
         # Few independent errors leave the variance itself uncertain, as in Student's t, and flatter the chosen weights.
         prefix, (at, held_out) = list(checks.items())[-1]
@@ -153,7 +156,7 @@ def _fit_between(training: Training, y: Tensor, support: Support) -> FittedStack
     blend, forecast = blends["held_out"], None
     if horizon and training.clock is not None and blend.term_weights is not None:
         times, ahead = training.x[:, training.clock], blends.get("forecast", blend)
-        times, blanks = times[~times.isnan()], len(features.flagged)
+        times, blanks = times[~times.isnan()], len(features.flagged) + len(features.blank_labels)
         forecast = Forecast(training.clock, float(times.min()), float(times.max()), horizon, ahead)
         blend = replace(blend, term_weights=blend.term_weights[:blanks])
     report = weights_by_name(names, blend.weights) | {"transformed": float(warp.is_nonlinear)}
@@ -177,7 +180,7 @@ def _forecasts(training: Training, warp: Warp, y: Tensor, names: list[str], fina
             times = training.x[:, training.clock]
             distances.append((times[after] - times[before].nan_to_num(-torch.inf).max()).nan_to_num().clamp_min(0))
     at, moments = torch.cat(rows), MemberMoments(*(torch.cat(field, -1) for field in zip(*found, strict=True)))
-    terms, horizon = final.blanks(training.x[at]), float(torch.cat(distances).max()) if distances else 0.0
+    terms, horizon = final.causes_of_noise(training.x[at]), float(torch.cat(distances).max()) if distances else 0.0
     terms = with_drift(terms, torch.cat(distances) / horizon) if horizon else terms
     weight = len(at.unique()) / len(at) / _design_effect(z[at, 0] - moments.mean, [len(each) for each in rows])
     return Check(at, HeldOut(moments, torch.zeros_like(moments.mean), _observed(warp, y[at]), terms, weight)), horizon

@@ -221,3 +221,16 @@ def test_a_column_must_be_in_the_unit_that_it_had_in_training(run):
     assert "taken to be in °C" in run("predict model new.csv")[1]
     Path("new.csv").write_text("day,solvent,temp\n,,[K]\n2024-01-02,water,300\n")
     assert "is in K, but was in °C" in run("predict model new.csv", code=2)[1]
+
+
+def test_postcodes_keep_their_zeros_and_money_in_brackets_is_negative(run):
+    rows = [
+        f"{['01067', '80331'][at % 2]},{['$3.50', '($2.50)'][at // 2 % 2]},{[3.5, -2.5][at // 2 % 2]}"
+        for at in range(12)
+    ]
+    Path("runs.csv").write_text("\n".join(["zip,profit,yield", *rows]))
+    assert "has '01067'; give --text" in run(f"{FIT} --out model")[1]
+    run("predict model runs.csv --out found.parquet")
+    found = pd.read_parquet("found.parquet")
+    assert found.zip[:2].tolist() == ["01067", "80331"]
+    assert found.profit.tolist() == found["yield"].tolist()

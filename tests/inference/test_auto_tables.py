@@ -56,6 +56,14 @@ def test_a_blank_input_widens_the_interval_by_what_it_hides(blank_share, tmp_pat
     assert posterior.draw(3)(new.assign(a=np.nan)).isfinite().all()
 
 
+def test_a_label_that_is_often_blank_gets_the_noise_that_it_hides():
+    (x, y), (new, truth) = survey(800, 0), survey(1000, 1)
+    x.loc[x.index < 100, "c"] = None
+    posterior = dubio.fit(QUICK, x, y)
+    check_coverage(covered(posterior.predict(new.assign(c=None)), truth), 100, 1000)
+    check_close(np.median(widths(posterior.predict(new))), 3.29 * 0.3, rtol=0.3)
+
+
 def test_an_unseen_label_is_predicted_as_any_of_the_seen_ones():
     (x, y), (new, truth) = survey(300, 0), survey(500, 1)
     posterior = dubio.fit(QUICK, x, y)
@@ -273,13 +281,16 @@ def test_groups_and_times_that_cannot_be_used_are_refused(arguments, message):
 
 def test_ids_counters_and_copies_of_the_target_are_named():
     x, y = survey(60, 0)
-    x = x.assign(row=np.arange(60), name=[f"n{at}" for at in range(60)], cents=100 * y)
+    x = x.assign(
+        row=np.arange(60), name=[f"n{at}" for at in range(60)], cents=100 * y, gross=y * (1.1 + 0.1 * (x.c == "p"))
+    )
     with pytest.warns(UserWarning, match="the column") as caught:
         dubio.fit(Auto(effort=1), x, y)
     assert [str(warning.message).split(";")[0] for warning in caught] == [
         "the column 'row' counts the rows",
         "the column 'name' is another in nearly every row, like an id",
         "the column 'cents' is the target in other units",
+        f"the column 'gross' is nearly the target (their correlation is {x.gross.corr(y):.3f})",
     ]
 
 

@@ -134,9 +134,11 @@ def columns_of(
         if kind_of(values) != "text" or (lenient and values.isna().all()):
             columns.append(Column(name, kind_of(values).replace("text", "number"), lenient=lenient))  # type: ignore[arg-type]
             continue
-        counts = (values.fillna("") if lenient and values.isna().sum() >= MIN_BLANKS else values).value_counts()
+        pooled = pools and values.nunique() > _MAX_INDICATORS
+        blank_is_a_label = lenient and not pooled and values.isna().sum() >= MIN_BLANKS
+        counts = (values.fillna("") if blank_is_a_label else values).value_counts()
         categories = tuple(sorted(counts.index))
-        if pools and len(categories) > _MAX_INDICATORS:
+        if pooled:
             columns.append(Column(name, "text", categories, 0, lenient, tuple(counts[list(categories)].tolist())))
             continue
         if len(categories) > MAX_CATEGORIES:

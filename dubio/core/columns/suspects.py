@@ -5,7 +5,7 @@ from typing import Any
 
 from dubio.core.columns.cells import kind_of
 
-_MIN_ROWS = 10
+_MIN_ROWS, _NEAR_COPY = 10, 0.99
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|key|subject|patient)$)|[a-z](Id|ID)$")
 
 
@@ -29,8 +29,11 @@ def _suspicion(name: str, column: Any, y: Any) -> tuple[str, str] | None:
     if distinct == target.nunique() and 5 * distinct <= len(values):
         if len(pd.DataFrame({"x": values, "y": target}).drop_duplicates()) == distinct:
             return "target", "repeats the target under other names"
-    elif kind == kind_of(target) == "number" and target.nunique() > 1 and abs(values.corr(target)) > 1 - 1e-6:
-        return "target", "is the target in other units"
+    elif kind == kind_of(target) == "number" and target.nunique() > 1:
+        if (likeness := abs(values.corr(target))) > 1 - 1e-6:
+            return "target", "is the target in other units"
+        if likeness > _NEAR_COPY:
+            return "target", f"is nearly the target (their correlation is {likeness:.3f})"
     if kind == "boolean" or (kind == "number" and (values % 1).any()):
         return None
     if distinct == len(values) and kind == "number":
