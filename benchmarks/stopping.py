@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from benchmarks.campaigns.problems import NAMES, Bench, Problem, problem
+from benchmarks.campaigns.problems import Bench, Problem, problem
 from benchmarks.harness import Ledger, arguments, show
 from dubio import agents
 
@@ -32,7 +32,7 @@ def campaign(task: Problem, seed: int) -> dict[str, Any]:
 def main() -> None:
     options = arguments(__doc__)
     ledger, table = Ledger(options.resume), []
-    for name in options.only or NAMES:
+    for name in options.only or ("crossed_barrel", "arylation", "noisy_hartmann3", "mixed_reactor"):
         task = problem(name, options.data)
         found = pd.DataFrame(ledger.get(f"stopping, {name}, seed {s}", partial(campaign, task, s)) for s in SEEDS)
         stopped = found.runs.dropna()

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from dubio.experiments.user_code.references import located
 
 _MAX_BYTES = 2**20
 _CONSTRAINTS: dict[str, type[Constraint]] = {"mixture": Mixture, "linear": LinearConstraint, "cardinality": Cardinality}
+_Reader = Callable[[str, Sequence[Any] | None], pd.DataFrame]
 _TABLES = ("match", "bounds", "cost")
 _EXAMPLE = 'such as temp = { low = 20, high = 100 } or solvent = ["water", "ethanol"]'
 
@@ -40,17 +41,21 @@ def read_space(path: Path) -> Space:
     return read_space_file(path).space
 
 
-def read_space_file(path: Path) -> SpaceFile:
+def read_space_file(path: Path, reading: ReadOptions | None = None) -> SpaceFile:
     with located(str(path)):
         table = parse_toml(read_toml_text(path, _MAX_BYTES, "; give a table of candidates as --pool"))
         match, bounds, prices = (checked(table.pop(key, {}), dict[str, Any], f"[{key}]") for key in _TABLES)
         shared = checked(table.pop("shared", []), tuple[str, ...], "shared")
         cost = from_keys(prices, Cost, "[cost]") if prices else None
-        return SpaceFile(space_of(table, path.parent), match, bounds, cost, shared)
+
+        def read(name: str, values: Sequence[Any] | None) -> pd.DataFrame:
+            return read_descriptors(path.parent / name, values, reading or ReadOptions())
+
+        return SpaceFile(space_of(table, read), match, bounds, cost, shared)
 
 
-def space_of(table: dict[str, Any], folder: Path | None = None) -> Space:
-    """Tables of descriptors are found from the `folder`."""
+def space_of(table: dict[str, Any], read: _Reader | None = None) -> Space:
+    """`read` gives the descriptors in a named file, for some values."""
     if not isinstance(table.get("factors"), dict) or not table["factors"]:
         raise InputError(f"it needs a line [factors], and below it one for each factor, {_EXAMPLE}")
     constraints = []
@@ -61,13 +66,14 @@ def space_of(table: dict[str, Any], folder: Path | None = None) -> Space:
             constraints += [from_keys(entry, _CONSTRAINTS[key], f"[[{key}]]") for entry in entries]
         elif key != "factors":
             raise InputError(f"unknown key {key!r}; {nearest(key, ['factors', 'shared', *_CONSTRAINTS, *_TABLES])}")
-    factors = {name: _factor(name, entry, folder) for name, entry in table["factors"].items()}
+    factors = {name: _factor(name, entry, read) for name, entry in table["factors"].items()}
     return Space(factors, constraints=constraints)
 
 
-def read_descriptors(path: Path, values: Sequence[Any] | None) -> pd.DataFrame:
+def read_descriptors(path: Path, values: Sequence[Any] | None, reading: ReadOptions) -> pd.DataFrame:
     """Indexed by the column that has the most of `values`; or with none given, by the first."""
-    table = typed_table(read_cells(path, [], ReadOptions()), path, [], ReadOptions())
+    reading = replace(reading, sheet=None, text=None)  # those two speak of the runs
+    table = typed_table(read_cells(path, [], reading), path, [], reading)
     if table.empty:
         raise InputError(f"{path} has no descriptors")
     own = {as_label(value): value for value in values or ()}
@@ -76,7 +82,7 @@ def read_descriptors(path: Path, values: Sequence[Any] | None) -> pd.DataFrame:
     return table.drop(columns=key).set_axis([own.get(label, label) for label in labels[key]])
 
 
-def _factor(name: str, entry: Any, folder: Path | None) -> Factor:
+def _factor(name: str, entry: Any, read: _Reader | None) -> Factor:
     if isinstance(entry, list):
         if len(entry) == 2 and all(type(value) in (int, float) for value in entry):
             both = f"{{ low = {entry[0]}, high = {entry[1]} }} for a range, or {{ values = {entry} }} for just these"
@@ -85,10 +91,10 @@ def _factor(name: str, entry: Any, folder: Path | None) -> Factor:
     if not isinstance(entry, dict):
         raise InputError(f"the factor {name!r} needs a range or a list, {_EXAMPLE}")
     if isinstance(file := entry.get("descriptors"), str):
-        if folder is None:
+        if read is None:
             raise InputError(f"the factor {name!r} names a file of descriptors; here, give a list for each value")
         values = checked(entry.get("values"), tuple[Any, ...] | None, f"the values of {name!r}")
-        table = read_descriptors(folder / file, values)
+        table = read(file, values)
         entry = entry | {"values": list(values or table.index), "descriptors": table}
     entry = {"kind": "category" if "values" in entry else "real"} | entry
     return from_table(entry, Factor, f"the factor {name!r}")  # type: ignore[type-abstract]

@@ -105,7 +105,7 @@ def _earlier(request: SuggestRequest, kinds: dict[str, Any], log: Log) -> dict[P
 def _descriptors(request: SuggestRequest, values: dict[str, Any]) -> dict[str, pd.DataFrame]:
     if unknown := [name for name in request.descriptors if name not in values]:
         raise InputError(f"--descriptors: {unknown[0]!r} is not a category; {nearest(unknown[0], values)}")
-    return {name: read_descriptors(path, values[name]) for name, path in request.descriptors.items()}
+    return {name: read_descriptors(path, values[name], request.reading) for name, path in request.descriptors.items()}
 
 
 def _described(space: Space, request: SuggestRequest) -> Space:

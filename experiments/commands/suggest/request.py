@@ -56,7 +56,8 @@ class SuggestRequest:
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
-        file = read_space_file(arguments["space"]) if arguments["space"] and not arguments["pool"] else None
+        path = None if arguments["pool"] else arguments["space"]
+        file = read_space_file(path, arguments["reading"]) if path else None
         match = {n: _number(text, "--match") for n, text in _named(arguments["match"], "--match", "ph=7").items()}
         bounds = {n: _ends(text) for n, text in _named(arguments["bounds"], "--bounds", "yield=0:100").items()}
         if file:
