@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from botorch.acquisition import LogExpectedImprovement, qLogNoisyExpectedImprovement
+from botorch.acquisition import LogExpectedImprovement, qKnowledgeGradient, qLogNoisyExpectedImprovement
 from scipy import stats
 
 import dubio
@@ -210,6 +210,12 @@ def test_a_shared_part_of_a_mixture_leaves_the_rest_to_the_others():
         check_close(batch.a + batch.b + batch.c, np.ones(size))
 
 
+def matching(acquisition):
+    optimizer = Optimizer(LINE, match={"y": 0.5}, acquisition=acquisition)
+    optimizer.tell(pd.DataFrame({"x": X, "y": X}))
+    return optimizer
+
+
 SOLVENTS = Space({"x": Real(0, 1), "solvent": Category(["w", "e"])})
 
 
@@ -218,6 +224,7 @@ SOLVENTS = Space({"x": Real(0, 1), "solvent": Category(["w", "e"])})
     [
         (lambda: Optimizer(LINE, maximize="y", match={"y": 1}), "each outcome once"),
         (lambda: Optimizer(LINE, match={"y": 101}, bounds={"y": (0, 100)}), "outside its bounds"),
+        (lambda: matching(qKnowledgeGradient).ask(), "looks ahead.*a value to match"),
         (lambda: Optimizer(LINE, maximize="y", bounds={"z": (0, 1)}), "'z', which is no outcome"),
         (lambda: Optimizer(LINE, maximize="y", cost=lambda x: x - 0.5), r"the cost is -0\.\d+ at \{'x'"),
         (lambda: Optimizer(SOLVENTS, maximize="y", cost=Cost(prices={"solvent": {"w": 1}})), "no price for 'e'"),

@@ -78,7 +78,7 @@ class SampledSurrogate(Surrogate):
 
 
 class ScalarisedSurrogate(SampledSurrogate):
-    """Several objectives as one noise-free outcome: `combine` takes their values `[..., M]` to `[...]`."""
+    """Objectives as one noise-free outcome: `combine` takes their values `[..., M]` to `[...]`."""
 
     def __init__(self, parts: Sequence[Surrogate], combine: Callable[[Tensor], Tensor], seed: int) -> None:
         Surrogate.__init__(self, parts[0].source, seed)
@@ -98,6 +98,12 @@ class ScalarisedSurrogate(SampledSurrogate):
 
     def _noise(self, points: Tensor) -> Tensor:
         return torch.zeros_like(points[..., :1])
+
+    def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> Self:
+        raise InputError(
+            "this acquisition looks ahead, which takes the exact update of one Gaussian posterior, but several "
+            "objectives or a value to match do not make one; use another acquisition"
+        )
 
     def draw(self, count: int, seed: int) -> Functions:
         each = [part.draw(count, derive(seed, position)) for position, part in enumerate(self._parts)]
