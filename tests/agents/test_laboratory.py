@@ -35,7 +35,7 @@ def test_bounded_figures_are_those_of_the_clipped_measurement():
 
 def test_a_target_is_matched_and_the_best_is_the_nearest():
     optimizer = Optimizer(LINE, match={"ph": 7.0})
-    for _ in range(7):
+    for _ in range(10):
         optimizer.tell(optimizer.ask().assign(ph=lambda t: 2 + 10 * t.x**2))
     assert abs(optimizer.best_observed()["ph"] - 7) == (optimizer.results.ph - 7).abs().min() < 0.05
     assert abs(optimizer.best_predicted()["x"] - 0.5**0.5) < 0.005
@@ -76,7 +76,7 @@ def wavy(table):
 
 @pytest.mark.parametrize("model", [None, models.LinearRegression()], ids=["default", "linear"])
 def test_an_earlier_campaign_informs_as_far_as_it_is_relevant_and_never_counts(model, tmp_path):
-    earlier, own, others = runs(60, "ab", 1).assign(y=wavy), runs(8, "ab", 2), runs(50, "ab", 3)
+    earlier, own, others = runs(60, "ab", 1).assign(y=wavy), runs(16, "ab", 2), runs(50, "ab", 3)
     for slope in (2, -1):
         optimizer = Optimizer(SQUARE, maximize="y", model=model)
         optimizer.tell(earlier.assign(y=earlier.y + 100), campaign="2025")

@@ -160,7 +160,7 @@ class DefaultFitter(Fitter):
             doubted = bool(ordinary[~kept].all()) or (peak and peak[1]) or other.average.signal > _CERTAIN  # type: ignore[union-attr]
             if doubted and (score := score + _log_density_if_wild(y, ordinary)) > evidence:
                 fit, evidence = replace(other, ordinary=ordinary), score
-        if fit.ordinary is None or not bad.any():
+        if fit.ordinary is None or bad.sum() < 2:  # one wild result makes no pattern
             return fit
         regression = event_fitter(space, self._seed)(features, bad.double())
         assert regression is not None
