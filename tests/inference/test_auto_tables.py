@@ -249,7 +249,7 @@ def test_a_model_that_checks_no_forecasts_flags_every_later_date():
 
 def test_a_date_brings_its_weekly_cycle_into_a_forecast():
     days, rng = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=240)}), np.random.default_rng(0)
-    truth = 3.0 * (days.day.dt.dayofweek >= 5).to_numpy() - 1
+    truth = 3.0 * (days.day.dt.day_of_week >= 5).to_numpy() - 1
     predictive = dubio.fit(Auto(effort=1), days[:200], (truth + 0.2 * rng.normal(size=240))[:200]).predict(days[200:])
     assert np.abs(predictive.mean.numpy() - truth[200:]).mean() < 0.2
 
