@@ -78,6 +78,7 @@ nav:
       - benchmarks/linear-gaussian.md
       - benchmarks/gaussian-processes.md
       - benchmarks/predictions.md
+      - benchmarks/tables.md
       - benchmarks/choosing-experiments.md
       - benchmarks/planning.md
       - benchmarks/pomdps.md
