@@ -72,6 +72,7 @@ def test_the_examples_in_the_manual_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     if not blocks:
         pytest.skip("no examples")
-    finished = python("-c", "\n".join(blocks), cwd=tmp_path)
+    seeds = "import pyro as _pyro; _pyro.set_rng_seed(0)"  # so that a page that fails does so again
+    finished = python("-c", "\n".join([seeds, *blocks]), cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
     assert "Warning" not in finished.stderr
