@@ -82,8 +82,10 @@ def _with_atoms(
     """The held-out `rows` that lie `between` the limits, and as large a share of the rest; their predictive."""
     if gate is None or stack.gate is None:
         return rows, predictive_of(stack.warp, *mixture)
-    ahead = prefix == "forecast" or training.by_time
-    pool = torch.stack([origin.after for origin in training.origins]).any(0) if ahead else torch.ones_like(between)
+    pool = torch.ones_like(between)
+    if prefix == "forecast" or training.by_time:
+        later = torch.stack([origin.after for origin in training.origins]).any(0)
+        pool = later if (later & between).any() else pool  # else the members were judged on folds
     others = (pool & ~between).nonzero()[:, 0]
     count = round(len(others) * len(rows) / int((pool & between).sum()))
     others = others[torch.arange(count) * len(others) // max(count, 1)]

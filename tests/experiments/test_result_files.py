@@ -209,6 +209,16 @@ def test_blank_inputs_and_unseen_labels_get_predictions_and_notes(run):
     assert table.day.tolist() == new.day.tolist()
 
 
+def test_a_label_that_is_often_blank_widens_the_interval_of_any_model(run):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"u": rng.normal(size=900), "k": rng.choice(["a", "b"], 900)})
+    table["yield"] = table.u + 6 * (table.k == "b") + rng.normal(size=900)
+    table[:600].assign(k=table.k.where(table.index >= 60)).to_csv("runs.csv", index=False)
+    run(f"{FIT} --out model")
+    low, high = dubio.load("model").predict(table[600:][["u", "k"]].assign(k=None)).interval(0.9)
+    assert table["yield"][600:].between(low.numpy(), high.numpy()).mean() > 0.9 - 4 * (0.09 / 300) ** 0.5
+
+
 def test_a_column_must_be_in_the_unit_that_it_had_in_training(run):
     def written(name, spelling):
         RUNS.join(YIELD).assign(temp=RUNS.temp.map(spelling.format)).to_csv(name, index=False)

@@ -241,6 +241,24 @@ def test_the_future_of_a_random_walk_gets_intervals_that_widen(given, tmp_path):
     check_draws(posterior, days[140:141])
 
 
+@pytest.mark.filterwarnings("ignore:on held-out rows")
+def test_counts_that_have_stopped_are_forecast_as_zero():
+    t = np.arange(200.0)
+    posterior = dubio.fit(Auto(effort=1), t, np.random.default_rng(0).poisson(4, 200) * (t < 80), times=t)
+    assert posterior.predict([200.0, 210.0]).quantile(0.5).tolist() == [0, 0]
+    assert 2.5 < posterior.predict([40.0]).mean < 5.5
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_rare_class_that_is_never_the_likelier_still_counts_as_signal():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1.7, 1.7, (3000, 2))
+    chance = 1 / (1 + np.exp(3.3 - x[:, 0]))  # at most 0.17
+    probs = dubio.fit(Auto(effort=1, task="classification"), x, rng.random(3000) < chance).predict(x).probs[:, 1]
+    assert probs.max() < 0.5
+    assert stats.spearmanr(probs, chance).statistic > 0.7
+
+
 def test_a_model_that_checks_no_forecasts_flags_every_later_date():
     days = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=103)})
     posterior = dubio.fit(LinearRegression(), days[:100], np.sin(np.arange(100.0)))

@@ -121,7 +121,8 @@ def columns_of(
     """How to encode a DataFrame or a Series, or None if `x` holds nothing but plain numbers.
 
     With `reference`, a column's first category gets no indicator, so that the others do not add up to a constant.
-    `lenient` accepts blanks and unseen labels, and `pools` says that the model can pool many labels.
+    `lenient` accepts blanks and unseen labels, and `pools` says that the model can pool many labels, and give a
+    label that is often blank the noise that it hides.
     """
     table = x.to_frame() if is_series(x) else x
     if not is_table(table) or all(dtype.kind in "iufc" for dtype in table.dtypes):
@@ -135,7 +136,7 @@ def columns_of(
             columns.append(Column(name, kind_of(values).replace("text", "number"), lenient=lenient))  # type: ignore[arg-type]
             continue
         pooled = pools and values.nunique() > _MAX_INDICATORS
-        blank_is_a_label = lenient and not pooled and values.isna().sum() >= MIN_BLANKS
+        blank_is_a_label = pools and not pooled and values.isna().sum() >= MIN_BLANKS
         counts = (values.fillna("") if blank_is_a_label else values).value_counts()
         categories = tuple(sorted(counts.index))
         if pooled:
