@@ -1,81 +1,89 @@
-"""Regret after 50 evaluations on four measured campaigns and four functions, beside BoTorch, Optuna and chance.
+"""Regret after 8 batches of 4 on fourteen problems, beside BoTorch, Ax, BayBE, Optuna's GP and chance.
 
-`--only` takes contenders and problems. Seeds are the outer loop, so an interrupted run has covered every problem.
+`--only` takes contenders and problems. The peers take hours, so their regrets are kept in campaigns/peer_regrets.json,
+and only those that it lacks are measured. Seeds are the outer loop, so an interrupted run has covered every problem.
 """
 
+import argparse
+import sys
 import time
 import warnings
 from functools import partial
-from typing import Any
+from importlib import import_module
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks.campaigns.peers import PEERS
-from benchmarks.campaigns.problems import NAMES, Bench, Problem, problem
+from benchmarks.campaigns.problems import HELD_OUT, TUNED_ON, Bench, Problem, problem
 from benchmarks.harness import Ledger, arguments, show
-from dubio import agents
 
-BUDGET = 50
-SEEDS = {"dubio": 20, "BoTorch": 3, "Optuna GP": 20, "Optuna TPE": 20, "random": 20}
-
-
-class Dubio:
-    def __init__(self, problem: Problem, seed: int) -> None:
-        self._optimizer = agents.Optimizer(problem.space, minimize="loss", seed=seed)
-        self._names = list(problem.space.factors)
-
-    def ask(self) -> dict[str, Any]:
-        return self._optimizer.ask(1)[self._names].to_dict("records")[0]
-
-    def tell(self, setting: dict[str, Any], loss: float) -> None:
-        self._optimizer.tell(pd.DataFrame([setting | {"loss": loss}]))
+BATCH, ROUNDS = 4, 8
+CONTENDERS = {
+    "dubio": ("contenders", "Dubio"),
+    "BoTorch": ("peers", "BoTorchLoop"),
+    "Ax": ("platforms", "Ax"),
+    "BayBE": ("platforms", "BayBE"),
+    "Optuna": ("peers", "OptunaGP"),
+    "random": ("contenders", "RandomSearch"),
+}
 
 
-CONTENDERS = {"dubio": Dubio, **PEERS}
+def contender(name: str) -> type:
+    module, attribute = CONTENDERS[name]
+    return getattr(import_module(f"benchmarks.campaigns.{module}"), attribute)
 
 
-def campaign(contender: str, task: Problem, seed: int) -> dict[str, Any]:
-    began, bench, agent = time.process_time(), Bench(task, seed), CONTENDERS[contender](task, seed)
-    with warnings.catch_warnings(action="default" if contender == "dubio" else "ignore"):
-        for _ in range(BUDGET):
-            setting = agent.ask()
-            agent.tell(setting, bench(setting))
-    return {"regrets": bench.regrets, "seconds": time.process_time() - began}
+def campaign(who: str, task: Problem, seed: int) -> float:
+    bench, agent, began = Bench(task, seed), contender(who)(task, seed), time.process_time()
+    with warnings.catch_warnings(action="default" if who == "dubio" else "ignore"):
+        for _ in range(ROUNDS):
+            settings = agent.ask(BATCH)
+            agent.tell(settings, [bench(setting) for setting in settings])
+    print(f"  {time.process_time() - began:.1f} s", file=sys.stderr)
+    return float(f"{bench.regrets[-1]:.5g}")
 
 
-def summarise(title: str, runs: pd.DataFrame, column: str) -> None:
-    groups = runs.groupby(["problem", "contender"], sort=False)[column]
-    means, errors = groups.mean().unstack(sort=False), groups.sem().unstack(sort=False)
-    rows = []
+def summarise(title: str, runs: pd.DataFrame) -> None:
+    """`runs` has a row for each problem and seed, and a column for each contender. Incomplete rows are left out."""
+    groups, rows = runs.dropna().groupby("problem", sort=False), []
+    means, errors = groups.mean(), groups.sem()
     for name in means.index:
         cells = [f"{means.loc[name, who]:.3g} ± {errors.loc[name, who]:.2g}" for who in means]
         if "dubio" in means and means.shape[1] > 1:
             peer = means.loc[name].drop("dubio").idxmin()
             gap, error = means.loc[name, "dubio"] - means.loc[name, peer], np.hypot(*errors.loc[name, ["dubio", peer]])
             cells.append(f"{gap / error:+.1f}" if error else f"{gap:+g}")
-        rows.append([name, *cells])
-    rows.append(["mean rank", *(f"{rank:.2f}" for rank in means.rank(axis=1).mean()), ""])
-    show([title, *means, "dubio less the best peer, in standard errors"], rows)
+        rows.append([name, groups.size()[name], *cells])
+    rows.append(["mean rank", "", *(f"{rank:.2f}" for rank in means.rank(axis=1).mean()), ""])
+    show([title, "seeds", *means, "gap"], rows)
 
 
 def main() -> None:
-    options = arguments(__doc__)
-    ledger, only, runs = Ledger(options.resume), options.only or (), []
-    tasks = {name: problem(name, options.data) for name in [name for name in NAMES if name in only] or NAMES}
-    contenders = [name for name in CONTENDERS if name in only] or list(CONTENDERS)
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--kept", action="store_true", help="run no peer, and use the seeds that are kept")
+    options = arguments(__doc__, parents=[parser])
+    ours, kept = Ledger(options.resume), Ledger(Path(__file__).parent / "campaigns" / "peer_regrets.json")
+    names, contenders = (
+        [name for name in every if name in (options.only or ())] or list(every)
+        for every in (TUNED_ON + HELD_OUT, CONTENDERS)
+    )
+    tasks, runs = {name: problem(name, options.data) for name in names}, {}
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        for seed in range(max(SEEDS.values())):
-            for name, task in tasks.items():
-                for who in (who for who in contenders if seed < SEEDS[who]):
-                    run = ledger.get(f"regret, {name}, {who}, seed {seed}", partial(campaign, who, task, seed))
-                    runs.append((name, who, run["regrets"][-1], np.mean(run["regrets"][10:])))
-    table = pd.DataFrame(runs, columns=["problem", "contender", "last", "along"])
-    summarise(f"regret after {BUDGET}", table, "last")
-    summarise(f"mean regret from 11 to {BUDGET}", table, "along")
+        for seed, name, who in product(range(options.seeds), names, contenders):
+            key, ledger = f"{name}, {who}, seed {seed}", ours if who in ("dubio", "random") else kept
+            measure = partial(campaign, who, tasks[name], seed)
+            regret = kept.find(key) if options.kept and ledger is kept else ledger.get(key, measure)
+            runs.setdefault((name, seed), {})[who] = regret
+    table = pd.DataFrame.from_dict(runs, orient="index", dtype=float).rename_axis(["problem", "seed"])
+    for title, half in (("tuned on", TUNED_ON), ("held out", HELD_OUT)):
+        if (rows := table.index.isin(half, level="problem")).any():
+            summarise(title, table[rows])
 
 
 if __name__ == "__main__":

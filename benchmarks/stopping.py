@@ -19,7 +19,7 @@ def campaign(task: Problem, seed: int) -> dict[str, Any]:
     def run(count: int) -> None:
         for _ in range(count):
             row = optimizer.ask().to_dict("records")[0]
-            optimizer.tell(pd.DataFrame([row | {"y": bench(row)}]))
+            optimizer.tell(pd.DataFrame([row | {"y": bench(row)["loss"]}]))
 
     for runs in range(EVERY, MOST_RUNS + 1, EVERY):
         run(EVERY)

@@ -15,7 +15,7 @@ def coverage(task: Problem, seed: int) -> float:
     optimizer, bench, inside = agents.Optimizer(task.space, minimize="y", seed=seed), Bench(task, seed), []
     for _ in range(RUNS):
         row = optimizer.ask().to_dict("records")[0]
-        inside.append(row["y_lower"] < (y := bench(row)) < row["y_upper"])
+        inside.append(row["y_lower"] < (y := bench(row)["loss"]) < row["y_upper"])
         optimizer.tell(pd.DataFrame([row | {"y": y}]))
     return sum(inside[START:]) / (RUNS - START)
 

@@ -1,14 +1,15 @@
-"""Four measured campaigns and four functions, all turned into losses to minimise."""
+"""Measured campaigns and functions, as losses to minimise. The defaults are never tuned on those `HELD_OUT`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from botorch.test_functions import Branin, Hartmann
+from botorch.test_functions import Ackley, Branin, BraninCurrin, Hartmann, StyblinskiTang
 
 from dubio.agents import Category, Integer, Pool, Real, Space
 
@@ -18,34 +19,58 @@ _CAMPAIGNS = {
     "perovskite": ("Perovskite_dataset.csv", 1),
     "arylation": ("direct_arylation.csv", -1),
 }
-NAMES = (*_CAMPAIGNS, "branin", "hartmann6", "noisy_hartmann3", "mixed_reactor")
+TUNED_ON = (*_CAMPAIGNS, "branin", "hartmann6", "noisy_hartmann3", "mixed_reactor")
+HELD_OUT = ("noisy_styblinski3", "catalysts", "limited_gramacy", "branin_currin", "hartmann6_in_50", "ackley4")
+
+Setting = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Problem:
+    """With a `second` loss, `least` is minus the most area that can be dominated below the `reference` point."""
+
     space: Space
-    loss: Callable[[dict[str, Any]], float]  # without noise
+    loss: Callable[[Setting], float]  # without noise
     least: float
     noise_sd: float = 0.0
     pool: pd.DataFrame | None = None
+    excess: Callable[[Setting], float] | None = None  # an outcome that must be at most 0
+    worst: float = np.inf  # the loss while no run is within that limit
+    second: Callable[[Setting], float] | None = None
+    reference: tuple[float, float] = (np.inf, np.inf)
+
+    @property
+    def objectives(self) -> list[str]:
+        return ["loss", "second"] if self.second else ["loss"]
+
+    def outcomes(self, setting: Setting) -> dict[str, float]:
+        functions = {"loss": self.loss, "second": self.second, "excess": self.excess}
+        return {name: float(function(setting)) for name, function in functions.items() if function}
+
+    def regret(self, outcomes: list[dict[str, float]]) -> float:
+        if not self.second:
+            return min([self.worst, *(run["loss"] for run in outcomes if run.get("excess", 0) <= 0)]) - self.least
+        losses = np.minimum(sorted((run["loss"], run["second"]) for run in outcomes), self.reference)
+        heights = self.reference[1] - np.minimum.accumulate(losses[:, 1])
+        return -float(np.diff(losses[:, 0], append=self.reference[0]) @ heights) - self.least
 
 
 class Bench:
-    """Runs a campaign's experiments, and keeps the regret of the best setting so far on the noiseless loss."""
+    """Runs a campaign's experiments, and keeps the regret after each, on the noiseless outcomes."""
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self._problem, self._noise = problem, np.random.default_rng([seed, 1])
+        self._outcomes: list[dict[str, float]] = []
         self.regrets: list[float] = []
 
-    def __call__(self, setting: dict[str, Any]) -> float:
-        loss = self._problem.loss(setting)
-        self.regrets.append(min([loss - self._problem.least, *self.regrets[-1:]]))
-        return loss + self._problem.noise_sd * self._noise.normal()
+    def __call__(self, setting: Setting) -> dict[str, float]:
+        self._outcomes.append(outcomes := self._problem.outcomes(setting))
+        self.regrets.append(self._problem.regret(self._outcomes))
+        return outcomes | {"loss": outcomes["loss"] + self._problem.noise_sd * self._noise.normal()}
 
 
-def replay(path: Path, sign: int) -> Problem:
-    """Only the designs that were run are on offer, and each gives the mean of its repeats."""
-    table = pd.read_csv(path, encoding="utf-8-sig").drop(columns="entry", errors="ignore")
+def replay(table: pd.DataFrame, sign: int) -> Problem:
+    """Only the designs that were run are on offer, and each gives the mean of its repeats, from the last column."""
     names = list(table.columns[:-1])
     losses = sign * table.groupby(names, sort=False)[table.columns[-1]].mean()
     pool, lookup = losses.index.to_frame(index=False), losses.to_dict()
@@ -55,7 +80,7 @@ def replay(path: Path, sign: int) -> Problem:
 def synthetic(function: Any, noise_sd: float = 0.0) -> Problem:
     factors = {f"x{i}": Real(*ends) for i, ends in enumerate(function.bounds.T.tolist(), 1)}
 
-    def loss(setting: dict[str, Any]) -> float:
+    def loss(setting: Setting) -> float:
         return float(function(torch.tensor([[setting[name] for name in factors]], dtype=torch.float64)))
 
     return Problem(Space(factors), loss, function.optimal_value, noise_sd)
@@ -70,7 +95,7 @@ def reactor() -> Problem:
         "hexane": (60, 35, 3, 35),
     }
 
-    def loss(setting: dict[str, Any]) -> float:
+    def loss(setting: Setting) -> float:
         height, temp, rate, width = peaks[setting["solvent"]]
         hot, fast = (setting["temp"] - temp) / width, np.log(setting["rate"] / rate)
         return -height * np.exp(-(hot**2 + 0.6 * hot * fast + 0.5 * fast**2) / 2 - (setting["cycles"] - 5) ** 2 / 40)
@@ -79,13 +104,56 @@ def reactor() -> Problem:
     return Problem(Space({**factors, "solvent": Category(tuple(peaks))}), loss, -95.0)
 
 
+def catalysts() -> Problem:
+    """A makes B, which decays to C, at Arrhenius rates. Each catalyst and solvent has its own; B is wanted."""
+    rng, rows = np.random.default_rng(0), []
+    speeds = rng.normal(0, 0.8, (2, 8, 1)) + rng.normal(0, 0.5, (2, 1, 4)) + rng.normal(0, 0.3, (2, 8, 4))
+    energies = rng.uniform(4000, 8000, (2, 8))
+    for catalyst, solvent, temp, minutes in product(range(8), range(4), range(30, 111, 20), range(10, 71, 15)):
+        heat = energies[:, catalyst] * (1 / 343 - 1 / (273 + temp))
+        making, decay = np.exp(speeds[:, catalyst, solvent] + heat) * [0.03, 0.02]
+        share = making / (decay - making) * (np.exp(-making * minutes) - np.exp(-decay * minutes))
+        rows.append((f"catalyst {catalyst}", f"solvent {solvent}", float(temp), float(minutes), 100 * share))
+    return replay(pd.DataFrame(rows, columns=["catalyst", "solvent", "temp", "minutes", "yield"]), -1)
+
+
+def gramacy() -> Problem:
+    """The toy problem of Gramacy et al. (2016), without its second constraint, which is slack at the optimum."""
+
+    def excess(setting: Setting) -> float:
+        return 1.5 - setting["a"] - 2 * setting["b"] - np.sin(2 * np.pi * (setting["a"] ** 2 - 2 * setting["b"])) / 2
+
+    space = Space({"a": Real(0, 1), "b": Real(0, 1)})
+    return Problem(space, lambda setting: setting["a"] + setting["b"], 0.59978, excess=excess, worst=2.0)
+
+
+def branin_currin() -> Problem:
+    function, space = BraninCurrin(), Space({"a": Real(0, 1), "b": Real(0, 1)})
+
+    def part(position: int) -> Callable[[Setting], float]:
+        return lambda s: float(function(torch.tensor([[s["a"], s["b"]]], dtype=torch.float64))[0, position])
+
+    return Problem(space, part(0), -function.max_hv, second=part(1), reference=(18.0, 6.0))
+
+
+def among_idle_factors(task: Problem, count: int) -> Problem:
+    factors = [*task.space.factors.items(), *((f"idle{i}", Real(0, 1)) for i in range(count - len(task.space.factors)))]
+    return replace(task, space=Space(dict(factors[i] for i in np.random.default_rng(0).permutation(count))))
+
+
 def problem(name: str, data: Path) -> Problem:
     if name in _CAMPAIGNS:
-        return replay(data / "lab" / _CAMPAIGNS[name][0], _CAMPAIGNS[name][1])
-    if name == "mixed_reactor":
-        return reactor()
+        table = pd.read_csv(data / "lab" / _CAMPAIGNS[name][0], encoding="utf-8-sig")
+        return replay(table.drop(columns="entry", errors="ignore"), _CAMPAIGNS[name][1])
     return {
-        "branin": synthetic(Branin()),
-        "hartmann6": synthetic(Hartmann(6)),
-        "noisy_hartmann3": synthetic(Hartmann(3), noise_sd=0.2),
-    }[name]
+        "branin": lambda: synthetic(Branin()),
+        "hartmann6": lambda: synthetic(Hartmann(6)),
+        "noisy_hartmann3": lambda: synthetic(Hartmann(3), noise_sd=0.2),
+        "mixed_reactor": reactor,
+        "noisy_styblinski3": lambda: synthetic(StyblinskiTang(3), noise_sd=8.0),
+        "catalysts": catalysts,
+        "limited_gramacy": gramacy,
+        "branin_currin": branin_currin,
+        "hartmann6_in_50": lambda: among_idle_factors(synthetic(Hartmann(6)), 50),
+        "ackley4": lambda: synthetic(Ackley(4, bounds=[(-5.0, 10.0)] * 4)),
+    }[name]()
