@@ -1,5 +1,6 @@
 """From a posterior to a decision: which label to buy, which experiment to run, which action to take."""
 
+from dubio.agents import plants  # noqa: F401  (it registers the environments)
 from dubio.agents.active.loop import learn_actively
 from dubio.agents.active.selection import select
 from dubio.agents.bandits.arms import BernoulliArms, ContextualArms, GaussianArms, ProcessArms
@@ -9,6 +10,7 @@ from dubio.agents.control.baselines import Fixed, Random
 from dubio.agents.control.contract import check_agent
 from dubio.agents.control.evaluation import evaluate
 from dubio.agents.control.loop import Run, train
+from dubio.agents.control.pid import PID
 from dubio.agents.control.protocols import Agent, ExternalLearner, Learner, Policy, Setup, Transition
 from dubio.agents.mdp import backward_induction, policy_evaluation, policy_iteration, solve, value_iteration
 from dubio.agents.model_based import (
@@ -38,6 +40,7 @@ __all__ = [
     "DDPG",
     "DQN",
     "MPC",
+    "PID",
     "REINFORCE",
     "SAC",
     "TD0",

@@ -1,0 +1,123 @@
+"""`MPC()` after 1,000 steps on the shipped plants, beside a PID that was tuned on each true plant.
+
+`--only` takes the names of plants; "tuning" or "held-out" for those four; and any of the parts "rivals", "defaults" and
+"limits". Seeds go round the plants, so the table of an interrupted run is balanced.
+"""
+
+import argparse
+import time
+import warnings
+from functools import partial
+
+import gymnasium
+import numpy as np
+
+from benchmarks.harness import Ledger, arguments, show
+from benchmarks.rivals.pid import tuned
+from dubio import agents
+
+# The second four were fixed before any agent met them. Never choose a setting by their results.
+GROUPS = {
+    "tuning": ("Servo", "HeatedRoom", "Reactor", "Tanks"),
+    "held-out": ("Column", "BallAndBeam", "Cruise", "Crane"),
+}
+PARTS = ("rivals", "defaults", "limits")
+STEPS, EPISODES, SEEDS = 1000, 5, 5
+
+
+class Counted(gymnasium.Wrapper):
+    """A plant that keeps whether each step broke a limit."""
+
+    def __init__(self, name):
+        super().__init__(gymnasium.make(f"dubio/{name}-v0"))
+        self.broken = []
+
+    def step(self, action):
+        result = super().step(action)
+        self.broken.append(result[4]["broken"])
+        return result
+
+
+def scored(make_policy, name, seed):
+    """Every controller meets the same episodes for one seed: their starts, targets, noise and disturbances."""
+    env = Counted(name)
+    policy, began = make_policy(env.unwrapped), time.process_time()
+    cost = -float(agents.evaluate(policy, env, EPISODES, seed).mean())
+    return {"cost": cost, "broken": np.mean(env.broken), "action": (time.process_time() - began) / len(env.broken)}
+
+
+def learned(agent, name, seed):
+    env, began = Counted(name), time.process_time()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        policy = agents.train(agent, env, STEPS, seed).policy
+        training = {"seconds": time.process_time() - began, "broken in training": np.mean(env.broken)}
+        found = scored(lambda _: policy, name, seed) | training
+    return found | {"warnings": sorted({str(warning.message) for warning in caught})}
+
+
+def measure(ledger, part, name, seed):
+    plant = Counted(name).unwrapped
+
+    def pid(label, cautious):
+        controller = agents.PID(**ledger.get(f"{name}: gains of the {label}", partial(tuned, plant, cautious)))
+        ledger.get(f"{name}: {label}, seed {seed}", partial(scored, lambda _: controller, name, seed))
+        return controller
+
+    if part == "limits":
+        if plant.has_limits:
+            agent = agents.MPC(limits=plant.limits, initial_policy=pid("cautious PID", True))
+            ledger.get(f"{name}: MPC with limits, seed {seed}", partial(learned, agent, name, seed))
+        return
+    pid("PID", False)
+    if part == "defaults":
+        ledger.get(f"{name}: MPC, seed {seed}", partial(learned, agents.MPC(), name, seed))
+    elif plant.has_limits:
+        pid("cautious PID", True)
+
+
+def report(ledger, names, seeds):
+    def column(name, label, key="cost", among=None):
+        """Over the seeds that `among` has finished, so that the figures of a row are of the same episodes."""
+        done = [seed for seed in seeds if ledger.find(f"{name}: {among or label}, seed {seed}")]
+        return np.array([run[key] for seed in done if (run := ledger.find(f"{name}: {label}, seed {seed}"))])
+
+    def shown(values, style=".3g", summary=np.median):
+        return format(summary(values), style) if len(values) else ""
+
+    rows, limited = [], []
+    for name in names:
+        ours = column(name, "MPC")
+        pid, limit = (column(name, rival, among="MPC" if len(ours) else None) for rival in ("PID", "do-mpc"))
+        ratio = f"{np.median(ours) / np.median(pid):.2f}" if len(ours) else ""
+        each = ", ".join(f"{cost:.3g}" for cost in ours / pid[: len(ours)])
+        rows.append([name, shown(pid), shown(ours), ratio, each, shown(limit), shown(column(name, "MPC", "seconds"))])
+        of_limited = partial(column, name, among="MPC with limits")
+        if len(costs := of_limited("MPC with limits")):
+            shares = [of_limited("MPC with limits", key) for key in ("broken in training", "broken")]
+            shares = [f"{shown(share, '.1%', np.mean)} ({shown(share, '.1%', np.max)})" for share in shares]
+            free = shown(column(name, "PID", "broken"), ".1%", np.mean)
+            limited.append([name, len(costs), shown(of_limited("cautious PID")), shown(costs), *shares, free])
+    show(["Plant", "PID", "MPC()", "Ratio", "Ratio for each seed", "do-mpc", "CPU seconds to train"], rows)
+    broken = ["Broken in training (worst seed)", "Broken afterwards", "Broken by the best PID"]
+    show(["Plant", "Seeds", "Cautious PID", "MPC with limits", *broken], limited)
+
+
+def main():
+    own = argparse.ArgumentParser(add_help=False)
+    own.add_argument("--seeds", type=int, nargs="*", default=range(SEEDS))
+    options = arguments(__doc__, needs_data=False, parents=[own])
+    ledger, only = Ledger(options.resume), set(options.only or ())
+    everything = [name for group in GROUPS.values() for name in group]
+    if unknown := only - {*everything, *GROUPS, *PARTS}:
+        raise SystemExit(f"--only does not know {', '.join(sorted(unknown))}")
+    names = [name for label, group in GROUPS.items() for name in group if only & {label, name}] or everything
+    for seed in options.seeds:
+        for part in [part for part in PARTS if part in only] or PARTS:
+            for name in names:
+                measure(ledger, part, name, seed)
+    report(ledger, names, options.seeds)
+
+
+if __name__ == "__main__":
+    main()

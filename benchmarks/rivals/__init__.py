@@ -1,0 +1,1 @@
+"""The rivals of benchmarks/control.py, which know the true plant."""
