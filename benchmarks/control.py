@@ -1,7 +1,7 @@
 """`MPC()` after 1,000 steps on the shipped plants, beside a PID that was tuned on each true plant.
 
-`--only` takes the names of plants; "tuning" or "held-out" for those four; and any of the parts "rivals", "defaults" and
-"limits". Seeds go round the plants, so the table of an interrupted run is balanced.
+`--only` takes the names of plants; "tuning" or "held-out" for those four; and any of the parts "pid", "do-mpc",
+"defaults" and "limits". Seeds go round the plants, so the table of an interrupted run is balanced.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 from benchmarks.harness import Ledger, arguments, show
+from benchmarks.rivals.oracle import Oracle
 from benchmarks.rivals.pid import tuned
 from dubio import agents
 
@@ -21,7 +22,7 @@ GROUPS = {
     "tuning": ("Servo", "HeatedRoom", "Reactor", "Tanks"),
     "held-out": ("Column", "BallAndBeam", "Cruise", "Crane"),
 }
-PARTS = ("rivals", "defaults", "limits")
+PARTS = ("pid", "do-mpc", "defaults", "limits")
 STEPS, EPISODES, SEEDS = 1000, 5, 5
 
 
@@ -72,6 +73,8 @@ def measure(ledger, part, name, seed):
     pid("PID", False)
     if part == "defaults":
         ledger.get(f"{name}: MPC, seed {seed}", partial(learned, agents.MPC(), name, seed))
+    elif part == "do-mpc":
+        ledger.get(f"{name}: do-mpc, seed {seed}", partial(scored, Oracle, name, seed))
     elif plant.has_limits:
         pid("cautious PID", True)
 
