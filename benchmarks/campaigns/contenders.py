@@ -1,4 +1,4 @@
-"""dubio, and chance. Every contender's `ask` gives a batch of settings, and its `tell` takes them back with outcomes."""
+"""dubio, and chance. A contender's `ask` gives a batch of settings, and its `tell` takes them back with outcomes."""
 
 import numpy as np
 import pandas as pd
