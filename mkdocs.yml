@@ -8,11 +8,15 @@ theme:
 exclude_docs: |
   *.py
   __pycache__
+hooks: [docs/example_outputs.py]
+extra:
+  run_examples: !ENV [RUN_EXAMPLES, true]
 extra_css: [style.css]
 validation:
   omitted_files: warn
   anchors: warn
 markdown_extensions:
+  - attr_list
   - pymdownx.highlight: { noclasses: true }
   - pymdownx.superfences
 plugins:
@@ -32,6 +36,13 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - Tutorials:
+      - tutorials/first-gaussian-process.md
+      - tutorials/hierarchical-model.md
+      - tutorials/messy-table.md
+      - tutorials/lab-campaign.md
+  - coming-from-pyro.md
+  - coming-from-botorch.md
   - Predicting:
       - models.md
       - auto.md

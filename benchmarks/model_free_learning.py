@@ -44,7 +44,9 @@ def main():
             first = np.median([first_step_at(target, run) for run in runs])
             figures = [f"{np.median(scores):.0f}", ", ".join(f"{score:.0f}" for score in scores), f"{first:,.0f}"]
             rows.append([name, env, f"{steps:,}", target, *figures, f"{np.median(seconds):.0f}"])
-    show(["Agent", "Environment", "Steps", "Target", "Median", "Each seed", "Met in training by", "CPU seconds"], rows)
+    show(
+        ["Agent", "Environment", "Steps", "Solved at", "Median", "Each seed", "Met in training by", "CPU seconds"], rows
+    )
 
 
 if __name__ == "__main__":
