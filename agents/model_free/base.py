@@ -135,7 +135,7 @@ class NetworkLearner(Resumable, Learner, ABC):
         return NetworkPolicy(
             self.setup.observations,
             self.setup.actions,
-            self.normaliser.units.copy(),
+            self.normaliser.tamed_units.copy(),
             Layers.of(actor) if actor else None,
             Layers.of(critic) if critic else None,
             takes_choices,

@@ -65,7 +65,7 @@ class ReplayLearner(NetworkLearner, ABC):
                 self.learn(self.sample())
 
     def sample(self) -> Batch:
-        return self.replay.sample(self.agent.batch_size, self.rng, self.normaliser.units, self.scale)
+        return self.replay.sample(self.agent.batch_size, self.rng, self.normaliser.tamed_units, self.scale)
 
     @abstractmethod
     def explore(self, x: np.ndarray) -> Any:

@@ -70,7 +70,7 @@ class NetworkPolicy(Policy, kind="network_policy"):
 
     _observations: Observations
     _actions: Actions
-    _units: np.ndarray  # [2, D]: the shift and the gain of each input
+    _units: np.ndarray  # [2 or 3, D], as `normalised` takes them
     _actor: Layers | None  # None: the best action under the critic
     _critic: Layers | None
     _critic_takes_choices: bool

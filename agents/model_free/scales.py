@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from dubio.agents.control.checkpoints import Resumable
+from dubio.core.scaling import far_values
 from dubio.native.jit import inner, native_in_place
 
 LIMIT = 10.0  # a normalised input is cut off this many standard deviations from its mean
@@ -14,6 +16,11 @@ _PIXELS = ((0, 255), (0, 1))  # the bounds of an image
 _CONSTANT = 1e-13  # a spread below this share of the level is rounding error
 _FLAT = 1e-9  # the least spread of the rewards, as a share of their mean
 _LONGEST = 1000  # steps, for the units of undiscounted values
+_FLATTENING = 2.0  # the most by which far readings may multiply a column's spread
+_KNEE = 4.0  # in sds: in a column that has far readings, inputs beyond this grow as a logarithm
+_FEWEST_STATES = 32  # that differ, among which any can be called far
+_MOST_STATES, _MOST_NUMBERS = 512, 2**20  # in the sample that shows the bulk of each column
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @inner
@@ -21,6 +28,10 @@ def normalise_frame(frame: Any, units: Any, result: Any) -> None:
     shift, gain = units[0], units[1]
     for i in range(len(frame)):
         result[i] = min(max((frame[i] - shift[i]) * gain[i], -LIMIT), LIMIT)
+    for i in range(len(frame) if len(units) > 2 else 0):
+        if units[2, i] and abs(result[i]) > _KNEE:
+            excess = abs((frame[i] - shift[i]) * gain[i]) - _KNEE
+            result[i] = math.copysign(min(_KNEE + math.log1p(2 * excess) / 2, LIMIT), result[i])
 
 
 @native_in_place
@@ -30,20 +41,37 @@ def _normalise(frames: Any, units: Any, result: Any) -> None:
 
 
 def normalised(frames: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Flat float64 `frames`, one or several, as float32 inputs. `units` `[2, D]` holds a shift and a gain."""
+    """Flat float64 `frames`, one or several, as float32 inputs.
+
+    `units` `[2 or 3, D]` holds a shift, a gain, and perhaps which columns have their far readings drawn in.
+    """
     result = np.empty(len(frames), np.float32)
     _normalise(frames, units, result)
     return result
 
 
 @native_in_place
-def _welford(frame: Any, count: int, learned: Any, units: Any, squares: Any) -> None:
+def _welford(frame: Any, count: int, learned: Any, means: Any, squares: Any, bulk: Any, units: Any) -> bool:
+    """The units follow the running moments as far as the `bulk`'s mean and spread allow. Says if any could not."""
+    any_far = False
     for i in learned:
-        error = frame[i] - units[0, i]
-        units[0, i] += error / count
-        squares[i] += error * (frame[i] - units[0, i])
-        sd = math.sqrt(max(squares[i], 0.0) / count)
-        units[1, i] = 1 / sd if sd > _CONSTANT * abs(units[0, i]) else 0.0
+        error = frame[i] - means[i]
+        means[i] += error / count
+        squares[i] += error * (frame[i] - means[i])
+        sd, most = math.sqrt(max(squares[i], 0.0) / count), _FLATTENING * bulk[1, i]
+        is_far = not sd <= most
+        sd, any_far = most if is_far else sd, any_far or is_far
+        units[0, i] = min(max(means[i], bulk[0, i] - bulk[1, i]), bulk[0, i] + bulk[1, i])
+        units[1, i], units[2, i] = 1 / sd if sd > _CONSTANT * abs(units[0, i]) else 0.0, is_far
+    return any_far
+
+
+def _bulk(sample: np.ndarray) -> np.ndarray:
+    """`[2, D]`: the mean and spread of each column but for its far values. A rare signal's spread is left infinite."""
+    near = ~far_values(torch.from_numpy(sample)).numpy()
+    varies = (near & (sample != np.median(sample, 0))).sum(0) >= _FEWEST_STATES
+    sample = np.where(near, sample, 0.0)
+    return np.array([sample.mean(0, where=near), np.where(varies, sample.std(0, where=near), np.inf)])
 
 
 def _fixed_units(space: Any) -> np.ndarray:
@@ -60,21 +88,55 @@ def _fixed_units(space: Any) -> np.ndarray:
 
 
 class Normaliser(Resumable):
-    """Each column's mean and spread over all states so far. A column that has never varied is ignored."""
+    """Each column's mean and spread over all states so far. A column that has never varied is ignored.
+
+    Rare spikes would flatten all other readings, so both are held near those of the bulk of a sample of the states.
+    """
 
     def __init__(self, space: spaces.Space) -> None:
         fixed = _fixed_units(space)
-        self.units, self._learned = np.nan_to_num(fixed), np.flatnonzero(np.isnan(fixed[0]))
-        self._squares, self._count = np.zeros(fixed.shape[1]), 0
-        self.keep("units", "_squares", "_count")
+        self._learned, size = np.flatnonzero(np.isnan(fixed[0])), fixed.shape[1]
+        self._table, self._any_far = np.vstack([np.nan_to_num(fixed), np.zeros(size)]), False
+        self._means, self._squares, self._count = np.zeros(size), np.zeros(size), 0
+        rows = np.clip(_MOST_NUMBERS // (len(self._learned) or 1), 2 * _FEWEST_STATES, _MOST_STATES)
+        self._sample, self._offered, self._due = np.zeros((rows, len(self._learned))), 0, _FEWEST_STATES
+        self._bulk = np.array([np.zeros(size), np.full(size, np.inf)])
+        self.keep("_table", "_any_far", "_means", "_squares", "_count", "_sample", "_offered", "_due", "_bulk")
+
+    @property
+    def units(self) -> np.ndarray:
+        """`[2, D]`: the shift and the gain."""
+        return self._table[:2]
+
+    @property
+    def tamed_units(self) -> np.ndarray:
+        """With a third row if any column has far readings, as `normalised` takes them."""
+        return self._table if self._any_far else self._table[:2]
 
     def observe(self, frame: np.ndarray) -> None:
+        if len(self._learned):
+            self._offer(frame)
         self._count += 1
-        _welford(frame, self._count, self._learned, self.units, self._squares)
+        moments = self._means, self._squares, self._bulk
+        self._any_far = _welford(frame, self._count, self._learned, *moments, self._table)
+
+    def _offer(self, frame: np.ndarray) -> None:
+        """Reservoir sampling. The golden ratio stands in for random numbers, and keeps step with no episode."""
+        seen, room = self._offered, len(self._sample)
+        if (slot := seen if seen < room else int(seen * _GOLDEN % 1 * seen)) < room:
+            self._sample[slot] = frame[self._learned]
+        self._offered += 1
+        if self._offered >= self._due:
+            self._bulk[:, self._learned], self._due = _bulk(self._sample[: self._offered]), int(1.1 * self._offered)
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        if "units" in snapshot:  # an older file, with the plain moments alone
+            self._table[:2], self._means[:] = snapshot["units"], snapshot["units"][0]
+        super().restore(self.snapshot() | snapshot)
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         """Float64 frames `[..., D]` as float32 inputs of the same shape."""
-        return normalised(frames.ravel(), self.units).reshape(frames.shape)
+        return normalised(frames.ravel(), self.tamed_units).reshape(frames.shape)
 
 
 class ValueScale:
