@@ -1,7 +1,6 @@
 """Anytime point-based value iteration."""
 
 import math
-import time
 from collections import defaultdict
 from contextlib import suppress
 from typing import Literal
@@ -21,10 +20,12 @@ from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, NonNegative, Positive, checked
 from dubio.inference.programs.threads import single_threaded_blas
 from dubio.models import POMDP
+from dubio.native.clock import working_time
 
 SearchName = Literal["mixed", "hsvi", "pbvi", "perseus"]
 DEFAULT_BACKUPS = 50_000
 MAX_BYTES = 2 * 2**30  # of vectors and beliefs
+_WIDE = 0.1  # a gap between the bounds, as a share of the value
 
 
 def require_discounted(pomdp: POMDP) -> None:
@@ -51,7 +52,8 @@ def point_based(
 
     Args:
         pomdp: The `models.POMDP`, with a discount below 1.
-        seconds: A budget by the clock. None sets no limit.
+        seconds: A budget by the clock, not counting compilation. None sets no limit. If it runs out while the bounds
+            are far apart, there is a warning.
         backups: A budget of one-step lookaheads, which repeats exactly. With neither budget it is 50,000.
         tolerance: The gap between the bounds at which it stops. None is 1e-5 of the value or of the rewards' range,
             whichever is less.
@@ -59,7 +61,7 @@ def point_based(
             policy iteration. PBVI and Perseus improve only the lower bound.
         seed: Fixes the beliefs that are sampled.
     """
-    began = time.perf_counter()
+    began = working_time()
     require_discounted(as_pomdp(pomdp))
     allowed = math.inf if seconds is None else checked(seconds, Positive, "seconds")
     most = checked(backups, Count, "backups") if backups is not None else None if seconds else DEFAULT_BACKUPS
@@ -67,7 +69,7 @@ def point_based(
     search, rng = checked(search, SearchName, "search"), numpy_stream(seed, "point-based search")
 
     def past(share: float) -> bool:
-        return time.perf_counter() - began > share * allowed
+        return working_time() - began > share * allowed
 
     with single_threaded_blas(), progress("planning", most, "backup") as bar:
         blind = initial_bounds.blind_policy_bound(pomdp, lambda: past(0.2))
@@ -88,9 +90,21 @@ def point_based(
         state.update_bounds()
     if tolerance and not (state.converged or seconds or backups):
         warn(f"after {most:,} backups the bounds are {state.upper - state.lower:.3g} apart; give seconds= or backups=")
+    elif index.timed_out() and not state.converged and search in ("mixed", "hsvi") and _is_wide(pomdp, state):
+        warn(
+            f"after seconds={allowed:g} the best value is known only to lie from {state.lower:.4g} to "
+            f"{state.upper:.4g}; the policy earns the first, and more seconds may find a better one"
+        )
     history = [row for row in history if row[0] < state.backups] + [(state.backups, state.lower, state.upper)]
     rows = torch.tensor(history, dtype=torch.float64)
     return Plan(pomdp, _policy(index), state.lower, state.upper, bool(state.converged), rows)
+
+
+def _is_wide(pomdp: POMDP, state: BeliefSearch) -> bool:
+    """Beside the value, unless an offset in the rewards has made that huge or nearly zero."""
+    step = np.ptp(pomdp._rewards)
+    size = np.clip(max(abs(state.lower), abs(state.upper)), step / 100, step / (1 - pomdp.discount))
+    return state.upper - state.lower > _WIDE * size
 
 
 def _policy(index: SupportIndex) -> BeliefPolicy:

@@ -1,7 +1,6 @@
 """Stacking: the method of `models.Auto`."""
 
 from dataclasses import dataclass
-from time import perf_counter
 
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from dubio.inference.auto.regression import fit_stack
 from dubio.inference.auto.support import Support
 from dubio.inference.auto.training import Training, without_copies
 from dubio.models.auto import Auto
+from dubio.native.clock import working_time
 
 _MOST_EFFORT = 40  # that a budget in seconds is spent on
 
@@ -51,12 +51,12 @@ def fit_stacking(method: Stacking, model: Auto, data: Data, seed: int, start: Be
         return StackedBelief(tuple(stack for stack, _ in found)), [useless for _, useless in found]
 
     effort = 1 if model.seconds else model.effort or DEFAULT_EFFORT
-    deadline = perf_counter() + (model.seconds or 0)
+    deadline = working_time() + (model.seconds or 0)
     while True:
-        began = perf_counter()
+        began = working_time()
         belief, useless = at(effort)
         # Some of the time does not grow with the effort, so this errs on the safe side.
-        now = perf_counter()
+        now = working_time()
         affordable = min(int(0.9 * effort * (deadline - now) / (now - began)), _MOST_EFFORT)
         if affordable < 1.5 * effort:
             break

@@ -183,7 +183,8 @@ def test_counted_work_repeats_and_a_spent_clock_still_gives_bounds():
     timed = agents.point_based(pomdp, seconds=1e4, backups=300, seed=1)
     assert torch.equal(timed.history, agents.point_based(pomdp, backups=300, seed=1).history)
     assert not torch.equal(timed.history, agents.point_based(pomdp, backups=300, seed=2).history)
-    hurried = agents.point_based(pomdp, seconds=1e-9)
+    with pytest.warns(dubio.ConvergenceWarning, match="known only to lie from"):
+        hurried = agents.point_based(pomdp, seconds=1e-9)
     assert hurried.backups == 0
     assert hurried.lower <= timed.lower < timed.upper <= hurried.upper
 
