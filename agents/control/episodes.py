@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from dubio.agents.control.protocols import Learner, Setup, Transition
@@ -126,9 +126,18 @@ def single_transitions(
             state = following
 
 
+def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    """Before Gymnasium 1.4, all vectors of one class share their `metadata`, which has the mode of the newest."""
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    if not isinstance(env, VectorWrapper):
+        return AutoresetMode(getattr(env, "autoreset_mode", declared))
+    is_inherited = env.metadata.get("autoreset_mode") in (None, env.env.metadata.get("autoreset_mode"))
+    return _autoreset_mode(env.env) if is_inherited else AutoresetMode(declared)
+
+
 def vector_transitions(env: VectorEnv, learner: Learner, setup: Setup, seed: int) -> Iterator[Transition]:
     """Whatever the mode of resetting, no transition joins the end of an episode to the start of the next."""
-    mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    mode = _autoreset_mode(env)
     (reset, act), decode, space = _hooks(learner), decoder(learner, setup.actions), env.single_action_space
     states: list[Any] = [None] * env.num_envs  # None while a member waits for its next episode
     actions: list[Any] = [None] * env.num_envs

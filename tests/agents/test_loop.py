@@ -92,6 +92,16 @@ def test_a_vector_environment_never_joins_two_episodes(mode, copies):
     assert ((run.returns >= 5 * torch.tensor(following)[run.steps - 1]) & (run.returns <= 36)).all()
 
 
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("wrap", [lambda env: env, gymnasium.vector.VectorWrapper])
+def test_a_vector_keeps_its_mode_when_another_has_overwritten_their_shared_metadata(mode, wrap):
+    expected = agents.train(Recorder(), SyncVectorEnv([Counting] * 2, autoreset_mode=mode), steps=60).policy.rows
+    for other in AutoresetMode:
+        env = SyncVectorEnv([Counting] * 2, autoreset_mode=mode)
+        env.metadata = {"autoreset_mode": other}  # as making a second vector does before Gymnasium 1.4
+        assert agents.train(Recorder(), wrap(env), steps=60).policy.rows == expected
+
+
 def test_a_nan_stops_the_run_and_the_checkpoint_goes_on_exactly(tmp_path):
     options = {"steps": 100, "seed": 3, "evaluate_every": 15, "evaluation_env": Counting()}
     whole = agents.train(Recorder(), Counting(), **options)

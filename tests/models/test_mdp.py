@@ -103,6 +103,38 @@ def test_environments_that_their_tables_do_not_describe():
         models.MDP.from_env(gymnasium.wrappers.TransformReward(gymnasium.make("FrozenLake-v1"), abs), 0.9)
 
 
+def charging(parent):
+    class Charging(parent):
+        def step(self, action):
+            state, reward, *rest = super().step(action)
+            return state, reward - 0.1, *rest
+
+    return Charging
+
+
+def test_a_charge_that_the_table_lacks_is_warned_of_whoever_makes_it():
+    lake = gymnasium.make("FrozenLake-v1")
+    for wrapper in (gymnasium.Wrapper, gymnasium.wrappers.RecordEpisodeStatistics):
+        with pytest.warns(UserWarning, match="leaves out Charging"):
+            models.MDP.from_env(gymnasium.wrappers.TimeLimit(charging(wrapper)(lake), 50), 0.9)
+    with pytest.warns(UserWarning, match=r"Charging.step does not follow it: .* paid -0.1 beyond"):
+        models.MDP.from_env(charging(type(lake.unwrapped))(), 0.9)
+
+
+@pytest.mark.filterwarnings("error")
+def test_wrappers_that_change_nothing_and_noise_about_the_table_are_not_warned_of():
+    lake = gymnasium.make("FrozenLake-v1")
+
+    class Noisy(type(lake.unwrapped)):
+        def step(self, action):
+            state, reward, *rest = super().step(action)
+            return state, reward + self.np_random.normal(0, 0.01), *rest
+
+    models.MDP.from_env(gymnasium.Wrapper(gymnasium.wrappers.RecordEpisodeStatistics(lake)), 0.9)
+    models.MDP.from_env(noisy := Noisy(), 0.9)
+    assert not hasattr(noisy, "s")  # only a copy was run
+
+
 def test_a_rollout_follows_the_policy_to_the_end_and_repeats_with_its_seed():
     mdp = models.MDP(np.eye(3)[[[0, 1], [0, 2], [2, 2]]], [[0, 1], [0, 2], [9, 9]], 0.5, terminal=[2])
     path = mdp.rollout(lambda state: 1, start=0)
