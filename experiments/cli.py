@@ -281,6 +281,12 @@ def list_kinds(
 
 
 def main() -> None:
+    if (
+        getattr(sys.stdout, "errors", None) in ("strict", "surrogateescape")
+        and "utf" not in sys.stdout.encoding.lower()
+    ):
+        # Windows gives a redirected stream a code page, which may lack the user's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="dubio")
     except dubio.InputError as error:

@@ -5,11 +5,13 @@ A trial has its process to itself, because threads, warnings and global generato
 
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 import loky
@@ -26,13 +28,24 @@ _cached_job: list[Job] = []
 _this_thread = threading.local()
 
 
+def _wait_for_end_of(parent: int) -> None:
+    if sys.platform == "win32":
+        # There getppid() outlives the parent, and in a virtual environment it names a launcher that stands between.
+        import _winapi
+
+        with suppress(OSError):  # it has ended already
+            _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
+    else:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+
+
 def _initialize_worker(parent: int) -> None:
     os.dup2(2, 1)  # standard output is kept for the results
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
 
     def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        _wait_for_end_of(parent)
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()

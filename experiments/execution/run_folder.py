@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,8 @@ _RESULT_KEYS = {"settings", "versions", "fitted", "seconds", "warnings", "rows"}
 def _folder_name(name: str) -> str:
     """The name itself if every file system keeps it apart from all others; otherwise a safe form with a hash."""
     safe = re.sub(r"[^a-z0-9_-]+", "-", name.lower())
+    if sys.platform == "win32" and re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", safe):  # devices, with any suffix
+        safe += "-"
     return name if safe == name else f"{safe}.{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
