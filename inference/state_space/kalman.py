@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import warn_if_shuffled
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
@@ -40,7 +39,7 @@ class States(Series, Saveable, kind="kalman_states"):
 
     def forecast(self, steps: int, controls: Any = None) -> Forecast:
         """The next `steps` observations. Row 0 of `controls` `[steps, U]` leads from the last observed step."""
-        return forecast(self.model, self._end, steps, controls, flat=self.residuals.ndim == 1)
+        return forecast(self.model, self._end, steps, controls, flat=self.residuals.ndim == 1, timeline=self._timeline)
 
     def draw(self, n: int = 1, seed: int = 0) -> Tensor:
         """`[n, T, N]`: paths given all the observations, by forward filtering and backward sampling from `seed`."""
@@ -64,7 +63,7 @@ def kalman_filter(model: LinearGaussian, y: Any, controls: Any = None) -> States
 
     Args:
         model: The `models.LinearGaussian`.
-        y: `[T, M]`, or `[T]` for one sensor, with NaN for a missing reading.
+        y: `[T, M]`, or `[T]` for one sensor, with NaN for a missing reading. A pandas index is respected.
         controls: `[T - 1, U]`, if the model has a control matrix. Row t acts between steps t and t + 1; a further,
             last row is allowed and has no effect.
     """
@@ -78,7 +77,7 @@ def kalman_smoother(model: LinearGaussian, y: Any, controls: Any = None) -> Stat
 
     Args:
         model: The `models.LinearGaussian`.
-        y: `[T, M]`, or `[T]` for one sensor, with NaN for a missing reading.
+        y: `[T, M]`, or `[T]` for one sensor, with NaN for a missing reading. A pandas index is respected.
         controls: `[T - 1, U]`, if the model has a control matrix. Row t acts between steps t and t + 1; a further,
             last row is allowed and has no effect.
     """
@@ -86,8 +85,9 @@ def kalman_smoother(model: LinearGaussian, y: Any, controls: Any = None) -> Stat
 
 
 def _run(model: LinearGaussian, y: Any, controls: Any, *, smoothed: bool) -> States:
-    warn_if_shuffled(y, controls, "y and controls")
-    start, rows = FilterState.first(model), model._observations(y)
+    start = FilterState.first(model)
+    y, controls, timeline = model._on_grid(y, controls)
+    rows = model._observations(y)
     steps, size, moves = len(rows), model._states, model._controls(controls, len(rows) - 1, spare=1)
     covariance, mean, residuals = allocate(steps, size, size), allocate(steps, size), np.full_like(rows, np.nan)
     outputs = FilterOutputs(mean=mean, residuals=residuals)
@@ -99,4 +99,5 @@ def _run(model: LinearGaussian, y: Any, controls: Any, *, smoothed: bool) -> Sta
     else:
         end = run_filter(model, rows, moves, outputs._replace(covariance=covariance), state=start)
     errors = torch.from_numpy(residuals if rows.shape[1] > 1 or np.ndim(y) == 2 else residuals[:, 0])
-    return States(torch.from_numpy(mean), torch.from_numpy(covariance), 0, errors, model, rows, moves, end)
+    moments = torch.from_numpy(mean), torch.from_numpy(covariance)
+    return States(*moments, 0, errors, model, rows, moves, end, _timeline=timeline)

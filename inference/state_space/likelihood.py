@@ -1,20 +1,19 @@
 """The parameters of a state-space model, by maximum likelihood."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dubio.core.arrays import warn_if_shuffled
 from dubio.core.errors import InputError, counted, warn
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, checked
-from dubio.core.storage import Saveable
 from dubio.inference.lbfgs import minimise
+from dubio.inference.state_space.fits import StateSpaceFit, fitter
 from dubio.inference.state_space.parameters import Parameterisation, array_parameters, named_parameters
 from dubio.inference.state_space.recursion import FilterState, run_filter
 from dubio.models.state_space import LinearGaussian
@@ -25,23 +24,14 @@ _ROUNDS = 12
 _LOG_VARIANCE_JUMPS = (3, 8, 13, 20, 30, 45)
 
 
-@dataclass(frozen=True, eq=False)
-class StateSpaceFit(Saveable, kind="state_space_fit"):
-    """The fitted `model`, the learned `parameters` by name, and the `log_likelihood` that they reach."""
-
-    model: LinearGaussian
-    parameters: dict[str, Tensor]
-    log_likelihood: Tensor
-
-
 def maximum_likelihood(
-    model: LinearGaussian | Callable[..., LinearGaussian],
+    model: Any,
     y: Any,
     controls: Any = None,
     *,
     learn: Sequence[str] | Mapping[str, Any] | None = None,
     bounds: Mapping[str, tuple[float, float]] | None = None,
-    starts: int = 3,
+    starts: int | None = None,
     seed: int = 0,
 ) -> StateSpaceFit:
     """The model under which `y` is most probable, by the prediction error decomposition (Durbin and Koopman, 2012).
@@ -59,11 +49,19 @@ def maximum_likelihood(
         starts: The number of starting points. The best result is kept.
         seed: Fixes the starting points after the first.
     """
-    starts, rng = checked(starts, Count, "starts"), numpy_stream(seed, "starts")
-    if isinstance(model, LinearGaussian):
-        parameters = array_parameters(model, y, learn, bounds)
-    else:
-        parameters = named_parameters(model, learn, bounds)
+    starts, first, build = checked(starts, Count | None, "starts"), model, None
+    if callable(model):
+        named = named_parameters(model, learn, bounds)
+        first, build = named.model(named.start), model
+    return fitter(first, y, controls, build=build, learn=learn, bounds=bounds, starts=starts, seed=seed)
+
+
+@fitter.register(LinearGaussian)
+def _fit(
+    first: LinearGaussian, y: Any, controls: Any, *, build: Any, learn: Any, bounds: Any, starts: Any, seed: int
+) -> StateSpaceFit:
+    starts, rng = starts or 3, numpy_stream(seed, "starts")
+    parameters = named_parameters(build, learn, bounds) if build else array_parameters(first, y, learn, bounds)
     warn_if_shuffled(y, controls, "y and controls")
     likelihood = _Likelihood(parameters, y, controls)
     # Starting variances may be in quite the wrong units, so first move all their logarithms by the same amount.

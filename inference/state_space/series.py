@@ -1,6 +1,6 @@
 """A Gaussian at each step of a series, and forecasts of that form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from dubio.core.settings import Count, Fraction, Whole, checked
 from dubio.inference.state_space.filter_loop import FilterOutputs
 from dubio.inference.state_space.recursion import FilterState, allocate, run_filter
 from dubio.models.state_space import LinearGaussian
+from dubio.models.state_space.timeline import Timeline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,6 +27,12 @@ class Series:
     mean: Tensor
     covariance: Tensor
     _first_step: int
+    _timeline: Timeline | None = field(default=None, kw_only=True)
+
+    @property
+    def index(self) -> Any:
+        """The pandas index of these steps, or None if `y` had no evenly spaced one."""
+        return self._timeline and self._timeline.labels(self._first_step, self._first_step + len(self))
 
     @property
     def variance(self) -> Tensor:
@@ -49,10 +56,10 @@ class Series:
         return Gaussian(self.mean[step], self.covariance[step])
 
     def plot(self, column: int = 0, level: float = 0.9, *, times: Any = None, axes: "Axes | None" = None) -> "Axes":
-        """Draw one column's mean and interval against the step, or against `times` `[T]`. Returns matplotlib's axes."""
+        """Draw one column's mean and interval against the index, or against `times` `[T]`. Returns the axes."""
         import matplotlib.pyplot as plt
 
-        times = self._first_step + np.arange(len(self)) if times is None else np.asarray(times)
+        times = plotted_times(self._timeline, self._first_step, len(self)) if times is None else np.asarray(times)
         columns = [values.reshape(len(self), -1).numpy() for values in (self.mean, *self.interval(level))]
         if len(times) != len(self) or column not in range(columns[0].shape[1]):
             raise InputError(f"there are {len(self)} times to give, and the columns are 0 to {columns[0].shape[1] - 1}")
@@ -73,7 +80,25 @@ class Forecast(Series):
     states: Series
 
 
-def forecast(model: LinearGaussian, state: FilterState, steps: int, controls: Any, *, flat: bool) -> Forecast:
+def plotted_times(timeline: Timeline | None, start: int, steps: int) -> np.ndarray:
+    if timeline is None:
+        return start + np.arange(steps)
+    labels = timeline.labels(start, start + steps)
+    if timeline.holds == "dates":
+        return labels.tz_localize(None).to_numpy()
+    convert = {"periods": "to_timestamp", "durations": "total_seconds"}.get(timeline.holds)
+    return (getattr(labels, convert)() if convert else labels).to_numpy()
+
+
+def forecast(
+    model: LinearGaussian,
+    state: FilterState,
+    steps: int,
+    controls: Any,
+    *,
+    flat: bool,
+    timeline: Timeline | None = None,
+) -> Forecast:
     steps, size, start = checked(steps, Count, "steps"), model._states, state.steps
     state.require_determined("forecast")
     moves = model._controls(controls, steps - (start == 0))
@@ -85,5 +110,6 @@ def forecast(model: LinearGaussian, state: FilterState, steps: int, controls: An
     )
     mean, signal = (matrix @ states.mean[..., None])[..., 0] + offset, matrix @ states.covariance @ matrix.mT
     np.add((signal + signal.mT) / 2, noise, out=covariance)
-    future = Series(torch.from_numpy(states.mean), torch.from_numpy(states.covariance), start)
-    return Forecast(torch.from_numpy(mean[:, 0] if flat else mean), torch.from_numpy(covariance), start, future)
+    future = Series(torch.from_numpy(states.mean), torch.from_numpy(states.covariance), start, _timeline=timeline)
+    moments = torch.from_numpy(mean[:, 0] if flat else mean), torch.from_numpy(covariance)
+    return Forecast(*moments, start, future, _timeline=timeline)

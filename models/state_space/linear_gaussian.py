@@ -11,11 +11,12 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, as_tensor, require_finite
+from dubio.core.arrays import as_rows, as_tensor, require_finite, warn_if_shuffled
 from dubio.core.distributions.covariances import checked_covariance, triangular_root
 from dubio.core.errors import InputError, counted
 from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
+from dubio.models.state_space.timeline import Timeline, by_position, on_grid
 
 # The axes of each array that may vary in time, over states (N), sensors (M) and controls (U).
 TRANSITION_AXES = {"transition": "NN", "transition_cov": "NN", "transition_offset": "N", "control": "NU"}
@@ -123,6 +124,12 @@ class LinearGaussian(Saveable, kind="linear_gaussian"):
         covariance = np.asarray(covariance)
         mean = mean if self.initial_mean is None else self.initial_mean.numpy()
         return mean, triangular_root(np.nan_to_num(covariance, posinf=0.0)), np.isinf(covariance.diagonal())
+
+    def _on_grid(self, y: Any, controls: Any) -> tuple[Any, Any, Timeline | None]:
+        if not (varying := set(filter(self._varies, AXES))):
+            return on_grid(y, controls)
+        warn_if_shuffled(y, controls, "y and controls")
+        return y, controls, by_position(y, uneven_allowed=bool(varying & {"transition", "transition_cov"}))
 
     def _observations(self, y: Any) -> np.ndarray:
         """`[T, M]`, with NaN where a reading is missing."""
