@@ -1,7 +1,9 @@
 """Adaptive solvers of ordinary differential equations, differentiable in everything but their step sizes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
@@ -27,6 +29,17 @@ _STAGES = (
 _ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 _ORDER = 5
 _DIFFERENCE = 1e-6
+_LEAST_RTOL: ContextVar[float | None] = ContextVar("least_rtol", default=None)
+
+
+@contextmanager
+def short_spans(least_rtol: float = 0.0) -> Iterator[None]:
+    """For one sampling interval of a plant, which a single step often covers: solvers try that first."""
+    token = _LEAST_RTOL.set(least_rtol)
+    try:
+        yield
+    finally:
+        _LEAST_RTOL.reset(token)
 
 
 def _combined(weights: Sequence[float], slopes: Sequence[Tensor]) -> Tensor:
@@ -91,6 +104,8 @@ def odeint(
     max_steps, given, times = checked(max_steps, Count, "max_steps"), _as_one_tensor(y0), _as_one_tensor(times).double()
     if times.ndim != 1 or not len(times) or not (times.diff() >= 0).all():
         raise InputError("odeint's times must be flat, not empty, and in rising order")
+    if (least := _LEAST_RTOL.get()) is not None and least > rtol:
+        rtol, atol = least, atol * least / rtol
     dtype, method = (
         given.dtype if given.is_floating_point() else torch.float64,
         (_dormand_prince, _extrapolated_euler)[stiff],
@@ -117,7 +132,7 @@ def odeint(
         flags = [flag.double() for flag in (accepted, ~(done | fails))]
         return torch.cat([y, torch.stack([t, stop_gradient(size), (tried + 1) * flags[1], *flags])])
 
-    first_size = stop_gradient(times[-1] - times[0]) / 1000
+    first_size = stop_gradient(times[-1] - times[0]) / (1000 if least is None else 1)
     state = torch.cat([given.double().reshape(-1), torch.stack([times[0], first_size]), times.new_zeros(3)])
     states = torch.cat([state[None], advance(step, state, times[1:], max_steps)]) if len(times) > 1 else state[None]
     path = states[:, :-5].reshape(len(times), *given.shape)

@@ -9,4 +9,5 @@ import dubio.inference.linear.from_draws
 import dubio.inference.networks.bayes_by_backprop
 import dubio.inference.networks.chains
 import dubio.inference.networks.langevin
-import dubio.inference.networks.laplace  # noqa: F401
+import dubio.inference.networks.laplace
+import dubio.inference.residual  # noqa: F401

@@ -129,8 +129,15 @@ def _has_program(method: type, model: Model) -> bool:
 
 
 @fits(ProgramMethod, Model, when=_has_program)
-def fit_program(method: ProgramMethod, model: Model, data: Data, seed: int, start: Belief | None) -> ProgramBelief:
-    """What a model with no algorithm of its own falls back on."""
+def fit_program(
+    method: ProgramMethod,
+    model: Model,
+    data: Data,
+    seed: int,
+    start: Belief | None,
+    shortcut: Callable[[Program, Sites], Values | None] | None = None,
+) -> ProgramBelief:
+    """What a model with no algorithm of its own falls back on. Draws from a `shortcut` spare it the method."""
     function = _function(model, scaling := None if model._has_own_program else data.scaling)
     program, sites, flat_x = _bind(function, data.x, data.y)
     longer = _bind(function, torch.cat([data.x, data.x[:1]]), torch.cat([data.y, data.y[:1]]))[1].latent
@@ -144,7 +151,8 @@ def fit_program(method: ProgramMethod, model: Model, data: Data, seed: int, star
         raise InputError(
             'the site "y" must observe y itself, or predictions would be of something else; transform y first'
         )
-    found = _infer(method, program, sites, seed)
+    may_cut = shortcut and method.compile and len(shared) == len(sites.latent)
+    found = (shortcut and may_cut and shortcut(program, sites)) or _infer(method, program, sites, seed)
     found = {name: values.flatten(0, 1) for name, values in found.items() if name in sites.latent}
     draws = {name: found[name][thinned(len(found[name]))] for name in shared}
     with isolated(), torch.no_grad():

@@ -90,6 +90,8 @@ class TracedFunction(PythonCallback):
         note(f"{self._what} runs eagerly, which is much slower, because {reason}")
 
     def handle(self) -> Handle:
+        if self._native and self.never_runs_python:
+            return self._native.first.group(self._group).handle()
         return self._native.handle(super().handle()) if self._native else super().handle()
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:

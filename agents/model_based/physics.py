@@ -1,0 +1,98 @@
+"""A user's Pyro program as the dynamics: fits that are cheap to repeat, and draws that are cheap to call."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dubio.core.dispatch import fitter_for
+from dubio.core.isolation import isolated
+from dubio.core.posterior import Posterior
+from dubio.core.protocols import Belief, Data, Method, Model
+from dubio.core.randomness import balanced_choice, torch_stream
+from dubio.inference.fitting import refit
+from dubio.inference.program_models.belief import ProgramBelief, fit_program
+from dubio.inference.program_models.growing import resampled
+from dubio.inference.program_models.likelihoods import elementwise
+from dubio.inference.program_models.native_draws import NativeFunctions, native_draws
+from dubio.inference.programs.program import Program
+from dubio.inference.programs.replay import read_site
+from dubio.inference.residual import ResidualBelief, fit_with_residual, has_residual, with_residual
+from dubio.inference.samplers.nuts import NUTS
+
+
+class _Resampling(Method):
+    """Stands for `NUTS()`, which it runs where importance weights show the shortcut to be unsafe."""
+
+    def _fit(self, model: Model, data: Data, seed: int, start: Belief | None) -> Belief:
+        last = start.program if isinstance(start, ResidualBelief) else start
+        shortcut = partial(resampled, model, seed=seed, earlier=last.draws if isinstance(last, ProgramBelief) else None)
+        program = fit_program(NUTS(), model, data, seed, None, shortcut)
+        return with_residual(program, data, seed, start) if has_residual(model) else program
+
+
+def refit_dynamics(model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: Posterior | None) -> Posterior:
+    """`refit`, which spares a user's program the compiler and the default sampler."""
+    if model._has_own_program and method == NUTS() and fitter_for(NUTS, model) in (fit_program, fit_with_residual):
+        return replace(refit(model, _Resampling(), x, y, seed, start), method=method)
+    return refit(model, method, x, y, seed, start)
+
+
+def models_reward(model: Model, x: Tensor, size: int) -> bool:
+    """Whether the reward is among the model's targets. It is not if a program gives just `size` changes of state."""
+    if not (model._has_own_program and size and hasattr(model, "program")):
+        return True
+    try:
+        with isolated(), torch.no_grad():
+            site = read_site(
+                Program(model.program, (x[:1].repeat(2, 1),), None), {}, "y", lambda fn: elementwise(fn, 2)
+            )
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        return True  # the fit says what is wrong
+    return site.shape().numel() != 2 * size
+
+
+def native_functions(
+    posterior: Posterior, count: int, seed: int, learned: Callable[[Posterior, int], NativeFunctions] | None = None
+) -> NativeFunctions | None:
+    """The functions of `posterior.draw(count, seed)`, if they are a program's and it compiles.
+
+    `learned(posterior, seed)` may give a residual's draws faster than torch does.
+    """
+    parts = []
+    for position, (belief, _) in enumerate(posterior._beliefs()):
+        program = belief.program if isinstance(belief, ResidualBelief) else belief
+        if not isinstance(program, ProgramBelief):
+            return None
+        stream = torch_stream(seed, "draw", position)
+        if (known := native_draws(program, balanced_choice(stream, program._count, count))) is None:
+            return None
+        if isinstance(belief, ResidualBelief):
+            own = int(torch.randint(2**62, (), generator=stream))
+            known = partial(_summed, known, (learned or partial(_through_torch, count))(belief.residual, own))
+        parts.append(known)
+    return parts[0] if len(parts) == 1 else partial(_side_by_side, parts)
+
+
+def _through_torch(count: int, posterior: Posterior, seed: int) -> NativeFunctions:
+    draws = posterior.draw(count, seed)
+
+    @torch.no_grad()
+    def functions(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, noise = draws._evaluate(torch.from_numpy(x))
+        return values.numpy(), noise.sqrt().expand_as(values).contiguous().numpy()
+
+    return functions
+
+
+def _summed(known: NativeFunctions, learned: NativeFunctions, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rest, sds = learned(x)
+    return known(x)[0] + rest, sds
+
+
+def _side_by_side(parts: list[NativeFunctions], x: np.ndarray) -> Any:
+    return tuple(np.concatenate(columns, 2) for columns in zip(*(part(x) for part in parts), strict=True))
