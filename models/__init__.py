@@ -13,7 +13,7 @@ from dubio.models.mdp import MDP
 from dubio.models.neural_network import NeuralNetwork
 from dubio.models.pomdp import POMDP
 from dubio.models.pyro_program import PyroProgram
-from dubio.models.state_space import HiddenMarkov, LinearGaussian
+from dubio.models.state_space import HiddenMarkov, LinearGaussian, StateSpace
 
 __all__ = [
     "MDP",
@@ -35,5 +35,6 @@ __all__ = [
     "RadialFeatures",
     "RandomFeatureGP",
     "SparseGP",
+    "StateSpace",
     "kernels",
 ]

@@ -4,6 +4,7 @@ from dubio.agents.optimization.constraints import Constraint
 from dubio.agents.optimization.factors import Factor
 from dubio.core.settings import Settings, kinds_of
 from dubio.experiments.commands.catalogue import FAMILIES
+from dubio.models import StateSpace
 from tests.checks import python
 
 
@@ -18,5 +19,7 @@ def test_importing_and_the_help_load_nothing_heavy(code):
 def test_whatever_a_config_can_name_is_listed():
     families = tuple(FAMILIES.values())
     assert {
-        kind for kind, cls in kinds_of(Settings).items() if not issubclass(cls, (*families, Factor, Constraint))
+        kind
+        for kind, cls in kinds_of(Settings).items()
+        if not issubclass(cls, (*families, Factor, Constraint, StateSpace))
     } == set()

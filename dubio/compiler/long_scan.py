@@ -24,12 +24,12 @@ def run(step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor]) -> l
     """Each of the step's results, stacked. None if a branch in it does not go the same way in every iteration."""
     stacked: list[Tensor] = []
 
-    def record() -> list[Tensor]:
-        stacked.extend(_record(step, carries, sequences))
+    def recorded() -> list[Tensor]:
+        stacked.extend(record(step, carries, sequences))
         return stacked
 
     # To this trace everything is a constant, which the code reads as data. So other values reuse the same code.
-    _, outputs, guard = trace(record, [])
+    _, outputs, guard = trace(recorded, [])
     flat = Executable([guard or graph.lift(1), *outputs])(np.zeros((1, 0)))[0]
     if flat[0] != 1:
         return None
@@ -39,10 +39,10 @@ def run(step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor]) -> l
 
 def record_as(results: Sequence[Tensor], step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor]) -> None:
     """Tell the running tracer that `results`, from `run`, are this scan."""
-    _record(step, carries, sequences, results)
+    record(step, carries, sequences, results)
 
 
-def _record(
+def record(
     step: Step, carries: Sequence[Tensor], sequences: Sequence[Tensor], results: Sequence[Tensor] | None = None
 ) -> Sequence[Tensor]:
     tracer = TRACER.get()

@@ -6,7 +6,15 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache
-from types import CodeType, FunctionType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 import numpy as np
@@ -16,6 +24,7 @@ from torch import Tensor
 _MOST_OBJECTS = 10**6
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, range)
 _HIDES_STATE = (Iterator, np.random.Generator, np.random.RandomState, torch.Generator)
+_NATIVE_FUNCTIONS = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType, np.ufunc)
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -46,6 +55,21 @@ class Snapshot:
     def equals(self, other: "Snapshot") -> bool:
         return self._state is not None and self._state == other._state
 
+    def changed_tensors(self, other: "Snapshot") -> list[int] | None:
+        """The positions of the real tensors whose values differ. None if anything else does."""
+        if self._state is None or other._state is None or len(self._state) != len(other._state):
+            return None
+        changed = [at for at, (a, b) in enumerate(zip(self._state, other._state, strict=True)) if a != b]
+        for at in changed:
+            a, b = self._state[at], other._state[at]
+            is_real = all(isinstance(each[at], Tensor) and each[at].is_floating_point() for each in (self, other))
+            if not is_real or isinstance(a, int) or isinstance(b, int) or a[0][:2] != b[0][:2]:
+                return None
+        return changed
+
+    def __getitem__(self, position: int) -> Any:
+        return self._objects[position]
+
 
 def _taken_apart(value: Any) -> tuple[Any, list[Any]]:
     """What the object itself holds, and the objects that it refers to."""
@@ -66,6 +90,8 @@ def _taken_apart(value: Any) -> tuple[Any, list[Any]]:
         attributes = [item for name, item in vars(value).items() if not name.startswith("__") or callable(item)]
         return id(value), [*value.__bases__, *attributes]
     parts = [] if isinstance(value, type | ModuleType) else gc.get_referents(value)
+    if parts and isinstance(value, _NATIVE_FUNCTIONS):  # which differ in nothing that they refer to
+        return (type(value), value.__name__), parts
     return (type(value), parts) if parts or isinstance(value, list | tuple) else (id(value), [])
 
 

@@ -2,5 +2,6 @@
 
 from dubio.models.state_space.hidden_markov import HiddenMarkov
 from dubio.models.state_space.linear_gaussian import LinearGaussian
+from dubio.models.state_space.nonlinear import StateSpace
 
-__all__ = ["HiddenMarkov", "LinearGaussian"]
+__all__ = ["HiddenMarkov", "LinearGaussian", "StateSpace"]

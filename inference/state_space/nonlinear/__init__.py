@@ -1,0 +1,1 @@
+"""Filters and smoothers for `models.StateSpace`."""
