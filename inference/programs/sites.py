@@ -27,10 +27,11 @@ from dubio.inference.programs.supports import (
     tensor_bounds,
     unwrapped,
 )
+from dubio.models.state_space.marginal import SeriesDistribution
 
 Message = Any
 _OF_INDICES = (distributions.OneOneMatching, distributions.OneTwoMatching, distributions.SpanningTree)
-_SKIPS_BLANKS = (distributions.NanMaskedNormal, distributions.NanMaskedMultivariateNormal)
+_SKIPS_BLANKS = (distributions.NanMaskedNormal, distributions.NanMaskedMultivariateNormal, SeriesDistribution)
 
 
 @dataclass(frozen=True)

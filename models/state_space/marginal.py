@@ -63,7 +63,7 @@ class Marginal(ABC):
         return on_grid(y, controls)
 
     def log_prob(self, y: Any, controls: Any = None) -> Tensor:
-        """The log density of the whole series `y`, in which NaN is missing. It is differentiable in the parameters."""
+        """The log density of the series `y` under its `controls`; NaN is missing. It is differentiable."""
         y, controls, _ = self._on_grid(y, controls)
         return self._log_prob(torch.atleast_1d(live_tensor(y, "y")), controls)
 
@@ -72,7 +72,7 @@ class Marginal(ABC):
         return SeriesDistribution(self, (checked(steps, Count, "steps"), *self._reading_shape), controls)
 
     def observe(self, name: str, y: Any, controls: Any = None) -> Tensor:
-        """Make `y` the observed site `name` of the running Pyro program. A pandas index is respected."""
+        """Make `y` the observed site `name` of a Pyro program, under its `controls`. A pandas index is respected."""
         y, controls, timeline = self._on_grid(y, controls)
         readings = torch.atleast_1d(live_tensor(y, "y"))
         return pyro.sample(name, SeriesDistribution(self, readings.shape, controls, timeline), obs=readings)
