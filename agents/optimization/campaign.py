@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext
+from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext, ExpectedImprovement
 from dubio.agents.optimization.fitting.outcomes import OutcomeModel
 from dubio.agents.optimization.goals import Goals
 from dubio.agents.optimization.pareto import hypervolume_gain, undominated
@@ -126,8 +126,8 @@ class CampaignModels:
         cost: "LogCost" = None,
     ) -> tuple[Setting, float]:
         """The best setting for run number `step`, and its score."""
-        with self.scoring(acquisition, list(search.pending), step, limited=limited, cost=cost) as (score, context):
-            return search.best(score, context.incumbents, context.seed)
+        with self.scoring(acquisition, list(search.pending), step, limited=limited, cost=cost) as found:
+            return search.best(*found)
 
     @contextmanager
     def scoring(
@@ -138,17 +138,40 @@ class CampaignModels:
         *,
         limited: bool = True,
         cost: "LogCost" = None,
-    ) -> Iterator[tuple["LocalSearch", AcquisitionContext]]:
-        from dubio.agents.optimization.local_search import local_search
+    ) -> Iterator[tuple["LocalSearch", Tensor, int]]:
+        """The acquisition, the incumbents and a seed, for a search."""
+        from dubio.agents.optimization import improvement
+        from dubio.agents.optimization.local_search import GradientSearch, local_search
 
-        seed = derive(self.seed, "ask", step)
-        with isolated(seed), exact_gpytorch(), threads_for(len(self.runs.settings)):
-            context = self._context(pending, acquisition.uses_pending, step, seed)
-            limits = self._limits(seed) if limited else ()
-            yield local_search(acquisition, context, limits, self.runs.space, cost), context
+        seed, goals, space = derive(self.seed, "ask", step), self.runs.goals, self.runs.space
+        default = all(fit.average for fit in self.fits.values()) and len(goals.signs) <= improvement.MOST_OBJECTIVES
+        with threads_for(len(self.runs.settings)):
+            if default and type(acquisition) is ExpectedImprovement:
+                aims = {name: self.fits[name].standardised(value) for name, value in goals.targets.items()}
+                objectives = [improvement.Objective(self.fits[name], aims.get(name)) for name in goals.signs]
+                ranges = [improvement.Limit(self.fits[name], *ends) for name, ends in self._ends.items() if limited]
+                known, front = self._unassisted
+                front = front if len(objectives) > 1 else acquisition._best(known).reshape(1, 1)
+                gain = improvement.IntegratedImprovement(
+                    objectives, ranges, front.numpy(), space._points(pending).numpy(), seed
+                )
+                yield GradientSearch(gain, space, cost), known.incumbents, seed
+                return
+            with isolated(seed), exact_gpytorch():
+                context = self._context(pending, acquisition.uses_pending, step, seed)[0]
+                limits = self._limits(seed) if limited else ()
+                yield local_search(acquisition, context, limits, space, cost), context.incumbents, seed
+
+    @cached_property
+    def _unassisted(self) -> tuple[AcquisitionContext, Tensor]:
+        """With nothing pending."""
+        return self._context([], True, len(self.runs.settings) + 1, self.seed)
 
     @torch.no_grad()
-    def _context(self, pending: list[Setting], uses_pending: bool, step: int, seed: int) -> AcquisitionContext:
+    def _context(
+        self, pending: list[Setting], uses_pending: bool, step: int, seed: int
+    ) -> tuple[AcquisitionContext, Tensor]:
+        """Also the predictions `[K, M]` at its incumbents, standardised and turned so that more is better."""
         from dubio.agents.optimization.surrogates.sampled import ScalarisedSurrogate
 
         runs, space = self.runs, self.runs.space
@@ -195,7 +218,7 @@ class CampaignModels:
                 observed = means.new_tensor(max([best, *means[tried_rows:, 0].tolist()]))
         model.train_inputs = (tried := self._tried_points[~runs.goals.failed(runs.values)],)
         counts = [_LEVELS if factor._count() == math.inf else factor._count() for factor in space.factors.values()]
-        return AcquisitionContext(
+        context = AcquisitionContext(
             model=model,
             incumbents=baseline[rows],
             best_predicted=predicted,
@@ -207,6 +230,7 @@ class CampaignModels:
             seed=seed,
             _candidates=cache(lambda count: space._sample(count, derive(seed, "candidates"))),
         )
+        return context, means[rows]
 
     @cached_property
     def _tried_points(self) -> Tensor:
@@ -222,10 +246,14 @@ class CampaignModels:
         rows = next(rows for rows in (valid & inside, valid, measured & self.ordinary, measured) if rows.any())
         return points[rows].clamp(0, 1), runs.values[rows], bool(valid.any()) or not runs.goals.limits
 
+    @cached_property
+    def _ends(self) -> dict[str, list[float]]:
+        """The limits, standardised."""
+        return {name: sorted(map(self.fits[name].standardised, ends)) for name, ends in self.runs.goals.limits.items()}
+
     def _limits(self, seed: int) -> list["Limit"]:
         limits: list[Limit] = []
-        for name, ends in self.runs.goals.limits.items():
-            low, high = sorted(map(self.fits[name].standardised, ends))
+        for name, (low, high) in self._ends.items():
             model = self.fits[name].surrogate(derive(seed, "limit", len(limits)))
             limits.append((model, low if low > -math.inf else None, high if high < math.inf else None))
         return limits

@@ -13,10 +13,12 @@ from botorch.exceptions.errors import OptimizationGradientError
 from botorch.generation import gen_candidates_scipy
 from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
 from botorch.utils.safe_math import log_fatplus
+from scipy.optimize import Bounds, minimize
 from torch import Tensor
 
 from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext, ExpectedImprovement
 from dubio.agents.optimization.closed_forms import Limit, log_chance_within, log_noisy_improvement
+from dubio.agents.optimization.improvement import IntegratedImprovement
 from dubio.agents.optimization.spaces import Space
 from dubio.core.errors import InputError
 
@@ -33,13 +35,13 @@ def local_search(
 ) -> "LocalSearch":
     """Either search maps points `[N, D]` to values `[N]`, and can `maximise` them."""
     gaussian = all(model.gaussian for model in (context.model, *(model for model, *_ in limits)))
-    free = space._region is None or not len(space._region.matrix) or space._listed
-    if gaussian and free and acquisition._has_formula and (acquisition.log_scale or not (limits or cost)):
+    if gaussian and acquisition._has_formula and (acquisition.log_scale or not (limits or cost)):
         if context.pending is None:
-            return FiniteDifferenceSearch(partial(_weighted, partial(_formula, acquisition, context), limits, cost))
+            formula = partial(_formula, acquisition, context)
+            return FiniteDifferenceSearch(partial(_weighted, formula, limits, cost), space)
         if type(acquisition) is ExpectedImprovement:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of jitter, as in `_values`
-                return FiniteDifferenceSearch(partial(_weighted, log_noisy_improvement(context), limits, cost))
+                return FiniteDifferenceSearch(partial(_weighted, log_noisy_improvement(context), limits, cost), space)
     return AutogradSearch(_ConstrainedAcquisition(acquisition, context, limits, cost), space)
 
 
@@ -76,7 +78,7 @@ class AutogradSearch:
                 return torch.cat([self._maximise(start[None], free, constraints) for start in starts])
             return self._maximise(starts, free, {})
         except (RuntimeError, InputError):  # it has no gradient; any other fault is raised again without one
-            return FiniteDifferenceSearch(self).maximise(starts, free)
+            return FiniteDifferenceSearch(self, self._space).maximise(starts, free)
 
     def _maximise(self, starts: Tensor, free: Tensor, constraints: dict[str, Any]) -> Tensor:
         held = (~free).nonzero()[:, 0].tolist()
@@ -99,20 +101,12 @@ class AutogradSearch:
         return ends[:, 0].detach()
 
     def _constraints(self) -> dict[str, Any]:
-        """In BoTorch's form. One on a log-scaled factor is not linear in the cube, and is left to the repair."""
+        """In BoTorch's form."""
         found: dict[str, Any] = {"equality_constraints": [], "inequality_constraints": []}
-        if (region := self._space._region) is None:
-            return found
-        features, cube = self._space._constrained_features, self._space._cube
-        logs = torch.tensor([factor.log for factor in region.factors])
-        for row, low, high in zip(torch.from_numpy(region.matrix), region.lower, region.upper, strict=True):
-            if not logs[used := row != 0].any():
-                weights, start = row * cube.scale[features], float(row @ cube.shift[features])
-                size = float(weights.abs().max())
-                for sign, end in ((1, low),) if low == high else ((1, low), (-1, high)):
-                    if np.isfinite(end):
-                        term = (features[used], sign * weights[used] / size, sign * (end - start) / size)
-                        found["equality_constraints" if low == high else "inequality_constraints"].append(term)
+        for weights, least, equal in self._space._linear_constraints:
+            used = torch.from_numpy(weights.nonzero()[0])
+            term = (used, torch.from_numpy(weights)[used], least)
+            found["equality_constraints" if equal else "inequality_constraints"].append(term)
         return found
 
 
@@ -133,8 +127,8 @@ class FiniteDifferenceSearch:
     With a closed form, it is the fast twin of `AutogradSearch`.
     """
 
-    def __init__(self, values: Callable[[Tensor], Tensor]) -> None:
-        self._values = values
+    def __init__(self, values: Callable[[Tensor], Tensor], space: Space) -> None:
+        self._values, self._space = values, space
 
     def __call__(self, points: Tensor) -> Tensor:
         return self._values(points)
@@ -147,6 +141,8 @@ class FiniteDifferenceSearch:
 
     def maximise(self, starts: Tensor, free: Tensor) -> Tensor:
         points, moving = starts.numpy().copy(), free.numpy()
+        if constraints := [each for each in self._space._linear_constraints if each[0][moving].any()]:
+            return torch.from_numpy(np.stack([self._constrained(point, moving, constraints) for point in points]))
 
         def loss_and_gradient(moved: np.ndarray, batch_indices: list[int]) -> tuple[np.ndarray, np.ndarray]:
             whole = points[batch_indices]
@@ -166,6 +162,52 @@ class FiniteDifferenceSearch:
         )
         points[:, moving] = _FIRST_STEP * ends
         return torch.from_numpy(points)
+
+    def _constrained(self, start: np.ndarray, free: np.ndarray, constraints: list[Any]) -> np.ndarray:
+        """By SLSQP. An end that is a little outside is repaired later, and a poor one loses to its start."""
+        point = start.copy()
+
+        def loss_and_gradient(moved: np.ndarray) -> tuple[float, np.ndarray]:
+            point[free] = _FIRST_STEP * moved
+            values, gradients = self.value_and_gradient(point[None], free)
+            return -values[0], -_FIRST_STEP * gradients[0]
+
+        weights, least, equal = map(np.array, zip(*constraints, strict=True))
+        matrix, least = weights[:, free], (least - weights[:, ~free] @ start[~free]) / _FIRST_STEP
+        rules = [
+            {
+                "type": kind,
+                "fun": lambda x, rows=rows: matrix[rows] @ x - least[rows],
+                "jac": lambda _, rows=rows: matrix[rows],
+            }
+            for kind, rows in (("eq", equal), ("ineq", ~equal))
+            if rows.any()
+        ]
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of steps that it clips to the bounds
+            end = minimize(
+                loss_and_gradient,
+                start[free] / _FIRST_STEP,
+                method="SLSQP",
+                jac=True,
+                bounds=Bounds(0, 1 / _FIRST_STEP),
+                constraints=rules,
+                options={"maxiter": _ITERATIONS, "ftol": _TOLERANCE},
+            ).x
+        point[free] = _FIRST_STEP * end
+        return point if np.isfinite(end).all() else start
+
+
+class GradientSearch(FiniteDifferenceSearch):
+    """For a `gain` that has its own gradient. Only the cost takes differences."""
+
+    def __init__(self, gain: IntegratedImprovement, space: Space, cost: LogCost) -> None:
+        super().__init__(partial(_weighted, gain, (), cost), space)
+        self._gain, self._cost = gain, cost and FiniteDifferenceSearch(cost, space)
+
+    def value_and_gradient(self, points: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, gradients = self._gain.value_and_gradient(points)
+        costs, slopes = self._cost.value_and_gradient(points, free) if self._cost else (0.0, 0.0)
+        return values - costs, gradients[:, free] - slopes
 
 
 LocalSearch = AutogradSearch | FiniteDifferenceSearch

@@ -1,9 +1,11 @@
 """Pareto fronts. Every objective is maximised."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +17,30 @@ def undominated(gains: Tensor) -> Tensor:
     """Which rows of `[N, M]` no other row beats in one objective while matching it in the rest."""
     beaten = [((gains >= row).all(2) & (gains > row).any(2)).any(1) for row in gains[:, None].split(256)]
     return ~torch.cat(beaten)
+
+
+def undominated_boxes(front: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Disjoint boxes that fill what `front` `[K, M]` leaves undominated, above a reference point behind it.
+
+    It gives sorted levels `[K + 2, M]`, from the reference to infinity, and the corners `[B, M]` as rows of those.
+    """
+    count, worst = front.shape[1], front.min(0)
+    reference = worst - _MARGIN * np.maximum(front.max(0) - worst, 1)
+    ranks = front.argsort(0).argsort(0) + 1
+    boxes = [([0] * count, [len(front) + 1] * count)]
+    finished = []  # those beyond the sweep along the first objective, which no later point reaches
+    for point in sorted(ranks.tolist(), reverse=True):
+        before, boxes = boxes, []
+        for lower, upper in before:
+            if any(map(operator.ge, lower, point)):
+                boxes.append((lower, upper))
+                continue
+            for m in range(count):
+                if point[m] < upper[m]:
+                    (boxes if m else finished).append(([*lower[:m], point[m], *lower[m + 1 :]], upper.copy()))
+                    upper[m] = point[m]
+    corners = np.array(finished + boxes)
+    return np.vstack([reference, np.sort(front, 0), np.full(count, np.inf)]), corners[:, 0], corners[:, 1]
 
 
 def hypervolume_gain(front: Tensor, seed: int) -> Callable[[Tensor], Tensor]:

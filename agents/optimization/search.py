@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _SOBOL_SAMPLES, _LOCAL_SAMPLES = 512, 128
 _FAR_STARTS, _NEAR_STARTS, _LAST_STARTS = 4, 2, 2
 # As shares of each continuous range, settings closer than these are the same experiment.
-_FROM_TRIED, _FROM_PENDING = 1e-4, 1e-2
+_FROM_TRIED, _FROM_PENDING = 1e-4, 1.001e-2  # just over, so that rounding does not decide on a step of 1%
 
 
 @dataclass(frozen=True, eq=False)

@@ -122,6 +122,24 @@ class Space(Record, kind="space"):
         return torch.from_numpy(starts[self._region.positions if self._region else []])
 
     @cached_property
+    def _linear_constraints(self) -> list[tuple[np.ndarray, float, bool]]:
+        """In the cube: weights, the least that their sum may be, and whether it must be equal to that.
+
+        One on a log-scaled factor is not linear there, and is left to the repair.
+        """
+        if (region := self._region) is None:
+            return []
+        features, logs, found = self._constrained_features, [factor.log for factor in region.factors], []
+        for row, low, high in zip(region.matrix, region.lower, region.upper, strict=True):
+            weights, start = np.zeros(len(self._owners)), row @ self._cube.shift[features].numpy()
+            weights[features.numpy()] = row * self._cube.scale[features].numpy()
+            for sign, end in () if row[logs].any() else ((1, low),) if low == high else ((1, low), (-1, high)):
+                if np.isfinite(end):
+                    size = sign * np.abs(weights).max()
+                    found.append((weights / size, float((end - start) / size), bool(low == high)))
+        return found
+
+    @cached_property
     def _continuous(self) -> Tensor:
         return torch.tensor([factor._count() == math.inf for factor in self._owners])
 

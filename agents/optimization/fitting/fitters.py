@@ -188,9 +188,9 @@ class DefaultFitter(Fitter):
         signal = math.exp(evidence - either) if y.min() < y.max() else 0.0
         processes, scaling = ProcessMixture(density.hyperparameters(points), rows, z), Scaling(cube, units)
         tempered = mode + _TEMPERING * (points[:: kept // few] - mode)
-        part = Part(ProcessMixture(density.hyperparameters(tempered), rows, z), scaling)
+        part = Part(for_choosing := ProcessMixture(density.hyperparameters(tempered), rows, z), scaling)
         posterior = Posterior(self._model, Exact(), (part,), Layout(x.shape[1], None, None, False, None))
-        average = ModelAverage(processes, alone, signal, scaling)
+        average = ModelAverage(processes, alone, signal, scaling, for_choosing)
         stretch = units.scale * (warp.derivative(target) if warp else torch.ones_like(target))
         fit = OutcomeModel(posterior, self._inputs, self._orientation, warp, units, average)
         return fit, either - float(stretch.log().sum())

@@ -52,12 +52,16 @@ class Forecast:
 
 @dataclass(frozen=True, eq=False)
 class ModelAverage:
-    """Bayesian model averaging. `signal` is the probability of the `processes`, from even odds with `noise`."""
+    """Bayesian model averaging. `signal` is the probability of the `processes`, from even odds with `noise`.
+
+    Acquisitions use the few draws `for_choosing`.
+    """
 
     processes: ProcessMixture
     noise: NoiseAlone
     signal: float
     scaling: Scaling
+    for_choosing: ProcessMixture
 
     def forecast(self, inputs: Tensor) -> Forecast:
         means, variances = self.processes.marginals(self.scaling.x.to_model(inputs).numpy())

@@ -47,7 +47,7 @@ class Hyperparameters(NamedTuple):
     noise: np.ndarray  # [K] variances
     coefficients: np.ndarray  # [K, 1 + J]
 
-    def at(self, rows: slice) -> "Hyperparameters":
+    def at(self, rows: slice | np.ndarray) -> "Hyperparameters":
         return Hyperparameters(*(part[rows] for part in self))
 
 

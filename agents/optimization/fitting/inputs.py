@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,6 +38,12 @@ class ModelInputs:
         pairs = zip(features.split(self.space._widths, -1), self._descriptors, strict=True)
         own = [block if table is None else block @ table for block, table in pairs]
         return torch.cat([*own, *(trend(features) for trend in self.trends)], -1)
+
+    @cached_property
+    def embedding(self) -> np.ndarray:
+        """`[F, D]`, from points of the space's cube to the first D inputs in theirs."""
+        pairs = zip(self.space._widths, self._descriptors, strict=True)
+        return torch.block_diag(*(torch.eye(n).double() if table is None else table for n, table in pairs)).numpy()
 
     @cached_property
     def cube(self) -> Units:

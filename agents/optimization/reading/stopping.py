@@ -134,7 +134,7 @@ def _shortlist(campaign: CampaignModels, search: CandidateSearch, leaders: Tenso
         points = space._points([pick, *space._nearest(near), *space._sobol(_CANDIDATES, seed)])
     else:
         points = space._listed_points[space._untried(search.tried)]
-    with campaign.scoring(acquisition, [], step) as (score, _):
+    with campaign.scoring(acquisition, [], step) as (score, *_):
         return space._cube.to_user(points[search.order(score, points)[0][:_SHORTLIST]])
 
 
