@@ -62,6 +62,7 @@ nav:
       - likelihoods.md
       - networks.md
       - state-space.md
+      - hidden-markov.md
       - gaussians.md
   - Choosing experiments:
       - optimization.md
@@ -87,6 +88,7 @@ nav:
       - benchmarks/gallery.md
       - benchmarks/workflow.md
       - benchmarks/linear-gaussian.md
+      - benchmarks/hidden-markov.md
       - benchmarks/gaussian-processes.md
       - benchmarks/predictions.md
       - benchmarks/tables.md

@@ -55,6 +55,7 @@ from dubio.inference.state_space import (
     steady_state,
     unscented_kalman_filter,
     unscented_kalman_smoother,
+    viterbi,
 )
 
 __all__ = [
@@ -121,4 +122,5 @@ __all__ = [
     "steady_state",
     "unscented_kalman_filter",
     "unscented_kalman_smoother",
+    "viterbi",
 ]

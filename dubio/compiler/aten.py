@@ -13,6 +13,7 @@ from dubio.compiler import functions as f
 from dubio.compiler import graph
 from dubio.compiler.graph import Node, Operand, lift, pointwise
 from dubio.compiler.loops import Carry, Iterations
+from dubio.compiler.primitives.markov import path_sum
 from dubio.compiler.strides import row_major
 
 Axes = int | Sequence[int] | None
@@ -350,6 +351,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "logical_xor": lambda a, b: 1 - f.equal(_truth(a), _truth(b)),
     **{f"dubio.{name}": partial(pointwise, name) for name in ("betainc", "uniform", "stop_gradient")},
     **{f"dubio.draw_{name}": partial(_draw, f"draw_{name}") for name in ("gamma", "poisson", "binomial")},
+    "dubio.path_sum": path_sum,
     "dubio.sine": _sine_of_half_turns,
     "igamma": partial(pointwise, "gammainc"),
     "igammac": partial(pointwise, "gammaincc"),

@@ -1,9 +1,9 @@
 """Inference about a hidden state that moves through time."""
 
-from dubio.inference.state_space.forward_backward import hmm_filter, hmm_smoother
 from dubio.inference.state_space.gains import kalman_gains, steady_state
 from dubio.inference.state_space.kalman import kalman_filter, kalman_smoother
 from dubio.inference.state_space.likelihood import maximum_likelihood
+from dubio.inference.state_space.markov import hmm_filter, hmm_smoother, viterbi
 from dubio.inference.state_space.nonlinear import likelihood as _likelihood  # noqa: F401
 from dubio.inference.state_space.nonlinear.gaussian import (
     extended_kalman_filter,
@@ -32,4 +32,5 @@ __all__ = [
     "steady_state",
     "unscented_kalman_filter",
     "unscented_kalman_smoother",
+    "viterbi",
 ]
