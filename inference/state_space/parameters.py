@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from dubio.core.arrays import as_tensor
 from dubio.core.errors import InputError, nearest
@@ -17,8 +19,9 @@ _COVARIANCES = ("transition_cov", "observation_cov")
 
 class _Parameter(NamedTuple):
     start: np.ndarray
-    logarithmic: np.ndarray  # which entries are the logarithm of a positive number
+    logarithmic: np.ndarray  # which entries are logarithms or logits
     value: Callable[[np.ndarray], Any]
+    pullback: Any = None  # from the entries and the gradient in the value, to the gradient in the entries
 
 
 @dataclass(frozen=True)
@@ -34,42 +37,82 @@ class Parameterisation:
     def logarithmic(self) -> np.ndarray:
         return np.concatenate([block.logarithmic for block in self.blocks.values()])
 
+    @cached_property
+    def _places(self) -> list[tuple[str, _Parameter, slice]]:
+        ends = np.cumsum([len(block.start) for block in self.blocks.values()]).tolist()
+        return [(n, b, slice(end - len(b.start), end)) for (n, b), end in zip(self.blocks.items(), ends, strict=True)]
+
     def values(self, point: np.ndarray) -> dict[str, Any]:
-        pieces = np.split(point, np.cumsum([len(block.start) for block in self.blocks.values()]))
-        return {name: block.value(piece) for (name, block), piece in zip(self.blocks.items(), pieces, strict=False)}
+        return {name: block.value(point[place]) for name, block, place in self._places}
+
+    def pullback(self, point: np.ndarray, gradients: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([block.pullback(point[place], gradients[name]) for name, block, place in self._places])
+
+    def with_logarithms(self, chosen: np.ndarray) -> "Parameterisation":
+        """The same, with the `chosen` free entries replaced by the logarithms of their sizes."""
+
+        def changed(block: _Parameter, logs: np.ndarray) -> _Parameter:
+            start, signs = np.where(logs, 0.0, block.start), np.sign(block.start)
+            return _Parameter(start, logs, lambda z: block.value(np.where(logs, signs * np.exp(z * logs), z)))
+
+        new = {name: changed(block, chosen[place]) for name, block, place in self._places if chosen[place].any()}
+        return replace(self, blocks=self.blocks | new)
 
     def model(self, point: np.ndarray) -> LinearGaussian:
         return self.build(**self.values(point))
 
 
-def array_parameters(model: LinearGaussian, y: Any, learn: Any, bounds: Any) -> Parameterisation:
+class EitherLibrary:
+    """A user's function, which gets NumPy values unless it turns out to be written in torch."""
+
+    def __init__(self, build: Callable[..., Any]) -> None:
+        self._build = build
+        self._takes_tensors: bool | None = None
+
+    def __call__(self, **values: Any) -> Any:
+        if self._takes_tensors is None:
+            try:
+                model, self._takes_tensors = self._build(**values), False
+                return model
+            except (TypeError, AttributeError):
+                self._takes_tensors = True
+        return self._build(**{n: torch.tensor(v) for n, v in values.items()} if self._takes_tensors else values)
+
+
+def typical_variances(model: LinearGaussian, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The size of one step's noise in each state and each sensor, in the data's own units."""
+    # Half the mean square of a sensor's changes is the right size for its noise, whatever its trend.
+    changes = [np.diff(column[~np.isnan(column)]) for column in y.T]
+    sensors = np.array([np.square(change).sum() / max(2 * len(change), 1) or 1.0 for change in changes])
+    squares = np.square(model._slots("observation", 0, len(y))).mean(0)
+    information = (squares / sensors[:, None]).sum(0)
+    return 1 / np.where(information > 0, information, information.max() or 1.0), sensors
+
+
+def array_parameters(
+    model: LinearGaussian, typical: tuple[np.ndarray, np.ndarray], learn: Any, bounds: Any
+) -> Parameterisation:
     """Some of a model's own arrays."""
     if bounds is not None or isinstance(learn, Mapping):
         raise InputError("starting values and bounds go with a function that builds the model; give learn= as names")
     absent = [name for name in _COVARIANCES if getattr(model, name) is None]
     names = (absent or _COVARIANCES) if learn is None else [*absent, *([learn] if isinstance(learn, str) else learn)]
-    # Half the mean square of a sensor's changes is the right size for its noise, whatever its trend.
-    changes = [np.diff(column[~np.isnan(column)]) for column in model._observations(y).T]
-    sensors = np.array([np.square(change).sum() / max(2 * len(change), 1) or 1.0 for change in changes])
-    squares = np.square(model._slots("observation", 0, len(y))).mean(0)
-    information = (squares / sensors[:, None]).sum(0)
-    states = 1 / np.where(information > 0, information, information.max() or 1.0)
-    blocks = {}
+    (states, sensors), blocks = typical, {}
     for name in names:
         if name not in (*AXES, "initial_mean"):
             raise InputError(f"{name!r} cannot be learned; {nearest(str(name), (*AXES, 'initial_mean'))}")
         if name in AXES and model._varies(name):
             raise InputError(f"{name} varies in time; to learn it, give a function that builds the model")
-        typical, given = sensors if name.startswith("observation") else states, getattr(model, name)
+        sizes, given = sensors if name.startswith("observation") else states, getattr(model, name)
         if name in _COVARIANCES:
-            blocks[name] = _covariance(np.diag(typical / 2) if given is None else given.numpy(), name)
+            blocks[name] = _covariance(np.diag(sizes / 2) if given is None else given.numpy(), name)
         elif given is None and name == "control":
             raise InputError("to learn control, give the model one of the right shape to start from")
         elif given is None or given.ndim == 1:
-            blocks[name] = _free(np.zeros(len(typical)) if given is None else given.numpy(), np.sqrt(typical))
+            blocks[name] = _free(np.zeros(len(sizes)) if given is None else given.numpy(), np.sqrt(sizes))
         else:
             across = np.ones(given.shape[1]) if name == "control" else states
-            blocks[name] = _free(given.numpy(), np.sqrt(typical[:, None] / across))
+            blocks[name] = _free(given.numpy(), np.sqrt(sizes[:, None] / across))
     if not any(len(block.start) for block in blocks.values()):
         raise InputError("there is nothing to learn: name an array in learn=, or start a variance above zero")
     return Parameterisation(model._with, blocks)
@@ -90,7 +133,10 @@ def named_parameters(build: Any, learn: Any, bounds: Mapping[str, tuple[float, f
 
 def _free(start: np.ndarray, scale: np.ndarray) -> _Parameter:
     return _Parameter(
-        np.zeros(start.size), np.zeros(start.size, bool), lambda z: start + scale * z.reshape(start.shape)
+        np.ravel(start / scale),
+        np.zeros(start.size, bool),
+        lambda z: scale * z.reshape(start.shape),
+        lambda z, gradient: np.ravel(scale * gradient),
     )
 
 
@@ -105,18 +151,25 @@ def _bounded(name: str, start: np.ndarray, limits: Any) -> _Parameter:
 
     def value(point: np.ndarray) -> Any:
         z = point.reshape(start.shape)
-        return edge + side * np.exp(z) if one_sided else low + (high - low) * (1 + np.tanh(z)) / 2
+        return edge + side * np.exp(z) if one_sided else low + (high - low) / (1 + np.exp(-z))
 
-    point = np.log(side * (start - edge)) if one_sided else np.arctanh(2 * (start - low) / (high - low) - 1)
-    return _Parameter(np.ravel(point), np.full(start.size, one_sided), value)
+    point = np.log(side * (start - edge)) if one_sided else np.log((start - low) / (high - start))
+    return _Parameter(np.ravel(point), np.ones(start.size, bool), value)
 
 
 def _covariance(start: np.ndarray, name: str) -> _Parameter:
     """Log variances; and unless it is diagonal, the rows of a root of the correlations, before they get length 1."""
     active = np.flatnonzero(start.diagonal())
-    block, size = np.ix_(active, active), len(active)
-    sd = np.sqrt(start.diagonal()[active])
-    below = np.tril_indices(size if np.tril(start, -1).any() else 0, -1)
+    logs, size = np.log(start.diagonal()[active]), len(active)
+    if np.count_nonzero(start) == size:
+
+        def diagonal(point: np.ndarray) -> np.ndarray:
+            result = np.zeros(start.shape)
+            result[active, active] = np.exp(point)
+            return result
+
+        return _Parameter(logs, np.ones(size, bool), diagonal, lambda z, gradient: gradient[active, active] * np.exp(z))
+    block, below, sd = np.ix_(active, active), np.tril_indices(size, -1), np.exp(logs / 2)
     try:
         root = np.linalg.cholesky(start[block] / np.outer(sd, sd))
     except np.linalg.LinAlgError:
@@ -124,12 +177,22 @@ def _covariance(start: np.ndarray, name: str) -> _Parameter:
             f"{name} has perfect correlations; to keep them, give a function that builds the model"
         ) from None
 
-    def value(point: np.ndarray) -> np.ndarray:
-        rows, result = np.eye(size), np.zeros_like(start)
+    def factor(point: np.ndarray) -> np.ndarray:
+        rows = np.eye(size)
         rows[below] = point[size:]
-        rows *= (np.exp(point[:size] / 2) / np.linalg.norm(rows, axis=1))[:, None]
+        return rows * (np.exp(point[:size] / 2) / np.linalg.norm(rows, axis=1))[:, None]
+
+    def value(point: np.ndarray) -> np.ndarray:
+        rows, result = factor(point), np.zeros_like(start)
         result[block] = rows @ rows.T
         return result
 
-    point = np.concatenate([2 * np.log(sd), (root / root.diagonal()[:, None])[below]])
-    return _Parameter(point, np.arange(len(point)) < size, value)
+    def pullback(point: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        rows = factor(point)
+        slopes = 2 * gradient[block] @ rows
+        along = (slopes * rows).sum(1)
+        across = (slopes - rows * (along / np.exp(point[:size]))[:, None]) * rows.diagonal()[:, None]
+        return np.concatenate([along / 2, across[below]])
+
+    point = np.concatenate([logs, (root / root.diagonal()[:, None])[below]])
+    return _Parameter(point, np.arange(len(point)) < size, value, pullback)

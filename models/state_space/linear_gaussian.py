@@ -2,8 +2,10 @@
 
 import copy
 import math
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyro
@@ -12,20 +14,22 @@ import torch
 from torch import Tensor
 
 from dubio.core.arrays import as_rows, as_tensor, require_finite, warn_if_shuffled
-from dubio.core.distributions.covariances import checked_covariance, triangular_root
+from dubio.core.distributions.covariances import checked_covariance, lyapunov, triangular_root
 from dubio.core.errors import InputError, counted
 from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
+from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor
 from dubio.models.state_space.timeline import Timeline, by_position, on_grid
 
 # The axes of each array that may vary in time, over states (N), sensors (M) and controls (U).
 TRANSITION_AXES = {"transition": "NN", "transition_cov": "NN", "transition_offset": "N", "control": "NU"}
 OBSERVATION_AXES = {"observation": "MN", "observation_cov": "MM", "observation_offset": "M"}
 AXES = TRANSITION_AXES | OBSERVATION_AXES
+CHECKING = ContextVar("whether a new model's values are checked", default=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class LinearGaussian(Saveable, kind="linear_gaussian"):
+class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
     """N hidden states, M sensors and U controls, at steps t = 0, 1, ...
 
         x[0]     ~ N(initial_mean, initial_cov)
@@ -34,7 +38,8 @@ class LinearGaussian(Saveable, kind="linear_gaussian"):
 
     So slot t of the transition, and row t of the controls, lead from step t to step t + 1. An array varies in time if
     it has an extra first axis. A number stands for that multiple of the identity, and a flat covariance for a diagonal.
-    Covariances may be singular. Arrays can be read back as tensors.
+    Covariances may be singular. Arrays can be read back as tensors. Inside a Pyro program they may be made of sampled
+    values, and `observe` then makes the model a term of that program.
 
     Args:
         transition: `[N, N]`.
@@ -59,6 +64,9 @@ class LinearGaussian(Saveable, kind="linear_gaussian"):
     transition_offset: Any = None
     observation_offset: Any = None
 
+    if TYPE_CHECKING:
+        _live: ClassVar[dict[str, Tensor]]  # the arrays through which gradients flow
+
     def __post_init__(self) -> None:
         stationary = isinstance(self.initial_cov, str)
         if stationary and self.initial_cov != "stationary":
@@ -68,20 +76,27 @@ class LinearGaussian(Saveable, kind="linear_gaussian"):
         given = {name: getattr(self, name) for name in (*AXES, "initial_mean")}
         given["initial_cov"] = None if stationary else math.inf if self.initial_cov is None else self.initial_cov
         arrays = {
-            name: as_tensor(value, name).numpy()
+            name: live_tensor(value, name) if is_live(value) else _as_array(value, name)
             for name, value in given.items()
             if value is not None or name in ("transition", "observation")
         }
-        sizes = _sizes(arrays)
+        sizes, live = _sizes(arrays), {}
         for name, values in arrays.items():
-            object.__setattr__(self, name, torch.from_numpy(_shaped(name, values, sizes)))
-        if stationary and self.transition_cov is not None:
+            values = _shaped(name, values, sizes)
+            if isinstance(values, Tensor):
+                live[name] = values
+                values = values if is_traced(values) else values.numpy(force=True).copy()
+            if not isinstance(values, Tensor):
+                values = torch.from_numpy(_checked(name, values) if CHECKING.get() else values)
+            object.__setattr__(self, name, values)
+        object.__setattr__(self, "_live", live)
+        if stationary and self.transition_cov is not None and CHECKING.get() and not is_traced([*live.values()]):
             self._start()  # so that an unstable transition is refused now
 
     def _with(self, **arrays: np.ndarray) -> "LinearGaussian":
         """A copy with other arrays, which are trusted to be of full shape and valid."""
         changed = copy.copy(self)
-        vars(changed).update({name: torch.from_numpy(values) for name, values in arrays.items()})
+        vars(changed).update({name: torch.from_numpy(values) for name, values in arrays.items()}, _live={})
         return changed
 
     @property
@@ -114,13 +129,11 @@ class LinearGaussian(Saveable, kind="linear_gaussian"):
         """The first state's mean `[N]`, a root `[N, N]` of its finite covariance, and which states are diffuse."""
         mean, covariance = np.zeros(self._states), self.initial_cov
         if isinstance(covariance, str):
-            from scipy.linalg import solve_discrete_lyapunov
-
             matrix, noise, offset = (self._slots(name, 0, 1)[0] for name in list(TRANSITION_AXES)[:3])
             if (radius := np.abs(np.linalg.eigvals(matrix)).max()) > 1 - 1e-12:
                 raise InputError(f"there is no stationary law: transition has an eigenvalue of size {radius:.6g}")
             mean = np.linalg.solve(np.eye(len(matrix)) - matrix, offset)
-            covariance = solve_discrete_lyapunov(matrix, noise)
+            covariance = lyapunov(matrix, noise)
         covariance = np.asarray(covariance)
         mean = mean if self.initial_mean is None else self.initial_mean.numpy()
         return mean, triangular_root(np.nan_to_num(covariance, posinf=0.0)), np.isinf(covariance.diagonal())
@@ -165,6 +178,66 @@ class LinearGaussian(Saveable, kind="linear_gaussian"):
         if controls is None:
             return offset
         return offset + np.einsum("...nu,...u->...n", self._slots("control", start, stop), controls)
+
+    @property
+    def _reading_shape(self) -> tuple[int, ...]:
+        return () if self._sensors == 1 else (self._sensors,)
+
+    def _log_prob(self, y: Tensor, controls: Any) -> Tensor:
+        from dubio.models.state_space import score  # it loads Numba
+
+        if not is_traced(y):
+            self._observations(y)
+        self._require_steps(steps := len(y))
+
+        def slots(name: str) -> Tensor:
+            if (values := self._live.get(name, getattr(self, name))) is None:
+                return torch.from_numpy(self._slots(name, 0, 1))
+            values = values[: max(steps - (name in TRANSITION_AXES), 1)] if self._varies(name) else values[None]
+            return (values + values.mT) / 2 if name in self._live and name.endswith("cov") else values
+
+        transition, noise, drift = map(slots, ("transition", "transition_cov", "transition_offset"))
+        mean, covariance = (self._live.get(name, getattr(self, name)) for name in ("initial_mean", "initial_cov"))
+        if isinstance(covariance, str):
+            covariance = score.stationary_covariance(transition[0], noise[0])
+            if mean is None and self.transition_offset is not None:
+                mean = torch.linalg.solve(torch.eye(self._states, dtype=y.dtype) - transition[0], drift[0])
+            diffuse = y.new_zeros(self._states)
+        else:
+            flat = covariance == math.inf
+            covariance, diffuse = torch.where(flat, 0.0, covariance), flat.diagonal().double()
+        if is_live(controls):
+            rows = live_tensor(controls, "controls")
+            self._controls(np.zeros(tuple(rows.shape)), steps - 1, spare=1)
+            moves: Any = rows.reshape(len(rows), -1)[: steps - 1]
+        else:
+            moves = self._controls(controls, steps - 1, spare=1)
+        if moves is not None and steps > 1:
+            drift = drift + (slots("control") * torch.as_tensor(moves)[:, None]).sum(-1)
+        start = y.new_zeros(self._states) if mean is None else mean, (covariance + covariance.T) / 2, diffuse
+        return score.log_likelihood(
+            start, [transition, noise, drift, *map(slots, OBSERVATION_AXES)], y.reshape(steps, -1)
+        )
+
+    def _simulate(self, steps: int, controls: Any) -> Tensor:
+        self._require_steps(steps)
+        mean, root, diffuse = self._start()
+        if diffuse.any():
+            raise InputError("a diffuse start cannot be simulated; give the model a finite initial_cov")
+
+        def noise(name: str, count: int) -> np.ndarray:
+            roots = triangular_root(self._slots(name, 0, count))
+            return (roots @ torch.randn(count, roots.shape[-1], 1, dtype=torch.float64).numpy())[..., 0]
+
+        states = np.empty((steps, self._states))
+        states[0] = mean + root @ torch.randn(len(mean), dtype=torch.float64).numpy()
+        states[1:] = self._drifts(self._controls(controls, steps - 1, 1), 0, steps - 1)
+        states[1:] += noise("transition_cov", steps - 1)
+        matrices = self._slots("transition", 0, steps - 1)
+        for t in range(steps - 1):
+            states[t + 1] += matrices[t % len(matrices)] @ states[t]
+        signal = (self._slots("observation", 0, steps) @ states[..., None])[..., 0]
+        return torch.from_numpy(signal + self._slots("observation_offset", 0, steps) + noise("observation_cov", steps))
 
     def program(self, y: Any = None, controls: Any = None, *, steps: int | None = None) -> Tensor:
         """The model as a plain Pyro program over `y` `[T, M]` and its `controls`; without `y`, over as many `steps`.
@@ -215,32 +288,54 @@ class LinearGaussian(Saveable, kind="linear_gaussian"):
         return f"LinearGaussian({counted(self._states, 'state')}, {counted(self._sensors, 'sensor')}{varying})"
 
 
-def _sizes(arrays: dict[str, np.ndarray]) -> dict[str, int]:
+def _as_array(value: Any, name: str) -> np.ndarray:
+    """`as_tensor` is slow beside a short series' likelihood, and a fit may build thousands of models."""
+    if isinstance(value, float | int | list) or type(value) is np.ndarray:
+        with suppress(TypeError, ValueError):
+            if (array := np.array(value, order="C")).dtype.kind in "iuf":
+                return array.astype(np.float64, copy=False)
+    return as_tensor(value, name).numpy()
+
+
+def _sizes(arrays: dict[str, Any]) -> dict[str, int]:
     """N, M and U, each from the first array that shows it."""
     shown = ("transition", "observation", "transition_cov", "initial_mean", "initial_cov")
     states = next((arrays[name].shape[-1] for name in shown if name in arrays and arrays[name].ndim), 1)
     observation, control = arrays["observation"], arrays.get("control", np.zeros(()))
     return {
         "N": states,
-        "M": states if observation.ndim == 0 else np.atleast_2d(observation).shape[-2],
+        "M": states if observation.ndim == 0 else (1, *observation.shape)[-2],
         "U": states if control.ndim == 0 else control.shape[-1] if control.ndim > 1 or states == 1 else 1,
     }
 
 
-def _shaped(name: str, values: np.ndarray, sizes: dict[str, int]) -> np.ndarray:
+def _shaped(name: str, values: Any, sizes: dict[str, int]) -> Any:
+    """An array, or a tensor that keeps its gradients, in its full shape."""
+    library: Any = torch if isinstance(values, Tensor) else np
     axes = (AXES | {"initial_mean": "N", "initial_cov": "NN"})[name]
-    shape, given = tuple(sizes[axis] for axis in axes), values.shape
+    shape, given = tuple(sizes[axis] for axis in axes), tuple(values.shape)
     if values.ndim == 0:
-        values = np.full(shape[0], values)
+        values = values.expand(shape[0]) if library is torch else np.full(shape[0], values)
     if values.ndim == 1 and len(shape) == 2:
         column = name == "control" and shape[1] == 1
-        values = np.diag(values) if name.endswith("cov") or not given else values[:, None] if column else values[None]
-    if values.shape[-len(shape) :] != shape or values.ndim > len(shape) + (name in AXES) or not values.size:
+        diagonal = name.endswith("cov") or not given
+        values = library.diag(values) if diagonal else values[:, None] if column else values[None]
+    if values.shape[-len(shape) :] != shape or values.ndim > len(shape) + (name in AXES) or 0 in values.shape:
         varying = f", or {('steps', *shape)} to vary in time".replace("'", "") if name in AXES else ""
         raise InputError(
             f"{name} has shape {given}, but with {counted(sizes['N'], 'state')} and {counted(sizes['M'], 'sensor')} "
             f"it should be {shape}{varying}"
         )
+    return values
+
+
+def _checked(name: str, values: np.ndarray) -> np.ndarray:
+    if name.endswith("cov"):
+        plain = values.ndim == 2 and np.count_nonzero(values) == np.count_nonzero(values.diagonal())
+        if plain and values.min() >= 0 and (name == "initial_cov" or values.max() < math.inf):
+            return values
+    elif np.isfinite(values).all():
+        return values
     diffuse = np.diag(values.diagonal() == math.inf) if name == "initial_cov" else np.False_
     finite = np.where(diffuse, 0.0, values)
     if not np.isfinite(finite).all():

@@ -48,3 +48,13 @@ def triangular_root(covariance: np.ndarray) -> np.ndarray:
     except np.linalg.LinAlgError:
         root = np.asarray(np.linalg.qr(spectral_root(covariance).mT, mode="r")).mT
         return root * np.where(np.diagonal(root, axis1=-2, axis2=-1) < 0, -1.0, 1.0)[..., None, :]
+
+
+def lyapunov(transition: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """The solution of `P = F P F' + Q`."""
+    if (size := len(transition)) > 6:  # up to here, one linear system is quicker
+        from scipy.linalg import solve_discrete_lyapunov
+
+        return solve_discrete_lyapunov(transition, noise)
+    product = (transition[:, None, :, None] * transition[:, None]).reshape(size**2, -1)
+    return np.linalg.solve(np.eye(size**2) - product, noise.ravel()).reshape(size, size)
