@@ -62,6 +62,7 @@ nav:
       - likelihoods.md
       - networks.md
       - state-space.md
+      - nonlinear-filters.md
       - hidden-markov.md
       - gaussians.md
   - Choosing experiments:
@@ -88,6 +89,7 @@ nav:
       - benchmarks/gallery.md
       - benchmarks/workflow.md
       - benchmarks/linear-gaussian.md
+      - benchmarks/nonlinear-filters.md
       - benchmarks/hidden-markov.md
       - benchmarks/gaussian-processes.md
       - benchmarks/predictions.md

@@ -47,8 +47,6 @@ class Target(PythonCallback):
         self.batch = density.batching.size if density.batching else 0
         super().__init__(self.size + self.batch, 1 + self.size if gradients else 1)
         self._rng, self._eager = rng, EagerDensity(density, gradients)
-        # A check through autograd would need every step of a long scan in Python.
-        self._reference = EagerDensity(density, False) if density.program.scans.ran_natively else self._eager
         self._native: Paths | None = None
         self._native_draws: Paths | None = None  # every site, where discrete ones have to be drawn
         self._draws_compile = bool(density.summed_out)
@@ -69,6 +67,11 @@ class Target(PythonCallback):
     @property
     def compiled(self) -> bool:
         return self._native is not None
+
+    @property
+    def _reference(self) -> EagerDensity:
+        """A check through autograd would need every step of a long scan in Python."""
+        return EagerDensity(self.density, False) if self.density.program.scans.ran_natively else self._eager
 
     def has_path_for(self, inputs: np.ndarray) -> bool:
         """Whether a call there needs no run of the program."""

@@ -5,7 +5,7 @@ from dubio.inference.state_space.gains import kalman_gains, steady_state
 from dubio.inference.state_space.kalman import kalman_filter, kalman_smoother
 from dubio.inference.state_space.likelihood import maximum_likelihood
 from dubio.inference.state_space.markov import hmm_filter, hmm_smoother, viterbi
-from dubio.inference.state_space.nonlinear import likelihood as _likelihood  # noqa: F401
+from dubio.inference.state_space.nonlinear import fitting as _fitting  # noqa: F401
 from dubio.inference.state_space.nonlinear.gaussian import (
     extended_kalman_filter,
     extended_kalman_smoother,

@@ -1,7 +1,9 @@
 """The state-space model whose transition and observation are any torch functions."""
 
+import copy
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Literal
 
@@ -11,13 +13,16 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from dubio.core.distributions.covariances import checked_covariance
-from dubio.core.errors import InputError, counted
+from dubio.core.errors import InputError, counted, listing, warn
 from dubio.core.settings import Natural, Settings, checked
+from dubio.core.snapshot import Snapshot
 from dubio.core.storage import Saveable
 from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor
 from dubio.models.state_space.timeline import Timeline, by_position
 
 COVARIANCES = ("transition_cov", "observation_cov", "initial_cov")
+_STORED = (*COVARIANCES, "initial_mean", "covariates", "state_angles", "observation_angles", "likelihood")
+_MOST_NUMBERS = 100
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -64,7 +69,7 @@ class StateSpace(Settings, Saveable, Marginal, kind="state_space"):
     observation_angles: Any = None
     likelihood: Literal["unscented", "extended"] = "unscented"
 
-    _is_used_whole = True
+    _stands_for_functions = False
 
     def __post_init__(self) -> None:
         checked(self.likelihood, Literal["unscented", "extended"], "likelihood")
@@ -92,7 +97,31 @@ class StateSpace(Settings, Saveable, Marginal, kind="state_space"):
             raise InputError(f"give {part}_cov or {part}_noise, not both")
 
     def _holds_own_code(self) -> bool:
-        return True
+        return self._stands_for_functions
+
+    def _state(self) -> dict[str, Any]:
+        """The arrays, which may have been learned, are stored. The rest comes from the model that is passed back in."""
+        vars(functions := copy.copy(self))["_stands_for_functions"] = True
+        return {name: getattr(self, name) for name in _STORED} | {"functions": functions, "numbers": self._numbers()}
+
+    @classmethod
+    def _restore(cls, state: dict[str, Any]) -> Any:
+        model = replace(state["functions"], **{name: state[name] for name in _STORED})
+        if absent := sorted(set(state["numbers"]) - set(model._numbers())):
+            warn(
+                "the functions of the StateSpace that was passed in are used, but they lack numbers that the saved "
+                f"ones had ({listing(absent)}); build it with the same parameters"
+            )
+        return model
+
+    def _numbers(self) -> list[float]:
+        """The sizes of the real numbers that the functions close over, rounded, and summed for each tensor."""
+        reached = Snapshot(self.transition, self.observation)._objects
+        reals = (
+            each for each in reached if isinstance(each, float) or (torch.is_tensor(each) and each.is_floating_point())
+        )
+        totals = (each if isinstance(each, float) else each.detach().double().abs().sum().item() for each in reals)
+        return sorted({float(f"{abs(total):.10g}") for total in totals if math.isfinite(total)})[:_MOST_NUMBERS]
 
     @property
     def _states(self) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from dubio.compiler import transforms
+from dubio.compiler import branches, transforms
 from dubio.core.errors import InputError, counted
 from dubio.inference.programs.precision import Float64Mode
 
@@ -56,6 +57,10 @@ class StateFunction:
             )
         return vector.reshape(-1)
 
+    def traced(self, x: Tensor, extra: Tensor) -> Tensor:
+        """The vector, with both sides of any Python branch recorded if a tracer is running."""
+        return branches.merged(lambda point: self(point, extra), x) if transforms.is_tracing() else self(x, extra)
+
     @contextmanager
     def as_user_code(self) -> Iterator[None]:
         with torch._C._EnableTorchFunction(), _WithStandIns(self.stand_ins):
@@ -73,13 +78,13 @@ class StateFunction:
     def at_points(self, points: Tensor, extra: Tensor) -> Tensor:
         """`[K, size]` at `points` `[K, N]`."""
         if transforms.is_tracing():
-            return transforms.mapped(lambda x: self(x, extra), points)
+            return transforms.mapped(partial(self.traced, extra=extra), points)
         return torch.stack([self(point, extra) for point in points])
 
     def with_jacobian(self, x: Tensor, extra: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
         """The value and its Jacobian. The `root` of the state's covariance gives a scale, if differences are needed."""
         if transforms.is_tracing():
-            return transforms.value_and_jacobian(lambda point: self(point, extra), x)
+            return transforms.value_and_jacobian(partial(self.traced, extra=extra), x)
         keeps_graph = torch.is_grad_enabled()
         try:
             with torch.enable_grad():

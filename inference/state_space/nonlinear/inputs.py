@@ -1,6 +1,7 @@
 """What each step of a filter is given: a reading, the control and the noise that lead to it, and its own noise."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,20 +53,20 @@ def one_step(model: Any, step: int, y: Any, controls: Any, arrays: dict[str, Any
         None if value is None else as_rows(as_tensor(value, name).view(1, -1), name).numpy()
         for name, value in given.items()
     )
-    row = 1 if y is None else readings(as_tensor(y, "y").view(1, -1))
+    row = 1 if y is None else readings(y, is_one_step=True)
     return replace(model, **arrays) if arrays else model, row, moves, covariates
 
 
-def readings(y: Any) -> np.ndarray:
+def readings(y: Any, *, is_one_step: bool = False) -> np.ndarray:
     """`[T, M]`, with NaN where a reading is missing."""
-    values = torch.atleast_1d(as_tensor(y, "y"))
-    rows = values.numpy()[:, None] if values.ndim == 1 else values.numpy()
+    values = np.atleast_1d(as_tensor(y, "y").numpy())
+    rows = values.reshape(1, -1) if is_one_step else values[:, None] if values.ndim == 1 else values
     if rows.ndim != 2 or not rows.size:
         raise InputError(
             f"y has shape {tuple(values.shape)}, but it should be [steps, sensors], with at least one step"
         )
     if np.isinf(rows).any():
-        require_finite(values, "y", blanks_allowed=True, advice=", or mark them as missing with NaN")
+        require_finite(torch.from_numpy(rows), "y", blanks_allowed=True, advice=", or mark them as missing with NaN")
     return rows
 
 
@@ -104,6 +105,17 @@ def covariances(model: StateSpace, name: str, size: int, start: int, stop: int) 
     return values[None] if values.ndim == 2 else slots(values, name, start, stop)
 
 
+def _roots(model: StateSpace, name: str, size: int, start: int, stop: int) -> np.ndarray:
+    values = covariances(model, name, size, start, stop).detach().numpy()
+    return triangular_root(values) if len(values) > 1 else _constant_root(values.tobytes(), size)
+
+
+@lru_cache(maxsize=16)
+def _constant_root(contents: bytes, size: int) -> np.ndarray:
+    """A live filter asks for the same one at every step."""
+    return triangular_root(np.frombuffer(contents).reshape(1, size, size))
+
+
 def require_sensors(y: Any, system: System) -> None:
     if y.shape[1] != (sensors := system.observation.size):
         raise InputError(f"y has {counted(y.shape[1], 'number')} at each step, but observation returns {sensors}")
@@ -123,7 +135,9 @@ def gathered(
     stop, is_first = start + length, np.zeros(1 if start else length)
     is_first[0] = start == 0
     if covariates is None:
-        covariates = covariates_of(model, start, stop).detach().numpy()
+        covariates = (
+            np.empty((1, 0)) if model.covariates is None else covariates_of(model, start, stop).numpy(force=True)
+        )
     if controls is None or stop == 1:
         controls = np.empty((1, 0))
     elif start == 0:
@@ -132,8 +146,7 @@ def gathered(
     y = np.full((1, system.observation.size), np.nan) if isinstance(y, int) else y
     require_sensors(y, system)
     transition, observation = (
-        triangular_root(covariances(model, f"{each.name}_cov", each.size, start, stop).detach().numpy())
-        for each in (system.transition, system.observation)
+        _roots(model, f"{each.name}_cov", each.size, start, stop) for each in (system.transition, system.observation)
     )
     return system, Inputs(is_first, controls, transition, y, covariates, observation)
 

@@ -34,6 +34,8 @@ from dubio.inference.state_space.nonlinear.system import System, examined, stay
 from dubio.models.state_space import StateSpace
 from dubio.models.state_space.marginal import is_live, live_tensor, running_tracer
 
+_SHORT = 20  # steps
+
 
 def rule_of(model: StateSpace) -> Rule:
     return Extended() if model.likelihood == "extended" else Unscented()
@@ -83,13 +85,16 @@ def log_prob(model: StateSpace, y: Tensor, controls: Any) -> Tensor:
         system, inputs = _live_inputs(model, y, controls)
         require_gaussian(model, system)
         mean, loop = model.initial_mean, LOOP.get(None)
-        outputs = system.transition(mean, inputs.controls[0]), system.observation(mean, inputs.covariates[0])
+        outputs = (
+            system.transition.traced(mean, inputs.controls[0]),
+            system.observation.traced(mean, inputs.covariates[0]),
+        )
         varies = is_live([*outputs, *inputs, mean, model.initial_cov])
         is_native = not torch.is_grad_enabled() or (isinstance(loop, Scans) and loop.allowed)
+        if varies and isinstance(loop, Scans) and len(y) > _SHORT:
+            loop.ran_natively = True  # so the compiled gradient is checked by differences, and not by a slow autograd
         if varies and (running_tracer() or not is_native):
             return _in_torch(GaussianSteps(rule_of(model), system.transition, system.observation), model, inputs)
-        if varies and isinstance(loop, Scans):
-            loop.ran_natively = True
         with _as_constants():
             try:
                 value = filtered(model, y, controls).log_likelihood
@@ -124,7 +129,9 @@ def _in_torch(steps: GaussianSteps, model: StateSpace, inputs: Any) -> Tensor:
         branches = tracer.branches
         long_scan.record_as(results, step, carries, list(varying.values()))
         if tracer.branches > branches:
-            raise tracer.refuse("the functions of its StateSpace have a Python branch on a tensor; use torch.where")
+            raise tracer.refuse(
+                "the functions of its StateSpace have too many branches, or one that raises; use torch.where"
+            )
         residuals, variances = results[2:]
     else:
         outputs = []

@@ -115,7 +115,7 @@ def examined(model: StateSpace, x: Tensor, control: Tensor, covariate: Tensor, t
     functions, distributions, random = [], [], []
     with torch.no_grad():
         for function, extra, angles in parts:
-            before, value = torch.get_rng_state(), function(x, extra)
+            before, value = torch.get_rng_state(), _first_call(function, x, extra)
             random += [function.name] * (not before.equal(torch.get_rng_state()))
             distributions += [function.name] * isinstance(value, Distribution)
             shape = value.batch_shape + value.event_shape if isinstance(value, Distribution) else value.shape
@@ -126,6 +126,18 @@ def examined(model: StateSpace, x: Tensor, control: Tensor, covariate: Tensor, t
                 )
             functions.append(replace(function, size=shape.numel()).with_angles(angles, x, extra))
     return System(functions[0], functions[1], tuple(distributions), tuple(random))
+
+
+def _first_call(function: StateFunction, x: Tensor, extra: Tensor) -> Any:
+    try:
+        return function(x, extra)
+    except TypeError as error:
+        if "ndarray" not in str(error):
+            raise
+        raise InputError(
+            f"{function.name} is given a tensor, which it mixes with a NumPy array ({str(error).splitlines()[0]}); "
+            "convert its arrays with torch.tensor"
+        ) from error
 
 
 def _require_arguments(function: Callable[..., Any], name: str, extras: str, remedy: str, has_extra: bool) -> None:

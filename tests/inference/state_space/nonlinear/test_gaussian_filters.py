@@ -187,6 +187,16 @@ def test_states_are_saved_and_keep_their_dates(tmp_path):
     assert states.forecast(2).index.month.tolist() == [6, 7]
 
 
+def test_a_saved_model_keeps_its_arrays_and_notices_other_parameters_in_its_functions(tmp_path):
+    def build(memory, **changes):
+        return scalar(lambda x: memory * x, **changes)
+
+    build(0.75, observation_cov=3).save(tmp_path / "model.dubio")
+    assert dubio.load(tmp_path / "model.dubio", model=build(torch.tensor(0.75))).observation_cov == 3
+    with pytest.warns(dubio.ConvergenceWarning, match=r"lack numbers that the saved ones had \(0.75\)"):
+        dubio.load(tmp_path / "model.dubio", model=build(0.5))
+
+
 def test_covariates_are_a_varying_observation():
     rng = np.random.default_rng(9)
     x, arrays = (
@@ -217,17 +227,36 @@ def in_place(x):
         (in_place, True),
         (lambda x: torch.tensor([0.9 * torch.sin(x[0])]), True),
         (lambda x: 0.9 * torch.ones(1, 1, dtype=torch.float32) @ x.sin(), True),
-        (lambda x: 0.9 * x.sin() if x[0] > 0 else -0.9 * (-x).sin(), True),
         (lambda x: 0.5 * x.sin() + 0.4 * math.sin(x[0]), False),
         (lambda x: 0.9 * np.sin(x.detach().numpy()), False),
     ],
-    ids=["in place", "list", "float32", "branch", "math", "numpy"],
+    ids=["in place", "list", "float32", "math", "numpy"],
 )
 def test_any_way_of_writing_a_function_gives_the_same(kind, function, compiles, capsys):
     y = np.sin(np.arange(8.0))
     expected = KINDS[kind][0](scalar(lambda x: 0.9 * x.sin()), y)
     assert_same(KINDS[kind][0](scalar(function), y), expected, "log_likelihood", tolerance=1e-7)
     assert ("runs eagerly" not in capsys.readouterr().err) == compiles
+
+
+def piecewise(x):
+    if x[0] <= 0:
+        return 0.5 * x
+    return x.sqrt() if x[0] > 1 else x
+
+
+def checked_piecewise(x):
+    assert x[0] < 1000
+    return piecewise(x)
+
+
+@each_kind
+@pytest.mark.parametrize("function", [piecewise, checked_piecewise])
+def test_branches_on_the_state_follow_the_textbook(kind, function, capsys):
+    model, y = scalar(function, observation_cov=[0.2]), np.array([[-0.5], [0.5], [1.5], [2], [0.5]])
+    expected = textbook(model, y, taylor if kind == "extended" else partial(sigma_points, kappa=2))[0]
+    assert_allclose(quietly(KINDS[kind][0], model, y).mean, [mean for mean, _ in expected])
+    assert "model runs eagerly" not in capsys.readouterr().err
 
 
 def test_a_function_that_its_compiled_form_would_freeze_runs_eagerly(capsys):
@@ -295,6 +324,7 @@ def test_many_states_agree_with_the_textbook():
         (partial(scalar, lambda x, u: x + u), [1, 2, 3], [1], "controls has 1 row, but it should have 2"),
         (partial(scalar, lambda x: x + torch.randn(1)), [1, 2], None, "particle_filter takes other noise"),
         (partial(scalar, torch.sin, lambda x: dist.Normal(x, 1)), [1, 2], None, "particle_filter takes other noise"),
+        (partial(scalar, lambda x: np.eye(1) @ x), [1, 2], None, "convert its arrays with torch.tensor"),
         (partial(scalar, np.eye(1)), [], None, "use models.LinearGaussian"),
     ],
 )
