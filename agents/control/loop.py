@@ -1,5 +1,6 @@
 """Training: the interaction of any agent with a Gymnasium environment."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -55,7 +56,9 @@ class Run:
 
     def __repr__(self) -> str:
         recent = f", mean of the last returns={self.returns[-10:].mean():.4g}" if len(self.returns) else ""
-        return f"Run(episodes={len(self.returns)}{recent})"
+        error = getattr(self.policy, "held_out_error", math.nan)
+        model = "" if math.isnan(error) else f', held-out error={error:.2g} of "nothing changes"'
+        return f"Run(episodes={len(self.returns)}{recent}{model})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +89,7 @@ def train(
     evaluation_seed: int | None = None,
     checkpoint: str | PathLike[str] | None = None,
     checkpoint_every: int | None = None,
+    log: Any = None,
 ) -> Run:
     """Let an agent learn in an environment.
 
@@ -102,6 +106,10 @@ def train(
         checkpoint: A file that is written between episodes. If it exists, the run goes on from it exactly as if it had
             never stopped, provided that `env` keeps nothing between episodes, which rules out wrappers that normalise.
         checkpoint_every: The least steps between checkpoints. None spends a twentieth of the time on them.
+        log: Earlier operation, from which a model-based agent begins: a DataFrame or a dict with a row for each step,
+            and the columns `observations`, `actions` and `rewards`. A vector may take several, as in `action_0` and
+            `action_1`. Without `next_observations`, each row is followed by the next of its `episode`. `terminated`
+            and `truncated` are optional.
     """
     if not isinstance(agent, Agent):
         raise not_one_of(Agent, agent, "the agent")
@@ -124,6 +132,8 @@ def train(
         if every and sizes_of(eval_env) != sizes_of(train_env):
             raise InputError(f"evaluation_env has other spaces than env: {listing(spaces_of(eval_env))}")
         learner = _new_learner(agent, setup, vector, checkpoint is not None)
+        if log is not None:
+            agent._take_log(learner, setup, log)
         score = partial(evaluate, env=eval_env, episodes=episodes, seed=evaluation_seed)
         training = _Training(learner, setup, callback, every, score, eval_env is not train_env)
         if checkpoint is not None:

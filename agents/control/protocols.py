@@ -8,6 +8,7 @@ from gymnasium import Env, Space
 
 from dubio.agents.control.raw import RawActions, RawObservations
 from dubio.agents.control.spaces import Observations, actions_of
+from dubio.core.errors import InputError
 from dubio.core.records import Record
 from dubio.core.settings import Settings
 from dubio.core.storage import Saveable
@@ -142,6 +143,10 @@ class Agent(Settings, ABC):
         if self.raw_spaces:
             return RawObservations(observations), RawActions(actions)
         return Observations.of(observations), actions_of(actions)
+
+    def _take_log(self, learner: Any, setup: Setup, log: Any) -> None:
+        """Give a new learner what `train` was given as `log`."""
+        raise InputError(f"{type(self).__name__} cannot begin from a log; MPC and ModelBasedActorCritic can")
 
     def _holds_own_code(self) -> bool:
         values = [getattr(self, field.name) for field in fields(self)]

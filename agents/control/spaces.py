@@ -141,6 +141,11 @@ class BoxActions(Record, kind="box_actions"):
         low, high = (torch.from_numpy(edge).to(choices) for edge in self._edges)
         return low + (high - low) * (choices + 1) / 2
 
+    def choices(self, actions: np.ndarray) -> np.ndarray:
+        """The inverse of `features`."""
+        low, high = self._edges
+        return (2 * actions - low - high) / np.where(high > low, high - low, 1)
+
     def action(self, choice: np.ndarray) -> Any:
         low, high = self._edges
         values = np.minimum(np.maximum(low + (high - low) * (choice + 1) / 2, low), high)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.model_based.experience import TransitionLog
+from dubio.agents.model_based.logs import logged_transitions
 from dubio.agents.model_based.simulator import WorldSimulator
 from dubio.agents.model_based.world import ModelBased, WorldModel
 from dubio.agents.model_free.passes import GRADIENT, TARGET, WEIGHTS
@@ -44,15 +46,18 @@ class ModelBasedActorCritic(ModelBased, DDPG, kind="model_based_actor_critic"):
     def learner(self, setup: Setup) -> TD3Learner:
         return _ModelBasedACLearner(self, setup) if self.horizon else TD3Learner(self, setup)
 
-    def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy:
+    def _require_model(self) -> None:
         if not self.horizon:
             raise InputError("with horizon=0 there is no model to learn from a log; use a horizon of 1 or more")
+
+    def _take_log(self, learner: Any, setup: Setup, log: Any) -> None:
+        self._require_model()
+        learner.begin_from(logged_transitions(log, setup))
+
+    def _from_log(self, setup: Setup, transitions: Iterable[Transition]) -> Policy:
+        self._require_model()
         learner = _ModelBasedACLearner(self, setup, pessimistic=True)
-        for transition in transitions:
-            learner.inputs(transition.state, 0)
-            learner.count(transition)
-            learner.replay.add(transition)
-            learner.log.add(transition)
+        learner.begin_from(transitions)
         learner.train_offline()
         return learner.policy()
 
@@ -70,6 +75,14 @@ class _ModelBasedACLearner(TD3Learner):
     def update(self, transition: Transition) -> None:
         self.log.add(transition)
         super().update(transition)
+
+    def begin_from(self, transitions: Iterable[Transition]) -> None:
+        for transition in transitions:
+            alone = transition._replace(truncated=True)  # so that no return of several steps runs into the next
+            self.inputs(alone.state, 0)
+            self.count(alone)
+            self.replay.add(alone)
+            self.log.add(alone)
 
     def train_offline(self) -> None:
         """The updates of a whole run, on the transitions that are already stored."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dubio.agents.control.protocols import Policy
 from dubio.agents.control.spaces import Actions, Observations
-from dubio.agents.model_based.mpc import first_choice
+from dubio.agents.model_based.policy import first_choice
 from dubio.core.posterior import Draws, Posterior
 from dubio.core.randomness import normal, torch_stream
 from dubio.core.records import Record

@@ -1,5 +1,8 @@
 """Learning to act from transitions that were logged, with no environment."""
 
+import re
+from collections import Counter
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,9 +14,18 @@ from dubio.agents.model_based.world import ModelBased
 from dubio.core.arrays import as_rows, by_name, column_names, warn_if_shuffled
 from dubio.core.errors import InputError, listing
 from dubio.core.randomness import derive
-from dubio.core.settings import Count, checked, not_one_of
+from dubio.core.settings import Count, checked, not_one_of, plain
 
 _ROUNDING = 1e-6  # of a Box's width
+_NAMES = {
+    "observations": "observation|obs|state",
+    "actions": "action",
+    "rewards": "reward",
+    "next_observations": "next[_ ]?(?:observation|obs|state)",
+    "terminated": "terminated",
+    "truncated": "truncated",
+    "episode": "episode",
+}
 
 
 def learn_from_log(
@@ -56,22 +68,102 @@ def learn_from_log(
         next_observations = as_rows(next_observations, "next_observations").numpy()
         observation_space = spaces.Box(-np.inf, np.inf, observations.shape[1:], np.float64)
     observed, taken = agent._spaces(observation_space, action_space)
+    setup = Setup(observed, taken, checked(updates, Count, "updates"), derive(seed, "agent"))
+    return agent._from_log(setup, _transitions(setup, observations, actions, rewards, next_observations, terminated))
+
+
+def logged_transitions(log: Any, setup: Setup) -> list[Transition]:
+    """The steps in a table or a dict, as `train` describes it."""
+    if not hasattr(log, "keys"):
+        raise InputError(f"the log should be a DataFrame or a dict of columns, not {log!r:.80}")
+    found = {name: _column(log, name) for name in _NAMES}
+    if missing := [name for name in ("observations", "actions", "rewards") if found[name] is None]:
+        raise InputError(
+            f"the log has no {listing(missing)} among its columns ({listing(list(log.keys()))}); name a column so, or "
+            "name several as in observation_0 and observation_1"
+        )
+    if len({len(column) for column in found.values() if column is not None}) > 1:
+        _require_one_length({name: column for name, column in found.items() if column is not None})
+    episode, count = found.pop("episode"), len(found["rewards"])
+    cut = np.zeros(count, bool) if (truncated := found.pop("truncated")) is None else _flags(truncated, "truncated")
+    if episode is not None:
+        cut[:-1] |= (episode[1:] != episode[:-1]).reshape(count - 1, -1).any(1)
+    if found["next_observations"] is None:
+        ended = np.zeros(count, bool) if found["terminated"] is None else _flags(found["terminated"], "terminated")
+        kept = np.flatnonzero(ended | ~(cut | (np.arange(count) == count - 1)))
+        following = found["observations"][kept + ~ended[kept]]  # what follows an end is never read
+        found = {name: None if column is None else column[kept] for name, column in found.items()}
+        found["next_observations"], cut = following, np.diff(kept, append=-1) != 1
+    return _transitions(setup, **found, cut=cut)
+
+
+def _column(log: Any, name: str) -> Any:
+    """The array under one of the names for `name`, or the columns that begin with one, side by side."""
+    pattern = re.compile(rf"(?:{_NAMES[name]})s?(?:[_ .\[].*|\d+)?", re.IGNORECASE)
+    words = {key: "_".join(map(str, key)).rstrip("_") if isinstance(key, tuple) else str(key) for key in log.keys()}  # noqa: SIM118
+    keys = [key for key, word in words.items() if pattern.fullmatch(word)]
+    exact = [key for key in keys if re.fullmatch(rf"(?:{_NAMES[name]})s?", words[key], re.IGNORECASE)]
+    if not (keys := exact[:1] or keys):
+        return None
+    if all(numbers := [re.search(r"(\d+)]?$", words[key]) for key in keys]):
+        keys = [
+            key for _, key in sorted((int(number[1]), key) for number, key in zip(numbers, keys, strict=True) if number)
+        ]
+    try:
+        columns = [np.array([plain(cell) for cell in plain(log[key])]) for key in keys]
+        return columns[0] if len(columns) == 1 else np.column_stack(columns)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the log's {name} should have one row of one shape for each step: {error}") from None
+
+
+def _transitions(
+    setup: Setup,
+    observations: Any,
+    actions: Any,
+    rewards: Any,
+    next_observations: Any,
+    terminated: Any,
+    cut: Any = None,
+) -> list[Transition]:
+    """In episodes, where one row's next observation is another's observation and no `cut` comes between."""
     columns: dict[str, Any] = {
-        "observations": _states(observed, observations, "observations"),
-        "actions": _choices(taken, actions),
+        "observations": _states(setup.observations, observations, "observations"),
+        "actions": _choices(setup.actions, actions),
         "rewards": _flat(rewards, "rewards"),
-        "next_observations": _states(observed, next_observations, "next_observations"),
+        "next_observations": _states(setup.observations, next_observations, "next_observations"),
     }
-    columns["terminated"] = np.zeros(len(columns["rewards"])) if terminated is None else _flat(terminated, "terminated")
+    count = len(columns["rewards"])
+    columns["terminated"] = np.zeros(count, bool) if terminated is None else _flags(terminated, "terminated")
+    _require_one_length(columns)
+    rows = zip(*columns.values(), np.zeros(count, bool) if cut is None else cut, strict=True)
+    found = _in_order([Transition(x, a, float(r), after, bool(end), bool(last)) for x, a, r, after, end, last in rows])
+    return [*found[:-1], found[-1]._replace(truncated=True)]
+
+
+def _in_order(steps: list[Transition]) -> list[Transition]:
+    """A shuffled log is put back into episodes, as far as observations that occur only once show the way."""
+    if 2 * sum(np.array_equal(one.next_state, two.state) for one, two in pairwise(steps)) >= len(steps):
+        return steps
+    counts = Counter(step.state.tobytes() for step in steps)
+    places = {key: row for row, step in enumerate(steps) if counts[key := step.state.tobytes()] == 1}
+    following = [None if step.terminated or step.truncated else places.get(step.next_state.tobytes()) for step in steps]
+    followers, order = set(following), {}
+    for first in sorted(range(len(steps)), key=followers.__contains__):
+        row: int | None = first
+        while row is not None and row not in order:
+            order[row], row = steps[row], following[row]
+    return list(order.values())
+
+
+def _require_one_length(columns: dict[str, Any]) -> None:
     if len({len(column) for column in columns.values()}) > 1 or not len(columns["rewards"]):
         lengths = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
         raise InputError(f"a log needs one row of each array for each transition, but {lengths}")
-    _refuse(~np.isin(columns["terminated"], (0, 1)), "terminated is neither true nor false")
-    # Each stands alone, as if a time limit followed it, so their order does not matter.
-    rows = zip(*columns.values(), strict=True)
-    transitions = (Transition(x, a, float(r), after, bool(end), True) for x, a, r, after, end in rows)
-    setup = Setup(observed, taken, checked(updates, Count, "updates"), derive(seed, "agent"))
-    return agent._from_log(setup, transitions)
+
+
+def _flags(values: Any, name: str) -> np.ndarray:
+    _refuse(~np.isin(flags := _flat(values, name), (0, 1)), f"{name} is neither true nor false")
+    return flags > 0
 
 
 def _refuse(wrong: np.ndarray, problem: str) -> None:
@@ -101,9 +193,9 @@ def _choices(taken: Actions, actions: Any) -> np.ndarray:
         indices = _flat(actions, "actions") - taken.start
         _refuse(~np.isin(indices, np.arange(taken.size)), "actions are not in action_space")
         return indices.astype(int)
-    rows, (low, high) = as_rows(actions, "actions").numpy(), taken._edges
+    rows = as_rows(actions, "actions").numpy()
     if rows.shape[1] != taken.size:
         raise InputError(f"actions has shape {rows.shape}, but action_space holds {taken.size} numbers")
-    choices = (2 * rows - low - high) / np.where(high > low, high - low, 1)
+    choices = taken.choices(rows)
     _refuse((np.abs(choices) > 1 + _ROUNDING).any(1), "actions are outside action_space (clip them, if they were)")
     return choices.clip(-1, 1)

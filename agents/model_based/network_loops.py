@@ -1,4 +1,4 @@
-"""Fully connected networks, applied to rows and rolled forward in time, as native loops.
+"""Fully connected networks, applied to rows by native loops.
 
 Rows come and go as float64 in the user's units. Only standardised numbers are float32, so offsets cost no digits.
 """
@@ -86,26 +86,3 @@ def apply(networks: Any, members: Any, x: Any, values: Any, sds: Any, work: Any)
         for first in range(0, x.shape[1], CHUNK):
             rows = slice(first, first + CHUNK)
             _forward(networks, members[s], x[s, rows], values[s, rows], sds[s, rows], work)
-
-
-@native_in_place
-def rollout(
-    networks: Any, members: Any, shocks: Any, box: Any, x: Any, values: Any, ends: Any, sds: Any, work: Any
-) -> None:
-    """Fill in the states of `x` `[S, H, N, D + A]` after its first, and the last ones in `ends` `[S, N, D]`.
-
-    The first D `values` `[S, H, N, L]` are changes of state. `shocks` are `[S, H, D]`, and `box` `[2, D]` holds states.
-    `sds` `[CHUNK, L]` is scratch space.
-    """
-    horizon = x.shape[1]
-    for s in range(len(members)):
-        for first in range(0, x.shape[2], CHUNK):
-            rows = slice(first, first + CHUNK)
-            for step in range(horizon):
-                now, changes = x[s, step, rows], values[s, step, rows]
-                following = x[s, step + 1, rows] if step + 1 < horizon else ends[s, rows]
-                _forward(networks, members[s], now, changes, sds, work)
-                for d in range(ends.shape[2]):
-                    shock, low, high = shocks[s, step, d], box[0, d], box[1, d]
-                    for b in range(len(now)):
-                        following[b, d] = min(max(now[b, d] + changes[b, d] + sds[b, d] * shock, low), high)

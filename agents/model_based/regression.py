@@ -1,5 +1,6 @@
 """A learned model of one outcome (dynamics, reward, termination or value), and functions drawn from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -8,18 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.agents.model_based import network_loops
+from dubio.agents.model_based import ilqr, network_loops, physics
+from dubio.agents.model_based.curved_terms import NativeAutoregression
 from dubio.agents.model_based.network_loops import NativeEnsemble
 from dubio.core.posterior import Draws, Posterior
 from dubio.core.protocols import Method, Model
 from dubio.core.randomness import balanced_choice, torch_stream
 from dubio.core.records import Record
 from dubio.core.scaling import TamedUnits
-from dubio.inference.fitting import refit
 from dubio.inference.networks.belief import NetworkBelief
 from dubio.models.architectures import Dense
 from dubio.models.neural_network import LEAST_NOISE
-from dubio.native.dense import CHUNK
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +33,14 @@ class Regression(Record, kind="regression_of_outcomes"):
     varies: Tensor
     constants: Tensor
     span: Tensor  # [2, L]: the range of the targets
+    autoregressive: bool = False  # whether the posterior is from `fit_autoregression`
 
     @classmethod
     def fitted(cls, model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: "Regression | None") -> Self:
         # A user's program may count on its columns.
         varies = (y != y[0]).any(0) | model._has_own_program
         earlier = start.posterior if start and torch.equal(start.varies, varies) else None
-        posterior = refit(model, method, x, y[:, varies], seed, earlier) if varies.any() else None
+        posterior = physics.refit_dynamics(model, method, x, y[:, varies], seed, earlier) if varies.any() else None
         return cls(posterior, varies, y[0].where(~varies, 0.0), torch.stack(y.aminmax(dim=0)))
 
     @classmethod
@@ -79,25 +80,71 @@ class Regression(Record, kind="regression_of_outcomes"):
         )
 
 
+NativeFunctions = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # as `ParticleFunctions.evaluate`
+
+
+def _native_networks(networks: NativeEnsemble, members: np.ndarray, held: Tensor | None) -> NativeFunctions:
+    if held is not None:
+        inputs = networks.inputs.copy()
+        inputs[1, : len(held)] *= held.isnan().numpy()[: inputs.shape[1]]  # the held value is the shift
+        networks = networks._replace(inputs=inputs)
+    work = networks.workspace()
+
+    def evaluate(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, sds = np.empty((2, *x.shape[:2], networks.outputs.shape[1]))
+        network_loops.apply(networks, members, x, values, sds, work)
+        return values, sds
+
+    return evaluate
+
+
 class ParticleFunctions:
     """A function for each of S particles: each its own, or with `shared` the same one for all.
 
-    Plain networks run natively unless a gradient is wanted. `native=False` is their twin, which any posterior takes.
-    The first inputs are taken to be `held`, wherever that is not NaN.
+    Plain networks and autoregressions run natively unless a gradient is wanted. `native=False` is their twin, which any
+    posterior takes. The first inputs are taken to be `held`, wherever that is not NaN, and surplus ones are ignored.
     """
 
     def __init__(
-        self, source: Regression, particles: int, seed: int, *, shared: bool, held: Tensor | None, native: bool
+        self,
+        source: Regression,
+        particles: int,
+        seed: int,
+        *,
+        shared: bool = False,
+        held: Tensor | None = None,
+        native: bool = True,
     ) -> None:
         self._source, self._seed, self._count = source, seed, 1 if shared else particles
-        self._networks, self._held = source.networks if native else None, held
-        if self._networks is not None:
-            chosen = balanced_choice(torch_stream(seed, "draw", 0), len(self._networks.weights), self._count)
-            self._members = np.resize(chosen.numpy(), particles)
-            if held is not None:
-                inputs = self._networks.inputs.copy()
-                inputs[1, : len(held)] *= held.isnan().numpy()  # the held value is the shift
-                self._networks = self._networks._replace(inputs=inputs)
+        self.particles, self._held, self._may_be_native, self._shared = particles, held, native, shared
+
+    @cached_property
+    def _native(self) -> NativeFunctions | None:
+        source, seed = self._source, self._seed
+        if not self._may_be_native or source.posterior is None:
+            return None
+        if source.autoregressive:
+            return NativeAutoregression(source.posterior, source.varies.numpy(), self._count, self.particles, seed)
+        if source.networks is not None:
+            chosen = balanced_choice(torch_stream(seed, "draw", 0), len(source.networks.weights), self._count)
+            return _native_networks(source.networks, np.resize(chosen.numpy(), self.particles), self._held)
+        draws = physics.native_functions(source.posterior, self._count, seed)
+        if draws is None:
+            return None
+        inputs = source.posterior._layout.inputs
+
+        def evaluate(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            values, sds = draws(np.ascontiguousarray(x[..., :inputs]).reshape(self._count, -1, inputs))
+            return values.reshape(*x.shape[:2], -1), sds.reshape(*x.shape[:2], -1)
+
+        return evaluate
+
+    @cached_property
+    def _native_mean(self) -> NativeAutoregression | None:
+        source = self._source
+        if source.posterior and source.autoregressive and self._may_be_native and not self._shared:
+            return NativeAutoregression(source.posterior, source.varies.numpy(), 1, 1, None)
+        return None
 
     @cached_property
     def _draws(self) -> Draws | None:
@@ -107,14 +154,12 @@ class ParticleFunctions:
         """At each particle's rows `[S, N, D]`, the values and the sd of the noise around them, `[S, N, L]`."""
         source = self._source
         shape = (*x.shape[:2], len(source.varies))
-        if self._networks is not None and not x.requires_grad:
-            results = np.empty(shape), np.empty(shape)
-            network_loops.apply(
-                self._networks, self._members, x.contiguous().numpy(), *results, self._networks.workspace()
-            )
+        if self._native is not None and not x.requires_grad:
+            results = self._native(x.contiguous().numpy())
             return torch.from_numpy(results[0]), torch.from_numpy(results[1])
         if source.posterior is None or self._draws is None:
             return source.constants.expand(shape), x.new_zeros(shape)
+        x = x[..., : source.posterior._layout.inputs]
         if self._held is not None:
             held = torch.nn.functional.pad(self._held, (0, x.shape[2] - len(self._held)), value=torch.nan)
             x = x.where(held.isnan(), held)
@@ -127,6 +172,26 @@ class ParticleFunctions:
             values, sds = source.constants + values @ spread, sds @ spread
         return values.reshape(shape), sds.reshape(shape)
 
+    def evaluate(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same, on contiguous arrays."""
+        if self._native is not None:
+            return self._native(x)
+        values, sds = self(torch.from_numpy(x))
+        return values.detach().numpy().copy(), sds.detach().numpy().copy()
+
+    def mean(self, x: np.ndarray) -> np.ndarray:
+        """The posterior mean `[N, L]` at contiguous rows `[N, D]`, or else the particles' mean."""
+        if self._native_mean is not None:
+            return self._native_mean(x[None])[0][0]
+        return self.evaluate(x[None].repeat(self.particles, 0))[0].sum(0) / self.particles
+
+    def follow(self, course: ilqr.Course, x: np.ndarray, *, mean: bool) -> None:
+        """As `ilqr.follow`: by each particle, or by one that keeps to the `mean`."""
+        if isinstance(native := self._native_mean if mean else self._native, NativeAutoregression):
+            native.follow(course, x)
+        else:
+            ilqr.follow((lambda now: (self.mean(now[0])[None],) * 2) if mean else self.evaluate, course, x)
+
     def capped(self, x: Tensor) -> Tensor:
         """The one target `[S, N]`, no higher than it has been: a planner would wait for ever for a better prize."""
         return self(x)[0][..., 0].clamp_max(self._source.span[1, 0])
@@ -134,21 +199,28 @@ class ParticleFunctions:
     def rollout(self, starts: Tensor, actions: Tensor, shocks: Tensor, box: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Trajectory sampling, where the first D targets are the change of state.
 
-        From `starts` `[N, D]`, with `actions` `[H, N, A]` and `shocks` `[S, H, D]`, and staying within `box` `[2, D]`:
-        the inputs `[S, H, N, D + A]`, the values at them `[S, H, N, L]` and the last states `[S, N, D]`.
+        From `starts` `[N, D + P]`, each a state and its past, with `actions` `[H, N, A]` and `shocks` `[S, H, D]`,
+        within the bounds and under the disturbance in `box` `[3, D]`: the rows `[S, H, N, D + A + P]`, the values at
+        them `[S, H, N, L]` and the last states `[S, N, D]`.
         """
         (particles, horizon, size), count = shocks.shape, actions.shape[1]
-        if self._networks is not None and not actions.requires_grad:
-            x = np.empty((particles, horizon, count, size + actions.shape[2]))
-            x[:, 0, :, :size], x[..., size:] = starts.numpy(), actions.numpy()
-            values, ends = np.empty((*x.shape[:3], len(self._source.varies))), np.empty((particles, count, size))
-            scratch = np.empty((CHUNK, values.shape[3])), self._networks.workspace()
-            network_loops.rollout(self._networks, self._members, shocks.numpy(), box.numpy(), x, values, ends, *scratch)
-            return torch.from_numpy(x), torch.from_numpy(values), torch.from_numpy(ends)
-        states, inputs, outputs = starts.expand(particles, count, size), [], []
+        width, past = size + actions.shape[2], starts.shape[1] - size
+        if self._native is not None and not actions.requires_grad:
+            x, found = np.empty((horizon + 1, particles, count, width + past)), []
+            x[0, ..., :size], x[0, ..., width:] = np.hsplit(starts.numpy(), [size])
+            x[:-1, ..., size:width] = actions.numpy()[:, None]
+            noise, bounds = shocks.transpose(0, 1)[:, :, None].contiguous().numpy(), box.numpy()
+            for step in range(horizon):
+                changes, spreads = self._native(x[step])
+                ilqr.advance(x[step], changes, spreads, noise[step], bounds, width, x[step + 1])
+                found.append(changes)
+            rows = torch.from_numpy(x[:-1]).transpose(0, 1).contiguous()
+            return rows, torch.from_numpy(np.stack(found, 1)), torch.from_numpy(x[-1, ..., :size])
+        (states, earlier), inputs, outputs = starts.expand(particles, count, -1).split([size, past], 2), [], []
         for action, shock in zip(actions, shocks.unbind(1), strict=True):
-            inputs.append(torch.cat([states, action.expand(particles, -1, -1)], 2))
+            inputs.append(torch.cat([states, action.expand(particles, -1, -1), earlier], 2))
             output, sds = self(inputs[-1])
             outputs.append(output)
-            states = (states + output[..., :size]).addcmul(sds[..., :size], shock[:, None]).clamp(*box)
+            states = ((states + output[..., :size]).addcmul(sds[..., :size], shock[:, None]) + box[2]).clamp(*box[:2])
+            earlier = inputs[-1][..., :past]
         return torch.stack(inputs, 1), torch.stack(outputs, 1), states

@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor
 
 from dubio.agents.control.protocols import Agent, Policy, Setup, Transition
 from dubio.agents.control.spaces import Actions
+from dubio.agents.model_based import physics
 from dubio.agents.model_based.experience import Experience
+from dubio.agents.model_based.history import Episodes
 from dubio.agents.model_based.regression import Regression
+from dubio.agents.model_based.structure import Structure
 from dubio.core.errors import InputError
 from dubio.core.protocols import Method, Model
 from dubio.core.records import Record
@@ -25,12 +29,13 @@ from dubio.models import NeuralNetwork
 _RARE = 0.05  # a classifier sees endings repeated until they are this share of its rows
 _MAX_INPUTS = 2000
 _REFIT_SHARE = 20  # of the data so far
+NETWORK = NeuralNetwork(hidden=(48, 48))
 
 
 @dataclass(frozen=True, eq=False)
 class WorldModel(Record, kind="world"):
-    """Each regression takes `[state, action]`. A step that ends the episode often pays quite unlike the others, so its
-    reward is learned apart from theirs.
+    """Each regression takes a row: `[state, action]`, and their past if there is a history. A step that ends the
+    episode often pays quite unlike the others, so its reward is learned apart from theirs.
     """
 
     actions: Actions
@@ -43,6 +48,12 @@ class WorldModel(Record, kind="world"):
     mean_reward: float  # of steps that go on
     last_rewards: Tensor  # all that endings have paid
     rows: int
+    structure: Structure | None = None  # None: the agent's own model, with no history
+    reward: Regression | None = None  # where it is neither given, nor the structure's costs, nor among the `steps`
+
+    @property
+    def history(self) -> int:
+        return self.structure.history if self.structure else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +71,7 @@ class ModelBased(Agent):
         termination: `termination(states, actions, next_states)` gives `[N]`, true or a probability. None learns it.
     """
 
-    model: Model = field(default_factory=lambda: NeuralNetwork(hidden=(48, 48)))
+    model: Model = field(default_factory=lambda: NETWORK)
     method: Method | None = None
     discount: Discount = 0.99
     particles: Count = 5
@@ -89,36 +100,85 @@ class ModelBased(Agent):
         """Refits thin out as data pile up, so that all of them together cost a fixed multiple of the last."""
         return world is None or rows - world.rows >= max(self.refit_every, world.rows // _REFIT_SHARE)
 
-    def _world(self, data: Experience, actions: Actions, seed: int, start: WorldModel | None) -> WorldModel:
-        assert self.method is not None
-        model, method, ended = self.model, self.method, data.terminated
-        x, others = torch.cat([data.states, data.actions], 1), data.rewards[~ended]
-        others = others if len(others) else data.rewards
-        targets = [x[:, :0]] if self.dynamics else [data.next_states - data.states]
-        if not self.reward:
-            targets.append(data.rewards.where(~ended, others.median())[:, None])
+    def _world(
+        self,
+        data: Experience,
+        actions: Actions,
+        seed: int,
+        start: WorldModel | None,
+        structure: Structure | None = None,
+    ) -> WorldModel:
+        ended, episodes = data.terminated, Episodes.of(data)
+        history, others = structure.history if structure else 0, data.rewards[~ended]
+        x = torch.from_numpy(episodes.rows(history, structure.rest if structure else np.zeros(0)))
+        others, start = others if len(others) else data.rewards, start if start and start.history == history else None
+        model, method = self._outcome_model(x, data.states.shape[1])
         # An episode's last observation can be anything, so it is learned only for a given function that may read it.
         kept = ~ended | bool(self.reward or self.termination)
-        y = torch.cat(targets, 1)
-        if kept.any():
-            steps = Regression.fitted(model, method, x[kept], y[kept], seed, start.steps if start else None)
-        else:
-            steps = Regression.constant(y.new_zeros(y.shape[1]))
+        steps, reward = self._steps(episodes, x, kept, others.median(), seed, start, structure)
         ending, repeats, last_reward = None, 1, start.last_reward if start else None
         if ended.any() and not self.termination:
-            ending, repeats = self._ending(x, ended, seed, start.ending if start else None)
+            ending, repeats = _ending(model, method, x, ended, seed, start.ending if start else None)
         if not self.reward and ended.sum() > (len(start.last_rewards) if start else 0):
             last_reward = Regression.fitted(model, method, x[ended], data.rewards[ended, None], seed, last_reward)
         seen = torch.stack(torch.cat([data.states, data.next_states[kept]]).aminmax(dim=0))
         scale, mean = float(Units.of(others[:, None]).scale), float(others.mean())
-        return WorldModel(actions, steps, ending, repeats, last_reward, seen, scale, mean, data.rewards[ended], len(x))
+        paid = data.rewards[ended]
+        return WorldModel(
+            actions, steps, ending, repeats, last_reward, seen, scale, mean, paid, len(x), structure, reward
+        )
 
-    def _ending(self, x: Tensor, ended: Tensor, seed: int, start: Regression | None) -> tuple[Regression, int]:
-        """A network becomes a classifier, which unlike a regression can be sure that most steps are safe."""
+    def _steps(
+        self,
+        data: Episodes,
+        x: Tensor,
+        kept: Tensor,
+        usual_reward: Tensor,
+        seed: int,
+        start: WorldModel | None,
+        structure: Structure | None,
+    ) -> tuple[Regression, Regression | None]:
+        """The model of a step, and that of its reward if the two are learned apart."""
         assert self.method is not None
-        model, repeats, y = self.model, 1, ended.double()[:, None]
-        if isinstance(model, NeuralNetwork) and model.module is None:
-            model = NeuralNetwork(hidden=model.hidden[:1], task="classification")
-            repeats = math.ceil(_RARE / float(y.mean()))
-            x, y = (torch.cat([part, part[ended].repeat(repeats - 1, 1)]) for part in (x, y))
-        return Regression.fitted(model, self.method, x, y, seed, start), repeats
+        changes, rewards, ended = map(torch.from_numpy, (data.changes, data.rewards[:, None], data.ended[:, None]))
+        rewards, reward = rewards.where(~ended, usual_reward), None
+        if structure and structure.tracks:  # nothing foretells a setpoint's jump
+            kept = kept & ~changes[:, data.setpoints].any(1)
+        joint = not self.reward and (structure.joint if structure else self._models_reward(x, changes.shape[1]))
+        if not (joint or self.reward or (structure and structure.costs)) and kept.any():
+            own = self.model._has_own_program
+            model, method = (NETWORK, regression_method_for(NETWORK, None)) if own else (self.model, self.method)
+            z = structure.reward_inputs(x[:, : changes.shape[1]] + changes, x) if structure else x
+            reward = Regression.fitted(model, method, z[kept], rewards[kept], seed, start and start.reward)
+        if structure and structure.shape and (simple := structure.autoregression(data, data.usable)):
+            return simple, reward
+        y = torch.cat([changes[:, :0] if self.dynamics else changes, rewards[:, : int(joint)]], 1)
+        if not kept.any():
+            return Regression.constant(y.new_zeros(y.shape[1])), reward
+        earlier = start.steps if start and not start.steps.autoregressive else None
+        return Regression.fitted(self.model, self.method, x[kept], y[kept], seed, earlier), reward
+
+    def _models_reward(self, x: Tensor, size: int) -> bool:
+        """False for a program that holds only the physics."""
+        return bool(self.dynamics) or physics.models_reward(self.model, x, size)
+
+    def _outcome_model(self, x: Tensor, size: int) -> tuple[Model, Method]:
+        """What learns endings and their rewards. A program of the physics knows nothing of those."""
+        assert self.method is not None
+        return (
+            (self.model, self.method)
+            if self._models_reward(x, size)
+            else (NETWORK, regression_method_for(NETWORK, None))
+        )
+
+
+def _ending(
+    model: Model, method: Method, x: Tensor, ended: Tensor, seed: int, start: Regression | None
+) -> tuple[Regression, int]:
+    """A network becomes a classifier, which unlike a regression can be sure that most steps are safe."""
+    repeats, y = 1, ended.double()[:, None]
+    if isinstance(model, NeuralNetwork) and model.module is None:
+        model = NeuralNetwork(hidden=model.hidden[:1], task="classification")
+        repeats = math.ceil(_RARE / float(y.mean()))
+        x, y = (torch.cat([part, part[ended].repeat(repeats - 1, 1)]) for part in (x, y))
+    return Regression.fitted(model, method, x, y, seed, start), repeats

@@ -1,5 +1,7 @@
 """Compares agents in a Gymnasium environment."""
 
+import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
@@ -23,9 +25,12 @@ class ControlArm(AgentArm):
 
     Args:
         steps: Replaces the task's, for agents that need very different amounts.
+        log: Your function, as "module:name", that returns the table of earlier operation from which a model-based agent
+            begins. `train` describes it.
     """
 
     steps: Count | None = None
+    log: Callable[[], Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +50,11 @@ class ControlTask(EnvironmentTask, kind="control"):
     copies: Annotated[Count, Field(le=4096)] = 1
 
     Arm = ControlArm
-    headings: ClassVar = {"training_return": "last training return", "evaluation_return": "evaluation return"}
+    headings: ClassVar = {
+        "training_return": "last training return",
+        "evaluation_return": "evaluation return",
+        "held_out_error": "held-out error",
+    }
     rank_by: ClassVar = {"evaluation_return": "maximize"}
 
     def check(self, arm: ControlArm) -> None:
@@ -64,19 +73,23 @@ class ControlTask(EnvironmentTask, kind="control"):
                 evaluation_seed=trial.task_seed,
                 evaluate_every=self.evaluate_every,
                 evaluation_episodes=self.episodes,
+                log=arm.log() if arm.log else None,
             )
             scores = dict(run.evaluations)
             if steps not in scores:
                 scores[steps] = evaluate(run.policy, evaluation_env, self.episodes, trial.task_seed)
         trial.log("training_return", run.returns, run.steps)
         trial.log("evaluation_return", [returns.mean() for returns in scores.values()], list(scores))
+        if not math.isnan(error := getattr(run.policy, "held_out_error", math.nan)):
+            trial.log("held_out_error", error, steps)
         trial.save(run.policy, "policy")
 
     def caption(self) -> str:
         return (
             f"{self.steps:,} steps of {self._environment_name}, unless an arm has its own. Training returns include "
             f"exploration; evaluation returns are the mean of {counted(self.episodes, 'fresh episode')}, the same ones "
-            "for every arm. Higher is better."
+            "for every arm. Higher is better. A model's held-out error is of predictions up to 8 steps ahead, as a "
+            'share of that of "nothing changes".'
         )
 
     def table(self, results: pd.DataFrame) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import dubio
 from dubio import agents, inference, models
-from dubio.agents.model_based import mpc
+from dubio.agents.model_based import learner
 from tests.agents.worlds import Corridor, Ledge, OneShot, Regulator
 from tests.checks import check_close
 
@@ -69,13 +69,13 @@ def test_thompson_sampling_on_one_state_and_one_step_is_the_bandits():
 
 
 def test_thompson_sampling_keeps_one_draw_for_an_episode_and_its_regret_falls(monkeypatch):
-    seeds, simulator = [], mpc.WorldSimulator
+    seeds, simulator = [], learner.WorldSimulator
 
     def recorded(agent, world, particles, seed, **options):
         seeds.append(seed)
         return simulator(agent, world, particles, seed, **options)
 
-    monkeypatch.setattr(mpc, "WorldSimulator", recorded)
+    monkeypatch.setattr(learner, "WorldSimulator", recorded)
     model = models.LinearRegression(noise_variance=0.01)
     agent = agents.MPC(model=model, planner=SHORT, exploration="thompson", random_steps=1, refit_every=5)
     regrets = 10 - agents.train(agent, gymnasium.wrappers.TimeLimit(Corridor(), 5), 60).returns
@@ -106,7 +106,7 @@ def test_with_no_horizon_the_actor_critic_is_ddpg():
     ids=["thompson", "value", "actor"],
 )
 def test_a_run_resumes_exactly_and_is_not_moved_by_a_look_at_its_policy(agent, tmp_path, monkeypatch):
-    monkeypatch.setattr(mpc, "_FINAL_SWEEPS", 2)
+    monkeypatch.setattr(learner, "_FINAL_SWEEPS", 2)
     whole = agents.train(agent, Regulator(0.1), 60, callback=lambda episode: episode.number == 2 and episode.policy)
     agents.train(agent, Regulator(0.1), 60, checkpoint=tmp_path / "run", callback=lambda episode: episode.number == 3)
     resumed = agents.train(agent, Regulator(0.1), 60, checkpoint=tmp_path / "run")
@@ -146,7 +146,7 @@ def test_a_log_may_hold_discrete_observations_actions_and_endings():
         ({"action_space": spaces.Discrete(2)}, "not in action_space in rows 0, 1, 2, 3"),
         ({"next_observations": np.zeros((4, 2))}, "row 0 of next_observations"),
         ({"terminated": [0, 0.5, 0, 1]}, "neither true nor false in rows 1"),
-        ({"agent": agents.SAC()}, r"one of MPC\(\), ModelBasedActorCritic\(\)"),
+        ({"agent": agents.SAC()}, r"one of ModelBasedActorCritic\(\), MPC\(\)"),
     ],
 )
 def test_a_faulty_log_is_refused(change, message):

@@ -122,8 +122,8 @@ def test_a_policy_with_given_functions_is_loaded_with_its_agent(tmp_path):
     ("settings", "error", "message"),
     [
         ({"reward": lambda x, a: x}, dubio.InputError, r"reward\(states, actions, next_states\) is given batches"),
-        ({"reward": lambda x, a, after: x.sum()}, dubio.InputError, r"should give \[960\], not \[\]"),
-        ({"dynamics": lambda x, a: x[0] + a[0]}, dubio.InputError, r"dynamics.* should give \[48, 1\]"),
+        ({"reward": lambda x, a, after: x.sum()}, dubio.InputError, r"should give \[\d+\], not \[\]"),
+        ({"dynamics": lambda x, a: x[0] + a[0]}, dubio.InputError, r"dynamics.* should give \[\d+, 1\]"),
         ({"reward": lambda x, a, after: x * torch.nan}, FloatingPointError, "every plan's return is NaN"),
         ({"reward": lambda x, a, after: x.numpy(), "planner": THOROUGH[1]}, dubio.InputError, "requires grad"),
     ],

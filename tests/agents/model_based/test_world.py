@@ -82,7 +82,7 @@ def test_a_sharp_posterior_plans_as_the_known_model_does_and_additive_noise_chan
 @pytest.fixture(scope="module", params=[False, True], ids=["constant noise", "heteroscedastic"])
 def awkward(request):
     """A network's world with an offset of a million, a constant column, endings and their own rewards."""
-    states, actions, rewards, following, _ = linear_system(noise=0.1)
+    states, actions, rewards, following = linear_system(noise=0.1)[:4]
     ended = following[:, 0] > 1
     states, following = (torch.cat([part + double([1e6, 0]), 3 + 0 * actions], 1) for part in (states, following))
     model = models.NeuralNetwork(hidden=(20, 7), heteroscedastic=request.param)

@@ -1,0 +1,175 @@
+"""The policy of a trained `MPC`, which plans at every call."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from dubio.agents.control.protocols import Policy, Setup
+from dubio.agents.control.raw import member_of
+from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
+from dubio.agents.model_based.controller import Decision, Search, predictor, remembered
+from dubio.agents.model_based.forecast import ControlForecast
+from dubio.agents.model_based.history import Memory
+from dubio.agents.model_based.known import as_taken, margins_of
+from dubio.agents.model_based.logs import logged_transitions
+from dubio.agents.model_based.regression import Regression
+from dubio.agents.model_based.simulator import WorldSimulator
+from dubio.agents.model_based.structure import AHEAD
+from dubio.agents.model_based.world import WorldModel
+from dubio.core.errors import Unavailable, warn
+from dubio.core.posterior import Posterior
+from dubio.core.randomness import torch_stream
+
+_FORECAST_SAMPLES = 400
+UNSAFE = "no plan that was found keeps within the limits at this risk, so the least unsafe one is taken"
+
+
+def first_choice(actions: Actions, plan: Tensor) -> Any:
+    return int(plan[0].argmax()) if isinstance(actions, DiscreteActions) else plan[0].numpy()
+
+
+@dataclass
+class _Episode:
+    memory: Memory | None = None
+    decision: Decision | None = None
+    warned: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PredictivePolicy(Policy, kind="predictive_policy"):
+    """Plans at every call. With no `history` and no limit on the rate, it is a function of the observation; otherwise
+    call it once for each step, and `reset` it between episodes. A saved policy begins with an empty memory.
+    """
+
+    _agent: Any
+    _observations: Observations
+    _world: WorldModel
+    _value: Regression | None
+    _seed: int
+    _log: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if self._agent.deadline:  # so that the first action does not wait for code to be loaded
+            self._searched(self._world.seen.mean(0).numpy(), None)
+
+    @cached_property
+    def _simulator(self) -> WorldSimulator:
+        return WorldSimulator(self._agent, self._world, self._agent.particles, self._seed, pessimistic=True)
+
+    @cached_property
+    def _episode(self) -> _Episode:
+        return _Episode()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._state()
+
+    def reset(self) -> None:
+        """Forget the episode: its observations and actions, the disturbance and the last plan."""
+        vars(self).pop("_episode", None)
+
+    @torch.no_grad()
+    def _searched(self, state: np.ndarray, deadline: float | None) -> tuple[Search, Memory, Decision]:
+        memory = remembered(self._simulator, self._episode.memory, state)
+        search = Search(self._simulator, self._value, memory, torch_stream(self._seed, "plan"), deadline)
+        return search, memory, search.decision(self._episode.decision)
+
+    def __call__(self, observation: Any) -> Any:
+        actions, episode = self._world.actions, self._episode
+        _, memory, decision = self._searched(self._observations.encode(observation), self._agent.deadline)
+        if self.history or self._agent.max_rate is not None:
+            episode.memory, episode.decision = memory.acted(actions.features(decision.plan[0]).numpy()), decision
+        if not (decision.safe or episode.warned):
+            episode.warned = True
+            warn(f"MPC: {UNSAFE}; policy.forecast(observation) shows it")
+        return actions.action(first_choice(actions, decision.plan))
+
+    def applied(self, action: Any) -> None:
+        """Say that the plant was given this `action` and not the one just chosen, as when an operator steps in."""
+        actions, episode = self._world.actions, self._episode
+        taken = np.asarray(member_of(actions.space, action), np.float64).ravel()
+        if episode.memory:
+            one_hot = isinstance(actions, DiscreteActions) and np.arange(actions.size) == taken - actions.start
+            episode.memory = episode.memory.acted(taken if one_hot is False else one_hot)
+
+    @torch.no_grad()
+    def value(self, observation: Any) -> float:
+        """The discounted return that the model expects of the best plan.
+
+        With no terminal value, the plan's last step is taken to repeat for ever, unless the discount is 1.
+        """
+        _, memory, decision = self._searched(self._observations.encode(observation), None)
+        predict = predictor(self._simulator, self._value, memory, torch_stream(self._seed, "plan"))
+        outlook, terminal = predict(decision.plan[None])
+        if terminal is None and self._agent.discount < 1:
+            terminal = (outlook.rewards / (1 - outlook.carries))[:, -1]
+        return float(outlook.returns(terminal).mean())
+
+    @torch.no_grad()
+    def forecast(self, observation: Any) -> ControlForecast:
+        """The plan for this `observation`, as the episode's next, and its predicted states. Nothing is kept."""
+        state, actions, limits = self._observations.encode(observation), self._world.actions, self._agent.limits
+        search, _, decision = self._searched(state, None)
+        refinement, steps = search.refinement(), len(decision.plan)
+        path = search.trajectory(refinement, decision)
+        samples = refinement.samples(path, np.random.default_rng(self._seed), _FORECAST_SAMPLES)[:steps]
+        draws = torch.from_numpy(samples.swapaxes(0, 1).copy())
+        planned = as_taken(actions, actions.features(decision.plan)).double()
+        states = torch.from_numpy(path.rows[1 : steps + 1, : len(state)].copy())
+        margins = margins_of(limits, draws) if limits else None
+        return ControlForecast(planned, states, draws, margins, decision.safe, torch.from_numpy(state))
+
+    def condition(self, log: Any) -> "PredictivePolicy":
+        """A new policy that has also learned from a `log`, as `train` takes one. It goes on with this one's episode."""
+        if self._log is None:
+            raise Unavailable("this policy was saved without its data; use train(..., log=) or learn_from_log")
+        setup = Setup(self._observations, self._world.actions, 1, self._seed)
+        policy = self._agent._continued(setup, self._log, self._world, self._value, logged_transitions(log, setup))
+        if memory := self._episode.memory:
+            width = self._simulator.width
+            blocks = memory.row.reshape(-1, width)
+            blocks = blocks[np.minimum(np.arange(max(policy.history, 1) + 1), len(blocks) - 1)]
+            policy._episode.memory = Memory(blocks.ravel(), 0 * memory.disturbance, min(memory.age, policy.history + 1))
+        return policy
+
+    @property
+    def history(self) -> int:
+        """How many past observations and actions its model reads."""
+        return self._world.history
+
+    @property
+    def posterior(self) -> Posterior:
+        """The dynamics. Inputs: the flat observation and the action, then the same for each step of `history`, the
+        latest first. Targets: the change in each column that moves, and last the reward if the same model learned it.
+        """
+        if self._agent.dynamics or self._world.steps.posterior is None:
+            reason = "the dynamics were given" if self._agent.dynamics else "no state was seen to change"
+            raise Unavailable(f"this policy has no posterior over the dynamics: {reason}")
+        return self._world.steps.posterior
+
+    @property
+    def held_out(self) -> pd.DataFrame:
+        """For each `column` that moves and each number of `steps` ahead, the typical `error` on steps that the model
+        was not fitted to, that of "nothing changes" or the column's mean (`unchanged`), and their `ratio`.
+        """
+        rows = []
+        if found := self._world.structure and self._world.structure.held_out:
+            for place in np.ndindex(found.errors.shape):
+                errors = found.errors[place], found.unchanged[place], found.ratios[place]
+                rows.append((found.columns[place[1]], AHEAD[place[0]], *errors))
+        return pd.DataFrame(rows, columns=["column", "steps", "error", "unchanged", "ratio"])
+
+    @property
+    def held_out_error(self) -> float:
+        """The mean of those ratios: 0 is exact, and 1 no better than "nothing changes". NaN with too few steps."""
+        return float(self.held_out.ratio.mean())
+
+    def __repr__(self) -> str:
+        if not (structure := self._world.structure):
+            return f"Policy({self._agent})"
+        dynamics = "given" if self._agent.dynamics else structure.shape or type(self._agent.model).__name__
+        return f"Policy(MPC, dynamics={dynamics}, history={self.history}, held-out error={self.held_out_error:.2g})"
