@@ -30,7 +30,7 @@ _NEAR, _NEARLY_AS_GOOD = 0.02, 1.25  # the error of costs: beside the rewards' s
 
 
 class Identification:
-    """One look at the data. Every third episode, or block of steps, is held out, and all candidates are judged on those."""
+    """One look at the data. Every third episode, or block of steps, is held out, to judge all candidates on."""
 
     def __init__(self, agent: Any, data: Episodes, actions: Actions, seed: int) -> None:
         self._agent, self._data, self._actions, self._seed = agent, data, actions, seed
