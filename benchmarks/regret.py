@@ -22,6 +22,7 @@ from benchmarks.campaigns.problems import HELD_OUT, TUNED_ON, Bench, Problem, pr
 from benchmarks.harness import Ledger, arguments, show
 
 BATCH, ROUNDS = 4, 8
+KEPT = Path(__file__).parent / "campaigns" / "peer_regrets.json"
 CONTENDERS = {
     "dubio": ("contenders", "Dubio"),
     "BoTorch": ("peers", "BoTorchLoop"),
@@ -48,18 +49,26 @@ def campaign(who: str, task: Problem, seed: int) -> float:
 
 
 def summarise(title: str, runs: pd.DataFrame) -> None:
-    """`runs` has a row for each problem and seed, and a column for each contender. Incomplete rows are left out."""
-    groups, rows = runs.dropna().groupby("problem", sort=False), []
-    means, errors = groups.mean(), groups.sem()
+    """`runs` has a row for each problem and seed, and a column for each contender, blank where it was not run."""
+    groups, rows = runs.dropna(axis=1, how="all").groupby("problem", sort=False), []
+    means, counts = groups.mean(), groups.count()
+    errors = groups.sem()
     for name in means.index:
         cells = [f"{means.loc[name, who]:.3g} ± {errors.loc[name, who]:.2g}" for who in means]
         if "dubio" in means and means.shape[1] > 1:
             peer = means.loc[name].drop("dubio").idxmin()
-            gap, error = means.loc[name, "dubio"] - means.loc[name, peer], np.hypot(*errors.loc[name, ["dubio", peer]])
+            # A few seeds say little of their own spread, so a peer's counts as no less than dubio's.
+            spreads = groups.std().loc[name, ["dubio", peer]]
+            error = (
+                np.sqrt((np.fmax(spreads, spreads["dubio"]) ** 2 / counts.loc[name, ["dubio", peer]]).sum())
+                if counts.loc[name, peer] < 5
+                else np.hypot(*errors.loc[name, ["dubio", peer]])
+            )
+            gap = means.loc[name, "dubio"] - means.loc[name, peer]
             cells.append(f"{gap / error:+.1f}" if error else f"{gap:+g}")
-        rows.append([name, groups.size()[name], *cells])
-    rows.append(["mean rank", "", *(f"{rank:.2f}" for rank in means.rank(axis=1).mean()), ""])
-    show([title, "seeds", *means, "gap"], rows)
+        rows.append([name, *cells])
+    rows.append(["mean rank", *(f"{rank:.2f}" for rank in means.rank(axis=1).mean()), ""])
+    show([title, *means, "gap"], rows)
 
 
 def main() -> None:
@@ -67,7 +76,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--kept", action="store_true", help="run no peer, and use the seeds that are kept")
     options = arguments(__doc__, parents=[parser])
-    ours, kept = Ledger(options.resume), Ledger(Path(__file__).parent / "campaigns" / "peer_regrets.json")
+    ours, kept = Ledger(options.resume), Ledger(KEPT)
     names, contenders = (
         [name for name in every if name in (options.only or ())] or list(every)
         for every in (TUNED_ON + HELD_OUT, CONTENDERS)

@@ -219,8 +219,11 @@ def _log_improvement(z: np.ndarray) -> np.ndarray:
     from scipy.special import erfcx
 
     size = np.abs(z)
-    # Far out, the difference is lost to rounding, and its series takes over.
-    near, far = np.minimum(size, 1e3), np.maximum(size, 1e3) ** -2.0
-    rest = np.where(size < 1e3, 1 - near * math.sqrt(math.pi / 2) * erfcx(near / math.sqrt(2)), far * (1 - 3 * far))
-    below = np.log(rest) - 0.5 * (z * z + math.log(2 * math.pi))
-    return np.where(z > 0, np.log(np.maximum(size, 1e-300) + np.exp(below)), below)
+    rest = 1 - size * math.sqrt(math.pi / 2) * erfcx(size / math.sqrt(2))
+    if (size > 1e3).any():  # far out, the difference is lost to rounding, and its series takes over
+        far = np.maximum(size, 1e3) ** -2.0
+        rest = np.where(size > 1e3, far * (1 - 3 * far), rest)
+    logs = np.asarray(np.log(rest) - 0.5 * (z * z + math.log(2 * math.pi)))
+    above = z > 0
+    logs[above] = np.log(size[above] + np.exp(logs[above]))
+    return logs

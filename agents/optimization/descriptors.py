@@ -10,6 +10,9 @@ from dubio.core.arrays import as_rows, is_table
 from dubio.core.errors import InputError, listing, nearest
 
 _FEW_COLUMNS, _MOST_COMPONENTS = 6, 16
+# A change of category flips two indicators from end to end. At a number's lengthscale the values would be all but
+# independent, and what was learned of the other factors with one of them would be lost on the rest.
+CATEGORY_STRETCH = 2.2
 Rows = tuple[tuple[float, ...], ...]
 
 
@@ -39,14 +42,16 @@ def descriptor_rows(table: Any, values: Sequence[Any]) -> Rows:
 
 
 def coordinates(rows: Rows) -> np.ndarray:
-    """`[V, D]`, spread like D columns of the unit cube: a few descriptors themselves, or the principal components."""
+    """`[V, D]`: a few descriptors, spread like columns of the cube; or principal components, spread like indicators."""
     scores = np.array(rows) / np.abs(rows).max(0)
     scores = (scores - scores.mean(0)) / scores.std(0)
     if scores.shape[1] > _FEW_COLUMNS:
         left, sizes, _ = np.linalg.svd(scores, full_matrices=False)
         scores = (left * sizes)[:, sizes > 1e-6 * sizes[0]][:, :_MOST_COMPONENTS]
         scores *= np.sign(scores[np.abs(scores).argmax(0), range(scores.shape[1])])  # the signs are LAPACK's whim
-    scores *= math.sqrt(1 / (12 * scores.var(0).mean()))
+        scores *= math.sqrt((1 - 1 / len(scores)) / scores.var(0).sum()) / CATEGORY_STRETCH
+    else:
+        scores /= math.sqrt(12)
     # Values with the same descriptors may still differ, so one more column tells them apart.
     ranks = np.array([rows[:position].count(row) for position, row in enumerate(rows)])
     return np.column_stack([scores, ranks / ranks.max() / 2]) if ranks.any() else scores

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dubio.agents.optimization.factors import Category
 from dubio.agents.optimization.spaces import Pool, Setting, Space
 from dubio.core.errors import SpaceExhausted
 from dubio.core.randomness import derive, torch_stream
@@ -47,13 +48,16 @@ def _from_pool(
 ) -> list[Setting]:
     """Mitchell's (1991) best candidate: of a few random rows, the farthest from the runs so far.
 
-    A pool may fill only a sliver of its box, and is often densest where its maker expects the most.
+    A pool may fill only a sliver of its box, and is often densest where its maker expects the most. Rows whose
+    categories have had the fewest runs come first, so that each value gets its turn.
     """
     offered, runs, chosen = pool._untried(taken), pool._points(taken), []
+    indicators = torch.tensor([isinstance(factor, Category) for factor in pool._owners])
     for _ in range(n):
         rows = offered[torch.randperm(len(offered), generator=torch_stream(seed, len(runs)))[: 16 * _CANDIDATES]]
         if preferred is not None and (good := preferred(pool._listed_points[rows])).any():
             rows = rows[good]
+        rows = rows[(pool._listed_points[rows] @ (indicators * runs.sum(0))).argsort(stable=True)]
         points = pool._listed_points[rows[:_CANDIDATES]]
         best = int(torch.cdist(points, runs).amin(1).argmax()) if len(runs) else 0
         offered, runs = offered[offered != rows[best]], torch.cat([runs, points[best, None]])

@@ -83,3 +83,24 @@ class Fantasies:
             return gradient
 
         return means, sds, pullback
+
+
+class Believer(Fantasies):
+    """One scenario, with the average mean and sd of the draws, in which pending runs come out as predicted."""
+
+    def __init__(self, fit: OutcomeModel, pending: np.ndarray) -> None:
+        assert fit.average is not None
+        super().__init__(fit, pending, np.zeros((len(fit.average.for_choosing.draws.noise), len(pending), 1)))
+        self.at_pending = self.at_pending.mean(1, keepdims=True)
+
+    def moments(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means, sds = super().moments(points)
+        return means.mean(1, keepdims=True), sds.mean(1, keepdims=True)
+
+    def differentiated(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, Pullback]:
+        means, sds, each = super().differentiated(points)
+
+        def pullback(by_mean: np.ndarray, by_sd: np.ndarray) -> np.ndarray:
+            return each(by_mean.repeat(count := means.shape[1], 1), by_sd.repeat(count, 1)) / count
+
+        return means.mean(1, keepdims=True), sds.mean(1, keepdims=True), pullback

@@ -1,7 +1,7 @@
 """Expected improvement under the default model, in closed form in each scenario of `Fantasies`.
 
 With several objectives it is the expected hypervolume improvement (Emmerich, Giannakoglou and Naujoks 2006). Then the
-pending runs come out as predicted, so that every scenario has the same front.
+pending runs come out as predicted, so that there is one front.
 """
 
 import math
@@ -14,7 +14,7 @@ from scipy.special import log_ndtr
 from torch import Tensor
 
 from dubio.agents.optimization.acquisitions import _log_improvement
-from dubio.agents.optimization.fantasies import Fantasies
+from dubio.agents.optimization.fantasies import Believer, Fantasies
 from dubio.agents.optimization.fitting.outcomes import OutcomeModel
 from dubio.agents.optimization.pareto import undominated, undominated_boxes
 from dubio.core.randomness import numpy_stream
@@ -69,28 +69,18 @@ class IntegratedImprovement:
         seed: int,
     ) -> None:
         self._objectives, self._limits, fits = objectives, limits, [each.fit for each in (*objectives, *limits)]
-        draws = max(len(fit.average.for_choosing.draws.noise) for fit in fits if fit.average)
-        shocks = np.zeros((len(fits), draws, len(pending), 1))
-        if len(objectives) == 1 and len(pending):
-            half = numpy_stream(seed, "fantasies").standard_normal(
-                (*shocks.shape[:3], max(_SCENARIOS // draws // 2, 1))
-            )
-            shocks = np.concatenate([half, -half], 3)
-        # An objective may have limits too, and then has one fantasy for both.
-        self._models = [Fantasies(fit, pending, shocks[fits.index(fit)]) for fit in fits]
+        self._models = _fantasies(fits, pending, seed) if len(objectives) == 1 else [Believer(f, pending) for f in fits]
         values = [model.at_pending for model in self._models]
         gains = np.stack([objective.turned(each) for objective, each in zip(objectives, values, strict=False)], -1)
-        limited = list(zip(limits, values[len(objectives) :], strict=True))
+        for limit, each in zip(limits, values[len(objectives) :], strict=True):
+            gains[(each < limit.low) | (each > limit.high)] = -np.inf
         if len(objectives) == 1:
-            for limit, each in limited:
-                gains[(each < limit.low) | (each > limit.high)] = -np.inf
             self._best = gains[..., 0].max(0, initial=front.max())
-            return
-        within = np.ones(len(pending), bool)
-        for limit, each in limited:
-            within &= (limit.low <= each.mean((1, 2))) & (each.mean((1, 2)) <= limit.high)
-        front = np.concatenate([front, gains.mean((1, 2))[within]])
-        self._levels, self._lower, self._upper = undominated_boxes(front[undominated(torch.from_numpy(front)).numpy()])
+        else:
+            front = np.concatenate([front, gains[:, 0, 0]])
+            self._levels, self._lower, self._upper = undominated_boxes(
+                front[undominated(torch.from_numpy(front)).numpy()]
+            )
 
     def _log_gains(self, means: Sequence[np.ndarray], sds: Sequence[np.ndarray]) -> np.ndarray:
         """In each scenario, `[..., K, S]`, from each outcome's moments in it."""
@@ -121,6 +111,14 @@ class IntegratedImprovement:
         values, weights = _log_mean(gains[0])
         slopes = (weights * (gains[1:] - gains[0]) / _DIFFERENCE).reshape(len(means), 2, *weights.shape)
         return values, np.sum([pull(*(each / sd)) for pull, each, sd in zip(pullbacks, slopes, sds, strict=True)], 0)
+
+
+def _fantasies(fits: list[OutcomeModel], pending: np.ndarray, seed: int) -> list[Fantasies]:
+    """In antithetic pairs. An objective that has limits too is there twice, with the same fantasies."""
+    draws = max(len(fit.average.for_choosing.draws.noise) for fit in fits if fit.average)
+    half = numpy_stream(seed, "fantasies").standard_normal((len(fits), draws, len(pending), _SCENARIOS // draws // 2))
+    shocks = np.concatenate([half, -half], 3)[..., : None if len(pending) else 1]
+    return [Fantasies(fit, pending, shocks[fits.index(fit)]) for fit in fits]
 
 
 def _log_mean(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

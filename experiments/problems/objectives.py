@@ -98,6 +98,7 @@ class FunctionObjective(Objective, kind="function"):
         factors: Their ranges or values, as in a space's file for `dubio suggest`.
         mixture: Constraints that factors add up to a total, likewise.
         linear: Linear constraints, likewise.
+        cardinality: How many of some factors may differ from zero, likewise.
         maximize: Whether larger values are better.
         best: The optimum, if it is known.
     """
@@ -106,6 +107,7 @@ class FunctionObjective(Objective, kind="function"):
     factors: dict[str, Any]
     mixture: list[dict[str, Any]] | None = None
     linear: list[dict[str, Any]] | None = None
+    cardinality: list[dict[str, Any]] | None = None
     maximize: bool = False
     best: Finite | None = None
 
@@ -121,7 +123,8 @@ class FunctionObjective(Objective, kind="function"):
 
     def space(self) -> Space:
         factors = dict(sorted(self.factors.items()))  # their order decides the design, and writing TOML may change it
-        return space_of({"factors": factors, "mixture": self.mixture or [], "linear": self.linear or []})
+        rules = {"mixture": self.mixture, "linear": self.linear, "cardinality": self.cardinality}
+        return space_of({"factors": factors} | {kind: entries or [] for kind, entries in rules.items()})
 
     def values(self, settings: pd.DataFrame) -> Tensor:
         rows = settings[list(self.factors)].to_dict("records")

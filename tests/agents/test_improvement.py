@@ -102,8 +102,8 @@ def test_two_objectives_get_the_mean_hypervolume_gain_of_samples():
     levels, *corners = undominated_boxes(optimizer._known()._unassisted[1].numpy())
     lower, upper = (np.take_along_axis(levels, corner, 0) for corner in corners)
     moments = [fit.average.for_choosing.marginals(points.numpy()) for fit in optimizer._known().fits.values()]
-    samples = np.stack([rng.normal(mean, var**0.5, (4000, *mean.shape)) for mean, var in moments], -1)
-    gains = (np.minimum(samples[..., None, :], upper) - lower).clip(0).prod(-1).sum(-1).mean(1)
+    samples = np.stack([rng.normal(mean.mean(0), np.sqrt(var).mean(0), (4000, 2)) for mean, var in moments], -1)
+    gains = (np.minimum(samples[..., None, :], upper) - lower).clip(0).prod(-1).sum(-1)
     assert (
         abs(search_of(optimizer, [])(points).exp().numpy() - gains.mean(0)) < 5 * gains.std(0) / 4000**0.5 + 1e-4
     ).all()

@@ -244,3 +244,9 @@ SOLVENTS = Space({"x": Real(0, 1), "solvent": Category(["w", "e"])})
 def test_what_cannot_work_is_refused_with_the_reason(build, message):
     with pytest.raises(dubio.InputError, match=message):
         build()
+
+
+def test_a_pools_start_gives_the_values_of_a_category_their_turns():
+    table = pd.MultiIndex.from_product([list("abcdefgh"), np.linspace(0, 1, 50)], names=["ligand", "x"]).to_frame()
+    for seed in range(3):
+        assert Optimizer(Pool(table), maximize="y", seed=seed).ask(6).ligand.is_unique

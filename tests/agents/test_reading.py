@@ -189,3 +189,34 @@ def test_the_hint_does_not_stop_on_a_plateau_on_noise_or_after_two_runs_of_a_new
     table = pd.concat([old, old[:2].assign(substrate="new")]).assign(y=lambda t: -((t.x - 0.6) ** 2))
     assert told(Space({"x": Real(0, 1)}), table[:20]).stopping_hint().stop
     assert not told(Space({"x": Real(0, 1), "substrate": Category(["old", "new"])}), table).stopping_hint().stop
+
+
+def test_no_campaign_on_branin_stalls():
+    def branin(a, b):
+        return (b - 5.1 * (a / 2 / np.pi) ** 2 + 5 * a / np.pi - 6) ** 2 + 10 * (1 - 1 / 8 / np.pi) * np.cos(a) + 10
+
+    for seed in range(4):
+        optimizer = Optimizer(Space({"a": Real(-5, 10), "b": Real(0, 15)}), minimize="y", seed=seed)
+        for _ in range(10):
+            optimizer.tell(optimizer.ask(4).assign(y=lambda t: branin(t.a, t.b)))
+        assert optimizer.best_observed()["y"] < 0.3979 + 0.2  # a stall on the edge leaves 1.55
+
+
+def test_a_peak_that_was_found_with_one_solvent_is_expected_with_another():
+    space, x = Space({"x": Real(0, 1), "solvent": Category(list("pqr"))}), np.linspace(0, 1, 9)
+    table = pd.DataFrame({"x": [*x, 0, 1, 0, 1], "solvent": [*"p" * 9, *"qqrr"]})
+    optimizer = told(space, table.assign(y=np.exp(-(((table.x - 0.5) / 0.25) ** 2))))
+    assert optimizer.predict(pd.DataFrame({"x": [0.5], "solvent": ["r"]})).y_upper[0] > 0.9
+
+
+def test_intervals_cover_the_suggestions_from_a_rugged_pool():
+    """As with the crossed barrels, each row has a merit of its own, which grows with the result."""
+    inside = []
+    for seed in range(6):
+        pool = runs(300, seed=seed)
+        merits = np.exp(-4 * bowl(pool) + 0.2 * np.random.default_rng(seed).normal(size=300))
+        optimizer = told(Pool(pool), (known := pool.assign(y=merits))[:12])
+        for _ in range(7):
+            optimizer.tell(batch := optimizer.ask(4).merge(known))
+            inside.append(batch.y.between(batch.y_lower, batch.y_upper).mean())
+    assert abs(np.mean(inside) - 0.9) < 0.05 + 3 * (0.09 / (4 * len(inside))) ** 0.5

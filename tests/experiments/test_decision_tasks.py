@@ -4,6 +4,7 @@ import pytest
 import dubio
 from dubio.experiments.config.parsing import parse_config, read_config
 from dubio.experiments.execution.runner import run_experiment
+from dubio.experiments.problems.objectives import FunctionObjective
 from tests.checks import check_close
 
 CONFIG = """
@@ -57,3 +58,10 @@ def test_the_decision_tasks_give_curves_from_a_common_start(tmp_path):
 def test_a_shipped_config_resolves_to_itself(name, tmp_path):
     resolved = read_config(name).resolved()
     assert parse_config(resolved, name, tmp_path).resolved() == resolved
+
+
+def test_a_function_objective_keeps_to_its_cardinality():
+    factors, rule = {name: {"low": 0, "high": 1} for name in "abc"}, {"factors": ["a", "b", "c"], "at_most": 1}
+    objective = FunctionObjective(function=lambda a, b, c: a + b + c, factors=factors, cardinality=[rule])
+    settings = dubio.agents.Optimizer(objective.space(), maximize="y").ask(8)[list("abc")]
+    assert (settings != 0).sum(axis=1).max() == 1

@@ -179,7 +179,7 @@ class DefaultFitter(Fitter):
             scales = (self._orientation * units.scale).expand(trends.shape[1])
             cube = Units(torch.cat([cube.shift, trends.mean(0)]), torch.cat([cube.scale, scales]))
         rows, z = cube.to_model(x).numpy(), units.to_model(target)[:, 0].numpy()
-        density, alone = Hyperposterior(rows, z, self._inputs.groups), NoiseAlone.of(z)
+        density, alone = Hyperposterior(rows, z, self._inputs.groups, self._inputs.indicators), NoiseAlone.of(z)
         steps, kept, few = next(effort for most, effort in _EFFORT.items() if len(z) <= most)
         root, evidence = density.laplace(mode := density.mode())
         points = density.sample(mode, root, steps, numpy_stream(self._seed, "draws", len(z))) if steps else mode[None]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dubio.agents.optimization.descriptors import CATEGORY_STRETCH
 from dubio.core.devices import CPU
 from dubio.inference.gp.hyperparameters.evidence import FusedEvidence
 from dubio.inference.gp.kernels.priors import KernelPrior
@@ -55,16 +56,17 @@ class Hyperposterior:
     """Its points are whitened, so that their prior is standard normal.
 
     `x` is `[N, D + J]`. Its first D columns belong to the kernel, and those with the same one of `groups` `[D]` have
-    correlated lengthscales. The other J are trends.
+    correlated lengthscales. The other J are trends. Those marked in `indicators` `[D]` expect longer lengthscales.
     """
 
-    def __init__(self, x: np.ndarray, y: np.ndarray, groups: Sequence[int]) -> None:
+    def __init__(self, x: np.ndarray, y: np.ndarray, groups: Sequence[int], indicators: Sequence[bool] = ()) -> None:
         inputs, trends = len(groups), x.shape[1] - len(groups)
         self._inputs, self._y, self._basis = inputs, y, np.column_stack([np.ones(len(y)), x[:, inputs:]])
         self._evidence = FusedEvidence(expression(inputs), x[:, :inputs])
         length = math.log(LENGTHSCALE_PRIOR[0] * math.sqrt(inputs / 12))  # a uniform column has a variance of 1 / 12
         rest = [math.log(VARIANCE_PRIOR[0] / (2 if trends else 1)), math.log(NOISE_PRIOR[0]), 0.0]
         self._centre = np.array([length] * inputs + rest + [_SLOPE_PRIOR[0] / max(trends, 1)] * trends)
+        self._centre[np.flatnonzero(indicators)] += math.log(CATEGORY_STRETCH)
         self._root = np.diag([0.0] * inputs + [VARIANCE_PRIOR[1], NOISE_PRIOR[1], 1.0] + [_SLOPE_PRIOR[1]] * trends)
         correlation = _TIED * np.equal.outer(groups, groups) + (1 - _TIED) * np.eye(inputs)
         self._root[:inputs, :inputs] = LENGTHSCALE_PRIOR[1] * np.linalg.cholesky(correlation)

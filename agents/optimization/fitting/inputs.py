@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.agents.optimization.factors import Category
 from dubio.agents.optimization.spaces import Space
 from dubio.core.scaling import Units
 
@@ -54,6 +55,16 @@ class ModelInputs:
             parts.append(ends if table is None else ends[:, :1].expand(2, table.shape[1]))
         low, high = torch.cat(parts, 1)
         return Units(low, high - low)
+
+    @cached_property
+    def indicators(self) -> list[bool]:
+        """Which of the first D inputs stand for one value of a category."""
+        marks: list[bool] = []
+        for factor, width, table in zip(
+            self.space.factors.values(), self.space._widths, self._descriptors, strict=True
+        ):
+            marks += [isinstance(factor, Category)] * width if table is None else [False] * table.shape[1]
+        return marks
 
     @cached_property
     def groups(self) -> list[int]:
