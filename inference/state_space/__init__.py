@@ -13,7 +13,8 @@ from dubio.inference.state_space.nonlinear.gaussian import (
     unscented_kalman_smoother,
 )
 from dubio.inference.state_space.nonlinear.online import ExtendedKalmanFilter, UnscentedKalmanFilter
-from dubio.inference.state_space.nonlinear.particles import ParticleFilter, particle_filter
+from dubio.inference.state_space.nonlinear.online_particles import ParticleFilter
+from dubio.inference.state_space.nonlinear.particles import particle_filter
 from dubio.inference.state_space.online import KalmanFilter
 
 __all__ = [

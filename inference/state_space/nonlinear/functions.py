@@ -19,6 +19,7 @@ from dubio.inference.programs.precision import Float64Mode
 
 _DIFFERENCE = 6e-6  # the cube root of the rounding error, which suits central differences
 _ESCAPES = {"__float__", "item", "tolist", "numpy", "__array__", "detach"}
+_DATA = vars(torch._C.TensorBase)["data"].__get__
 _ARCTANGENTS, _REMAINDERS = {"atan2", "arctan2", "angle"}, {"remainder", "__mod__", "fmod"}
 
 
@@ -91,8 +92,8 @@ class StateFunction:
                 point = x.clone() if keeps_graph and x.requires_grad else x.detach().requires_grad_()
                 with _StaysInTorch():
                     value = self(point, extra)
-                options = {"retain_graph": True, "create_graph": keeps_graph, "materialize_grads": True}
-                rows = [torch.autograd.grad(each, point, **options)[0] for each in value.unbind()]  # type: ignore[arg-type]
+                options: dict[str, Any] = {"retain_graph": True, "create_graph": keeps_graph, "materialize_grads": True}
+                rows = [torch.autograd.grad(each, point, **options)[0] for each in value.unbind()]
             return (value if keeps_graph else value.detach()), torch.stack(rows)
         except RuntimeError:  # if the fault is the function's own, it is raised again below
             scales = torch.maximum(x.abs(), root.norm(dim=1).clamp(max=1.0)).detach()
@@ -108,10 +109,16 @@ class StateFunction:
                     f"the angle {strays[0]} is not one of the outputs of {self.name}, 0 to {self.size - 1}"
                 )
             return replace(self, periods=tuple(math.tau * (index in listed) for index in range(self.size)))
-        with _AddedTurn(-1) as counter:
+        with _AddedTurn(-1) as here:
             value = self(x, extra)
-        periods = torch.zeros(self.size)
-        for position in range(counter.calls * isinstance(value, Tensor)):
+        if not here.abscissas or not isinstance(value, Tensor):
+            return self
+        with _AddedTurn(-1) as nearby:
+            self(x + 1e-7 * (1 + x.abs()) * torch.arange(1.0, len(x) + 1).sqrt(), extra)
+        periods = torch.zeros(self.size, dtype=torch.float64)
+        for position, (a, b) in enumerate(zip(here.abscissas, nearby.abscissas, strict=False)):
+            if a is not None and b is not None and a.equal(b) and (a > 0).all():  # it never comes round
+                continue
             with _AddedTurn(position):
                 change = (self(x, extra) - value).abs()
             for period in (math.tau, 360.0):
@@ -135,7 +142,7 @@ class _StaysInTorch(TorchFunctionMode):
         leaves = getattr(func, "__name__", "") in _ESCAPES or func in (
             torch.tensor,
             Tensor.new_tensor,
-            Tensor.data.__get__,
+            _DATA,
         )
         if leaves and any(
             isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(args[-1:] + args[:1])
@@ -149,11 +156,12 @@ class _AddedTurn(TorchFunctionMode):
 
     def __init__(self, position: int) -> None:
         super().__init__()
-        self._position, self.calls = position, 0
+        self._position = position
+        self.abscissas: list[Tensor | None] = []  # for each call; None for a remainder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
         if name not in _ARCTANGENTS and not (name in _REMAINDERS and len(args) == 2):
             return result
-        self.calls += 1
-        return result + (math.tau if name in _ARCTANGENTS else args[1]) * (self.calls - 1 == self._position)
+        self.abscissas.append(args[-1] if name in _ARCTANGENTS and args else None)
+        return result + (math.tau if name in _ARCTANGENTS else args[1]) * (len(self.abscissas) - 1 == self._position)

@@ -178,7 +178,7 @@ def _futures(
     repeated = (np.tile(each, (n if len(each) > 1 else 1, 1)) for each in (inputs.controls, inputs.covariates))
     given = [1.0 * (np.arange(n * steps) % steps == 0), end.mean + shocks(end.root), *repeated]
     given += [shocks(inputs.transition_root), *system.parameter_rows()]
-    found, _, done = system.code["futures"].run(step, [end.mean], given, n * steps, ["reading"])
+    found, _, done = system.recursion("futures").run(step, [end.mean], given, n * steps, ["reading"])
     if done < n * steps or not np.isfinite(found["reading"]).all():
         raise InputError(f"the model gives values that are not finite within {steps} steps of the last reading")
     return torch.from_numpy(found["reading"] + shocks(inputs.observation_root)).reshape(n, steps, *y.shape[1:])

@@ -37,7 +37,7 @@ class _GaussianFilter(Saveable):
         found, position = Pass(model, self._rule, row, moves, self._position, covariates).forward()
         self._position, self._sums = position, self._sums + np.stack([found["residuals"] ** 2, found["variances"] > 0])
         if self.steps % BLOCK == 0:
-            problem, self._sums = inconsistency(*self._sums, self.steps - BLOCK, is_live=True), 0.0
+            problem, self._sums = inconsistency(self._sums[0], self._sums[1], self.steps - BLOCK, is_live=True), 0.0
             if problem:
                 warn(problem)
         return self

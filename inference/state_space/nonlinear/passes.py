@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -64,7 +64,7 @@ class Pass:
         predicts = "reading" in wanted
         root = np.zeros((len(start.mean), GaussianSteps(self._rule, system.transition, system.observation).sources))
         root[:, : start.root.shape[1]] = start.root
-        found, (mean, root), done = system.code[self._rule, predicts].run(
+        found, (mean, root), done = system.recursion(self._rule, predicts).run(
             lambda *arguments: self._forward_step(predicts, *arguments),
             [start.mean, root],
             [*self._inputs, *system.parameter_rows()],
@@ -94,7 +94,7 @@ class Pass:
         """Results for all steps but the last, from the filtered means and roots. There must be such a step."""
         means, roots, inputs = filtered["mean"], filtered["root"], self._inputs
         moves = [each[len(each) > 1 :] for each in (inputs.controls, inputs.transition_root)]
-        found, _, done = self._system.code[self._rule, "backward"].run(
+        found, _, done = self._system.recursion(self._rule, "backward").run(
             self._backward_step,
             [means[-1], roots[-1] @ roots[-1].T],
             [means[:-1], roots[:-1], *moves, *self._system.parameter_rows()],
@@ -134,7 +134,7 @@ class Pass:
         return f"the filter fails at step {step}: " + _fault(self._system, self._rule, mean, root, given)
 
 
-def _fault(system: System, rule: Rule, mean: Tensor, root: Tensor, given: Inputs) -> str:
+def _fault(system: System, rule: Rule, mean: Tensor, root: Tensor, given: Any) -> str:
     parts = [(system.transition, given.controls, given.transition_root), (system.observation, given.covariates, None)]
     with in_float64(), torch.no_grad():
         for function, extra, noise in parts[int(given.is_first) :]:

@@ -1,7 +1,6 @@
 """Repeats one step, given as a torch function, in a native loop. The step is compiled, and checked against itself."""
 
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dubio.compiler.graph import Unsupported
+from dubio.compiler.noise import FIRST_KEY
 from dubio.compiler.paths import Path, Paths
 from dubio.compiler.scalars import as_scalars
 from dubio.core.isolation import in_float64
@@ -25,14 +25,18 @@ Step = Callable[..., dict[str, Tensor]]  # the carries and then the inputs, to t
 Arrays = dict[str, np.ndarray]
 _MOST_TRACES = 24  # each for one way through the step's branches
 _CHECKS = 4  # steps that are compared with plain torch
+_NUDGE = 1e-14
 _CHUNK_COST, _EAGER_CHUNK = 10**8, 100
 
 
 class Recursion(PythonCallback):
-    """It keeps compiled code, and no step: each run brings its own, which must mean the same as the first."""
+    """It keeps compiled code, and no step: each run brings its own, which must mean the same as the first.
+
+    It belongs to one thread.
+    """
 
     def __init__(self, what: str) -> None:
-        self._what, self._lock = what, threading.RLock()
+        self._what = what
         self._paths: Paths | None = None
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._traces = self._checks = 0
@@ -59,23 +63,21 @@ class Recursion(PythonCallback):
 
         Each input has a first axis of `length`, or of 1 if it is constant.
         """
-        with self._lock:
-            row = self._first_row(step, [*carries, *(each[-reverse] for each in inputs)])
-            try:
-                return self._run(row, len(carries), inputs, length, wanted, reverse)
-            except Unsupported as reason:
-                self._give_up(reason)
-                return self.run(step, carries, inputs, length, wanted, reverse=reverse)
+        row = self._first_row(step, [*carries, *(each[-reverse] for each in inputs)])
+        try:
+            return self._run(row, len(carries), inputs, length, wanted, reverse)
+        except Unsupported as reason:
+            self._give_up(reason)
+            return self.run(step, carries, inputs, length, wanted, reverse=reverse)
 
     def natively(self, step: Step, inputs: Sequence[np.ndarray]) -> Arrays | None:
         """All results of a step that carries nothing. None if it is not compiled, as the caller may then do better."""
-        with self._lock:
-            row = self._first_row(step, [each[0] for each in inputs])
-            try:
-                return self._run(row, 0, inputs, len(inputs[0]), list(self._shapes), False)[0] if self._paths else None
-            except Unsupported as reason:
-                self._give_up(reason)
-                return None
+        row = self._first_row(step, [each[0] for each in inputs])
+        try:
+            return self._run(row, 0, inputs, len(inputs[0]), list(self._shapes), False)[0] if self._paths else None
+        except Unsupported as reason:
+            self._give_up(reason)
+            return None
 
     def _first_row(self, step: Step, arrays: list[np.ndarray]) -> np.ndarray:
         self._step, self._examples = step, [each.shape for each in arrays]
@@ -178,9 +180,16 @@ class Recursion(PythonCallback):
     def _check(self, row: np.ndarray, found: np.ndarray) -> None:
         self._checks += 1
         for name, value in self._plain(row).items():
-            expected = value.numpy().ravel()
-            if np.isfinite(expected).all() and not close(found[self._starts[name] :][: expected.size], expected):
-                raise Unsupported(f"its compiled form disagrees with it about the {name}")
+            expected, place = value.numpy().ravel(), slice(self._starts[name], self._starts[name] + value.numel())
+            if np.isfinite(expected).all() and not close(found[place], expected):
+                # Rounding can explain it, as when sigma points lie very near the mean. Then a nudge does as much.
+                nudges = np.random.default_rng(0).normal(0, _NUDGE, (2, len(row))) * (np.abs(row) < FIRST_KEY)
+                moved = max(np.abs(self._flat(row * (1 + each))[place] - expected).max() for each in nudges)
+                if (
+                    self._flat(row)[place].tobytes() != expected.tobytes()
+                    or not np.abs(found[place] - expected).max() < 30 * moved
+                ):
+                    raise Unsupported(f"its compiled form disagrees with it about the {name}")
 
 
 def _starts(shapes: Mapping[Any, tuple[int, ...]]) -> dict[Any, int]:

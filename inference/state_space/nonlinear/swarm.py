@@ -121,7 +121,7 @@ class Bootstrap:
         self, step: Callable[..., dict[str, Tensor]], swarm: Swarm, given: Inputs, *others: np.ndarray
     ) -> dict[str, np.ndarray]:
         shared, count = [given.controls, given.transition_root, *others], len(swarm.weights)
-        recursion, stream = self.system.code[step.__name__], derive(self._seed, "particles", swarm.steps)
+        recursion, stream = self.system.recursion(step.__name__), derive(self._seed, "particles", swarm.steps)
 
         def keyed(key: Tensor, *arguments: Tensor) -> dict[str, Tensor]:
             with KeyedNoise(key, checks=False):

@@ -35,12 +35,15 @@ class System:
     distributions: tuple[str, ...]  # the functions that return one
     random: tuple[str, ...]  # those that draw random numbers themselves
     parameters: Sequence[Tensor] = ()
-    code: dict[Any, Any] = field(default_factory=partial(defaultdict, partial(Recursion, "filtering")))
+    code: dict[Any, Recursion] = field(default_factory=partial(defaultdict, partial(Recursion, "filtering")))
 
     def functions(self, values: Sequence[Tensor]) -> tuple[StateFunction, StateFunction]:
         """The transition and the observation, with these `values` of the parameters."""
         stand_ins = dict(zip(map(id, self.parameters), values, strict=True))
         return replace(self.transition, stand_ins=stand_ins), replace(self.observation, stand_ins=stand_ins)
+
+    def recursion(self, *purpose: Any) -> Recursion:
+        return self.code[threading.get_ident(), *purpose]
 
     def uses(self, part: str) -> bool:
         """A filter's first step makes no move, and so has no use for the transition."""

@@ -105,6 +105,32 @@ def test_a_bearing_that_is_not_wrapped_is_warned_of():
         inference.extended_kalman_filter(model, [[150, math.pi * (-1) ** time] for time in range(30)])
 
 
+@pytest.mark.parametrize(
+    ("observation", "turn"),
+    [
+        (lambda x: torch.rad2deg(torch.atan2(x[1], x[0])), 360),
+        (lambda x: (x[0] - x[1] + math.pi) % math.tau - math.pi, math.tau),
+        (lambda x: x[0] + torch.atan2(x[1], torch.tensor(1.0)), None),
+    ],
+    ids=["degrees", "remainder", "saturation"],
+)
+def test_angles_are_recognised(observation, turn):
+    model = scalar(torch.clone, observation, initial_mean=[30, 1], observation_cov=100)
+    plain, turned = (inference.extended_kalman_filter(model, [1 + each]).mean for each in (0, turn or math.tau))
+    assert plain.allclose(turned) == bool(turn)
+
+
+def test_rounding_in_close_sigma_points_is_not_taken_for_a_fault_of_the_compiler(capsys):
+    model = radar((3e5, 2e5, 1.0, 1.0))
+    y = track(model, 10, np.random.default_rng(11))[1]
+    found, expected = (
+        inference.unscented_kalman_filter(model, y, alpha=1e-3),
+        inference.extended_kalman_filter(model, y),
+    )
+    assert ((found.mean - expected.mean).abs() < 0.05 * expected.variance.sqrt()).all()
+    assert "eagerly" not in capsys.readouterr().err
+
+
 @each_kind
 def test_a_heading_that_wraps_is_tracked_like_one_that_does_not(kind):
     rng = np.random.default_rng(3)

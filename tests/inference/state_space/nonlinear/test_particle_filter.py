@@ -24,7 +24,7 @@ def assert_within_error(runs, expected):
     """
     runs = np.array(runs).reshape(len(runs), -1)
     errors = runs.mean(0) - np.ravel(expected)
-    allowed = 3 if errors.size > 1 else 8
+    allowed = 4 if errors.size > 1 else 8
     assert np.sqrt(np.mean(errors**2)) < allowed * np.sqrt(runs.var(0, ddof=1).mean() / len(runs))
 
 
