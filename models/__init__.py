@@ -13,7 +13,7 @@ from dubio.models.mdp import MDP
 from dubio.models.neural_network import NeuralNetwork
 from dubio.models.pomdp import POMDP
 from dubio.models.pyro_program import PyroProgram
-from dubio.models.state_space import HiddenMarkov, LinearGaussian, StateSpace
+from dubio.models.state_space import HiddenMarkov, LinearGaussian, StateSpace, Structural
 
 __all__ = [
     "MDP",
@@ -36,5 +36,6 @@ __all__ = [
     "RandomFeatureGP",
     "SparseGP",
     "StateSpace",
+    "Structural",
     "kernels",
 ]

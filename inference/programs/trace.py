@@ -21,6 +21,7 @@ from dubio.inference.programs.layout import Values
 from dubio.inference.programs.sites import Sites
 from dubio.inference.programs.workflow.export import exported
 from dubio.inference.programs.workflow.fit import Fit
+from dubio.inference.programs.workflow.forecasts import forecasted
 from dubio.inference.programs.workflow.labels import Labels
 from dubio.inference.programs.workflow.loo import MIN_DRAWS, Loo
 from dubio.inference.programs.workflow.pointwise import pointwise, warn_of_whole_terms
@@ -122,6 +123,25 @@ class Trace(Saveable, kind="trace"):
         with isolated(seed):
             found = predicted(self._fit, held, count, args, kwargs, resample)
         return {name: value.unflatten(0, self._shape if draws is None else (1, count)) for name, value in found.items()}
+
+    def forecast(
+        self, steps: int, controls: Any = None, *, site: str | None = None, draws: int = 200, seed: int = 0
+    ) -> Any:
+        """The future of a series that a state-space model observes, with the uncertainty of its parameters.
+
+        The result has `mean`, `variance`, `quantile`, `interval`, `index` and `plot`.
+
+        Args:
+            steps: How many.
+            controls: `[steps, U]`, if the model has controls or regressors.
+            site: The series' name, if the program observes several.
+            draws: At most how many draws to average over, evenly spaced through the trace.
+            seed: Fixes the simulated paths of a model whose forecast is not Gaussian.
+        """
+        chosen = thinned(self._shape.numel(), checked(draws, Count, "draws"))
+        held = {name: values[chosen] for name, values in self._pooled().items()}
+        with isolated(seed):
+            return forecasted(self._fit, held, len(chosen), checked(steps, Count, "steps"), controls, site, seed)
 
     def loo(self, sites: Sequence[str] | None = None) -> Loo:
         """Leave-one-out cross-validation over the unmasked observations of these `sites` and factors, or of all."""

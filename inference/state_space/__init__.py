@@ -1,6 +1,6 @@
 """Inference about a hidden state that moves through time."""
 
-from dubio.inference.state_space import linear_fit  # noqa: F401
+from dubio.inference.state_space import linear_fit, structural_fit  # noqa: F401
 from dubio.inference.state_space.gains import kalman_gains, steady_state
 from dubio.inference.state_space.kalman import kalman_filter, kalman_smoother
 from dubio.inference.state_space.likelihood import maximum_likelihood

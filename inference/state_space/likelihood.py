@@ -37,4 +37,7 @@ def maximum_likelihood(
     if callable(model):
         named = named_parameters(EitherLibrary(model), learn, bounds)
         first, build = named.model(named.start), model
-    return fitter(first, y, controls, build=build, learn=learn, bounds=bounds, starts=starts, seed=seed)
+    # A call through functools would put its line, and not the user's, in warnings.
+    return fitter.dispatch(type(first))(
+        first, y, controls, build=build, learn=learn, bounds=bounds, starts=starts, seed=seed
+    )

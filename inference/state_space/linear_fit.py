@@ -1,7 +1,6 @@
 """Maximum likelihood for a linear Gaussian model: its arrays, or the parameters of a function that builds it."""
 
 import math
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +18,7 @@ from dubio.inference.state_space.parameters import (
     named_parameters,
     typical_variances,
 )
-from dubio.inference.state_space.recursion import FilterState, run_filter
+from dubio.inference.state_space.recursion import run_filter
 from dubio.inference.state_space.search import Optimum, best_of, maximise
 from dubio.inference.state_space.starts import Starts, undeclared_scales
 from dubio.models.state_space.linear_gaussian import CHECKING, LinearGaussian
@@ -45,23 +44,22 @@ def _fit(
             likelihood.parameters = named.with_logarithms(scales)
         parameters = likelihood.parameters
         found = _search(likelihood, typical, starts, seed)
-        value = likelihood.by_square_root(found.point)
-        if fits_exactly(parameters.model(found.point), rows, moves, value, typical[1]):
+        values, (value, accurate) = parameters.values(found.point), likelihood.checked(found.point)
+        if fits_exactly(model := parameters.build(**values), rows, moves, value, typical[1]):
             warn(
                 "the model can fit y exactly, so the likelihood has no maximum: it rises as the variances tend to zero"
             )
         else:
-            if not likelihood.agrees(found, value):
+            if not (accurate or likelihood.agrees(found, value)):
                 found = maximise(likelihood.by_differences, found.point, parameters.logarithmic, 1e-7)
-                value = found.value
+                value, values = found.value, parameters.values(found.point)
+                model = parameters.build(**values)
             if not found.converged:
                 warn(
                     "the likelihood was still rising when the search stopped; try other starting values, or learn less"
                 )
-    values = parameters.values(found.point)
-    model = parameters.build(**values)
     return StateSpaceFit(
-        model if build else replace(model),
+        model,
         {name: torch.tensor(array, dtype=torch.float64) for name, array in values.items()},
         torch.tensor(value, dtype=torch.float64),
     )
@@ -154,10 +152,16 @@ class _OfArrays:
     def unconditioned(self, point: np.ndarray) -> float:
         return self._whole(self.arrays_at(point) or {}, -1)[0]
 
+    def checked(self, point: np.ndarray) -> tuple[float, bool]:
+        """The log likelihood, and whether the covariance form was surely accurate enough to give it."""
+        if math.isfinite(value := self.unconditioned(point)) and self._whole.is_accurate:
+            return value, True
+        return self.by_square_root(point), False
+
     def by_square_root(self, point: np.ndarray) -> float:
         try:
             model = self.parameters.model(point)
-            return run_filter(model, self._y, self._controls, state=FilterState.first(model)).log_likelihood
+            return run_filter(model, self._y, self._controls).log_likelihood
         except (InputError, np.linalg.LinAlgError):
             return -math.inf
 

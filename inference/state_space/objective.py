@@ -42,7 +42,7 @@ class ArrayLikelihood:
         for name, shape, varying in zip(_SLOTTED, [(n, n), (n, n), (n,), (m, n), (m, m), (m,)], varies, strict=True):
             shapes[name] = (moves if name in _SLOTTED[:3] else steps, *shape) if varying else shape
         size = sum(map(math.prod, shapes.values()))
-        self._packed, self._result = np.zeros(size), np.empty(1 + size + y.size)
+        self._packed, self._result = np.zeros(size), np.empty(2 + size + y.size)
         self._arrays, self._score = _views(self._packed, shapes), _views(self._result[1:], shapes)
         self._arrays["transition_offset"] = np.zeros((moves, n) if model._varies("transition_offset") else n)
         if model.control is not None:
@@ -87,6 +87,11 @@ class ArrayLikelihood:
                 _first(score["transition_offset"], 1)[:] += pulled
                 _first(score["transition"], 2)[:] += pulled[:, None] * held["initial_mean"]
         return value, score
+
+    @property
+    def is_accurate(self) -> bool:
+        """Whether the last call surely kept enough digits."""
+        return self._result[-1] < 1e6
 
     def _replace(self, arrays: Arrays) -> None:
         held = self._arrays

@@ -184,7 +184,7 @@ def _covariance(start: np.ndarray, name: str) -> _Parameter:
 
     def value(point: np.ndarray) -> np.ndarray:
         rows, result = factor(point), np.zeros_like(start)
-        result[block] = rows @ rows.T
+        result[block] = (product := rows @ rows.T) / 2 + product.T / 2
         return result
 
     def pullback(point: np.ndarray, gradient: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]  # a log likelihood and its gradient; NaN where undefined
 
 ROUGH, FINE = 1e-3, 1e-10  # gains in log likelihood at which a search stops
+_AGREEMENT = 0.2  # between two rough searches
 _ROUNDS, _ITERATIONS = 8, 60
 _LONGEST = 2.0  # step in a logarithm
 _FARTHEST = 120.0  # that a logarithm may move in all
@@ -37,9 +38,10 @@ def maximise(objective: Objective, start: np.ndarray, logarithmic: np.ndarray, t
             return Optimum(-math.inf, start, False)
         for _ in range(_ROUNDS):
             before, (inverse, units) = value, curvature(objective, point, gradient, logarithmic, units)
-            point, value, gradient, inverse, settled = _bfgs(
+            point, value, gradient, inverse, ending = _bfgs(
                 objective, point, value, gradient, inverse, logarithmic, tolerance
             )
+            settled = ending != "rising"
             climbed = value
             flat = np.flatnonzero(logarithmic & (np.maximum(units**2, inverse.diagonal()) * _FLAT > 1))
             for axis in flat if settled else ():
@@ -48,7 +50,7 @@ def maximise(objective: Objective, start: np.ndarray, logarithmic: np.ndarray, t
                 break
             # A rough search trusts BFGS's estimate of the curvature. A fine one ends only when a fresh one agrees.
             gained = value - (climbed if settled and tolerance >= ROUGH else before)
-            if gained < max(10 * tolerance, 1e-6) + 1e-12 * abs(value):
+            if gained < max(10 * tolerance, 10 * ROUGH if ending == "ridge" else 1e-6) + 1e-12 * abs(value):
                 return Optimum(value, point, True)
     return Optimum(value, point, False)
 
@@ -65,7 +67,7 @@ def best_of(
     for start in starts:
         found.append(maximise(objective, start, logarithmic, ROUGH))
         found.sort(key=lambda optimum: -optimum.value)
-        if len(found) >= max(least, 2) and found[0].value - found[1].value < 50 * ROUGH:
+        if len(found) >= max(least, 2) and found[0].value - found[1].value < _AGREEMENT:
             break
     return maximise(objective, found[0].point, logarithmic)
 
@@ -111,13 +113,16 @@ def _bfgs(
     inverse: np.ndarray,
     logarithmic: np.ndarray,
     tolerance: float,
-) -> tuple[np.ndarray, float, np.ndarray, np.ndarray, bool]:
-    """The last result says whether it stopped for want of anything to gain."""
+) -> tuple[np.ndarray, float, np.ndarray, np.ndarray, str]:
+    """It ends at the "top", still "rising", or creeping along a "ridge" of models that the data cannot tell apart."""
+    values, window = [value], 6 + len(point)
     for _ in range(_ITERATIONS + 2 * len(point)):
+        if len(values) > window and value - values[-window] < ROUGH:
+            return point, value, gradient, inverse, "ridge"
         direction = inverse @ gradient
         slope = float(direction @ gradient)
         if not slope > 2 * tolerance + 1e-15 * abs(value):
-            return point, value, gradient, inverse, True
+            return point, value, gradient, inverse, "top"
         longest = _LONGEST / max(float(np.abs(direction * logarithmic).max()), 1e-3)
         length, best, shrunk = min(1.0, longest), None, False
         for _ in range(25):
@@ -133,14 +138,15 @@ def _bfgs(
                 fraction = 0.5 * length * slope / (value + length * slope - reached) if reached < math.inf else 0.0
                 length, shrunk = length * min(max(fraction, 0.1), 0.5), True
         if best is None:
-            return point, value, gradient, inverse, True
+            return point, value, gradient, inverse, "top"
         step, change = best[0] * direction, gradient - best[2]
         point, value, gradient = point + step, best[1], best[2]
+        values.append(value)
         if (bend := float(step @ change)) > 1e-10 * best[0] * slope:
             image = inverse @ change
             half = step[:, None] * ((0.5 * (1 + change @ image / bend) * step - image) / bend)
             inverse = inverse + half + half.T
-    return point, value, gradient, inverse, False
+    return point, value, gradient, inverse, "rising"
 
 
 def _cross_plateau(

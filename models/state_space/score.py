@@ -38,7 +38,7 @@ def routine() -> Callable[..., None]:
 
 def _evaluate(packed: Tensor, y: Tensor, sizes: Sequence[int]) -> Tensor:
     arrays = [np.ascontiguousarray(tensor.numpy(force=True)) for tensor in (packed, y)]
-    result = np.empty(1 + packed.numel() + y.numel())
+    result = np.empty(2 + packed.numel() + y.numel())
     routine()(*(array.ctypes.data for array in (result, *arrays)), *sizes)
     return torch.from_numpy(result)
 
@@ -47,7 +47,7 @@ class _LogLikelihood(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, packed: Tensor, y: Tensor, sizes: Sequence[int]) -> Tensor:
         result = _evaluate(packed, y, sizes)
-        context.derivatives = result[1 : 1 + len(packed)], result[1 + len(packed) :].reshape(y.shape)
+        context.derivatives = result[1 : 1 + len(packed)], result[1 + len(packed) : -1].reshape(y.shape)
         return result[0].clone()
 
     @staticmethod
@@ -57,7 +57,7 @@ class _LogLikelihood(torch.autograd.Function):
 
 
 def _node(sizes: Sequence[int], packed: Node, y: Node) -> list[Node]:
-    result = graph.procedure(kalman_score.__name__, [packed, y], (1 + packed.size + y.size,), *sizes)
+    result = graph.procedure(kalman_score.__name__, [packed, y], (2 + packed.size + y.size,), *sizes)
     return [graph.view(result, (), ())]
 
 

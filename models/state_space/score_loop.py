@@ -29,6 +29,7 @@ def kalman_score(
     sensing: int,
 ) -> None:
     """`result` is the log likelihood, its derivatives in `packed`, and those in the `readings` `[steps, sensors]`.
+    Its last entry is the worst ratio by which a variance was cancelled, which says how many digits may be lost.
 
     `packed` holds the initial mean, the initial covariance, a flag for each diffuse state, and the `SlottedArrays`,
     of which those in the bits of `varying` have a slot for each step. Only the leading `moving` rows and columns of the
@@ -36,11 +37,11 @@ def kalman_score(
     """
     head = states * (states + 2)
     size = head + _end(6, steps, states, sensors, varying)
-    values, out = carray(packed, size), carray(result, 1 + size + steps * sensors)
+    values, out = carray(packed, size), carray(result, 2 + size + steps * sensors)
     for i in range(len(out)):
         out[i] = 0.0
     model = _views(values[head:], carray(readings, steps * sensors), steps, states, sensors, varying)
-    score = _views(out[1 + head :], out[1 + size :], steps, states, sensors, varying)
+    score = _views(out[1 + head :], out[1 + size : -1], steps, states, sensors, varying)
     if _has_negative(model.transition_cov) or _has_negative(model.observation_cov):
         out[0] = math.nan
         return
@@ -63,6 +64,7 @@ def kalman_score(
         np.zeros((states, top)),
         np.empty(sensors, np.int64),
         np.zeros(sensors),
+        out[-1:],
         np.zeros((sensors + 1, width + across)),
     )
     moments, adjoint = np.zeros((states, width)), np.zeros((states, width))
@@ -80,6 +82,8 @@ def kalman_score(
         for block in range(blocks):
             forward(model, moments, block * length, min(steps, (block + 1) * length), tape, work, sums)
         out[0] = _integrate_start(sums, kept[1], checkpoints, top)
+        for c in range(1, 1 + extra):
+            out[-1] = max(out[-1], sums[0, c] / sums[c, c] if sums[c, c] > 0 else math.inf)
     copy_rows(checkpoints, 0, moments, 0, states)
     for block in range(blocks):
         copy_rows(moments, 0, checkpoints, block * states, states)

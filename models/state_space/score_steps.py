@@ -6,6 +6,7 @@ smoother (Koopman and Shephard, 1992). Zeros in the transition cost nothing.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,16 +46,24 @@ class Workspace(NamedTuple):
     turned: np.ndarray
     seen: np.ndarray
     largest: np.ndarray  # each sensor's predictive variance so far
+    shrinkage: np.ndarray  # [1]: the most that such a variance has fallen, as a ratio
     bars: np.ndarray  # a row for each reading, and a spare one
 
 
-@inner
+def _inlined(function: Callable[..., Any]) -> Any:
+    """Passing all these arrays to a function would take as long as a small model's step."""
+    compiled = inner(function)
+    compiled.targetoptions["forceinline"] = True
+    return compiled
+
+
+@_inlined
 def _add(target: Any, i: int, weight: float, source: Any, j: int, width: int) -> None:
     for k in range(0, width, 4):
         store(target, i, k, load(target, i, k) + quad(weight) * load(source, j, k))
 
 
-@inner
+@_inlined
 def _dot(left: Any, i: int, right: Any, j: int, start: int, stop: int) -> float:
     running = quad(0.0)
     for k in range(start, stop, 4):
@@ -62,21 +71,21 @@ def _dot(left: Any, i: int, right: Any, j: int, start: int, stop: int) -> float:
     return total(running)
 
 
-@inner
+@_inlined
 def _clear(target: Any, first: int, rows: int) -> None:
     for i in range(first, first + rows):
         for k in range(0, target.shape[1], 4):
             store(target, i, k, quad(0.0))
 
 
-@inner
+@_inlined
 def copy_rows(source: Any, first: int, target: Any, place: int, rows: int) -> None:
     for i in range(rows):
         for k in range(0, source.shape[1], 4):
             store(target, place + i, k, load(source, first + i, k))
 
 
-@inner
+@_inlined
 def _nonzeros(transition: Any, slot: int, work: Workspace) -> int:
     count = 0
     for j in range(transition.shape[2]):
@@ -87,7 +96,7 @@ def _nonzeros(transition: Any, slot: int, work: Workspace) -> int:
     return count
 
 
-@inner
+@_inlined
 def _move(moments: Any, count: int, back: int, work: Workspace) -> None:
     """`[F P F' | F X]`, or with F' for F if `back` is 1. It leaves `P F'` in `work.turned`."""
     (states, width), top, places = moments.shape, work.turned.shape[1], work.places
@@ -103,7 +112,7 @@ def _move(moments: Any, count: int, back: int, work: Workspace) -> None:
         _add(moments, places[back, n], work.entries[n], work.turned, places[1 - back, n], top)
 
 
-@inner
+@_inlined
 def _present(y: Any, t: int, seen: Any) -> int:
     count = 0
     for sensor in range(y.shape[1]):
@@ -153,6 +162,7 @@ def forward(model: SlottedArrays, moments: Any, start: int, stop: int, tape: Tap
             work.largest[seen[a]] = max(work.largest[seen[a]], rows[base + a, width + a])
         for a in range(count):
             variance, error = rows[base + a, width + a], rows[base + a, top]
+            work.shrinkage[0] = max(work.shrinkage[0], work.largest[seen[a]] / abs(variance))
             if model.observation_cov[noise, seen[a], seen[a]] == 0 and abs(variance) <= 1e-14 * work.largest[seen[a]]:
                 if abs(error) > 1e-8 * (abs(model.y[t, seen[a]]) + math.sqrt(work.largest[seen[a]])):
                     return -math.inf
@@ -204,7 +214,7 @@ def backward(
                 score.transition[slot, i, j] += 2 * _dot(work.turned, i, tape.filtered, base + j, 0, top)
 
 
-@inner
+@_inlined
 def _undo_update(
     model: SlottedArrays, score: SlottedArrays, adjoint: Any, t: int, place: int, tape: Tape, work: Workspace
 ) -> None:

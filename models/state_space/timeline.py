@@ -91,6 +91,18 @@ def on_grid(
     return rows, moves[:-1], timeline
 
 
+def future_rows(table: Any, timeline: Timeline | None, start: int, steps: int) -> Any:
+    """The regressors of the `steps` from `start` on. They are found by their index if they have one of times."""
+    if timeline is None or (own := times_of(table)) is None:
+        return table
+    if own.dtype.kind != (labels := timeline.labels(start, start + steps)).dtype.kind:
+        return table
+    _order(own, "the future regressors")
+    if (absent := (found := own.get_indexer(labels)) < 0).any():
+        raise InputError(f"the future regressors have no row for {_listed(labels[absent])}")
+    return table.iloc[found]
+
+
 def by_position(y: Any, *, uneven_allowed: bool) -> Timeline | None:
     """The labels of a series whose rows cannot move, because they go with a model's slots. It warns if they should."""
     if (times := times_of(y)) is None:

@@ -215,6 +215,8 @@ def test_with_a_date_the_terminal_says_how_the_latest_rows_fare(run):
     scores, err = run(command)
     assert scores.latest_rmse > 2 * scores.rmse
     assert "--time 'day' scores forecasts alone" in err
+    assert "models.Structural" in err
     timed, err = run(f"{command} --time day --folds 1")
     check_close(timed.rmse, scores.latest_rmse)
     assert "later in 'day'" in err
+    assert "models.Structural" in err

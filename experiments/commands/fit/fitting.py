@@ -18,7 +18,12 @@ from dubio.core.progress import note
 from dubio.core.protocols import Method, Model
 from dubio.experiments.commands.arguments import named_settings, require_writable, write_page
 from dubio.experiments.commands.fit.cross_validation import cross_validate, splits_for
-from dubio.experiments.commands.fit.verdicts import MIN_ROWS_TO_VALIDATE, forecast_check, summary_and_caveats
+from dubio.experiments.commands.fit.verdicts import (
+    MIN_ROWS_TO_VALIDATE,
+    forecast_check,
+    forecasting_advice,
+    summary_and_caveats,
+)
 from dubio.experiments.tables.inputs import training_table
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.writing import to_csv
@@ -129,10 +134,18 @@ def fit_table(request: FitRequest) -> str:
     caveats = [*dict.fromkeys(caveats), *findings]
     if weights := _stack_weights(posterior):
         notes.append(weights)
+    times = table.holdout.times if request.time else x[:, table.dates[0]] if table.dates else None
+    if advice := "" if times is None or model.classifies else forecasting_advice(times, y, str(target.name)):
+        notes.append(advice)
 
     posterior.save(request.out)
     note(f"saved {request.out}: {model.kind} on {counted(len(y), 'row')} of {listing(list(inputs.columns))}")
-    for text in (*filter(None, [weights]), summary, *(f"warning: {caveat}" for caveat in caveats)):
+    for text in (
+        *filter(None, [weights]),
+        summary,
+        *(f"warning: {caveat}" for caveat in caveats),
+        *filter(None, [advice]),
+    ):
         note(text)
     if request.report:
         from dubio.experiments.commands.fit.report import render_fit_report

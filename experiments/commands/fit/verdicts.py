@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from scipy.stats import binom
+from torch import Tensor
 
 from dubio.core.errors import counted
 
@@ -55,3 +57,19 @@ def forecast_check(
         )
     doubt = f"later dates are predicted much worse than rows in between; --time {name!r} scores forecasts alone"
     return sentence, [doubt] * worse
+
+
+def forecasting_advice(times: Tensor, y: Tensor, target: str) -> str:
+    """Where to turn if the target's mean at one time foretells that at the next, as a trend or a season makes it."""
+    known = times.isfinite()
+    _, places, counts = times[known].unique(return_inverse=True, return_counts=True)
+    means = y.new_zeros(len(counts)).index_add(0, places, y[known].reshape(-1)) / counts
+    if len(means) < MIN_ROWS_TO_VALIDATE:
+        return ""
+    memory = torch.corrcoef(torch.stack([means[1:], means[:-1]]))[0, 1]
+    if not memory > max(0.3, 2 / len(means) ** 0.5):
+        return ""
+    return (
+        f"{target!r} is a time series; to forecast it from its own trend and seasons, use models.Structural: "
+        "inference.maximum_likelihood(models.Structural(seasons=[...]), series).forecast(steps), in docs/forecasting.md"
+    )
