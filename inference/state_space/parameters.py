@@ -21,7 +21,7 @@ class _Parameter(NamedTuple):
     start: np.ndarray
     logarithmic: np.ndarray  # which entries are logarithms or logits
     value: Callable[[np.ndarray], Any]
-    pullback: Any = None  # from the entries and the gradient in the value, to the gradient in the entries
+    pullback: Any  # from the entries and the gradient in the value, to the gradient in the entries
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,25 @@ class Parameterisation:
     def pullback(self, point: np.ndarray, gradients: Mapping[str, np.ndarray]) -> np.ndarray:
         return np.concatenate([block.pullback(point[place], gradients[name]) for name, block, place in self._places])
 
+    def slopes(self, point: np.ndarray) -> np.ndarray:
+        """Of each entry of the values in its own coordinate, where every block maps entry to entry."""
+        return self.pullback(point, dict.fromkeys(self.blocks, np.ones(())))
+
     def with_logarithms(self, chosen: np.ndarray) -> "Parameterisation":
         """The same, with the `chosen` free entries replaced by the logarithms of their sizes."""
 
         def changed(block: _Parameter, logs: np.ndarray) -> _Parameter:
             start, signs = np.where(logs, 0.0, block.start), np.sign(block.start)
-            return _Parameter(start, logs, lambda z: block.value(np.where(logs, signs * np.exp(z * logs), z)))
+
+            def plain(z: np.ndarray) -> np.ndarray:
+                return np.where(logs, signs * np.exp(z * logs), z)
+
+            return _Parameter(
+                start,
+                logs,
+                lambda z: block.value(plain(z)),
+                lambda z, gradient: block.pullback(z, gradient) * np.where(logs, plain(z), 1.0),
+            )
 
         new = {name: changed(block, chosen[place]) for name, block, place in self._places if chosen[place].any()}
         return replace(self, blocks=self.blocks | new)
@@ -154,7 +167,11 @@ def _bounded(name: str, start: np.ndarray, limits: Any) -> _Parameter:
         return edge + side * np.exp(z) if one_sided else low + (high - low) / (1 + np.exp(-z))
 
     point = np.log(side * (start - edge)) if one_sided else np.log((start - low) / (high - start))
-    return _Parameter(np.ravel(point), np.ones(start.size, bool), value)
+
+    def pullback(z: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        return np.ravel(gradient) * (side * np.exp(z) if one_sided else (high - low) / (2 + 2 * np.cosh(z)))
+
+    return _Parameter(np.ravel(point), np.ones(start.size, bool), value, pullback)
 
 
 def _covariance(start: np.ndarray, name: str) -> _Parameter:

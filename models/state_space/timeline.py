@@ -221,7 +221,11 @@ def _calendar_steps(times: Any) -> tuple[np.ndarray, Any]:
     import pandas as pd
 
     regular = times.freqstr
-    if regular and regular[0] not in "C<" and len(times) == len(pd.date_range(times[0], times[-1], freq=regular)):
+    if (
+        regular
+        and regular.lstrip("0123456789")[0] not in "C<"
+        and times.freq == pd.tseries.frequencies.to_offset(regular)
+    ):
         return np.arange(len(times)), regular
     local = times.tz_localize(None)
     if (local - local.normalize()).nunique() == 1:

@@ -5,8 +5,9 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from scipy import stats
+from scipy import signal, stats
 from statsmodels.datasets import nile
+from statsmodels.tsa.arima.model import ARIMA
 from statsmodels.tsa.statespace.sarimax import SARIMAX
 
 import dubio
@@ -76,6 +77,58 @@ def test_matrices_offsets_and_a_full_covariance_of_a_visible_state_are_those_of_
     solution = np.linalg.lstsq(design, y[1:])[0]
     check_close(np.c_[fit.model.transition, fit.model.transition_offset], solution.T, 1e-3)
     check_close(fit.model.transition_cov, np.cov((y[1:] - design @ solution).T, ddof=0), 1e-3)
+
+
+def autoregression(memory, variance, mean):
+    arrays = {"transition_cov": variance, "observation_offset": mean, "initial_cov": "stationary"}
+    return LinearGaussian(transition=memory, observation=1, observation_cov=0, **arrays)
+
+
+FORMS = {
+    "bounded": (autoregression, {"bounds": {"memory": (-1, 1), "variance": (0, math.inf)}}),
+    "unbounded": (autoregression, {}),
+    "not affine, in torch": (lambda memory, variance, mean: autoregression(memory, torch.square(variance), mean), {}),
+    "arrays": (autoregression(0.5, 1, 0), {"learn": ["transition", "transition_cov", "observation_offset"]}),
+}
+
+
+@pytest.mark.parametrize("scale", [1e-7, 1e4, 1e10])
+@pytest.mark.parametrize(("model", "options"), FORMS.values(), ids=FORMS)
+def test_an_autoregression_started_in_the_wrong_units_is_statsmodels_in_the_right_ones(model, options, scale):
+    y = 30 + signal.lfilter([1], [1, -0.7], np.random.default_rng(0).normal(size=200))
+    options = {"learn": {"memory": 0.5, "variance": 1, "mean": 0}} | options
+    fit = inference.maximum_likelihood(model, y * scale, **options).model
+    found = [fit.observation_offset.item() / scale, fit.transition.item(), fit.transition_cov.item() / scale**2]
+    with warnings.catch_warnings(action="ignore"):
+        check_close(found, ARIMA(y, order=(1, 0, 0)).fit(start_params=[30, 0.7, 1]).params, 1e-3)
+
+
+@pytest.mark.parametrize("initial_cov", [1, None])
+def test_a_system_that_the_data_do_not_identify_is_fitted_without_running_away(initial_cov):
+    rng, states = np.random.default_rng(0), np.zeros((500, 2))
+    controls, known = rng.normal(size=500), {"observation": [1, 0], "initial_cov": initial_cov}
+    truth = {"transition": [[0.9, 0.2], [-0.2, 0.7]], "control": [0.1, 0.5], "transition_cov": [0.04, 0.09]}
+    for t in range(499):
+        states[t + 1] = truth["transition"] @ states[t] + controls[t] * np.array([0.1, 0.5]) + rng.normal(0, [0.2, 0.3])
+    y = states[:, 0] + rng.normal(0, 0.3, 500)
+    guess = LinearGaussian(transition=[[0.5, 0.1], [0, 0.5]], control=[0.1, 0.1], **known)
+    fit = inference.maximum_likelihood(guess, y, controls, learn=["transition", "control"])
+
+    def later(model):
+        return model.log_prob(y, controls) - model.log_prob(y[:2], controls[:2])
+
+    gain = later(fit.model) - later(LinearGaussian(observation_cov=0.09, **truth, **known))
+    assert 0 < 2 * gain < stats.chi2.ppf(1 - 1e-6, 9)
+    assert fit.model.transition.abs().max() < 1e3
+
+
+def test_a_prior_too_vague_for_the_covariance_form_is_left_to_the_square_root_filter():
+    y, arrays = NILE.to_numpy()[:50], {"transition": [[1, 1], [0, 1]], "observation": [1, 0], "transition_cov": [1, 0]}
+    vague, diffuse = (
+        inference.maximum_likelihood(LinearGaussian(observation_cov=1, initial_cov=start, **arrays), y).model
+        for start in (1e17 * np.array([[2, 1], [1, 2]]), None)
+    )
+    check_close(vague.observation_cov, diffuse.observation_cov, 1e-2)
 
 
 def test_a_variance_may_be_zero_at_the_maximum_but_a_perfect_fit_warns():
