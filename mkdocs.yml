@@ -61,6 +61,7 @@ nav:
       - large-gaussian-processes.md
       - likelihoods.md
       - networks.md
+      - forecasting.md
       - state-space.md
       - nonlinear-filters.md
       - hidden-markov.md

@@ -22,6 +22,8 @@ def maximum_likelihood(
 
     The search is BFGS on exact gradients, and does not depend on units. A covariance that is None is learned as
     diagonal. One that is given is a starting point, and keeps its zero variances, and its diagonal form if it has one.
+    A `models.Structural` learns its parameters that are None, and its fit can `forecast`. A `models.HiddenMarkov` is
+    fitted by EM; its `y` may be a list of sequences, and `learn` names its parts or its emissions' parameters.
 
     Args:
         model: A state-space model; or, for any other structure, a function from keyword parameters to one.

@@ -18,7 +18,7 @@ from dubio.core.distributions.covariances import checked_covariance, lyapunov, t
 from dubio.core.errors import InputError, counted
 from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
-from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor
+from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor, may_be_sampled, running_tracer
 from dubio.models.state_space.timeline import Timeline, by_position, on_grid
 
 # The axes of each array that may vary in time, over states (N), sensors (M) and controls (U).
@@ -66,6 +66,7 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
 
     if TYPE_CHECKING:
         _live: ClassVar[dict[str, Tensor]]  # the arrays through which gradients flow
+        _fault: ClassVar[str]  # what is wrong with a value that a sampler may have proposed
 
     def __post_init__(self) -> None:
         stationary = isinstance(self.initial_cov, str)
@@ -80,17 +81,29 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
             for name, value in given.items()
             if value is not None or name in ("transition", "observation")
         }
-        sizes, live = _sizes(arrays), {}
+        sizes, live, fault = _sizes(arrays), {}, ""
         for name, values in arrays.items():
             values = _shaped(name, values, sizes)
             if isinstance(values, Tensor):
                 live[name] = values
                 values = values if is_traced(values) else values.numpy(force=True).copy()
             if not isinstance(values, Tensor):
-                values = torch.from_numpy(_checked(name, values) if CHECKING.get() else values)
+                try:
+                    values = _checked(name, values) if CHECKING.get() else values
+                except InputError as error:
+                    if not may_be_sampled(given[name]):
+                        raise
+                    fault = str(error)
+                values = torch.from_numpy(values)
             object.__setattr__(self, name, values)
-        object.__setattr__(self, "_live", live)
-        if stationary and self.transition_cov is not None and CHECKING.get() and not is_traced([*live.values()]):
+        vars(self).update(_live=live, _fault=fault)
+        if (
+            stationary
+            and self.transition_cov is not None
+            and CHECKING.get()
+            and not may_be_sampled(given["transition"])
+            and not (live or fault)
+        ):
             self._start()  # so that an unstable transition is refused now
 
     def _with(self, **arrays: np.ndarray) -> "LinearGaussian":
@@ -118,6 +131,8 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
 
     def _require_steps(self, steps: int) -> None:
         """That the model is fully known up to step `steps - 1`."""
+        if self._fault:
+            raise InputError(self._fault)
         for name in ("transition_cov", "observation_cov"):
             if getattr(self, name) is None:
                 raise InputError(f"the model has no {name}; give one, or learn it with inference.maximum_likelihood")
@@ -188,6 +203,10 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
 
         if not is_traced(y):
             self._observations(y)
+        if self._fault:
+            return sum(
+                (0 * values.nan_to_num(0, 0, 0).sum() for values in self._live.values()), y.new_tensor(-math.inf)
+            )
         self._require_steps(steps := len(y))
 
         def slots(name: str) -> Tensor:
@@ -220,6 +239,7 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
         )
 
     def _simulate(self, steps: int, controls: Any) -> Tensor:
+        refuse_tracing()
         self._require_steps(steps)
         mean, root, diffuse = self._start()
         if diffuse.any():
@@ -238,6 +258,22 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
             states[t + 1] += matrices[t % len(matrices)] @ states[t]
         signal = (self._slots("observation", 0, steps) @ states[..., None])[..., 0]
         return torch.from_numpy(signal + self._slots("observation_offset", 0, steps) + noise("observation_cov", steps))
+
+    def _replicate(self, y: Tensor, controls: Any, unknown: np.ndarray | None = None) -> Tensor:
+        """The `unknown` states, or the diffuse ones, start from their smoothed mean, which is `m + P dL/dm`."""
+        refuse_tracing()
+        mean, root, diffuse = self._start()
+        if not (unknown := diffuse if unknown is None else unknown).any():
+            return self._simulate(len(y), controls)
+        prior = root @ root.T + np.diag(1e100 * diffuse)
+        with torch.enable_grad():
+            wide, start = self._with(initial_cov=prior), torch.tensor(mean, requires_grad=True)
+            wide._live["initial_mean"] = start
+            (slope,) = torch.autograd.grad(wide._log_prob(y.detach(), controls), start)
+        known = self._with(
+            initial_mean=mean + prior @ slope.numpy() * unknown, initial_cov=prior * np.outer(~unknown, ~unknown)
+        )
+        return known._simulate(len(y), controls)
 
     def program(self, y: Any = None, controls: Any = None, *, steps: int | None = None) -> Tensor:
         """The model as a plain Pyro program over `y` `[T, M]` and its `controls`; without `y`, over as many `steps`.
@@ -286,6 +322,11 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
     def __repr__(self) -> str:
         varying = "".join(f", {name} varying" for name in filter(self._varies, AXES))
         return f"LinearGaussian({counted(self._states, 'state')}, {counted(self._sensors, 'sensor')}{varying})"
+
+
+def refuse_tracing() -> None:
+    if tracer := running_tracer():
+        raise tracer.refuse("it draws a series from a linear Gaussian model, which is done in NumPy")
 
 
 def _as_array(value: Any, name: str) -> np.ndarray:

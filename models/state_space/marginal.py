@@ -2,11 +2,13 @@
 
 import sys
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any, ClassVar
 
 import pyro
 import torch
 from pyro.distributions import TorchDistribution, constraints
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from dubio.core.arrays import as_tensor
@@ -31,6 +33,13 @@ def is_live(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(is_live, value))
     return isinstance(value, Tensor) and (value.requires_grad or is_traced(value))
+
+
+def may_be_sampled(value: Any) -> bool:
+    """Whether a sampler may have proposed it. If so, a value outside its range has no density, and is no error."""
+    if isinstance(value, list | tuple):
+        return any(map(may_be_sampled, value))
+    return isinstance(value, Tensor) and (am_i_wrapped() or is_live(value))
 
 
 def live_tensor(value: Any, name: str = "an array") -> Tensor:
@@ -59,6 +68,10 @@ class Marginal(ABC):
     @abstractmethod
     def _simulate(self, steps: int, controls: Any) -> Tensor: ...
 
+    def _replicate(self, y: Tensor, controls: Any) -> Tensor:
+        """Another series like `y`, which a model with no start of its own needs to see."""
+        return self._simulate(len(y), controls)
+
     def _on_grid(self, y: Any, controls: Any) -> tuple[Any, Any, Timeline | None]:
         return on_grid(y, controls)
 
@@ -75,7 +88,7 @@ class Marginal(ABC):
         """Make `y` the observed site `name` of a Pyro program, under its `controls`. A pandas index is respected."""
         y, controls, timeline = self._on_grid(y, controls)
         readings = torch.atleast_1d(live_tensor(y, "y"))
-        return pyro.sample(name, SeriesDistribution(self, readings.shape, controls, timeline), obs=readings)
+        return pyro.sample(name, SeriesDistribution(self, readings.shape, controls, timeline, readings), obs=readings)
 
 
 class SeriesDistribution(TorchDistribution):
@@ -83,8 +96,10 @@ class SeriesDistribution(TorchDistribution):
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, model: Marginal, shape: Any, controls: Any, timeline: Timeline | None = None) -> None:
-        self.model, self.controls, self.timeline = model, controls, timeline
+    def __init__(
+        self, model: Marginal, shape: Any, controls: Any, timeline: Timeline | None = None, y: Tensor | None = None
+    ) -> None:
+        self.model, self.controls, self.timeline, self._y = model, controls, timeline, y
         super().__init__(torch.Size(), torch.Size(shape), validate_args=False)
 
     @property
@@ -104,10 +119,11 @@ class SeriesDistribution(TorchDistribution):
         return torch.stack([self.model._log_prob(each, self.controls) for each in series]).reshape(batch)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
+        draw: Any = (
+            partial(self.model._simulate, self.event_shape[0])
+            if self._y is None
+            else partial(self.model._replicate, self._y)
+        )
         with torch.no_grad():
-            draws = [self.model._simulate(self.event_shape[0], self.controls) for _ in range(_count(sample_shape))]
+            draws = [draw(self.controls) for _ in range(torch.Size(sample_shape).numel())]
         return torch.stack(draws).reshape(*sample_shape, *self.event_shape)
-
-
-def _count(shape: Any) -> int:
-    return torch.Size(shape).numel()

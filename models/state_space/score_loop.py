@@ -97,7 +97,7 @@ def kalman_score(
             forward(model, moments, start, stop, tape, work, sums[:0])
         backward(model, score, adjoint, start, stop, tape, work)
     for i in range(states):
-        out[1 + i] = 0.0 if prior[states, i] else adjoint[i, top]
+        out[1 + i] = (checkpoints[i, top] - values[i]) / kept[1, i] if kept[1, i] > 0 else adjoint[i, top]
         for j in range(states):
             slope = 0.0 if prior[states, i] or prior[states, j] else adjoint[i, j]
             if kept[1, i] > 0 and kept[1, j] > 0:  # the adjoint is too small here to have kept its digits

@@ -13,8 +13,8 @@ from dubio.core.errors import InputError, counted, listing
 from dubio.core.settings import Count, Finite, Natural, checked, plain
 from dubio.core.storage import Saveable
 from dubio.models.state_space.components import Components, frequencies, supported_harmonics
-from dubio.models.state_space.linear_gaussian import LinearGaussian
-from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor
+from dubio.models.state_space.linear_gaussian import LinearGaussian, refuse_tracing
+from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor, may_be_sampled
 from dubio.models.state_space.timeline import Timeline, on_grid
 
 # In the order of the variances, and then of the coefficients, in `Components`.
@@ -97,7 +97,7 @@ class Structural(Saveable, Marginal, kind="structural"):
             put("autoregressive", checked(self.autoregressive, Natural, "autoregressive"))
         for name in (*SDS, *COEFFICIENTS):
             if (value := getattr(self, name)) is not None:
-                put(name, self._checked(name, live_tensor(value, name)))
+                put(name, self._checked(name, live_tensor(value, name), may_be_sampled(value)))
         if self.slope == "auto" and self.damping is not None:
             put("slope", "damped")
         if self.autoregressive == "auto" and self.ar_coefficients is not None:
@@ -105,13 +105,13 @@ class Structural(Saveable, Marginal, kind="structural"):
         for name in set(self._given()) - set(self._parameters(self.slope, self.autoregressive)):
             raise InputError(f"{name} was given, but the model has no such part: {self!r}")
 
-    def _checked(self, name: str, value: Tensor) -> Tensor:
+    def _checked(self, name: str, value: Tensor, sampled: bool) -> Tensor:
         order = value.numel() if self.autoregressive == "auto" else self.autoregressive
         shape = {"season_sds": (len(self.seasons),), "ar_coefficients": (order,)}.get(name, ())
         if value.numel() != math.prod(shape) and not (name == "season_sds" and value.numel() == 1) and all(shape):
             raise InputError(f"{name} should be {counted(math.prod(shape), 'number')}, but it has {value.numel()}")
         value = value.reshape(-1).expand(shape) if shape and all(shape) else value.reshape(shape if all(shape) else -1)
-        if not is_traced(value):
+        if not sampled:
             numbers = value.numpy(force=True)
             if name == "ar_coefficients":
                 sound = np.isfinite(numbers).all() and np.abs(np.roots([1, *-numbers])).max(initial=0) < 1
@@ -205,6 +205,12 @@ class Structural(Saveable, Marginal, kind="structural"):
         raise InputError(
             "a Structural model takes its start from a series, so it can be simulated only after `observe`"
         )
+
+    def _replicate(self, y: Tensor, controls: Any) -> Tensor:
+        refuse_tracing()
+        prepared = self._prepare(y, controls)
+        replica = self._linear(prepared)._replicate(torch.from_numpy(prepared.y), None, prepared.prior[1] > 0)
+        return replica.exp() if self.log is True else replica
 
     def __repr__(self) -> str:
         settings = {"seasons": [*self.seasons] or "auto", "harmonics": [*(self.harmonics or ())] or "auto"}

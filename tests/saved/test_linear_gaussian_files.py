@@ -29,6 +29,15 @@ def test_a_fitted_model():
     check_close([states.log_likelihood, fit.log_likelihood], -11.074785170225967)
 
 
+def test_a_structural_fit_and_its_forecast():
+    fit = dubio.load(FOLDER / "structural_fit.dubio")
+    check_close(fit.coefficients.loc["x"], [0.08979687420496063, 0.0008997661427506107], 1e-6)
+    for ahead in (fit.forecast(1, [0.5]), dubio.load(FOLDER / "mixture_forecast.dubio")):
+        expected = [5.307944603660813, 5.237518114090271, 5.3790526459081285]
+        check_close(torch.cat([ahead.mean, *ahead.interval()]), expected, 1e-7)
+        assert str(ahead.index[0].date()) == "2013-05-01"
+
+
 def test_smoothed_states():
     states = dubio.load(FOLDER / "kalman_states.dubio")
     check_close([states.mean[:, 0], states.variance[:, 0]], [[0, 10], [0.4, 0.6]])

@@ -99,3 +99,23 @@ def test_the_distribution_simulates_the_model():
         draws = model.distribution(3, controls).sample((1500,))
     expected = inference.KalmanFilter(model).forecast(3, controls)
     check_moments(draws[None], expected.mean, expected.variance.sqrt())
+
+
+@pytest.mark.parametrize("model", [level(1.0), Structural(level_sd=1, noise_sd=1)])
+def test_a_replica_of_an_observed_series_starts_from_its_smoothed_state(model):
+    with pyro.poutine.seed(rng_seed=0):
+        site = pyro.poutine.trace(model.observe).get_trace("y", SERIES).nodes["y"]
+        replicas = site["fn"].sample((300,))[None, :, :3]
+    check_moments(replicas, inference.kalman_smoother(level(1.0), SERIES).mean[0], np.sqrt([1, 2, 3]))
+
+
+def test_a_proposal_outside_the_models_range_has_no_density_and_raises_no_error():
+    wild, fixed = torch.tensor(1.5, requires_grad=True), {"observation": 1, "observation_cov": 1}
+    for model in (
+        LinearGaussian(transition=wild, transition_cov=1, initial_cov="stationary", **fixed),
+        LinearGaussian(transition=np.eye(2), transition_cov=[[1, wild], [wild, 1]], **fixed),
+        Structural(noise_sd=1, level_sd=1, ar_sd=1, ar_coefficients=[wild, 0]),
+    ):
+        assert not model.log_prob(torch.ones(5, *model._reading_shape)).isfinite()
+    with pytest.raises(dubio.InputError, match="negative variance"):
+        inference.kalman_filter(LinearGaussian(transition=1, transition_cov=-wild, **fixed), [1, 2])
