@@ -77,6 +77,7 @@ nav:
   - Reinforcement learning:
       - reinforcement-learning.md
       - model-based.md
+      - control.md
       - model-free.md
       - tabular-agents.md
   - Reproducing:
@@ -99,6 +100,7 @@ nav:
       - benchmarks/planning.md
       - benchmarks/pomdps.md
       - benchmarks/model-based.md
+      - benchmarks/control.md
       - benchmarks/model-free.md
       - benchmarks/experiments.md
   - Reference:

@@ -11,6 +11,7 @@ class Oracle:
     """A policy for the very `plant` that it reads. Its state also holds the targets and the actions still under way."""
 
     def __init__(self, plant):
+        warnings.filterwarnings("ignore", category=FutureWarning, module="casadi")  # on NumPy's functions of symbols
         with warnings.catch_warnings(action="ignore"):  # it lists its optional parts
             import casadi
             import do_mpc
@@ -21,8 +22,7 @@ class Oracle:
         sizes |= {f"past{lag}": inputs for lag in range(delay + 1)}
         x, targets, d, *past = (model.set_variable("_x", name, (size, 1)) for name, size in sizes.items())
         actions = [model.set_variable("_u", "action", (inputs, 1)), *past[:-1]]
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # on NumPy's functions of symbols
-            following = casadi.vertcat(*plant.smooth_step(casadi.vertsplit(x), plant.delayed(actions), d))
+        following = casadi.vertcat(*plant.smooth_step(casadi.vertsplit(x), plant.delayed(actions), d))
         for name, value in zip(sizes, [following, targets, plant.drift_memory * d, *actions], strict=True):
             model.set_rhs(name, value)
         model.setup()

@@ -1,4 +1,4 @@
-"""A PID tuned by differential evolution on the true plant, with its noise and its disturbance.
+"""A PID tuned on the true plant, with its noise and its disturbance: the better of two searches' results.
 
 Every sensor feeds every input through all three terms. The bias, the derivative's filter and the setpoint's weight are
 tuned too. The episodes of the search are not those of the score.
@@ -64,10 +64,8 @@ class Tuning:
         return total.mean(1)
 
 
-def tuned(plant, cautious=False):
-    """The arguments of the best `PID` found. A `cautious` one keeps clear of the plant's limits."""
-    tuning = Tuning(plant, cautious)
-    found = differential_evolution(
+def by_evolution(tuning):
+    return differential_evolution(
         tuning.costs,
         [(-1, 1)] * tuning.size,
         strategy="currenttobest1bin",
@@ -80,8 +78,23 @@ def tuned(plant, cautious=False):
         vectorized=True,
         updating="deferred",
         rng=0,
-    )
-    law, places = tuning.law(found.x), len(plant.sensors) - 1 + tuning.tracks.cumsum()
+    ).x
+
+
+def by_cross_entropy(tuning):
+    random, mean, covariance = np.random.default_rng(1), np.zeros(tuning.size), 0.09 * np.eye(tuning.size)
+    for _ in range(120):
+        points = random.multivariate_normal(mean, covariance, 100).clip(-1, 1)
+        elite = points[tuning.costs(points.T).argsort()[:20]]
+        mean, covariance = elite.mean(0), 0.8 * covariance + 0.2 * (elite - mean).T @ (elite - mean) / len(elite)
+    return mean
+
+
+def tuned(plant, cautious=False):
+    """The arguments of the best `PID` found. A `cautious` one keeps clear of the plant's limits."""
+    tuning = Tuning(plant, cautious)
+    found = np.stack([by_evolution(tuning), by_cross_entropy(tuning)])
+    law, places = tuning.law(found[tuning.costs(found.T).argmin()]), len(plant.sensors) - 1 + tuning.tracks.cumsum()
     return dict(zip(("kp", "ki", "kd"), law.gains.tolist(), strict=True)) | {
         "dt": plant.dt,
         "measured": list(range(len(plant.sensors))),
