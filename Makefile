@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BENCHMARKS := pyro_nuts nuts compiling gallery references cold_start stochastic guides predictive rank_calibration \
 	nist kalman likelihood forecasting hidden_markov gp_evidence gp_fit gp_forecast gp_sparse network_speed digits uci tables \
 	suggestion_time suggestion_coverage active_learning regret planning tabular pomdps model_free_speed \
-	model_free_learning model_based control sweeps table_memory
+	model_free_learning model_based control control_time sweeps table_memory
 
 # The oldest vector instructions that torch, MKL, OpenBLAS, NumPy and dubio's own code each run on, on x86-64.
 NARROW := ATEN_CPU_CAPABILITY=default MKL_ENABLE_INSTRUCTIONS=SSE4_2 ONEDNN_MAX_CPU_ISA=SSE41 OPENBLAS_CORETYPE=Nehalem \

@@ -47,17 +47,24 @@ def scored(make_policy, name, seed):
     return {"cost": cost, "broken": np.mean(env.broken), "action": (time.process_time() - began) / len(env.broken)}
 
 
-def learned(agent, name, seed):
+def policy_file(resume, name):
+    """Where benchmarks/control_time.py finds a trained policy."""
+    return resume and resume.with_name(f"{resume.stem}-{name}.dubio")
+
+
+def learned(agent, name, seed, keep=None):
     env, began = Counted(name), time.process_time()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         policy = agents.train(agent, env, STEPS, seed).policy
         training = {"seconds": time.process_time() - began, "broken in training": np.mean(env.broken)}
         found = scored(lambda _: policy, name, seed) | training
+    if keep:
+        policy.save(keep)
     return found | {"warnings": sorted({str(warning.message) for warning in caught})}
 
 
-def measure(ledger, part, name, seed):
+def measure(ledger, part, name, seed, keep):
     plant = Counted(name).unwrapped
 
     def pid(label, cautious):
@@ -72,7 +79,7 @@ def measure(ledger, part, name, seed):
         return
     pid("PID", False)
     if part == "defaults":
-        ledger.get(f"{name}: MPC, seed {seed}", partial(learned, agents.MPC(), name, seed))
+        ledger.get(f"{name}: MPC, seed {seed}", partial(learned, agents.MPC(), name, seed, keep))
     elif part == "do-mpc":
         ledger.get(f"{name}: do-mpc, seed {seed}", partial(scored, Oracle, name, seed))
     elif plant.has_limits:
@@ -118,7 +125,7 @@ def main():
     for seed in options.seeds:
         for part in [part for part in PARTS if part in only] or PARTS:
             for name in names:
-                measure(ledger, part, name, seed)
+                measure(ledger, part, name, seed, None if seed else policy_file(options.resume, name))
     report(ledger, names, options.seeds)
 
 
