@@ -29,6 +29,7 @@ _STAGES = (
 _ERROR = (71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40)
 _ORDER = 5
 _DIFFERENCE = 1e-6
+ROUGH = 1e-2  # a tolerance for runs that only show a program's shapes, at a prior draw that may be hard to solve
 _LEAST_RTOL: ContextVar[float | None] = ContextVar("least_rtol", default=None)
 
 

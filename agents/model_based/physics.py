@@ -23,6 +23,7 @@ from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import read_site
 from dubio.inference.residual import ResidualBelief, fit_with_residual, has_residual, with_residual
 from dubio.inference.samplers.nuts import NUTS
+from dubio.ode import ROUGH, short_spans
 
 
 class _Resampling(Method):
@@ -47,7 +48,7 @@ def models_reward(model: Model, x: Tensor, size: int) -> bool:
     if not (model._has_own_program and size and hasattr(model, "program")):
         return True
     try:
-        with isolated(), torch.no_grad():
+        with isolated(), torch.no_grad(), short_spans(ROUGH):
             site = read_site(
                 Program(model.program, (x[:1].repeat(2, 1),), None), {}, "y", lambda fn: elementwise(fn, 2)
             )

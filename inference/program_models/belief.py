@@ -27,6 +27,7 @@ from dubio.inference.programs.parameters import Parameters
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import read_site
 from dubio.inference.programs.sites import Sites, find_sites
+from dubio.ode import ROUGH, short_spans
 
 _LOCAL_VALUES, _MOST_COMPONENTS = 4 * 10**6, 200_000  # for the log density, where rows have latent sites
 _FAMILIES = {"normal": Normal, "bernoulli": Bernoulli, "categorical": Categorical}
@@ -104,7 +105,7 @@ def _bind(function: Callable[..., Any], x: Tensor, y: Tensor) -> tuple[Program, 
     for flat_x, flat_y in dict.fromkeys(forms):
         program = Program(function, (x[:, 0] if flat_x else x, y[:, 0] if flat_y else y), None)
         try:
-            with isolated():
+            with isolated(), short_spans(ROUGH):
                 sites = find_sites(program)
         except (ValueError, RuntimeError, IndexError) as error:
             errors.append(error)

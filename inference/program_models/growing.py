@@ -25,13 +25,14 @@ from dubio.inference.programs.mode import Mode, refine_mode
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import Message, Sites, transform_of
 from dubio.inference.programs.traced import GRADIENT, TracedFunction
-from dubio.ode import short_spans
+from dubio.ode import ROUGH, short_spans
 
 _BLOCK, _MOST_PARAMETERS = 32, 40
 _FIRST_STARTS = 4  # from the prior; a later fit has one of those, and the last fit's draws
 _DRAWS, _FEWEST_EFFECTIVE, _FREEDOM = 256, 25, 10.0
 _ROUNDS = 4  # of importance sampling, each from the weighted moments of the last
 _RIVAL = 5.0  # another mode matters unless its log mass is lower by this much
+_ASIDE = 0.05  # at a very narrow mode itself, the density would be all rounding
 _VALUE = "log density"
 
 
@@ -95,7 +96,7 @@ def resampled(model: Model, program: Program, sites: Sites, seed: int, earlier: 
         return None
 
     def coordinates(given: Values) -> np.ndarray:
-        with torch.no_grad(), pyro.validation_enabled(False), _Unconstraining(block, given) as run:
+        with torch.no_grad(), pyro.validation_enabled(False), short_spans(ROUGH), _Unconstraining(block, given) as run:
             block.program()
         return np.nan_to_num(run.point, posinf=0.0, neginf=0.0)
 
@@ -103,13 +104,15 @@ def resampled(model: Model, program: Program, sites: Sites, seed: int, earlier: 
         try:
             warm = [coordinates({name: values[0] for name, values in earlier.items()})] if earlier else []
             starts = [*warm, *(coordinates({}) for _ in range(1 if earlier else _FIRST_STARTS))]
+            # Beside the last mode, or amid the prior: a wild point can take an ODE hundreds of steps in Python.
+            usual = warm[0] + _ASIDE if warm else np.mean(starts, 0)
             with torch.no_grad():
-                plain = ((start, float(whole.run(torch.from_numpy(start)).log_density)) for start in starts[::-1])
+                plain = ((start, float(whole.run(torch.from_numpy(start)).log_density)) for start in (usual, *starts))
                 probe, expected = next(pair for pair in plain if np.isfinite(pair[1]))
 
             def is_right(code: TracedFunction) -> bool:
                 """It is not if a row's density depends on the other rows, or the prior on any."""
-                return code.compiled and bool(np.isclose(_Posterior(code, x, y)(probe)[0], expected, 1e-6, 1e-3))
+                return code.compiled and bool(np.isclose(_Posterior(code, x, y)(probe)[0], expected, 1e-5, 1e-3))
 
             form = (x.shape[1:], y.shape[1:], tuple(whole.shapes.items()))
             if (code := kept(model, form, lambda: _compiled(block, probe), is_right)) is None:

@@ -1,5 +1,6 @@
 """A program's function draws on NumPy arrays, for a planner that calls them hundreds of times for one action."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -55,11 +56,19 @@ def _apply(few: Any, many: Any, points: Any, x: Any, values: Any, sds: Any) -> N
             start = end
 
 
-def _evaluate(code: list[TracedFunction], points: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    shape = (*x.shape[:2], code[0].outputs // (2 * _FEW))
-    values, sds = np.empty(shape), np.empty(shape)
-    _apply(code[0].handle(), code[1].handle(), points, np.ascontiguousarray(x), values, sds)
-    return values, sds
+class _Draws(threading.local):
+    """Each thread has its own handles."""
+
+    def __init__(self, code: list[TracedFunction], points: np.ndarray) -> None:
+        self._code, self._points, self._targets = code, points, code[0].outputs // (2 * _FEW)
+        self._handles = [each.handle() for each in code]
+
+    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        assert len(x) == len(self._points)
+        shape = (len(self._points), x.shape[1], self._targets)
+        values, sds = np.empty(shape), np.empty(shape)
+        _apply(*self._handles, self._points, np.ascontiguousarray(x), values, sds)
+        return values, sds
 
 
 def _checked_code(belief: ProgramBelief) -> list[TracedFunction] | None:
@@ -77,7 +86,7 @@ def _checked_code(belief: ProgramBelief) -> list[TracedFunction] | None:
     def is_right(code: list[TracedFunction]) -> bool:
         if not all(each.never_runs_python for each in code):
             return False
-        found = _evaluate(code, site._points[-1:].numpy(), rows[None].numpy())
+        found = _Draws(code, site._points[-1:].numpy())(rows[None].numpy())
         slack = 0.01 * sd + _RTOL * np.abs(mean).max(0)
         return bool((np.abs(found[0][0] - mean) <= slack).all() and np.allclose(found[1][0], sd, 1e-4, 0))
 
@@ -97,4 +106,4 @@ def native_draws(belief: ProgramBelief, chosen: Tensor) -> NativeFunctions | Non
         return None
     if belief not in _CODE:
         _CODE[belief] = _checked_code(belief)
-    return _CODE[belief] and partial(_evaluate, _CODE[belief], belief._site._points[chosen].numpy())
+    return _CODE[belief] and _Draws(_CODE[belief], belief._site._points[chosen].numpy())
