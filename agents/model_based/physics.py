@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.agents.model_based.ilqr import Course, advance, steer
 from dubio.core.dispatch import fitter_for
 from dubio.core.isolation import isolated
 from dubio.core.posterior import Posterior
@@ -18,12 +19,15 @@ from dubio.inference.fitting import refit
 from dubio.inference.program_models.belief import ProgramBelief, fit_program
 from dubio.inference.program_models.growing import resampled
 from dubio.inference.program_models.likelihoods import elementwise
-from dubio.inference.program_models.native_draws import NativeFunctions, native_draws
+from dubio.inference.program_models.native_draws import NativeDraws, apply, native_draws
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.replay import read_site
 from dubio.inference.residual import ResidualBelief, fit_with_residual, has_residual, with_residual
 from dubio.inference.samplers.nuts import NUTS
+from dubio.native.jit import native_in_place
 from dubio.ode import ROUGH, short_spans
+
+NativeFunctions = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # `[S, N, D]` to values and sds `[S, N, L]`
 
 
 class _Resampling(Method):
@@ -57,14 +61,49 @@ def models_reward(model: Model, x: Tensor, size: int) -> bool:
     return site.shape().numel() != 2 * size
 
 
+class NativeProgram:
+    """Draws of a program that gives all the targets by itself."""
+
+    def __init__(self, draws: NativeDraws) -> None:
+        self._draws = draws
+
+    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._draws(x)
+
+    def follow(self, course: Course, x: np.ndarray) -> None:
+        """As `ilqr.follow`, in one native loop."""
+        _follow(self._draws.code, self._draws.points, course, x, *self._draws.results(*x.shape[1:3]))
+
+
+@native_in_place
+def _follow(code: Any, points: Any, course: Any, x: Any, changes: Any, sds: Any) -> None:
+    size = course.box.shape[1]
+    for t in range(len(course.plans)):
+        steer(x[t], course.plans[t], course.rows[t], course.gains[t], course.bounds, course.rates[t], size)
+        apply(code, points, x[t], changes, sds)
+        advance(x[t], changes, sds, course.shocks[t], course.box, size + course.plans.shape[2], x[t + 1])
+
+
+def native_centre(posterior: Posterior) -> NativeProgram | None:
+    """A program's most central draw, which stands for its mean function: the mean of two modes would be neither."""
+    (belief, _), *others = posterior._beliefs()
+    if others or not isinstance(belief, ProgramBelief) or belief._count < 2:
+        return None
+    points = belief._site._points.numpy()
+    distances = np.square((points - points.mean(0)) / (points.std(0) + 1e-300)).sum(1)
+    draws = native_draws(belief, torch.tensor([distances.argmin()]))
+    return draws and NativeProgram(draws)
+
+
 def native_functions(
     posterior: Posterior, count: int, seed: int, learned: Callable[[Posterior, int], NativeFunctions] | None = None
 ) -> NativeFunctions | None:
     """The functions of `posterior.draw(count, seed)`, if they are a program's and it compiles.
 
+    They ignore surplus columns, and with a `count` of 1 they serve any number of particles.
     `learned(posterior, seed)` may give a residual's draws faster than torch does.
     """
-    parts = []
+    parts: list[NativeFunctions] = []
     for position, (belief, _) in enumerate(posterior._beliefs()):
         program = belief.program if isinstance(belief, ResidualBelief) else belief
         if not isinstance(program, ProgramBelief):
@@ -74,18 +113,21 @@ def native_functions(
             return None
         if isinstance(belief, ResidualBelief):
             own = int(torch.randint(2**62, (), generator=stream))
-            known = partial(_summed, known, (learned or partial(_through_torch, count))(belief.residual, own))
-        parts.append(known)
+            rest = (learned or partial(_through_torch, count))(belief.residual, own)
+            parts.append(partial(_summed, known, rest))
+        else:
+            parts.append(NativeProgram(known))
     return parts[0] if len(parts) == 1 else partial(_side_by_side, parts)
 
 
 def _through_torch(count: int, posterior: Posterior, seed: int) -> NativeFunctions:
-    draws = posterior.draw(count, seed)
+    draws, inputs = posterior.draw(count, seed), posterior._layout.inputs
 
     @torch.no_grad()
     def functions(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, noise = draws._evaluate(torch.from_numpy(x))
-        return values.numpy(), noise.sqrt().expand_as(values).contiguous().numpy()
+        values, noise = draws._evaluate(torch.from_numpy(x[..., :inputs]).reshape(count, -1, inputs))
+        sds, shape = noise.sqrt().expand_as(values).contiguous(), (*x.shape[:2], -1)
+        return values.reshape(shape).numpy(), sds.reshape(shape).numpy()
 
     return functions
 

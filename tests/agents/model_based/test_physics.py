@@ -1,5 +1,6 @@
 """A Pyro program as the dynamics: its quick fits and native draws, beside closed forms and plain Pyro."""
 
+import gymnasium
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -7,8 +8,9 @@ import pytest
 import torch
 
 import dubio
-from dubio import InputError, inference, models
-from dubio.agents.model_based.physics import models_reward, native_functions, refit_dynamics
+from dubio import InputError, agents, inference, models
+from dubio.agents.model_based import ilqr
+from dubio.agents.model_based.physics import models_reward, native_centre, native_functions, refit_dynamics
 from dubio.core.isolation import isolated
 from dubio.inference.program_models import belief, growing
 from dubio.inference.programs.program import Program
@@ -130,3 +132,44 @@ def test_a_program_with_one_output_for_each_state_leaves_the_reward_to_be_learne
     assert not models_reward(models.PyroProgram(linear), ROWS, 1)
     assert models_reward(models.PyroProgram(linear), ROWS, 2)  # each target then has a fit of its own
     assert models_reward(models.NeuralNetwork(), ROWS, 1)
+
+
+def test_a_course_that_is_followed_natively_is_the_plain_loops(no_sampler):
+    posterior, random = fitted(models.PyroProgram(linear), ROWS, 0.3 * ROWS[:, :1] + NOISE), np.random.default_rng(0)
+    draws = posterior.draw(3, 5)
+
+    def plain(x):
+        own = torch.from_numpy(x[..., :2])
+        return draws(own).numpy(), draws.noise_variance(own).sqrt().numpy()
+
+    plans, rows, gains, shocks = (random.normal(size=shape) for shape in [(6, 7, 1), (6, 4), (6, 1, 4), (6, 3, 7, 1)])
+    bounds, box = np.array([[-2.0], [2.0]]), np.array([[-9.0], [9.0], [0.01]])
+    course = ilqr.Course(plans, rows, gains, bounds, np.ones((6, 1)), shocks, box)
+    found = (expected := random.normal(size=(7, 3, 7, 4))).copy()
+    ilqr.follow(plain, course, expected)
+    native_functions(posterior, 3, 5).follow(course, found)
+    assert found == pytest.approx(expected)
+    centre, predicted = native_centre(posterior)(ROWS[None].numpy())[0][0], posterior.predict(ROWS)
+    assert (np.abs(centre - predicted.mean.numpy()) < predicted.epistemic_variance.sqrt().numpy()).all()
+
+
+def test_an_agent_that_knows_the_equations_soon_controls_the_car(no_sampler):
+    class Prompt(type(gymnasium.make("dubio/Cruise-v0").unwrapped)):
+        taps = ((0, 0),)
+
+    def car(x, y=None):
+        thrust, drag = pyro.sample("forces", dist.LogNormal(0.0, 1.0).expand([2]).to_event(1))
+        change = thrust * x[:, 2] - drag * (x[:, 0] / 20) ** 2
+        pyro.sample("y", dist.Normal(torch.stack([change, 0 * change], 1), 0.02).to_event(2), obs=y)
+
+    env = gymnasium.wrappers.TimeLimit(Prompt(noise=0.1, drift=0), 60)
+    agent = agents.MPC(
+        model=models.PyroProgram(car), reward=lambda x, u, new: -(new[:, 0] - new[:, 1]).abs(), random_steps=60
+    )
+    policy = agents.train(agent, env, 60).policy
+    for seed in range(2):
+        observation = env.reset(seed=seed)[0]
+        policy.reset()
+        for _ in range(40):
+            observation = env.step(policy(observation))[0]
+        assert observation[0] == pytest.approx(observation[1], abs=0.3)  # targets lie up to 6 away
