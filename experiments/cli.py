@@ -280,6 +280,18 @@ def list_kinds(
     print(catalogue(word))
 
 
+@app.command("compile")
+def compile_ahead(
+    parts: Annotated[list[str] | None, typer.Argument(help="Only these, such as samplers or agents.")] = None,
+) -> None:
+    """Compile dubio's native loops now, as for a container or a cluster, and print where they are kept."""
+    from dubio.experiments.commands.compiling import compile_parts
+
+    with _stdout_to_stderr():
+        folder = compile_parts(parts or [])
+    print(folder)
+
+
 def main() -> None:
     if (
         getattr(sys.stdout, "errors", None) in ("strict", "surrogateescape")

@@ -10,9 +10,12 @@ import platformdirs
 from dubio.core.files import write_whole
 
 
+def folder() -> Path:
+    return Path(os.environ.get("DUBIO_CACHE") or platformdirs.user_cache_dir("dubio"))
+
+
 def _path(key: str) -> Path:
-    folder = os.environ.get("DUBIO_CACHE") or platformdirs.user_cache_dir("dubio")
-    return Path(folder) / hashlib.sha256(key.encode()).hexdigest()
+    return folder() / hashlib.sha256(key.encode()).hexdigest()
 
 
 def _checksum(path: Path, contents: bytes) -> bytes:

@@ -147,7 +147,7 @@ class HiddenMarkov(Marginal, Saveable, kind="hidden_markov"):
         if not self._is_several(y):
             return super().observe(name, y, controls)
         readings, lengths, _ = self._joined(y)
-        return _EndToEnd(self, lengths).observe(name, readings, controls)
+        return EndToEnd(self, lengths).observe(name, readings, controls)
 
     def _simulate(self, steps: int, controls: Any) -> Tensor:
         require_no_controls(controls)
@@ -205,25 +205,25 @@ class HiddenMarkov(Marginal, Saveable, kind="hidden_markov"):
         return f"HiddenMarkov({len(self.initial)} states)"
 
 
-class _EndToEnd(Marginal):
+class EndToEnd(Marginal):
     """Independent sequences of one model, as one series."""
 
     def __init__(self, model: HiddenMarkov, lengths: list[int]) -> None:
-        self._model, self._lengths = model, lengths
+        self.model, self.lengths = model, lengths
 
     @property
     def _reading_shape(self) -> tuple[int, ...]:
-        return self._model._reading_shape
+        return self.model._reading_shape
 
     def _log_prob(self, y: Tensor, controls: Any) -> Tensor:
         require_no_controls(controls)
-        return log_path_sum(self._model.initial, self._model.transitions, self._model._scores(y), self._lengths)
+        return log_path_sum(self.model.initial, self.model.transitions, self.model._scores(y), self.lengths)
 
     def _simulate(self, steps: int, controls: Any) -> Tensor:
-        return torch.cat([self._model._simulate(length, controls) for length in self._lengths])
+        return torch.cat([self.model._simulate(length, controls) for length in self.lengths])
 
     def __repr__(self) -> str:
-        return f"{self._model!r} on {len(self._lengths)} sequences"
+        return f"{self.model!r} on {len(self.lengths)} sequences"
 
 
 def require_no_controls(controls: Any) -> None:

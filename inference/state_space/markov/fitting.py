@@ -24,7 +24,7 @@ from dubio.inference.state_space.markov.states import hmm_filter, smoothed
 from dubio.inference.state_space.markov.tied import fit_function
 from dubio.models.state_space import HiddenMarkov
 from dubio.models.state_space.emissions import lenient, rebuilt
-from dubio.models.state_space.hidden_markov import require_no_controls
+from dubio.models.state_space.hidden_markov import EndToEnd, require_no_controls
 from dubio.models.state_space.timeline import Timeline
 
 _STARTS = 3  # for a function
@@ -88,6 +88,11 @@ def _future(
 ) -> Tensor:
     require_no_controls(future_controls)
     return smoothed(model, model._readings(y).detach(), None, "y").forecast(steps).draw(n, seed)
+
+
+@future_draws.register(EndToEnd)
+def _future_of_last(joined: EndToEnd, y: Tensor, *others: Any, **named: Any) -> Tensor:
+    return _future(joined.model, y[-joined.lengths[-1] :], *others, **named)
 
 
 def _learned(model: HiddenMarkov, learn: Any, bounds: Any) -> tuple[set[str], Collection[str] | None]:

@@ -15,6 +15,7 @@ _TOLERANCE, _MOST_STEPS = 1e-5, 3000
 _TRIAL_TOLERANCE, _TRIAL_STEPS = 0.05, 80
 _MIN_GAIN = 0.01  # for which a restart displaces the user's own start
 _SAME = 0.3  # the most by which a short run's log likelihood misses the maximum that it leads to
+_QUICK = 40  # steps. EM crawls where two states share one regime, which is the usual sign of a poor maximum
 _MOST_STARTS = 6
 _EXTRA_STARTS = 5  # while the best has a state that is unused or has collapsed
 _SAMPLE, _PIECES = 1000, 10  # the fewest steps on which restarts are tried, and the stretches that they come in
@@ -26,14 +27,16 @@ class Search:
 
     def __init__(self, em: BaumWelch, start: Point, rng: np.random.Generator, bar: Any) -> None:
         self._em, self._start, self._rng, self._bar = em, start, rng, bar
+        self._is_doubtful = False
 
     def best(self, starts: int | None) -> Optimum:
-        """With None, it goes on until a second start has reached the best maximum, or there have been many."""
+        """With None, it stops early if the first start converged quickly and a second has reached the best maximum."""
         best = replace(self._em.maximise(self._start, _TOLERANCE, _MOST_STEPS, self._bar), is_first=True)
         to_beat, is_confirmed = None, False
+        self._is_doubtful = best.steps > _QUICK or starts is not None
         for attempt in range((starts or _MOST_STARTS) - 1 + _EXTRA_STARTS * (starts != 1)):
             is_sound = self._is_sound(best)
-            if is_sound and (attempt >= (starts or _MOST_STARTS) - 1 or (is_confirmed and not starts)):
+            if is_sound and (attempt >= (starts or _MOST_STARTS) - 1 or (is_confirmed and not self._is_doubtful)):
                 break
             trial = self._trial(self._guess(attempt))
             if is_sound:
@@ -79,7 +82,7 @@ class Search:
         """Whole sequences where they are short. A chain with structural zeros may forbid a start in mid-sequence."""
         em, (roots, values) = self._em, self._start
         wanted, lengths = max(_SAMPLE, 10 * (roots.size + values.size), em.ends[-1] // 50), np.diff(em.ends, prepend=0)
-        if em.ends[-1] < 2 * wanted:
+        if em.ends[-1] < 2 * (wanted := wanted * (3 if self._is_doubtful else 1)):
             return em
         starts = em.ends - lengths
         if (roots > 0).all():
