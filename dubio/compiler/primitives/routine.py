@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from functools import cache
+from inspect import signature
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,6 +15,8 @@ from numba.extending import get_cython_function_address
 
 from dubio.compiler.graph import PRIMITIVES, Node, Primitive
 from dubio.native.jit import CheckedCache
+
+_ROUTINES: dict[Callable[..., None], tuple[str, ...]] = {}  # what each kernel uses
 
 
 def define_routine(
@@ -38,7 +41,15 @@ def define_routine(
         sizes = [writer.code.literal(size, 1, "i64") for size in node.detail]
         writer.code.procedure(f"dubio_{kernel.__name__}", *map(writer.pointer, (node, *node.args)), *sizes)
 
+    _ROUTINES[kernel] = uses
     PRIMITIVES[kernel.__name__] = Primitive(evaluate, vjp, procedure=procedure, stepwise=stepwise)
+
+
+def link_all() -> None:
+    """Compile every kernel ahead of its use. Its sizes are the parameters that it declares as `int`."""
+    for kernel, uses in _ROUTINES.items():
+        are_sizes = [parameter.annotation is int for parameter in signature(kernel).parameters.values()]
+        link(kernel, are_sizes.count(False), are_sizes.count(True), uses)
 
 
 def _address(library: str, name: str) -> int:
@@ -53,8 +64,8 @@ def link(kernel: Callable[..., None], arrays: int, sizes: int, uses: tuple[str, 
     """Compile the kernel, and make it available to generated code as `dubio_NAME`."""
     for library, _, name in (use.partition(".") for use in uses):
         llvm.add_symbol(f"dubio_{name}", _address(library, name))
-    signature = (*[types.CPointer(types.float64)] * arrays, *[types.int64] * sizes)
-    routine = CFunc(kernel, (signature, types.void), {}, {"error_model": "numpy"})
+    arguments = (*[types.CPointer(types.float64)] * arrays, *[types.int64] * sizes)
+    routine = CFunc(kernel, (arguments, types.void), {}, {"error_model": "numpy"})
     routine._cache = CheckedCache(kernel)
     routine.compile()
     llvm.add_symbol(f"dubio_{kernel.__name__}", routine.address)

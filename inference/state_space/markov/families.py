@@ -203,7 +203,7 @@ class ByMean(Family):
         return -gammaln(self.y[self.y > 1] + 1).sum() if self._is_poisson else 0.0
 
     def collapsed(self, values: np.ndarray) -> np.ndarray:
-        return (values <= self._limits[0]).any(1) & self._is_continuous
+        return (values.min(1) <= self._limits[0]) & self._is_continuous
 
     def features(self, rng: np.random.Generator) -> np.ndarray:
         """A root makes the spread more alike at all means."""

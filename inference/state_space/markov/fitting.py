@@ -158,12 +158,12 @@ def _order(found: Optimum, start: Point, family: Family) -> np.ndarray:
     given, fitted = ((each - each.mean(0)) / (each.std(0) + 1e-300) for each in (given, fitted))
     order = linear_sum_assignment(np.nan_to_num(given @ fitted.T, posinf=0, neginf=0), maximize=True)[1]
     zeros, fixed = start[0] == 0, family.structure()
-    keeps_zeros = (zeros[np.ix_([*order, -1], order)] == zeros).all() and (fixed[order] == fixed).all()
+    keeps_zeros = (zeros[np.ix_(np.append(order, -1), order)] == zeros).all() and (fixed[order] == fixed).all()
     return order if keeps_zeros else same
 
 
 def _model(point: Point, family: Family, order: np.ndarray) -> HiddenMarkov:
-    chain = point[0][np.ix_([*order, -1], order)] ** 2
+    chain = point[0][np.ix_(np.append(order, -1), order)] ** 2
     return HiddenMarkov(transitions=chain[:-1], initial=chain[-1], emissions=family.emissions(point[1][order]))
 
 

@@ -64,7 +64,7 @@ class Diagonal(_Standardised):
         return np.concatenate([values[:, : self._size], sds], 1)
 
     def collapsed(self, values: np.ndarray) -> np.ndarray:
-        return (values[:, self._size :] <= _LEAST_SD).any(1)
+        return values[:, self._size :].min(1) <= _LEAST_SD
 
     def emissions(self, values: np.ndarray) -> Any:
         means, sds = self._in_users_units(values)

@@ -65,7 +65,7 @@ class Mixture(Family):
         return self._components.constant()
 
     def collapsed(self, values: np.ndarray) -> np.ndarray:
-        return self._components.collapsed(self._split(values)[1]).reshape(self._shape).any(1)
+        return self._components.collapsed(self._split(values)[1]).reshape(self._shape).max(1)
 
     def features(self, rng: np.random.Generator) -> np.ndarray:
         return self._components.features(rng)

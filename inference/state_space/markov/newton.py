@@ -142,12 +142,12 @@ class General(Family):
             best, waiting, gain = (
                 trial.where(accepted[:, None], best),
                 waiting & ~accepted,
-                gain + gains[accepted].sum(),
+                gain + float(gains[accepted].sum()),
             )
             if not (waiting := waiting & (promise / 2**halvings > 1e-9)).any():
                 break
             self._age = _FRESH_FOR
-        return best, float(gain)
+        return best, gain
 
     def collapsed(self, values: np.ndarray) -> np.ndarray:
         """A density times the gap to the next distinct reading is near 1 at most, unless it is a spike."""

@@ -70,8 +70,8 @@ class StateProbabilities(Saveable, kind="state_probabilities"):
         axes.plot(times, readings[:, column], color="black", linewidth=0.7)
         edges, across = np.pad(self.probs.cumsum(1), [(0, 0), (1, 0)]).T, axes.get_xaxis_transform()
         for state in range(len(edges) - 1):
-            style = {"color": f"C{state}", "alpha": 0.3, "linewidth": 0, "label": f"state {state}"}
-            axes.fill_between(times, *edges[state : state + 2], step="mid", transform=across, **style)
+            style: dict[str, Any] = {"color": f"C{state}", "alpha": 0.3, "linewidth": 0, "label": f"state {state}"}
+            axes.fill_between(times, edges[state], edges[state + 1], step="mid", transform=across, **style)
         axes.margins(x=0)
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6, frameon=False)
         return axes
@@ -158,8 +158,8 @@ def smoothed(model: HiddenMarkov, readings: Tensor, timeline: Timeline | None, n
     found = forward_backward(initial, matrix, scores, np.array([len(readings)]), probs, counts, unrolling(size))
     if not math.isfinite(found):
         _filter(model, readings, name)  # which names the step
-    probs = torch.from_numpy(np.ascontiguousarray(probs.T / probs.sum(0)[:, None]))
-    return StateProbabilities(probs, torch.tensor(found, dtype=torch.float64), model, readings, timeline)
+    rows = torch.from_numpy(np.ascontiguousarray(probs.T / probs.sum(0)[:, None]))
+    return StateProbabilities(rows, torch.tensor(found, dtype=torch.float64), model, readings, timeline)
 
 
 def _log_emissions(model: HiddenMarkov, readings: Tensor) -> np.ndarray:
