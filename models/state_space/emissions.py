@@ -15,7 +15,7 @@ from torch.distributions import Distribution, Independent, MixtureSameFamily, Mu
 from dubio.core.errors import InputError
 
 _MODULES = {"torch": torch.distributions, "pyro": pyro.distributions}
-_ANYWHERE = (constraints.real, constraints.real_vector)
+ANYWHERE = (constraints.real, constraints.real_vector)
 _ATTRIBUTES = {"base_distribution": "base_dist"}
 _STANDS_IN = {"logits": "probs", "gate_logits": "gate"} | dict.fromkeys(
     ("covariance_matrix", "precision_matrix"), "scale_tril"
@@ -126,8 +126,8 @@ def can_emit(fn: Any, values: Tensor) -> Tensor:
     while isinstance(fn, Independent | MixtureSameFamily):
         fn = fn.base_dist if isinstance(fn, Independent) else fn.component_distribution
     rows = values.reshape(len(values), -1, *fn.event_shape)
-    allowed, support = ~rows.isinf().flatten(1).any(1), _support(fn)
-    if support in _ANYWHERE:
+    allowed, support = ~rows.isinf().flatten(1).any(1), support_of(fn)
+    if support in ANYWHERE:
         return allowed
     if any(isinstance(bound, Tensor) for bound in vars(support).values()):  # which the parameters move
         support = constraints.integer_interval(-math.inf, math.inf) if support.is_discrete else constraints.real
@@ -135,7 +135,7 @@ def can_emit(fn: Any, values: Tensor) -> Tensor:
     return allowed & (support.check(rows).reshape(*rows.shape[:2], -1).all(2) | blank).all(1)
 
 
-def _support(fn: Any) -> Any:
+def support_of(fn: Any) -> Any:
     try:
         return fn.support or constraints.real
     except NotImplementedError:  # many a user's own distribution declares none
@@ -143,8 +143,8 @@ def _support(fn: Any) -> Any:
 
 
 def _within_support(fn: Any, values: Tensor) -> Tensor:
-    found, support = fn.log_prob(values), _support(fn)
-    return found if support in _ANYWHERE else found.where(support.check(values), -math.inf)
+    found, support = fn.log_prob(values), support_of(fn)
+    return found if support in ANYWHERE else found.where(support.check(values), -math.inf)
 
 
 def _gaussian_marginals(fn: MultivariateNormal, values: Tensor, blank: Tensor) -> Tensor:

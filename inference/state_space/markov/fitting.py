@@ -183,7 +183,7 @@ def _warn_of_faults(found: Optimum, family: Family, order: np.ndarray, readings:
         )
     elif found.gain > _STILL_RISING:
         warn("the likelihood was still rising when the search stopped; fit again from fit.model, or try fewer states")
-    elif learns and len(values) > 1 and np.allclose(values, values[0], 1e-7, 1e-9):
+    elif learns and len(values) > 1 and not len(unused) and np.allclose(values, values[0], 1e-7, 1e-9):
         warn("all the states emit alike, since EM cannot part states that start alike; start them apart")
     elif learns and readings < values.size:
         warn(f"the emissions have {values.size} parameters, but y has only {counted(readings, 'reading')}")

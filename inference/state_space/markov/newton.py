@@ -5,13 +5,15 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pyro
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to, constraints, transform_to
 
 from dubio.core.errors import InputError
 from dubio.inference.state_space.markov.families import NO_WEIGHT, Family, as_rows
-from dubio.models.state_space.emissions import log_densities, rebuilt
+from dubio.inference.state_space.markov.moments import weighted_moments
+from dubio.models.state_space.emissions import ANYWHERE, log_densities, rebuilt, support_of
 
 _HALVINGS = 40
 _RESTART_STEPS = 60
@@ -55,6 +57,7 @@ class General(Family):
     def __init__(self, given: Distribution, y: np.ndarray, names: Collection[str]) -> None:
         self._given, self._names, self._states = given, names, given.batch_shape[0]
         self._shapes: list[torch.Size] = []
+        self._placing: dict[str, slice] = {}  # the columns of a location and of a log scale, in the readings' units
         columns = [torch.zeros(self._states, 0, dtype=torch.float64)]
 
         def note(owner: Distribution, name: str, value: Tensor) -> Tensor:
@@ -62,6 +65,8 @@ class General(Family):
                 shared = value.ndim == transform.codomain.event_dim
                 free = transform.inv(value.detach().double().expand(*[self._states] * shared, *value.shape))
                 self._shapes.append(free.shape)
+                if name in ("loc", "scale") and free[0].numel() == len(y) and support_of(owner) in ANYWHERE:
+                    self._placing[name] = slice(at := sum(part.shape[1] for part in columns), at + len(y))
                 columns.append(free.reshape(self._states, -1))
             return value
 
@@ -96,7 +101,8 @@ class General(Family):
                 return transform(part.reshape(shape))
             return value
 
-        return rebuilt(self._given, replaced) if self._names else self._given
+        with pyro.validation_enabled(False):  # a trial step may overflow, and inner distributions would raise
+            return rebuilt(self._given, replaced) if self._names else self._given
 
     def _scores(self, values: Tensor) -> Tensor:
         return log_densities(self._distribution(values), self._readings).T
@@ -109,6 +115,10 @@ class General(Family):
 
     def restarted(self, probs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         values, weights = torch.tensor(self.start), self._weights(probs)
+        _, means, variances = weighted_moments(self.y, probs)
+        for name, columns in self._placing.items():  # Newton's method does not come back from other units
+            guess = torch.from_numpy(means if name == "loc" else np.log(variances) / 2)
+            values[:, columns] = guess.where(guess.isfinite(), values[:, columns])
         for _ in range(_RESTART_STEPS if self._names else 0):
             self._age = _FRESH_FOR
             values, gain = self._improved(values, weights)

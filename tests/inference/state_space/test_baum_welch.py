@@ -105,13 +105,12 @@ def test_the_likelihood_of_the_earthquake_counts_is_the_published_one():
     check_close(fit.log_likelihood, -341.8787, atol=1e-3)
 
 
-@pytest.mark.parametrize("family", [dist.Normal, lambda loc, scale: dist.Gumbel(loc, scale)])
+@pytest.mark.parametrize("family", [dist.Normal, dist.Gumbel])
 @pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0), (1e4, 1e8)])
 def test_the_fit_does_not_depend_on_units(family, scale, shift):
     y, means = simulated(family(double([0, 6]), 1.0), 400), double([-1, 1])
     expected = inference.maximum_likelihood(HiddenMarkov(transitions=VAGUE, emissions=family(means + 3, 2.0)), y)
-    starts = [family((means + 3) * scale + shift, 2 * scale)] + [family(means, 1.0)] * (family is dist.Normal)
-    for start in starts:  # the second is not even in the new units
+    for start in (family((means + 3) * scale + shift, 2 * scale), family(means, 1.0)):  # one is in the old units
         fit = inference.maximum_likelihood(HiddenMarkov(transitions=VAGUE, emissions=start), y * scale + shift)
         check_close(fit.log_likelihood + 400 * math.log(scale), expected.log_likelihood, atol=1e-2)
         check_close((fit.parameters["loc"] - shift) / scale, expected.parameters["loc"], atol=1e-2)
