@@ -28,11 +28,11 @@ class Conditional:
                 f"{self.function.name}_noise has shape {shape}, but it should be () or ({self.function.size},)"
             )
 
-    def draw(self, x: Tensor, extra: Tensor, root: Tensor) -> Tensor:
-        """`root` is that of the Gaussian noise's covariance."""
+    def draw(self, x: Tensor, extra: Tensor, shock: Tensor) -> Tensor:
+        """`shock` is a draw of the Gaussian noise, which is added if there is no other kind."""
         centre, size = self.function(x, extra), self.function.size
         if not isinstance(centre, Distribution) and self.noise is None:
-            return centre + root.tril() @ torch.randn(size, dtype=torch.float64)
+            return centre + shock
         with self.function.as_user_code():
             if isinstance(centre, Distribution):
                 return centre.sample().double().reshape(size)

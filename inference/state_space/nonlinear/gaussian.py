@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dubio.core.errors import warn
+from dubio.core.progress import progress
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
@@ -15,7 +16,7 @@ from dubio.inference.state_space.kalman import States, kalman_filter, kalman_smo
 from dubio.inference.state_space.nonlinear.consistency import block_sums, inconsistency
 from dubio.inference.state_space.nonlinear.inputs import moves_of, on_grid_of, readings
 from dubio.inference.state_space.nonlinear.passes import Pass, Position
-from dubio.inference.state_space.nonlinear.steps import Extended, Rule, Unscented
+from dubio.inference.state_space.nonlinear.steps import TAPE, Extended, Rule, Unscented
 from dubio.inference.state_space.recursion import allocate
 from dubio.inference.state_space.series import Forecast, Series
 from dubio.models.state_space import LinearGaussian, StateSpace
@@ -49,15 +50,14 @@ class NonlinearStates(Series, Saveable, kind="nonlinear_states"):
     def draw(self, n: int = 1, seed: int = 0) -> Tensor:
         """`[n, T, N]`: paths given all the observations, by backward sampling from `seed`."""
         paths, rng = allocate(checked(n, Count, "the number of draws"), *self.mean.shape), numpy_stream(seed, "paths")
-        walk = Pass(self.model, self._rule, self._y, self._controls)
-        filtered, end = walk.forward("mean", "root")
-        errors = rng.standard_normal((n, end.root.shape[1])) @ end.root.T
-        paths[:, -1] = end.mean + errors
-        smoothed = walk.backward(filtered, "mean", "gain", "rest") if len(self) > 1 else {}
-        for step in reversed(range(len(self) - 1)):
-            rest = smoothed["rest"][step]
-            errors = errors @ smoothed["gain"][step].T + rng.standard_normal((n, rest.shape[1])) @ rest.T
-            paths[:, step] = smoothed["mean"][step] + errors
+        tape = Pass(self.model, self._rule, self._y, self._controls).forward(*TAPE)[0]
+        sources = rng.standard_normal(paths[:, 0].shape)
+        with progress("drawing paths", len(self)) as bar:
+            for step in reversed(range(len(self))):
+                mean, root, shift, link, rest = (tape[name][step] for name in TAPE)
+                paths[:, step] = mean + sources @ root.T
+                sources = shift + sources @ link.T + rng.standard_normal(sources.shape) @ rest.T
+                bar.update()
         return torch.from_numpy(paths)
 
     def __repr__(self) -> str:
@@ -163,16 +163,13 @@ def run(model: Any, rule: Rule, y: Any, controls: Any, *, smoothed: bool) -> Non
     y, controls, timeline = on_grid_of(model, y, controls)
     rows = readings(y)
     walk = Pass(model, rule, rows, moves := moves_of(controls, len(rows) - 1, spare=1))
-    found, end = walk.forward("mean", "root" if smoothed else "covariance")
+    found, end = walk.forward(*(TAPE if smoothed else ("mean", "covariance")))
     residuals, is_used = found["residuals"], found["variances"] > 0
     if problem := inconsistency(block_sums(residuals * residuals), block_sums(is_used)):
         warn(problem)
     residuals[~is_used] = np.nan
     if smoothed:
-        last = {"mean": end.mean[None], "covariance": (end.root @ end.root.T)[None]}
-        earlier = [walk.backward(found, *last)] if len(rows) > 1 else []
-        found = {name: np.concatenate([each[name] for each in (*earlier, last)]) for name in last}
-        residuals = residuals.copy()  # so that the filter's arrays, which share its memory, can go
+        found, residuals = walk.backward(found), residuals.copy()  # so that the tape, which shares its memory, can go
     errors = torch.from_numpy(residuals if rows.shape[1] > 1 or np.ndim(y) == 2 else residuals[:, 0])
     moments = torch.from_numpy(found["mean"]), torch.from_numpy(found["covariance"])
     return NonlinearStates(*moments, 0, errors, model, rule, rows, moves, end, _timeline=timeline)

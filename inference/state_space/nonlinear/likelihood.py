@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dubio.compiler import long_scan
-from dubio.control_flow import LOOP
+from dubio.control_flow import LOOP, python_loop, scan
 from dubio.core.distributions.covariances import triangular_root
 from dubio.core.errors import InputError
 from dubio.core.randomness import numpy_stream
@@ -120,7 +120,7 @@ def _in_torch(steps: GaussianSteps, model: StateSpace, inputs: Any) -> Tensor:
         given = {name: each[0] for name, each in inputs._asdict().items()} | dict(
             zip(varying, arguments[2:], strict=True)
         )
-        return list(steps.forward(*arguments[:2], *given.values())[0])
+        return list(steps.forward(*arguments[:2], *given.values())[0].values())
 
     if tracer := running_tracer():
         with torch._C._DisableTorchDispatch():  # these only stand in for the values
@@ -149,12 +149,22 @@ def simulate(model: StateSpace, steps: int, controls: Any) -> Tensor:
         require_noise(model, system)
         moving = Conditional(system.transition, model.transition_noise)
         reading = Conditional(system.observation, model.observation_noise)
-        x, drawn = model.initial_mean + _root(model.initial_cov) @ torch.randn(model._states, dtype=torch.float64), []
-        for time in range(steps):
-            given = Inputs(*(each[time % len(each)] for each in inputs))
-            x = moving.draw(x, given.controls, given.transition_root) if time else x  # type: ignore[arg-type]
-            drawn.append(reading.draw(x, given.covariates, given.observation_root))  # type: ignore[arg-type]
-        return torch.stack(drawn)
+        start = model.initial_mean + _root(model.initial_cov) @ torch.randn(model._states, dtype=torch.float64)
+        shocks, errors = (
+            (root @ torch.randn(steps, root.shape[-1], 1, dtype=torch.float64))[..., 0]
+            for root in (inputs.transition_root, inputs.observation_root)
+        )
+
+        def step(x: Tensor, given: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+            is_first, control, shock, covariate, error = given
+            with torch._C.DisableTorchFunction():
+                x = x.where(is_first != 0, moving.draw(x, control, shock))
+                return x, reading.draw(x, covariate, error)
+
+        # Only a step that draws nothing itself can be traced just once.
+        draws = system.distributions or system.random or moving.noise or reading.noise
+        controls, covariates = (each.expand(steps, -1) for each in (inputs.controls, inputs.covariates))
+        return (python_loop if draws else scan)(step, start, (inputs.is_first, controls, shocks, covariates, errors))[1]
 
 
 @future_draws.register(StateSpace)

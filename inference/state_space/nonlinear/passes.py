@@ -1,7 +1,6 @@
 """The forward and backward passes of the extended and unscented filters, from any step on."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ from dubio.core.isolation import in_float64
 from dubio.core.records import Record
 from dubio.inference.state_space.nonlinear.inputs import Inputs, at_step, gathered, require_gaussian
 from dubio.inference.state_space.nonlinear.recursion import Arrays
-from dubio.inference.state_space.nonlinear.steps import GaussianSteps, Rule, triangular
+from dubio.inference.state_space.nonlinear.steps import TAPE, GaussianSteps, Rule, backward, triangular
 from dubio.inference.state_space.nonlinear.system import System
 from dubio.models.state_space import StateSpace
 
@@ -55,17 +54,23 @@ class Pass:
         self._length = y if isinstance(y, int) else len(y)
         require_gaussian(model, self._system)
 
-    def _steps(self, parameters: Sequence[Tensor]) -> GaussianSteps:
-        return GaussianSteps(self._rule, *self._system.functions(parameters))
-
     def forward(self, *wanted: str) -> tuple[Arrays, Position]:
-        """Those of `_forward_step`'s results that are wanted, with its residuals and variances; and where it ends."""
-        system, start = self._system, self._start
-        predicts = "reading" in wanted
-        root = np.zeros((len(start.mean), GaussianSteps(self._rule, system.transition, system.observation).sources))
+        """Those of the steps' results that are wanted, with their residuals and variances; and where it ends."""
+        system, start, count = self._system, self._start, len(Inputs._fields)
+        predicts, smooths = "reading" in wanted, "link" in wanted
+
+        def step(mean: Tensor, root: Tensor, *others: Tensor) -> dict[str, Tensor]:
+            with torch._C.DisableTorchFunction():
+                steps = GaussianSteps(self._rule, *system.functions(others[count:]), smooths)
+                found, seen = steps.forward(mean, root, *others[:count])
+                found |= {} if smooths else {"covariance": found["root"] @ found["root"].T}
+                return found | ({"reading": seen.mean, "reading_cov": seen.root @ seen.root.T} if predicts else {})
+
+        sources = GaussianSteps(self._rule, system.transition, system.observation, smooths).sources
+        root = np.zeros((len(start.mean), sources))
         root[:, : start.root.shape[1]] = start.root
-        found, (mean, root), done = system.recursion(self._rule, predicts).run(
-            lambda *arguments: self._forward_step(predicts, *arguments),
+        found, (mean, root), done = system.recursion(self._rule, predicts, smooths).run(
+            step,
             [start.mean, root],
             [*self._inputs, *system.parameter_rows()],
             self._length,
@@ -84,44 +89,11 @@ class Pass:
             )
         return found, Position(mean, root, start.steps + done, start.log_likelihood + float(gained))
 
-    def _forward_step(self, predicts: bool, mean: Tensor, root: Tensor, *others: Tensor) -> dict[str, Tensor]:
-        with torch._C.DisableTorchFunction():
-            state, seen = self._steps(others[len(Inputs._fields) :]).forward(mean, root, *others[: len(Inputs._fields)])
-            found = state._asdict() | {"covariance": state.root @ state.root.T}
-            return found | ({"reading": seen.mean, "reading_cov": seen.root @ seen.root.T} if predicts else {})
-
-    def backward(self, filtered: Arrays, *wanted: str) -> Arrays:
-        """Results for all steps but the last, from the filtered means and roots. There must be such a step."""
-        means, roots, inputs = filtered["mean"], filtered["root"], self._inputs
-        moves = [each[len(each) > 1 :] for each in (inputs.controls, inputs.transition_root)]
-        found, _, done = self._system.recursion(self._rule, "backward").run(
-            self._backward_step,
-            [means[-1], roots[-1] @ roots[-1].T],
-            [means[:-1], roots[:-1], *moves, *self._system.parameter_rows()],
-            len(means) - 1,
-            wanted,
-            reverse=True,
-        )
-        if done < len(means) - 1:
-            raise InputError(f"the smoother overflowed at step {len(means) - 2 - done}; add noise to transition_cov")
-        return found
-
-    def _backward_step(
-        self,
-        later: Tensor,
-        later_cov: Tensor,
-        mean: Tensor,
-        root: Tensor,
-        control: Tensor,
-        noise: Tensor,
-        *others: Tensor,
-    ) -> dict[str, Tensor]:
-        with torch._C.DisableTorchFunction():
-            steps = self._steps(others)
-            predicted, gain, rest = steps.backward(mean, root, control, noise)
-            change, covariance = steps.transition.wrapped(later - predicted), gain @ later_cov @ gain.T + rest @ rest.T
-            smoothed = {"mean": mean + gain @ change, "covariance": (covariance + covariance.T) / 2}
-            return smoothed | {"gain": gain, "rest": rest}
+    def backward(self, tape: Arrays) -> Arrays:
+        """The smoothed "mean" and "covariance", from the `TAPE` of a forward pass."""
+        size, steps = len(self._start.mean), [tape[name] for name in TAPE]
+        recursion, wanted = self._system.recursion("backward"), ["mean", "covariance"]
+        return recursion.run(backward, [np.zeros(size), np.eye(size)], steps, self._length, wanted, reverse=True)[0]
 
     def _why_not_finite(self, done: int) -> str:
         """Takes the step that failed in plain torch, to see which function is at fault."""

@@ -93,14 +93,19 @@ def _root_of(variance: Tensor) -> Tensor:
     return variance.where(variance != 0, 1.0).sqrt().where(variance != 0, 0.0)
 
 
-def triangular(rows: Tensor) -> Tensor:
-    """The lower triangular root of `rows @ rows.T`."""
-    floors, columns, variances = _ROUNDING * _squares(rows), [], []
-    for position in range(len(rows)):
+def _orthogonalised(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Every row's weights on `count` new sources, triangular for the first rows; and what the others have left."""
+    floors, columns, variances = _ROUNDING * _squares(rows[:count]), [], []
+    for position in range(count):
         variance, slopes, rows = _eliminated(rows, floors[position])
         columns.append(torch.cat([rows.new_tensor([0.0] * position + [1.0]), slopes]))
         variances.append(variance)
-    return torch.stack(columns, 1) * _root_of(torch.stack(variances))
+    return torch.stack(columns, 1) * _root_of(torch.stack(variances)), rows
+
+
+def triangular(rows: Tensor) -> Tensor:
+    """The lower triangular root of `rows @ rows.T`."""
+    return _orthogonalised(rows, len(rows))[0]
 
 
 def cholesky(covariances: Tensor) -> Tensor:
@@ -114,31 +119,23 @@ def cholesky(covariances: Tensor) -> Tensor:
     return torch.stack(columns, -1).tril()
 
 
-class Filtered(NamedTuple):
-    mean: Tensor
-    root: Tensor
-    residuals: Tensor  # each in standard deviations, given the readings before it; 0 where it has no variance
-    variances: Tensor  # of those readings; 0 where one is missing or certain
-
-
 @dataclass(frozen=True)
 class GaussianSteps:
+    """If it `smooths`, the last step's sources go through the same rotations as the state, in rows below it.
+
+    That gives them in terms of the new sources. So the smoother, though it is Rauch, Tung and Striebel's, inverts no
+    predicted covariance, and cannot amplify rounding where one is nearly singular.
+    """
+
     rule: Rule
     transition: StateFunction
     observation: StateFunction
+    smooths: bool = False
 
     @property
     def sources(self) -> int:
-        """The columns of a filtered root."""
-        return self.transition.size + (0 if self.rule.needs_triangle else self.observation.size)
-
-    def predict(self, mean: Tensor, root: Tensor, control: Tensor, noise: Tensor) -> Linearised:
-        moved = self.rule(self.transition, mean, root, control)
-        return Linearised(moved.mean, torch.cat([moved.root, noise], 1))
-
-    def read(self, mean: Tensor, root: Tensor, covariates: Tensor, noise: Tensor) -> Linearised:
-        seen = self.rule(self.observation, mean, root, covariates)
-        return Linearised(seen.mean, torch.cat([seen.root, noise], 1))
+        """The columns of a filtered root. It is made triangular only where that is needed."""
+        return self.transition.size + (0 if self.rule.needs_triangle or self.smooths else self.observation.size)
 
     def forward(
         self,
@@ -150,26 +147,35 @@ class GaussianSteps:
         y: Tensor,
         covariates: Tensor,
         observation_root: Tensor,
-    ) -> tuple[Filtered, Linearised]:
-        """Move, unless it is the first step, and read `y`. The second result is the prediction of `y`."""
-        # Zeros that the compiler can see cost nothing.
-        root, observation_root = root.tril() if self.rule.needs_triangle else root, observation_root.tril()
-        moved, stays = self.predict(mean, root, control, transition_root.tril()), is_first != 0
-        mean, root = (
-            mean.where(stays, moved.mean),
-            triangular(widened(root, moved.root.shape[1]).where(stays, moved.root)),
-        )
-        seen = self.read(mean, root, covariates, observation_root)
-        return self._update(mean, root, seen, y), seen
+    ) -> tuple[dict[str, Tensor], Linearised]:
+        """Move, unless it is the first step, and read `y`. The second result is the prediction of `y`.
 
-    def _update(self, mean: Tensor, root: Tensor, seen: Linearised, y: Tensor) -> Filtered:
+        The first has the "mean" and "root", and each reading's "residuals" and "variances" given those before it, which
+        are 0 where it is missing or certain. If it smooths, the last sources are `shift + link @ z + rest @ others`.
+        """
+        size, stays = len(mean), is_first != 0
+        root = root.tril() if self.sources == size else root  # zeros that the compiler can see cost nothing
+        moved = self.rule(self.transition, mean, root, control)
+        rows = torch.cat([moved.root, transition_root.tril()], 1)
+        mean, rows = mean.where(stays, moved.mean), widened(root, rows.shape[1]).where(stays, rows)
+        earlier = torch.eye(size * self.smooths, rows.shape[1], dtype=rows.dtype)
+        rows, unmoved = _orthogonalised(torch.cat([rows, earlier]), size)
+        seen = self.rule(self.observation, mean, rows[:size], covariates)
+        seen = Linearised(seen.mean, torch.cat([seen.root, observation_root.tril()], 1))
+        means, rows, errors = self._conditioned(torch.cat([mean, mean.new_zeros(len(earlier))]), rows, seen, y)
+        rows, unread = _orthogonalised(rows, size) if self.sources == size else (rows, rows[size:])
+        found = {"mean": means[:size], "root": rows[:size], **errors}
+        if self.smooths:
+            found |= {"shift": means[size:], "link": rows[size:], "rest": triangular(torch.cat([unmoved, unread], 1))}
+        return found, seen
+
+    def _conditioned(
+        self, mean: Tensor, root: Tensor, seen: Linearised, y: Tensor
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         is_read = y == y
-        y = y.where(is_read, 0.0)
-        errors, readings = (
-            self.observation.wrapped(y - seen.mean).where(is_read, 0.0),
-            seen.root.where(is_read[:, None], 0.0),
-        )
-        floors = _ROUNDING * _squares(readings) + 1e-31 * y * y
+        y, readings = y.where(is_read, 0.0), seen.root.where(is_read[:, None], 0.0)
+        errors = self.observation.wrapped(y - seen.mean).where(is_read, 0.0)
+        floors = _ROUNDING * _squares(readings) + 1e-31 * y * y  # the second is the rounding of y itself
         rows, shifts = torch.cat([readings, widened(root, readings.shape[1])]), torch.cat([-errors, mean])
         innovations, variances = [], []
         for floor in floors:
@@ -181,18 +187,16 @@ class GaussianSteps:
         is_certain = variance == 0
         is_impossible = is_certain & (innovation * innovation > 1e13 * floors)
         residuals = (innovation / variance.where(~is_certain, 1.0).sqrt()).where(~is_certain, 0.0)
-        root = triangular(rows) if self.rule.needs_triangle else rows
-        return Filtered(shifts, root, residuals.where(~is_impossible, math.inf), variance)
+        return shifts, rows, {"residuals": residuals.where(~is_impossible, math.inf), "variances": variance}
 
-    def backward(
-        self, mean: Tensor, root: Tensor, control: Tensor, transition_root: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """A filtered state given the next, `mean + gain @ (next - predicted) + rest @ z`: predicted, gain and rest."""
-        moved, size = self.predict(mean, root, control, transition_root), len(mean)
-        rows = torch.cat([moved.root, widened(root, moved.root.shape[1])])
-        # What each row left has been reduced by, as weights on the next state.
-        weights = torch.cat([torch.eye(size), torch.zeros(size, size)]).to(mean.dtype)
-        for floor in _ROUNDING * _squares(moved.root):
-            _, slopes, rows = _eliminated(rows, floor)
-            weights = weights[1:] - slopes[:, None] * weights[0]
-        return moved.mean, -weights, rows
+
+TAPE = ("mean", "root", "shift", "link", "rest")  # what the smoother needs of each step
+
+
+def backward(
+    sources: Tensor, spread: Tensor, mean: Tensor, root: Tensor, shift: Tensor, link: Tensor, rest: Tensor
+) -> dict[str, Tensor]:
+    """From the mean and the root of this step's sources given all readings: the last step's, and this step's state."""
+    root, spread = root.tril(), spread.tril()
+    earlier = {"sources": shift + link @ sources, "spread": triangular(torch.cat([link @ spread, rest.tril()], 1))}
+    return earlier | {"mean": mean + root @ sources, "covariance": (root @ spread) @ (root @ spread).T}

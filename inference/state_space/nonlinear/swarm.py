@@ -109,13 +109,13 @@ class Bootstrap:
         return {"state": x, "log weight": self._observation.log_prob(y, x, covariate, whitening)}
 
     def _moved_and_weighed(self, x: Tensor, control: Tensor, root: Tensor, *others: Tensor) -> dict[str, Tensor]:
-        return self._weighed(self._transition.draw(x, control, root), None, None, *others)
+        return self._weighed(self._transition.draw(x, control, _shock(root)), None, None, *others)
 
     def _read(self, x: Tensor, _: Any, __: Any, covariate: Tensor, root: Tensor) -> dict[str, Tensor]:
-        return {"state": x, "reading": self._observation.draw(x, covariate, root)}
+        return {"state": x, "reading": self._observation.draw(x, covariate, _shock(root))}
 
     def _moved_and_read(self, x: Tensor, control: Tensor, root: Tensor, *others: Tensor) -> dict[str, Tensor]:
-        return self._read(self._transition.draw(x, control, root), None, None, *others)
+        return self._read(self._transition.draw(x, control, _shock(root)), None, None, *others)
 
     def _for_each(
         self, step: Callable[..., dict[str, Tensor]], swarm: Swarm, given: Inputs, *others: np.ndarray
@@ -151,6 +151,10 @@ class Bootstrap:
             whitening[np.ix_(is_read, is_read)] = np.linalg.inv(root)
             self._whitened = key, whitening, -np.log(root.diagonal() * math.sqrt(math.tau)).sum()
         return self._whitened[1:]
+
+
+def _shock(root: Tensor) -> Tensor:
+    return root.tril() @ torch.randn(len(root), dtype=torch.float64)
 
 
 def _require_survivors(scores: np.ndarray, is_lost: np.ndarray, step: int) -> None:

@@ -174,6 +174,21 @@ def test_a_vague_start_and_precise_sensors_lose_nothing(kind):
     assert ((found.mean - expected.mean).abs() < 0.01 * expected.variance.sqrt()).all()
 
 
+@each_kind
+def test_the_smoother_is_exact_where_a_state_without_noise_dies_away(kind):
+    turn = np.linalg.qr([[1.0, 2], [3, 4]])[0]
+    arrays = {
+        "transition_cov": np.outer(turn[:, 0], turn[:, 0]),
+        "observation_cov": 1,
+        "initial_mean": [0, 0],
+        "initial_cov": 1,
+    }
+    linear = models.LinearGaussian(transition=turn * [0.9, 0.2] @ turn.T, observation=[1, 0], **arrays)
+    model = models.StateSpace(transition=lambda x: linear.transition @ x, observation=lambda x: x[0], **arrays)
+    y = 2 * np.sin(np.arange(60))
+    assert_same(KINDS[kind][1](model, y), inference.kalman_smoother(linear, y))
+
+
 def test_paths_have_the_smoothers_moments_and_the_exact_correlation_in_time():
     linear, model, y, controls = linear_pair(np.random.default_rng(7))
     states, count = inference.unscented_kalman_smoother(model, y, controls), 4000
