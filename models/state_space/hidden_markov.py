@@ -17,7 +17,7 @@ from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
 from dubio.models.markov_chain import MarkovChain, require_distributions
 from dubio.models.state_space import emissions as emitting
-from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor, running_tracer
+from dubio.models.state_space.marginal import Marginal, is_traced, live_tensor, may_be_sampled, running_tracer
 from dubio.models.state_space.path_sum import log_path_sum
 from dubio.models.state_space.timeline import Timeline, on_grid
 
@@ -36,7 +36,7 @@ class HiddenMarkov(Marginal, Saveable, kind="hidden_markov"):
 
     def __init__(self, *, transitions: Any, emissions: Any, initial: Any = None) -> None:
         chain = transitions
-        if is_live(transitions):
+        if may_be_sampled(transitions):
             self.transitions = _live_probabilities(transitions, "transitions", 2)
             if len(set(self.transitions.shape)) > 1:
                 raise InputError(f"transitions must be a square matrix, but its shape is {(*self.transitions.shape,)}")
@@ -45,14 +45,14 @@ class HiddenMarkov(Marginal, Saveable, kind="hidden_markov"):
             chain = chain if isinstance(chain, MarkovChain) else MarkovChain(chain)
             self.transitions = chain._matrix
         size = len(self.transitions)
-        if is_live(initial):
+        if may_be_sampled(initial):
             self.initial = _live_probabilities(initial, "initial", 1)
             if len(self.initial) != size:
                 raise InputError(f"initial has shape {tuple(self.initial.shape)}, but there are {size} states")
         else:
             start = chain._distribution([1 / size] * size if initial is None else initial, "initial")
             self.initial = start / start.sum()
-        if is_live(emissions):
+        if may_be_sampled(emissions):
             emissions = _live_probabilities(emissions, "emissions", 2)
         elif not isinstance(emissions, Distribution):
             emissions = as_rows(emissions, "emissions")
@@ -124,6 +124,7 @@ class HiddenMarkov(Marginal, Saveable, kind="hidden_markov"):
         if not isinstance(table := self.emissions, Tensor):
             return emitting.log_densities(emitting.lenient(table), readings[:, None]).double()
         logs = table.where(table > 0, 1.0).log().where(table > 0, -torch.inf)  # with no NaN in its gradient
+        logs = logs.where((table >= 0).all(), -torch.inf)  # as a sampler may propose
         return torch.cat([logs.T, logs.new_zeros(1, len(logs))])[readings.nan_to_num(table.shape[1]).long()]
 
     def _log_prob(self, y: Tensor, controls: Any) -> Tensor:

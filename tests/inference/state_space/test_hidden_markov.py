@@ -109,6 +109,8 @@ def test_a_term_gives_the_conjugate_posterior_where_the_states_are_seen():
     trace = dubio.sample(chain, args=([[0] * 9 + [1] * 4, [1, 1, 0, 0, 0, 0]],))
     assert trace.compiled
     check_moments(trace["stay"], stats.beta(16, 3).mean(), stats.beta(16, 3).std())
+    # The last sequence ends in 0. Its 200 draws of `stay` have a standard error of 0.006, and the futures as much.
+    check_close(trace.forecast(1).mean, [3 / 19], atol=0.05)
 
 
 def test_a_state_too_unlikely_for_a_float_can_come_back():
