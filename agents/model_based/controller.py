@@ -165,10 +165,11 @@ class Search:
             starts = [refinement.followed(Trajectory(*(np.concatenate([part[1:], part[-1:]]) for part in carried[:2])))]
         else:
             carried, starts = None, []
-        if can_end or not (convex or (carried and self._memory.age % _SAMPLE_EVERY)):
+        trusted = carried and self._memory.age % _SAMPLE_EVERY
+        if (can_end and not (trusted and self._survival(starts[0]) > 1 - _TOLERATED_ENDING)) or not (convex or trusted):
             sampled = self._sampled(guess, 0.5)
             starts.append(self.trajectory(refinement, Decision(sampled)))
-        if not starts or (not (carried and self._memory.age % _SAMPLE_EVERY) and self._in_time()):
+        if not starts or (not trusted and self._in_time()):
             starts.append(refinement.from_rest())
         rivals = (
             starts if len(starts) == 1 else [self._iterated(refinement, start, 1 if carried else 2) for start in starts]

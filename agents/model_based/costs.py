@@ -4,7 +4,7 @@ A network rounds off the peak of a reward and puts it a little aside, which a co
 """
 
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,18 +12,34 @@ import torch
 from scipy.optimize import least_squares
 
 from dubio.core.records import Record
+from dubio.native.jit import dot, native_in_place
 
 _MOST_TERMS, _MOST_ROWS, _FEW_COLUMNS = 7, 1500, 10
 _EVIDENCE, _SHARE = 16.0, 0.04  # twice the log likelihood that a term must add, in all and for each row
 _WELL = 5.0  # times that, for a penalty that levels off: it can fit noise, and it gives a plan many valleys
 _EXACT = 1e-7  # the share of the variance below which nothing is left to explain
 _STARTS = ((2.0, 0.3), (1.0, 0.02), (-1.0, 0.5))  # powers and widths: a square, an absolute value, and a well
-_CONVEX, _WELLS, _WIDTHS = (1.0, 4.0), (-4.0, 0.99), (0.004, 10.0)
+_CONVEX, _WELLS, _WIDTHS = (1.0, 4.0), (-4.0, 0.99), (1e-5, 10.0)
+_SHARPEST = 0.002  # the least width that a planner meets, in the error's spread
 
 
 def _penalty(squares: Any, power: Any, width: Any) -> Any:
     """The loss of Barron (2019), up to a factor. It is half the square at power 2, and the absolute value at 1."""
     return ((squares + width**2) ** (power / 2) - width**power) / power
+
+
+@native_in_place
+def _rewards(
+    z: Any, slopes: Any, directions: Any, centres: Any, weights: Any, powers: Any, widths: Any, out: Any
+) -> None:
+    """`Costs`, but for its constants."""
+    for row in range(len(z)):
+        total = dot(z[row], slopes)
+        for t in range(len(weights)):
+            one, two = dot(z[row], directions[t, 0]) - centres[t, 0], dot(z[row], directions[t, 1]) - centres[t, 1]
+            base, power = one * one + two * two + widths[t] * widths[t], powers[t]
+            total -= weights[t] / power * (base if power == 2 else np.sqrt(base) if power == 1 else base ** (power / 2))
+        out[row] = total
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +63,18 @@ class Costs(Record, kind="costs"):
 
     def __call__(self, z: Any) -> Any:
         """`[..., Z]` to `[...]`, for arrays or tensors."""
-        parts = self.slopes, self.directions[:, 0].T, self.directions[:, 1].T, self.centres
-        parts += self.weights, self.powers, self.widths
-        slopes, one, two, centres, weights, *shape = (
-            parts if isinstance(z, np.ndarray) else map(torch.from_numpy, parts)
-        )
-        squares = (z @ one - centres[:, 0]) ** 2 + (z @ two - centres[:, 1]) ** 2
-        return self.constant + z @ slopes - _penalty(squares, *shape) @ weights
+        if isinstance(z, np.ndarray):
+            found = np.empty(z.shape[:-1])
+            shapes = self.weights, self.powers, self.widths
+            rows = np.ascontiguousarray(z).reshape(found.size, -1)
+            _rewards(rows, self.slopes, self.directions, self.centres, *shapes, found.reshape(-1))
+            return found + self.constant + self.widths**self.powers / self.powers @ self.weights
+        if not z.requires_grad:
+            return torch.from_numpy(self(z.numpy()))
+        parts = self.slopes, self.directions, self.centres, self.weights, self.powers, self.widths
+        slopes, directions, centres, weights, powers, widths = map(torch.from_numpy, parts)
+        squares = (torch.einsum("...z,tmz->...tm", z, directions) - centres).square().sum(-1)
+        return self.constant + z @ slopes - _penalty(squares, powers, widths) @ weights
 
     def expansion(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The gradient `[H, Z]` of the cost, and the curvature of a parabola that lies above it, as in IRLS."""
@@ -161,7 +182,7 @@ class _Fit:
             return slopes - basis @ (basis.T @ slopes)
 
         unit = self.solved(terms)[1] ** 0.5
-        found = least_squares(residuals, start.clip(*limits.T), jacobian, limits.T, ftol=3e-3, max_nfev=10).x
+        found = least_squares(residuals, start.clip(*limits.T), jacobian, limits.T, ftol=3e-3, max_nfev=14).x
         return [moved(found, t) for t in range(len(terms))]
 
     def gain(self, before: list[_Term], after: list[_Term]) -> float:
@@ -201,9 +222,14 @@ def fit_costs(z: np.ndarray, rewards: np.ndarray, setpoints: np.ndarray, actions
         for term in terms[:-1]:  # an early choice may have stood in for a later one
             if fit.gain(terms, rest := [other for other in terms if other is not term]) > -least:
                 terms = rest
+    for t, power in product(range(len(terms)), (1.0, 2.0)):  # a round power is likelier, and extrapolates better
+        rounded = [*terms[:t], terms[t]._replace(power=power), *terms[t + 1 :]]
+        terms = rounded if terms[t].power is not None and fit.gain(terms, rounded) > -least / 2 else terms
     (constant, *weights), pairs = fit.solved(terms)[0], list(enumerate(terms))
     line = sum((weights[t] * term.directions[0] for t, term in pairs if term.power is None), np.zeros(z.shape[1]))
     curved = [(weights[t], term) for t, term in pairs if term.power is not None]
     directions = np.array([term.directions for _, term in curved]).reshape(-1, 2, z.shape[1])
-    shapes = np.array([(weight, term.power, term.width) for weight, term in curved]).reshape(-1, 3).T.copy()
-    return Costs(float(constant), line[:-1], directions[..., :-1].copy(), -directions[..., -1], *shapes)
+    shapes = (
+        np.array([(weight, term.power, max(term.width, _SHARPEST)) for weight, term in curved]).reshape(-1, 3).T.copy()
+    )
+    return Costs(float(constant), line[:-1].copy(), directions[..., :-1].copy(), -directions[..., -1].copy(), *shapes)

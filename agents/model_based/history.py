@@ -83,9 +83,9 @@ class Episodes:
 
     @cached_property
     def ordinary(self) -> np.ndarray:
-        """The steps that follow one of at least the mean reward. If upsets are few and costly, that is the rest."""
+        """All steps but upsets, which follow a reward that is below the usual and below that of any episode's start."""
         rewards = self.rewards[np.where(self.previous >= 0, self.previous, np.arange(len(self.previous)))]
-        return rewards >= min(rewards.mean(), np.median(rewards))
+        return rewards >= min(rewards.mean(), np.median(rewards), rewards[self.previous < 0].min())
 
     def rows(self, history: int, rest: np.ndarray) -> np.ndarray:
         now, at = np.hstack([self.states, self.actions]), np.arange(len(self.states))

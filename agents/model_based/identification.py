@@ -23,8 +23,10 @@ _FEWEST_ROWS, _BLOCK, _FOLDS = 30, 20, 3
 _MOST_INPUTS, _MOST_COLUMNS = 130, 40  # of an autoregression, and of one step's state and action
 # How far the log of the error must fall to pay for: more of the same; curvature; any memory at all; a network.
 _DETAIL, _CURVATURE, _MEMORY, _NETWORK = 0.015, 0.04, 0.04, 0.1
+_UPSETS = 0.05  # the share of the steps beyond which a model is also tried without them
+_SLIGHT = 0.02  # of the error of "nothing changes": a past that explains no more is only mending a rough fit
 _LUCK = 0.6  # over the root of the held-out rows: what memory must gain besides
-_EXACT, _DECISIVE = np.log(0.02), 0.7  # a score that leaves nothing to explain, and a lead that no network would close
+_EXACT, _DECISIVE = np.log(0.03), 0.7  # a score that leaves nothing to explain, and a lead that no network would close
 _RIVAL = Ensemble(members=3, steps=1500)
 _NEAR, _NEARLY_AS_GOOD = 0.02, 1.25  # the error of costs: beside the rewards' spread, and beside a network's
 
@@ -40,6 +42,7 @@ class Identification:
         self._enough = min(self._held.sum(), self._training.sum() // 2) >= _FEWEST_ROWS // _FOLDS
         self._moves = self._enough and not data.setpoints.all()
         self._memory_price = _MEMORY + _LUCK / max(1, self._held.sum()) ** 0.5
+        self._upsets = bool(data.ordinary.mean() < 1 - _UPSETS)
         self._tried: dict[tuple[Any, ...], Structure] = {}
 
     def _blocks(self) -> np.ndarray:
@@ -140,7 +143,7 @@ class Identification:
         if structure.history:
             structure = self._along(structure, "drift", range(1, len(DRIFTS)), _DETAIL)
         found = self._along(structure, "shape", SHAPES, _CURVATURE)
-        if _score(found) > _EXACT:
+        if self._upsets and _score(found) > _EXACT:
             other = self._along(replace(structure, local=not structure.local), "shape", SHAPES[:2], _CURVATURE)
             return _simplest([found, other], _CURVATURE)
         return found
@@ -154,7 +157,10 @@ class Identification:
         remembering = None
         if histories and _score(best) > _EXACT:
             start = self._along(
-                replace(linear, history=histories[:3][-1], drift=1, driven=False), "local", (False, True), _CURVATURE
+                replace(linear, history=histories[:3][-1], drift=1, driven=False),
+                "local",
+                sorted({False, self._upsets}),
+                _CURVATURE,
             )
             remembering = self._refined(self._along(start, "history", histories, _DETAIL))
             remembering = self._refined(self._along(remembering, "history", histories, _DETAIL))
@@ -163,7 +169,8 @@ class Identification:
         if _score(best) > _EXACT and not settled and (agent._simplifies or lead > 0):
             best = _simplest([best, self._with_model(best, NETWORK, _RIVAL)], _NETWORK)
         price = self._memory_price - _NETWORK * (best.shape is None and agent._simplifies)
-        if remembering and lead > 0 and _score(best) > _EXACT and _score(remembering) < _score(best) - price:
+        allowed = min(np.exp(_score(best) - price), np.exp(_score(best)) - _SLIGHT)
+        if remembering and lead > 0 and np.exp(_score(remembering)) < allowed:
             best = remembering
             if agent._simplifies and best.shape != "linear":
                 best = _simplest([best, self._with_model(best, NETWORK, _RIVAL)], _NETWORK)
