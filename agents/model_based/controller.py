@@ -14,14 +14,15 @@ from dubio.agents.control.spaces import BoxActions, DiscreteActions
 from dubio.agents.model_based.experience import WILD
 from dubio.agents.model_based.history import Memory, kalman_gains
 from dubio.agents.model_based.known import called, margins_of
-from dubio.agents.model_based.planners import Planner
+from dubio.agents.model_based.planners import CrossEntropy, Planner, RandomShooting
 from dubio.agents.model_based.refinement import Refinement, Trajectory
 from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.simulator import Rollouts, WorldSimulator
 from dubio.native.clock import working_time
 
-_WARM_ITERATIONS, _COLD_ITERATIONS, _LIMITED_ITERATIONS = 2, 6, 4
+_WARM_ITERATIONS, _COLD_ITERATIONS, _LIMITED_ITERATIONS = 2, 5, 4
 _SAMPLE_EVERY = 5  # steps, while a refined plan is carried along: sampling looks for another valley
+_SAMPLERS = CrossEntropy | RandomShooting
 _LONG_HORIZON = 32
 _MOST_COLUMNS = 16  # of a state and action, beyond which differencing a network takes too long
 _FINE = 100.0  # in the rewards' spread, for a sampled plan that breaks a limit by the margin's spread
@@ -167,13 +168,11 @@ class Search:
             carried, starts = None, []
         trusted = carried and self._memory.age % _SAMPLE_EVERY
         if (can_end and not (trusted and self._survival(starts[0]) > 1 - _TOLERATED_ENDING)) or not (convex or trusted):
-            sampled = self._sampled(guess, 0.5)
+            sampled = self._sampled(guess, 0.5, roughly=not can_end and isinstance(agent.planner, _SAMPLERS))
             starts.append(self.trajectory(refinement, Decision(sampled)))
         if not starts or (not trusted and self._in_time()):
             starts.append(refinement.from_rest())
-        rivals = (
-            starts if len(starts) == 1 else [self._iterated(refinement, start, 1 if carried else 2) for start in starts]
-        )
+        rivals = starts if len(starts) == 1 else [self._iterated(refinement, start, 1) for start in starts]
         plan = max(rivals, key=lambda each: each.score)
         plan = self._iterated(refinement, plan, _WARM_ITERATIONS if carried else _COLD_ITERATIONS)
         if agent.limits:
@@ -220,17 +219,23 @@ class Search:
             _FINE * self._structure.reward_spread * (-margins).relu().sum(-1).flatten(0, -3 if margins.ndim == 4 else 0)
         )
 
-    def _sampled(self, guess: Tensor, share: float = 0.8) -> Tensor:
-        """If its `share` of the time runs out, the best plan that the planner has tried."""
+    def _objective(self, roughly: bool) -> Callable[[Tensor], Tensor]:
+        if roughly:
+            return Refinement(self._simulator, self._memory, self._agent.planner.horizon, self._rates).returns
         fines = self._fines if self._agent.limits else None
         predict = predictor(self._simulator, self._value, self._memory, self._generator, fines)
+        return lambda plans: Rollouts.returns(*predict(self._paced(plans))).mean(0)
+
+    def _sampled(self, guess: Tensor, share: float = 0.8, *, roughly: bool = False) -> Tensor:
+        """If its `share` of the time runs out, the best plan that the planner has tried."""
+        returns = self._objective(roughly)
         best, best_score, spent = guess, -math.inf, 0.0
 
         def objective(plans: Tensor) -> Tensor:
             nonlocal best, best_score, spent
             if (began := working_time()) - self._began + spent > share * self._allowed and spent:
                 raise _Late
-            scores = Rollouts.returns(*predict(self._paced(plans))).mean(0)
+            scores = returns(plans)
             if self._allowed < math.inf:
                 score, place = scores.detach().nan_to_num(-math.inf).max(0)
                 best, best_score = (plans[place].detach().clone(), score) if score > best_score else (best, best_score)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dubio.agents.model_based import ilqr
 from dubio.agents.model_based.differences import cost_expansion, jacobians
@@ -85,7 +86,8 @@ class Refinement:
         """What a reward reads: the next state, and the row up to the last action."""
         return np.concatenate([x[1:, ..., : self.size], x[:-1, ..., : 2 * self.width]], -1)
 
-    def _rewards(self, z: np.ndarray) -> np.ndarray:
+    def _rewards(self, z: np.ndarray, rough: bool = False) -> np.ndarray:
+        """A learned reward is the mean of its draws, or if `rough` just one of them."""
         simulator, (following, rows) = self._simulator, np.hsplit(z, [self.size])
         if simulator.agent.reward:
             parts = torch.from_numpy(rows), torch.from_numpy(following)
@@ -93,7 +95,8 @@ class Refinement:
         if simulator.costs:
             return simulator.costs(z)
         if simulator.reward and self._structure:
-            return simulator.reward.mean(np.ascontiguousarray(self._structure.reward_inputs(following, rows)))[:, 0]
+            reward = simulator.one_reward if rough else simulator.reward
+            return reward.mean(np.ascontiguousarray(self._structure.reward_inputs(following, rows)))[:, 0]
         return simulator.steps.mean(np.ascontiguousarray(rows))[:, -1]
 
     def margins(self, states: np.ndarray) -> np.ndarray:
@@ -110,9 +113,9 @@ class Refinement:
         return self._structure.reward_spread**0.5 / (_SOFTNESS * self._structure.margin_spread)
 
     @np.errstate(all="ignore")
-    def _scores(self, x: np.ndarray) -> np.ndarray:
+    def _scores(self, x: np.ndarray, rough: bool = False) -> np.ndarray:
         z = self._steps(x)
-        rewards = self._rewards(z.reshape(-1, z.shape[2])).reshape(z.shape[:2])
+        rewards = self._rewards(z.reshape(-1, z.shape[2]), rough).reshape(z.shape[:2])
         moves = np.square(x[:-1, :, self.size : self.width] - z[..., -len(self._reach) :]) @ self._smoothing / 2
         moves[0] *= self._memory.age > 0
         scores = self._discounts @ (rewards - moves)
@@ -160,6 +163,11 @@ class Refinement:
         rows = np.zeros((self.horizon + 1, len(self._memory.row)))
         rows[:, self.size : self.width] = actions[np.minimum(np.arange(len(rows)), len(actions) - 1)]
         return Trajectory(rows, np.zeros((self.horizon, actions.shape[1], rows.shape[1])))
+
+    def returns(self, plans: Tensor) -> Tensor:
+        """`[C]`, of plans `[C, H, A]` of choices, on the mean model: enough to find where a refinement should begin."""
+        actions = self._simulator.world.actions.features(plans).numpy().swapaxes(0, 1)
+        return torch.from_numpy(self._scores(self._rollout(actions, self.open_loop(self._bounds))[:, 0], rough=True))
 
     def from_rest(self) -> Trajectory:
         """LQR around the present state. Where a plant is unstable, every open-loop plan is a worse place to begin."""

@@ -1,7 +1,7 @@
 """A learned model of one outcome (dynamics, reward, termination or value), and functions drawn from it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -128,23 +128,20 @@ class ParticleFunctions:
         if source.networks is not None:
             chosen = balanced_choice(torch_stream(seed, "draw", 0), len(source.networks.weights), self._count)
             return _native_networks(source.networks, np.resize(chosen.numpy(), self.particles), self._held)
-        draws = physics.native_functions(source.posterior, self._count, seed)
-        if draws is None:
-            return None
-        inputs = source.posterior._layout.inputs
+        return physics.native_functions(source.posterior, self._count, seed, self._of_residual)
 
-        def evaluate(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            values, sds = draws(np.ascontiguousarray(x[..., :inputs]).reshape(self._count, -1, inputs))
-            return values.reshape(*x.shape[:2], -1), sds.reshape(*x.shape[:2], -1)
-
-        return evaluate
+    def _of_residual(self, posterior: Posterior, seed: int) -> NativeFunctions:
+        residual = replace(self._source, posterior=posterior)
+        return ParticleFunctions(residual, self.particles, seed, shared=self._shared).evaluate
 
     @cached_property
-    def _native_mean(self) -> NativeAutoregression | None:
+    def _native_mean(self) -> NativeAutoregression | physics.NativeProgram | None:
         source = self._source
-        if source.posterior and source.autoregressive and self._may_be_native and not self._shared:
+        if not (source.posterior and self._may_be_native) or self._shared:
+            return None
+        if source.autoregressive:
             return NativeAutoregression(source.posterior, source.varies.numpy(), 1, 1, None)
-        return None
+        return physics.native_centre(source.posterior)
 
     @cached_property
     def _draws(self) -> Draws | None:
@@ -187,7 +184,9 @@ class ParticleFunctions:
 
     def follow(self, course: ilqr.Course, x: np.ndarray, *, mean: bool) -> None:
         """As `ilqr.follow`: by each particle, or by one that keeps to the `mean`."""
-        if isinstance(native := self._native_mean if mean else self._native, NativeAutoregression):
+        if isinstance(
+            native := self._native_mean if mean else self._native, NativeAutoregression | physics.NativeProgram
+        ):
             native.follow(course, x)
         else:
             ilqr.follow((lambda now: (self.mean(now[0])[None],) * 2) if mean else self.evaluate, course, x)

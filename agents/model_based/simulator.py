@@ -92,6 +92,12 @@ class WorldSimulator:
         """More draws of the dynamics, for judging a risk."""
         return self.drawn(self.world.steps, "steps", self.particles * (1 if self.world.steps.networks else _CROWD))
 
+    @cached_property
+    def one_reward(self) -> ParticleFunctions:
+        """A single draw of a reward that is learned apart."""
+        assert self.world.reward is not None
+        return self.drawn(self.world.reward, "reward", 1)
+
     def box(self, states: Tensor, disturbance: Tensor | None) -> Tensor:
         """`[3, D]`: the bounds of a simulation that begins at `states` `[N, D]`, and what each step adds."""
         bounds = widened(torch.stack(torch.cat([self.world.seen, states]).aminmax(dim=0)))
