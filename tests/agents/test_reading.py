@@ -220,3 +220,10 @@ def test_intervals_cover_the_suggestions_from_a_rugged_pool():
             optimizer.tell(batch := optimizer.ask(4).merge(known))
             inside.append(batch.y.between(batch.y_lower, batch.y_upper).mean())
     assert abs(np.mean(inside) - 0.9) < 0.05 + 3 * (0.09 / (4 * len(inside))) ** 0.5
+
+
+def test_two_factors_that_matter_are_found_among_thirty():
+    names = ["a", "b", *(f"idle{i}" for i in range(28))]
+    table = runs(140, names).assign(y=lambda t: np.sin(5 * t.a) + np.cos(4 * t.b))
+    found = told(Space(dict.fromkeys(names, Real(0, 1))), table[:40]).predict(table[40:])
+    assert (found.y_mean - table.y[40:]).std() < 0.4 * table.y.std()

@@ -23,6 +23,9 @@ from dubio.models.kernels.expression import KernelExpression
 LENGTHSCALE_PRIOR, VARIANCE_PRIOR, NOISE_PRIOR = (0.7, 0.8), (1.0, 1.0), (0.01, 2.5)  # medians, and sds of the logs
 _SLOPE_PRIOR = (0.7, 0.6)  # the mean and sd of the share of an earlier campaign's effects that carries over
 _TIED = 0.7  # the correlation between the log lengthscales of one category's descriptors
+# Among many numbers, most are likely to be idle (Eriksson and Jankowiak 2021). So their log lengthscales get a higher
+# median, a wider spread that lets a few be short, and a common term that lets all be. This sets in between two counts.
+_SPARSE_SHIFT, _SPARSE_SD, _FEW_AND_MANY = 1.0, 0.6, (8, 30)
 _NOISE_FLOOR = 1e-6
 _DEGREES = 5  # of freedom of the sampler's reference distribution, whose tails reach a second mode
 _MOST_SHRINKS = 12
@@ -69,7 +72,12 @@ class Hyperposterior:
         self._centre[np.flatnonzero(indicators)] += math.log(CATEGORY_STRETCH)
         self._root = np.diag([0.0] * inputs + [VARIANCE_PRIOR[1], NOISE_PRIOR[1], 1.0] + [_SLOPE_PRIOR[1]] * trends)
         correlation = _TIED * np.equal.outer(groups, groups) + (1 - _TIED) * np.eye(inputs)
-        self._root[:inputs, :inputs] = LENGTHSCALE_PRIOR[1] * np.linalg.cholesky(correlation)
+        numbers = np.equal.outer(groups, groups).sum(0) == 1
+        numbers[np.flatnonzero(indicators)] = False
+        sparsity = numbers * np.interp(math.log(max(numbers.sum(), 1)), np.log(_FEW_AND_MANY), [0, 1])
+        self._centre[:inputs] += _SPARSE_SHIFT * sparsity
+        own, common = LENGTHSCALE_PRIOR[1] + _SPARSE_SD * sparsity, _SPARSE_SD * sparsity
+        self._root[:inputs, :inputs] = np.linalg.cholesky(np.outer(own, own) * correlation + np.outer(common, common))
         self.size = len(self._centre)
 
     def __call__(self, point: np.ndarray, gradient: bool = True) -> tuple[float, np.ndarray]:
