@@ -191,4 +191,10 @@ def _futures(
     found, _, done = system.recursion("futures").run(step, [end.mean], given, n * steps, ["reading"])
     if done < n * steps or not np.isfinite(found["reading"]).all():
         raise InputError(f"the model gives values that are not finite within {steps} steps of the last reading")
-    return torch.from_numpy(found["reading"] + shocks(inputs.observation_root)).reshape(n, steps, *y.shape[1:])
+    paths = (found["reading"] + shocks(inputs.observation_root)).reshape(n, steps, -1)
+    # Angles go on from the last reading without a jump, so that paths can be averaged.
+    for sensor in np.flatnonzero(periods := system.observation.periods):
+        last = (column := readings(y)[:, sensor])[~np.isnan(column)][-1:]
+        joined = np.hstack([np.tile(last, (n, 1)), paths[..., sensor]])
+        paths[..., sensor] = np.unwrap(joined, period=periods[sensor])[:, len(last) :]
+    return torch.from_numpy(paths).reshape(n, steps, *y.shape[1:])

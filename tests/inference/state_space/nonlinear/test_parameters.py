@@ -9,10 +9,11 @@ import pyro.distributions as dist
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy import optimize
+from scipy import optimize, stats
 
 import dubio
 from dubio import inference, models
+from dubio.inference.state_space.fits import future_draws
 from tests.inference.state_space.nonlinear.examples import linear_pair, radar, track
 
 START = {"initial_mean": 0, "initial_cov": 1}
@@ -84,7 +85,16 @@ def test_the_posterior_and_its_forecast_are_those_of_exact_likelihoods_on_a_grid
     found = trace.summary().loc["memory"]
     assert abs(found["mean"] - mean) < 5 * sd / math.sqrt(found["ess_bulk"])
     assert found["sd"] == pytest.approx(sd, rel=0.15)
-    # FORECAST
+    ahead, futures = trace.forecast(6), [each.forecast(6) for each in exact]
+    means, variances = (np.array([getattr(each, name).numpy() for each in futures]) for name in ("mean", "variance"))
+    for edge, share in zip(ahead.interval(0.8), (0.1, 0.9), strict=True):
+        assert_allclose(weights @ stats.norm.cdf(edge.numpy(), means, np.sqrt(variances)), share, atol=0.04)
+
+
+def test_futures_of_a_bearing_do_not_jump_at_the_cut():
+    model = radar((-100.0, 0.0, 0.0, 0.0))
+    paths = future_draws(model, torch.tensor([[100.0, 3.14]] * 3), None, 4, None, 200, 0)
+    assert (paths[..., 1] - 3.14).abs().max() < 0.5
 
 
 def test_simulated_series_have_the_models_distribution():
