@@ -35,7 +35,7 @@ def maximum_likelihood(
         starts: The number of starting points. The best result is kept. None tries more until two agree.
         seed: Fixes the starting points after the first.
     """
-    starts, first, build = checked(starts, Count | None, "starts"), model, None
+    starts, first, build = starts if starts is None else checked(starts, Count, "starts"), model, None
     if callable(model):
         named = named_parameters(EitherLibrary(model), learn, bounds)
         first, build = named.model(named.start), model

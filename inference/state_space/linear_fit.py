@@ -1,6 +1,8 @@
 """Maximum likelihood for a linear Gaussian model: its arrays, or the parameters of a function that builds it."""
 
 import math
+import time
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,20 @@ MOST_STARTS = 8
 _RUNAWAY = 3.0  # a gain in the diffuse part of the log likelihood that only a degenerate model gives
 
 
+class _LateProgress(ExitStack):
+    """A bar takes as long to make as several small likelihoods, so it is made only once the fit has proved slow."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._due, self._bar = time.monotonic() + 0.1, None
+
+    def update(self) -> None:
+        if self._bar is not None:
+            self._bar.update()
+        elif time.monotonic() > self._due:
+            self._bar = self.enter_context(progress("fitting", None, "evaluation"))
+
+
 @fitter.register(LinearGaussian)
 def _fit(
     first: LinearGaussian, y: Any, controls: Any, *, build: Any, learn: Any, bounds: Any, starts: Any, seed: int
@@ -32,7 +48,7 @@ def _fit(
     y, controls, _ = first._on_grid(y, controls)
     rows = first._observations(y)
     moves, typical = first._controls(controls, len(rows) - 1, spare=1), typical_variances(first, rows)
-    with np.errstate(all="ignore"), progress("fitting", None, "evaluation") as bar:
+    with np.errstate(all="ignore"), _LateProgress() as bar:
         if build is None:
             likelihood = PointLikelihood(array_parameters(first, typical, learn, bounds), rows, moves, bar)
         else:

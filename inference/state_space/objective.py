@@ -7,7 +7,7 @@ import numpy as np
 
 from dubio.core.distributions.covariances import lyapunov
 from dubio.models.state_space import LinearGaussian
-from dubio.models.state_space.linear_gaussian import AXES, TRANSITION_AXES
+from dubio.models.state_space.linear_gaussian import AXES
 from dubio.models.state_space.score import routine
 
 Arrays = dict[str, np.ndarray]
@@ -49,7 +49,7 @@ class ArrayLikelihood:
             self._arrays["control"] = np.zeros(model.control.shape)[: moves if model._varies("control") else None]
         addresses = (array.ctypes.data for array in (self._result, self._packed, self._y))
         self._arguments = (*addresses, steps, n, m, sum(varying << bit for bit, varying in enumerate(varies)))
-        self._stationary, self._settles = stationary, False
+        self._routine, self._stationary, self._settles = routine(), stationary, False
         if isinstance(model.initial_cov, str):
             self._stationary, self._settles = slice(n), model.initial_mean is None
         else:
@@ -70,7 +70,7 @@ class ArrayLikelihood:
             if self._settles:
                 pull = np.linalg.inv(np.eye(len(transition)) - transition)
                 held["initial_mean"][:] = pull @ _first(held["transition_offset"], 1)
-        routine()(*self._arguments, moving, sensing)
+        self._routine(*self._arguments, moving, sensing)
         value, drift = float(self._result[0]), score["drift"]
         if moving < 0 or not math.isfinite(value):
             return value, score
@@ -96,8 +96,9 @@ class ArrayLikelihood:
     def _replace(self, arrays: Arrays) -> None:
         held = self._arrays
         for name, values in arrays.items():
-            held[name][...] = values[: len(held[name])]
-        if not arrays.keys().isdisjoint(list(TRANSITION_AXES)[2:]):
+            place = held[name]
+            place[...] = values if len(values) <= len(place) else values[: len(place)]
+        if "transition_offset" in arrays or "control" in arrays:
             held["drift"][...] = held["transition_offset"]
             if self._controls is not None and held["control"].ndim == 2:
                 held["drift"] += self._controls @ held["control"].T

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,17 +30,17 @@ class Parameterisation:
     build: Callable[..., LinearGaussian]
     blocks: dict[str, _Parameter]
 
-    @property
+    @cached_property
     def start(self) -> np.ndarray:
         return np.concatenate([block.start for block in self.blocks.values()])
 
-    @property
+    @cached_property
     def logarithmic(self) -> np.ndarray:
         return np.concatenate([block.logarithmic for block in self.blocks.values()])
 
     @cached_property
     def _places(self) -> list[tuple[str, _Parameter, slice]]:
-        ends = np.cumsum([len(block.start) for block in self.blocks.values()]).tolist()
+        ends = accumulate(len(block.start) for block in self.blocks.values())
         return [(n, b, slice(end - len(b.start), end)) for (n, b), end in zip(self.blocks.items(), ends, strict=True)]
 
     def values(self, point: np.ndarray) -> dict[str, Any]:
@@ -179,13 +180,13 @@ def _covariance(start: np.ndarray, name: str) -> _Parameter:
     active = np.flatnonzero(start.diagonal())
     logs, size = np.log(start.diagonal()[active]), len(active)
     if np.count_nonzero(start) == size:
+        places = active * (len(start) + 1)
 
         def diagonal(point: np.ndarray) -> np.ndarray:
-            result = np.zeros(start.shape)
-            result[active, active] = np.exp(point)
+            (result := np.zeros(start.shape)).put(places, np.exp(point))
             return result
 
-        return _Parameter(logs, np.ones(size, bool), diagonal, lambda z, gradient: gradient[active, active] * np.exp(z))
+        return _Parameter(logs, np.ones(size, bool), diagonal, lambda z, gradient: gradient.take(places) * np.exp(z))
     block, below, sd = np.ix_(active, active), np.tril_indices(size, -1), np.exp(logs / 2)
     try:
         root = np.linalg.cholesky(start[block] / np.outer(sd, sd))

@@ -1,7 +1,6 @@
 """A linear Gaussian model's log likelihood and its gradient, at a point in the space of its unknown parameters."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ class PointLikelihood:
         first._require_steps(len(y))
         self._diffuse = 0 if isinstance(first.initial_cov, str) else int(np.isinf(first.initial_cov.numpy()).sum())
         self._whole = ArrayLikelihood(first, y, controls)
+        self._latest: Any = None, None
         self.head: ArrayLikelihood | None = None
         self.readings, unknown = int(np.isfinite(y).sum()) - self._diffuse, len(parameters.start)
         if self.readings < unknown or not math.isfinite(self._whole({}, -1)[0]):
@@ -38,6 +38,11 @@ class PointLikelihood:
         return self.parameters.values(point)
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        if (key := (point.tobytes(), self.head)) != self._latest[0]:  # a search begins where its start was settled
+            self._latest = key, self._evaluate(point)
+        return self._latest[1]
+
+    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         arrays = self.parameters.values(point)
         value, score = self._score(arrays, arrays)
         return value, self.parameters.pullback(point, score) if math.isfinite(value) else point
@@ -102,7 +107,7 @@ class FunctionLikelihood(PointLikelihood):
         except (ValueError, ArithmeticError):
             return None
 
-    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         if (arrays := self.arrays_at(point)) is None:
             return math.nan, point
         flat, unchecked = _flat(arrays), CHECKING.set(False)
@@ -122,7 +127,7 @@ class FunctionLikelihood(PointLikelihood):
         return value, gradient
 
     def _derivative(self, point: np.ndarray, axis: int, flat: np.ndarray) -> np.ndarray:
-        step, moved = 1e-7 * (1.0 if self._logarithmic[axis] else abs(point[axis]) or 1.0), point.copy()
+        step, moved = 1e-7 * (1.0 if self.parameters.logarithmic[axis] else abs(point[axis]) or 1.0), point.copy()
         for _ in range(4):
             moved[axis] = point[axis] + step
             if (arrays := self.arrays_at(moved)) is None:
@@ -132,10 +137,6 @@ class FunctionLikelihood(PointLikelihood):
             else:
                 step *= 200
         return np.zeros(len(flat))
-
-    @cached_property
-    def _logarithmic(self) -> np.ndarray:
-        return self.parameters.logarithmic
 
 
 class AffineLikelihood(PointLikelihood):
@@ -176,7 +177,7 @@ class AffineLikelihood(PointLikelihood):
         values = _flat(self.parameters.values(point))
         return {name: rest + (values @ block).reshape(rest.shape) for name, (rest, block) in self._parts.items()}
 
-    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         value, score = self._score(self.arrays_at(point), self._parts)
         if not math.isfinite(value):
             return value, point

@@ -23,6 +23,8 @@ class Optimum(NamedTuple):
     value: float
     point: np.ndarray
     converged: bool
+    gradient: np.ndarray | None = None  # with these two, a finer search can carry on
+    inverse: np.ndarray | None = None
 
 
 class Curvature(NamedTuple):
@@ -30,10 +32,17 @@ class Curvature(NamedTuple):
     units: np.ndarray  # each coordinate's standard error if the others were known
 
 
-def maximise(objective: Objective, start: np.ndarray, logarithmic: np.ndarray, tolerance: float = FINE) -> Optimum:
+def maximise(
+    objective: Objective, start: np.ndarray | Optimum, logarithmic: np.ndarray, tolerance: float = FINE
+) -> Optimum:
     """The local maximum from `start`. The `logarithmic` coordinates are logarithms or logits, which have plateaus."""
     with np.errstate(all="ignore"):
-        point, (value, gradient), units = start, objective(start), None
+        if isinstance(start, Optimum) and start.gradient is not None and start.inverse is not None:
+            known = start.point, start.value, start.gradient, start.inverse
+            start, value, gradient, *_ = _bfgs(objective, *known, logarithmic, tolerance)
+        else:
+            value, gradient = objective(start := start.point if isinstance(start, Optimum) else start)
+        point, units = start, None
         if not math.isfinite(value):
             return Optimum(-math.inf, start, False)
         for _ in range(_ROUNDS):
@@ -43,15 +52,15 @@ def maximise(objective: Objective, start: np.ndarray, logarithmic: np.ndarray, t
             )
             settled = ending != "rising"
             climbed = value
-            flat = np.flatnonzero(logarithmic & (np.maximum(units**2, inverse.diagonal()) * _FLAT > 1))
+            (flat,) = (logarithmic & (np.maximum(units**2, inverse.diagonal()) > 1 / _FLAT)).nonzero()
             for axis in flat if settled else ():
                 point, value, gradient = _cross_plateau(objective, point, value, gradient, axis, tolerance)
-            if np.abs(point - start)[logarithmic].max(initial=0) > _FARTHEST:
+            if _largest((point - start) * logarithmic) > _FARTHEST:
                 break
             # A rough search trusts BFGS's estimate of the curvature. A fine one ends only when a fresh one agrees.
             gained = value - (climbed if settled and tolerance >= ROUGH else before)
             if gained < max(10 * tolerance, 10 * ROUGH if ending == "ridge" else 1e-6) + 1e-12 * abs(value):
-                return Optimum(value, point, True)
+                return Optimum(value, point, True, gradient, inverse)
     return Optimum(value, point, False)
 
 
@@ -69,7 +78,7 @@ def best_of(
         found.sort(key=lambda optimum: -optimum.value)
         if len(found) >= max(least, 2) and found[0].value - found[1].value < _AGREEMENT:
             break
-    return maximise(objective, found[0].point, logarithmic)
+    return maximise(objective, found[0], logarithmic)
 
 
 def curvature(
@@ -81,28 +90,31 @@ def curvature(
     axes: np.ndarray | None = None,
 ) -> Curvature:
     """From differences of the gradient along these `axes`, each over a step that is small beside its standard error."""
-    axes = np.arange(len(point)) if axes is None else axes
-    hessian, found = np.zeros((len(axes), len(axes))), np.ones(len(axes))
-    for row, axis in enumerate(axes):
+    from scipy.linalg.lapack import dsyev
+
+    chosen = list(range(len(point))) if axes is None else axes.tolist()
+    hessian, found, scales = np.zeros((len(chosen), len(chosen))), [], []
+    for row, axis in enumerate(chosen):
         step = 1e-3 * (1.0 if logarithmic[axis] else abs(point[axis]) or 1.0 if units is None else units[row])
         for _ in range(8):
             moved = point.copy()
             moved[axis] += step
             value, slope = objective(moved)
-            if not math.isfinite(value):
+            if not math.isfinite(value + sum(slope.tolist())):
                 step *= -0.1
                 continue
-            hessian[row] = (gradient - slope)[axes] / step
+            hessian[row] = (gradient - slope if axes is None else (gradient - slope)[axes]) / step
             bend = abs(hessian[row, row]) * step**2
             if bend < 1e-2 and (bend > 1e-10 or logarithmic[axis]):
                 break
             step *= min(max(1e-3 / math.sqrt(bend or 1e-300), 1e-6), 1e4)
         bend = abs(hessian[row, row])
-        found[row] = 1 / math.sqrt(max(bend, 1e-12)) if logarithmic[axis] or not bend else 1 / math.sqrt(bend)
-    scales = np.where(logarithmic[axes], np.minimum(found, 30.0), found)
-    values, vectors = np.linalg.eigh(np.nan_to_num((hessian + hessian.T) / 2 * scales * scales[:, None]))
-    vectors *= scales[:, None]
-    return Curvature(vectors / np.maximum(np.abs(values), 1e-3) @ vectors.T, found)
+        found.append(1 / math.sqrt(max(bend, 1e-12) if logarithmic[axis] or not bend else bend))
+        scales.append(min(found[-1], 30.0) if logarithmic[axis] else found[-1])
+    column = np.array(scales)[:, None]
+    values, vectors, _ = dsyev((hessian + hessian.T) * column * (column.T / 2))
+    vectors *= column
+    return Curvature(vectors / np.maximum(np.abs(values), 1e-3) @ vectors.T, np.array(found))
 
 
 def _bfgs(
@@ -123,12 +135,12 @@ def _bfgs(
         slope = float(direction @ gradient)
         if not slope > 2 * tolerance + 1e-15 * abs(value):
             return point, value, gradient, inverse, "top"
-        longest = _LONGEST / max(float(np.abs(direction * logarithmic).max()), 1e-3)
+        longest = _LONGEST / max(_largest(direction * logarithmic), 1e-3)
         length, best, shrunk = min(1.0, longest), None, False
         for _ in range(25):
-            reached, there = objective(point + length * direction)
+            reached, there = objective(trial := point + (step := length * direction))
             if reached > (value + 1e-4 * length * slope if best is None else best[1]):
-                best = length, reached, there
+                best = trial, reached, there, step
                 if shrunk or length >= longest or there @ direction < 0.7 * slope:
                     break
                 length = min(3 * length, longest)
@@ -139,14 +151,17 @@ def _bfgs(
                 length, shrunk = length * min(max(fraction, 0.1), 0.5), True
         if best is None:
             return point, value, gradient, inverse, "top"
-        step, change = best[0] * direction, gradient - best[2]
-        point, value, gradient = point + step, best[1], best[2]
+        change, (point, value, gradient, step) = gradient - best[2], best
         values.append(value)
-        if (bend := float(step @ change)) > 1e-10 * best[0] * slope:
+        if (bend := float(step @ change)) > 1e-12 * slope:
             image = inverse @ change
-            half = step[:, None] * ((0.5 * (1 + change @ image / bend) * step - image) / bend)
+            half = step[:, None] * (0.5 * (bend + float(change @ image)) / bend**2 * step - image / bend)
             inverse = inverse + half + half.T
     return point, value, gradient, inverse, "rising"
+
+
+def _largest(values: np.ndarray) -> float:
+    return max(map(abs, values.tolist()))  # far quicker than NumPy on so few
 
 
 def _cross_plateau(

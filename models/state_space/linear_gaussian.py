@@ -1,6 +1,5 @@
 """The linear Gaussian state-space model."""
 
-import copy
 import math
 from contextlib import suppress
 from contextvars import ContextVar
@@ -25,6 +24,7 @@ from dubio.models.state_space.timeline import Timeline, by_position, on_grid
 TRANSITION_AXES = {"transition": "NN", "transition_cov": "NN", "transition_offset": "N", "control": "NU"}
 OBSERVATION_AXES = {"observation": "MN", "observation_cov": "MM", "observation_offset": "M"}
 AXES = TRANSITION_AXES | OBSERVATION_AXES
+_ALL_AXES = AXES | {"initial_mean": "N", "initial_cov": "NN"}
 CHECKING = ContextVar("whether a new model's values are checked", default=True)
 
 
@@ -108,7 +108,8 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
 
     def _with(self, **arrays: np.ndarray) -> "LinearGaussian":
         """A copy with other arrays, which are trusted to be of full shape and valid."""
-        changed = copy.copy(self)
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self))
         vars(changed).update({name: torch.from_numpy(values) for name, values in arrays.items()}, _live={})
         return changed
 
@@ -161,15 +162,17 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
 
     def _observations(self, y: Any) -> np.ndarray:
         """`[T, M]`, with NaN where a reading is missing."""
-        values = torch.atleast_1d(as_tensor(y, "y"))
+        values = np.atleast_1d(_as_array(y, "y"))
         rows = values[:, None] if values.ndim == 1 else values
         if rows.ndim != 2 or rows.shape[1] != self._sensors or not len(rows):
             raise InputError(
                 f"y has shape {tuple(values.shape)}, but it should be [steps, {self._sensors}], with at least one step"
             )
-        if np.isinf(rows.numpy()).any():
-            require_finite(rows, "y", blanks_allowed=True, advice=", or mark them as missing with NaN")
-        return rows.numpy()
+        if np.isinf(rows).any():
+            require_finite(
+                torch.from_numpy(rows), "y", blanks_allowed=True, advice=", or mark them as missing with NaN"
+            )
+        return rows
 
     def _controls(self, controls: Any, moves: int, spare: int = 0) -> np.ndarray | None:
         """`[moves, U]`, from as many rows, or from up to `spare` more that are left out."""
@@ -331,7 +334,7 @@ def refuse_tracing() -> None:
 
 def _as_array(value: Any, name: str) -> np.ndarray:
     """`as_tensor` is slow beside a short series' likelihood, and a fit may build thousands of models."""
-    if isinstance(value, float | int | list) or type(value) is np.ndarray:
+    if isinstance(value, (float, int, list)) or type(value) is np.ndarray:
         with suppress(TypeError, ValueError):
             if (array := np.array(value, order="C")).dtype.kind in "iuf":
                 return array.astype(np.float64, copy=False)
@@ -352,9 +355,13 @@ def _sizes(arrays: dict[str, Any]) -> dict[str, int]:
 
 def _shaped(name: str, values: Any, sizes: dict[str, int]) -> Any:
     """An array, or a tensor that keeps its gradients, in its full shape."""
+    axes = _ALL_AXES[name]
+    shape, given = tuple(map(sizes.__getitem__, axes)), tuple(values.shape)
+    if given == shape and 0 not in shape:
+        return values
+    if not given and shape in ((1,), (1, 1)):
+        return values.reshape(shape)
     library: Any = torch if isinstance(values, Tensor) else np
-    axes = (AXES | {"initial_mean": "N", "initial_cov": "NN"})[name]
-    shape, given = tuple(sizes[axis] for axis in axes), tuple(values.shape)
     if values.ndim == 0:
         values = values.expand(shape[0]) if library is torch else np.full(shape[0], values)
     if values.ndim == 1 and len(shape) == 2:
