@@ -91,7 +91,7 @@ def _search(
     points = Starts(likelihood, likelihood.arrays_at, start, logarithmic, typical, likelihood.readings)
     count, least = starts or MOST_STARTS, starts or (2 if len(start) < 3 else 3)
     if points.touched.isdisjoint(("transition", "observation")) or not likelihood.condition():
-        return best_of(likelihood, points(count, seed), logarithmic, least)
+        return best_of(likelihood.fastest(points.touched), points(count, seed), logarithmic, least)
     # The diffuse likelihood grows without bound as a diffuse state fades from view. That of the later readings, given
     # those that determine the start, does not. It leads to the diffuse one's maximum, if there is one nearby.
     given = best_of(likelihood, points(count, seed), logarithmic, least)

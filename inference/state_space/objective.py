@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from dubio.core.distributions.covariances import lyapunov
+from dubio.inference.state_space.native_objective import NativeObjective
 from dubio.models.state_space import LinearGaussian
 from dubio.models.state_space.linear_gaussian import AXES
 from dubio.models.state_space.score import routine
 
 Arrays = dict[str, np.ndarray]
 
+_SHORT = 10**6
 _SLOTTED = ("transition", "transition_cov", "drift", "observation", "observation_cov", "observation_offset")
 
 
@@ -87,6 +89,21 @@ class ArrayLikelihood:
                 _first(score["transition_offset"], 1)[:] += pulled
                 _first(score["transition"], 2)[:] += pulled[:, None] * held["initial_mean"]
         return value, score
+
+    def natively(self, arrays_at: Any, start: np.ndarray, kinds: np.ndarray, *options: int) -> NativeObjective | None:
+        """The same for arrays that are affine in a point's transforms, with a call's `options`.
+
+        None if a stationary start makes that untrue, or if the work is long enough to need progress and interrupts.
+        """
+
+        def pack(point: np.ndarray) -> np.ndarray:
+            self._replace(arrays_at(point))
+            return self._packed
+
+        steps, states, sensors, _ = sizes = self._arguments[3:]
+        if self._stationary is not None or steps * (states + sensors + 4) ** 2 * len(start) > _SHORT:
+            return None
+        return NativeObjective(pack, start, kinds, self._y, [*sizes, *options])
 
     @property
     def is_accurate(self) -> bool:

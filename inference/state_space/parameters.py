@@ -13,6 +13,7 @@ import torch
 from dubio.core.arrays import as_tensor
 from dubio.core.errors import InputError, nearest
 from dubio.core.settings import checked
+from dubio.inference.state_space.native_objective import EXPONENTIAL, LOGISTIC
 from dubio.models.state_space.linear_gaussian import AXES, LinearGaussian
 
 _COVARIANCES = ("transition_cov", "observation_cov")
@@ -23,6 +24,7 @@ class _Parameter(NamedTuple):
     logarithmic: np.ndarray  # which entries are logarithms or logits
     value: Callable[[np.ndarray], Any]
     pullback: Any  # from the entries and the gradient in the value, to the gradient in the entries
+    transform: int | None = EXPONENTIAL  # the value is affine in this of the logarithmic entries; None if in none
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class Parameterisation:
     def _places(self) -> list[tuple[str, _Parameter, slice]]:
         ends = accumulate(len(block.start) for block in self.blocks.values())
         return [(n, b, slice(end - len(b.start), end)) for (n, b), end in zip(self.blocks.items(), ends, strict=True)]
+
+    @property
+    def kinds(self) -> np.ndarray | None:
+        """Of the transform of each coordinate, if the values are affine in those."""
+        if any(block.transform is None for block in self.blocks.values()):
+            return None
+        return np.concatenate([block.logarithmic * (block.transform or 0) for block in self.blocks.values()])
 
     def values(self, point: np.ndarray) -> dict[str, Any]:
         return {name: block.value(point[place]) for name, block, place in self._places}
@@ -172,7 +181,8 @@ def _bounded(name: str, start: np.ndarray, limits: Any) -> _Parameter:
     def pullback(z: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         return np.ravel(gradient) * (side * np.exp(z) if one_sided else (high - low) / (2 + 2 * np.cosh(z)))
 
-    return _Parameter(np.ravel(point), np.ones(start.size, bool), value, pullback)
+    transform = EXPONENTIAL if one_sided else LOGISTIC
+    return _Parameter(np.ravel(point), np.ones(start.size, bool), value, pullback, transform)
 
 
 def _covariance(start: np.ndarray, name: str) -> _Parameter:
@@ -213,4 +223,4 @@ def _covariance(start: np.ndarray, name: str) -> _Parameter:
         return np.concatenate([along / 2, across[below]])
 
     point = np.concatenate([logs, (root / root.diagonal()[:, None])[below]])
-    return _Parameter(point, np.arange(len(point)) < size, value, pullback)
+    return _Parameter(point, np.arange(len(point)) < size, value, pullback, None)

@@ -22,7 +22,6 @@ class PointLikelihood:
         first._require_steps(len(y))
         self._diffuse = 0 if isinstance(first.initial_cov, str) else int(np.isinf(first.initial_cov.numpy()).sum())
         self._whole = ArrayLikelihood(first, y, controls)
-        self._latest: Any = None, None
         self.head: ArrayLikelihood | None = None
         self.readings, unknown = int(np.isfinite(y).sum()) - self._diffuse, len(parameters.start)
         if self.readings < unknown or not math.isfinite(self._whole({}, -1)[0]):
@@ -38,19 +37,13 @@ class PointLikelihood:
         return self.parameters.values(point)
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        if (key := (point.tobytes(), self.head)) != self._latest[0]:  # a search begins where its start was settled
-            self._latest = key, self._evaluate(point)
-        return self._latest[1]
-
-    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         arrays = self.parameters.values(point)
         value, score = self._score(arrays, arrays)
         return value, self.parameters.pullback(point, score) if math.isfinite(value) else point
 
     def _score(self, arrays: Arrays, wanted: Any) -> tuple[float, Arrays]:
         self._bar.update()
-        options = self._first._states if "transition" in wanted else 0, "observation" in wanted
-        value, score = self._whole(arrays, *options)
+        value, score = self._whole(arrays, *(options := self._options(wanted)))
         if self.head is None or not math.isfinite(value):
             return value, score
         early, part = self.head(arrays, *options)
@@ -58,6 +51,15 @@ class PointLikelihood:
         for name in score.keys() & part.keys():
             score[name][: len(part[name])] -= part[name]
         return value - early, score
+
+    def _options(self, wanted: Any) -> tuple[int, bool]:
+        return self._first._states if "transition" in wanted else 0, "observation" in wanted
+
+    def fastest(self, wanted: Any) -> Any:
+        """This objective, or its native twin where there is one. `wanted` names the arrays that move."""
+        if (kinds := self.parameters.kinds) is None:
+            return self
+        return self._whole.natively(self.arrays_at, self.parameters.start, kinds, *self._options(wanted)) or self
 
     def condition(self) -> bool:
         """From now on, condition on the steps that determine a diffuse start, if there are any such."""
@@ -107,7 +109,7 @@ class FunctionLikelihood(PointLikelihood):
         except (ValueError, ArithmeticError):
             return None
 
-    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         if (arrays := self.arrays_at(point)) is None:
             return math.nan, point
         flat, unchecked = _flat(arrays), CHECKING.set(False)
@@ -125,6 +127,9 @@ class FunctionLikelihood(PointLikelihood):
         for name, start in columns.items() if math.isfinite(value) else ():
             gradient += jacobian[:, start : start + score[name].size] @ score[name].ravel()
         return value, gradient
+
+    def fastest(self, wanted: Any) -> Any:
+        return self
 
     def _derivative(self, point: np.ndarray, axis: int, flat: np.ndarray) -> np.ndarray:
         step, moved = 1e-7 * (1.0 if self.parameters.logarithmic[axis] else abs(point[axis]) or 1.0), point.copy()
@@ -177,7 +182,7 @@ class AffineLikelihood(PointLikelihood):
         values = _flat(self.parameters.values(point))
         return {name: rest + (values @ block).reshape(rest.shape) for name, (rest, block) in self._parts.items()}
 
-    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         value, score = self._score(self.arrays_at(point), self._parts)
         if not math.isfinite(value):
             return value, point

@@ -13,7 +13,7 @@ from dubio.core.progress import progress
 from dubio.core.records import Record
 from dubio.inference.state_space import smoother_loop
 from dubio.inference.state_space.filter_loop import FilterOutputs, KalmanChunk, SmootherTape, forward
-from dubio.models.state_space import LinearGaussian
+from dubio.models.state_space import LinearGaussian, Structural
 from dubio.native.quads import pad, padded
 
 MAX_ENTRIES = 2**28  # in one result, which is then 2 GiB
@@ -35,7 +35,8 @@ class FilterState(Record, kind="kalman_position"):
     @classmethod
     def first(cls, model: LinearGaussian) -> Self:
         if not isinstance(model, LinearGaussian):
-            raise InputError(f"the model should be a models.LinearGaussian, not {model!r}")
+            hint = "; its states are maximum_likelihood(model, y).states" * isinstance(model, Structural)
+            raise InputError(f"the model should be a models.LinearGaussian, not {model!r}{hint}")
         model._require_steps(1)
         mean, root, diffuse = model._start()
         return cls(mean, np.concatenate([root.T, np.eye(len(mean))[diffuse]]), len(mean))

@@ -7,7 +7,8 @@ import numpy as np
 
 from dubio.core.randomness import numpy_stream
 from dubio.inference.state_space.objective import Arrays
-from dubio.inference.state_space.search import Objective, curvature
+from dubio.inference.state_space.search import Objective, maximise
+from dubio.inference.state_space.search_loop import ROUGH
 
 ArraysAt = Callable[[np.ndarray], Arrays | None]  # None where there is no valid model
 
@@ -110,11 +111,17 @@ class Starts:
             if abs(shift) > 0.5 and (found := self._objective(point + shift * self._common))[0] > value:
                 point, (value, gradient) = point + shift * self._common, found
             if len(self._means):
-                inverse, _ = curvature(self._objective, point, gradient, self._logarithmic, axes=self._means)
-                trial = point.copy()
-                trial[self._means] += inverse @ gradient[self._means]
-                if (found := self._objective(trial))[0] > value:
-                    point, (value, gradient) = trial, found
+                value, gradient = self._objective(point := self._with_best_means(point))
             if value - before < 1:
                 break
         return value, point
+
+    def _with_best_means(self, point: np.ndarray) -> np.ndarray:
+        def of_means(means: np.ndarray) -> tuple[float, np.ndarray]:
+            moved[self._means] = means
+            value, gradient = self._objective(moved)
+            return value, gradient[self._means]
+
+        moved = point.copy()
+        moved[self._means] = maximise(of_means, point[self._means], self._logarithmic[self._means], 100 * ROUGH).point
+        return moved

@@ -30,8 +30,8 @@ def one_step_errors(model: Structural, prepared: Prepared) -> np.ndarray:
 
 
 def _score(search: StructuralSearch) -> float:
-    """Minus half of Akaike's criterion."""
-    return search.optimum.value - len(search.unknown)
+    """Minus half of Akaike's criterion. An autoregression counts double, since it can find a cycle in any noise."""
+    return search.optimum.value - sum(1 + name.startswith("ar_") for name in search.unknown)
 
 
 def weighed_models(

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from dubio.core.arrays import as_tensor, by_name, column_names, is_series
-from dubio.core.errors import InputError, warn
+from dubio.core.errors import InputError, listing, warn
 from dubio.core.settings import Count, Fraction, checked
 from dubio.core.storage import Saveable
 from dubio.inference.state_space.fits import fitter
 from dubio.inference.state_space.forecasting import future_moments
 from dubio.inference.state_space.kalman import States, kalman_smoother
 from dubio.inference.state_space.mixture import MixtureForecast
-from dubio.inference.state_space.residuals import ResidualCheck, check_residuals
+from dubio.inference.state_space.residuals import ResidualCheck, check_residuals, spikes
 from dubio.inference.state_space.series import Series, plotted_times
 from dubio.inference.state_space.structural_choice import one_step_errors, weighed_models
-from dubio.models.state_space.structural import Prepared, Structural, series_values
+from dubio.models.state_space.structural import Prepared, Structural, checked_regressors, series_values
 from dubio.models.state_space.timeline import Timeline, future_rows
 
 if TYPE_CHECKING:
@@ -132,6 +132,16 @@ def _fit(
     columns = (str(controls.name),) if is_series(controls) and controls.name is not None else column_names(controls)
     y, controls, timeline = first._on_grid(y, controls)
     values, x = series_values(y), None if controls is None else as_tensor(controls, "the regressors").numpy()
+    if x is not None:
+        checked_regressors(x, ~np.isnan(values))
+    if len(wild := spikes(values, x, first.seasons, first.log is not False)):
+        places = wild if timeline is None else timeline.labels(0, len(values))[wild].astype(str)
+        warn(
+            f"y is {listing([f'{value:g}' for value in values[wild]])} at {listing(list(places))}, far from its "
+            "neighbours, so that counts as missing; if it has a cause, give it a regressor",
+            UserWarning,
+        )
+        values[wild] = np.nan
     weighed, value, doubt = weighed_models(first, values, x, starts, seed)
     best = weighed[0][0]
     learned = {name: number for name, number in best._given().items() if getattr(first, name) is None}

@@ -9,7 +9,8 @@ import numpy as np
 
 from dubio.core.randomness import numpy_stream
 from dubio.inference.state_space.objective import ArrayLikelihood
-from dubio.inference.state_space.search import ROUGH, Optimum, best_of, maximise
+from dubio.inference.state_space.search import Optimum, best_of, maximise
+from dubio.inference.state_space.search_loop import ROUGH
 from dubio.models.state_space.structural import COEFFICIENTS, SDS, Prepared, Structural
 
 _DAMPING = (
@@ -106,6 +107,9 @@ class StructuralSearch:
         """Why the optimum should not be trusted, if there is a reason."""
         if self._variances and self.numbers(self.optimum.point)[0][: self._count].sum() < 1e4 * self._rounding:
             return "the model fits y exactly, so its intervals have no width"
+        readings, states = np.isfinite(self.prepared.y).sum(), np.count_nonzero(self.prepared.prior[1])
+        if self._variances and readings <= states + 1:
+            return f"{readings} readings are too few to learn the noise beside {states} states; use fewer harmonics"
         return "" if self.optimum.converged else "the likelihood was still rising when the search stopped"
 
     def fitted(self, point: np.ndarray | None = None) -> Structural:

@@ -160,7 +160,7 @@ class Structural(Saveable, Marginal, kind="structural"):
                 )
             values = np.log(values)
         waves = frequencies(self.seasons, self.harmonics or supported_harmonics(self.seasons, values))
-        x = None if controls is None else _regressors(controls, seen, future)
+        x = None if controls is None else checked_regressors(controls, seen, future)
         slope, order = self._parts()
         if (size := order + 2 * sum(map(len, waves)) + (0 if x is None else x.shape[1])) > _MAX_STATES:
             raise InputError(
@@ -232,7 +232,7 @@ def series_values(y: Any) -> np.ndarray:
     return values.numpy().reshape(-1)
 
 
-def _regressors(controls: Any, seen: np.ndarray, future: np.ndarray | None) -> np.ndarray:
+def checked_regressors(controls: Any, seen: np.ndarray, future: np.ndarray | None = None) -> np.ndarray:
     x = as_tensor(controls, "the regressors").numpy()
     if x.ndim not in (1, 2) or len(x) != len(seen) or not x.size:
         raise InputError(f"the regressors have shape {x.shape}, but they need a row for each of y's {len(seen)} steps")

@@ -8,8 +8,12 @@ import pytest
 import torch
 
 from dubio import inference
+from dubio.core.progress import progress
 from dubio.inference.state_space.objective import ArrayLikelihood, arrays_of
+from dubio.inference.state_space.parameters import named_parameters
+from dubio.inference.state_space.point_likelihood import AffineLikelihood, FunctionLikelihood
 from dubio.models import LinearGaussian
+from dubio.native.jit import call_on_rows
 from tests.checks import check_close
 from tests.inference.state_space.stacked import random_problem
 
@@ -70,3 +74,21 @@ def test_a_certain_reading_adds_nothing_and_an_impossible_one_has_no_density():
     model = LinearGaussian(transition=1, observation=0.3, transition_cov=0, observation_cov=0, initial_cov=0.7)
     check_close(model.log_prob([2, 2, 2]), model.log_prob([2]))
     assert model.log_prob([2, 2, 3]) == -math.inf
+
+
+def test_the_native_objective_is_the_one_in_python():
+    def build(memory, push, noise):
+        arrays = {"transition": [[memory, 1], [0, 2 * memory - 1]], "control": [push, 1], "transition_cov": [noise, 2]}
+        return LinearGaussian(observation=[[1, push]], observation_cov=1 + noise, **arrays)
+
+    bounds, (y, controls) = (
+        {"memory": (0, 1), "noise": (0.1, math.inf)},
+        np.random.default_rng(0).normal(size=(2, 30, 1)),
+    )
+    parameters = named_parameters(build, {"memory": 0.6, "push": -2, "noise": 3}, bounds)
+    general = FunctionLikelihood(parameters, y, controls[:-1], progress("", None))
+    affine, point, native = AffineLikelihood.of(general), np.array([[1.2, 0.4, -0.7]]), np.empty((1, 4))
+    objective = affine.fastest({"transition", "observation"})
+    call_on_rows(objective.handle, point, native)
+    check_close(np.hstack(affine(point[0])), native[0])
+    check_close(np.hstack(general(point[0])), native[0], 1e-5)

@@ -147,6 +147,16 @@ def test_a_fitted_model_is_applied_to_more_data_as_it_is(sales):
     assert list(inference.maximum_likelihood(replace(sales.model, noise_sd=None), SALES).parameters) == ["noise_sd"]
 
 
+@pytest.mark.parametrize("step", [0, 50, 119])
+def test_a_lone_spike_counts_as_missing_unless_a_regressor_marks_it(step):
+    y, marked = SALES[:120].copy(), np.arange(120) == step
+    y[marked], model = 1e6, Structural(seasons=[12], slope=True, autoregressive=0)
+    with pytest.warns(UserWarning, match=f"1e.06 at {MONTHS[step].date()}"):
+        fit = inference.maximum_likelihood(model, y)
+    check_close(fit.forecast(12).mean, SALES[120:], 0.15)
+    assert inference.maximum_likelihood(model, y, marked).coefficients["mean"][0] > 5
+
+
 def test_a_series_without_noise_is_forecast_with_a_warning():
     with pytest.warns(dubio.ConvergenceWarning, match="exactly"):
         fit = inference.maximum_likelihood(Structural(), np.arange(30.0))
