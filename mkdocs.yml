@@ -41,6 +41,8 @@ nav:
       - tutorials/hierarchical-model.md
       - tutorials/messy-table.md
       - tutorials/lab-campaign.md
+      - tutorials/tracking-and-forecasting.md
+      - tutorials/controlling-a-plant.md
   - coming-from-pyro.md
   - coming-from-botorch.md
   - Predicting:
