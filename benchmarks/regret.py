@@ -22,6 +22,7 @@ from benchmarks.campaigns.problems import HELD_OUT, TUNED_ON, Bench, Problem, pr
 from benchmarks.harness import Ledger, arguments, show
 
 BATCH, ROUNDS = 4, 8
+_FEW_SEEDS = 5
 KEPT = Path(__file__).parent / "campaigns" / "peer_regrets.json"
 CONTENDERS = {
     "dubio": ("contenders", "Dubio"),
@@ -54,16 +55,12 @@ def summarise(title: str, runs: pd.DataFrame) -> None:
     means, counts = groups.mean(), groups.count()
     errors = groups.sem()
     for name in means.index:
-        cells = [f"{means.loc[name, who]:.3g} ± {errors.loc[name, who]:.2g}" for who in means]
+        cells = [f"{means.loc[name, who]:.3g} ± {errors.loc[name, who]:.2g} ({counts.loc[name, who]})" for who in means]
         if "dubio" in means and means.shape[1] > 1:
             peer = means.loc[name].drop("dubio").idxmin()
             # A few seeds say little of their own spread, so a peer's counts as no less than dubio's.
-            spreads = groups.std().loc[name, ["dubio", peer]]
-            error = (
-                np.sqrt((np.fmax(spreads, spreads["dubio"]) ** 2 / counts.loc[name, ["dubio", peer]]).sum())
-                if counts.loc[name, peer] < 5
-                else np.hypot(*errors.loc[name, ["dubio", peer]])
-            )
+            spreads, seeds = groups.std().loc[name, ["dubio", peer]], counts.loc[name, ["dubio", peer]]
+            error = np.sqrt((np.fmax(spreads, spreads["dubio"] * (seeds < _FEW_SEEDS)) ** 2 / seeds).sum())
             gap = means.loc[name, "dubio"] - means.loc[name, peer]
             cells.append(f"{gap / error:+.1f}" if error else f"{gap:+g}")
         rows.append([name, *cells])

@@ -68,7 +68,11 @@ class IntegratedImprovement:
         pending: np.ndarray,
         seed: int,
     ) -> None:
-        self._objectives, self._limits, fits = objectives, limits, [each.fit for each in (*objectives, *limits)]
+        self._objectives, self._limits, fits = (
+            objectives,
+            limits,
+            [o.fit for o in objectives] + [each.fit for each in limits],
+        )
         self._models = _fantasies(fits, pending, seed) if len(objectives) == 1 else [Believer(f, pending) for f in fits]
         values = [model.at_pending for model in self._models]
         gains = np.stack([objective.turned(each) for objective, each in zip(objectives, values, strict=False)], -1)

@@ -28,7 +28,7 @@ def undominated_boxes(front: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
     reference = worst - _MARGIN * np.maximum(front.max(0) - worst, 1)
     ranks = front.argsort(0).argsort(0) + 1
     boxes = [([0] * count, [len(front) + 1] * count)]
-    finished = []  # those beyond the sweep along the first objective, which no later point reaches
+    finished: list[tuple[list[int], list[int]]] = []  # behind the sweep along the first objective
     for point in sorted(ranks.tolist(), reverse=True):
         before, boxes = boxes, []
         for lower, upper in before:
