@@ -38,8 +38,8 @@ def _on_stack(_: Any, work: Any, unrolled: Any) -> Any:
             return args[0]
         array, shape = context.make_array(work)(context, builder), (2 * size + 3, size)
         data = alloca_once(builder, context.get_value_type(work.dtype), math.prod(shape))
-        shape, strides = ([context.get_constant(types.intp, n) for n in each] for each in (shape, (8 * size, 8)))
-        populate_array(array, data, shape, strides, 8, None)
+        sizes, strides = ([context.get_constant(types.intp, n) for n in each] for each in (shape, (8 * size, 8)))
+        populate_array(array, data, sizes, strides, 8, None)
         return array._getvalue()
 
     return work(work, unrolled), generate

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from functools import cache
 from inspect import signature
-from typing import Any
+from typing import Any, cast
 
 import pyro.distributions
 import torch
@@ -32,8 +32,8 @@ def _argument_names(cls: type) -> tuple[str, ...]:
 
 def arguments(fn: Distribution) -> dict[str, Any]:
     """What builds `fn` again."""
-    found = {}
-    for name in _argument_names(type(fn)):
+    found, cls = {}, cast(type, type(fn))
+    for name in _argument_names(cls):
         if not hasattr(fn, attribute := _ATTRIBUTES.get(name, name)):
             raise InputError(f"{type(fn).__name__} cannot be built again, since it keeps no attribute {name!r}")
         found[name] = getattr(fn, attribute)
