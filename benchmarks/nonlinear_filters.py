@@ -1,5 +1,7 @@
 """Range-and-bearing tracking beside filterpy and dynamax: agreement, consistency, speed, and growth with the steps."""
 
+import argparse
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -116,7 +118,7 @@ def speed(kind: str, steps: int) -> list[float]:
     y = simulated(steps)[1]
     ours, peer = partial(FILTERS[kind], radar(), y), with_dynamax(kind, y)
     with threadpool_limits(1):
-        times = [best_time(ours, 0.5) / steps, best_time(partial(with_filterpy, kind, y[:1000]), 0.3) / 1000]
+        times = [best_time(ours, 0.5) / steps, best_time(partial(with_filterpy, kind, y[:200]), 0.3) / 200]
     return [1e6 * each for each in (*times, best_time(peer, 0.5) / steps)]
 
 
@@ -139,7 +141,11 @@ def others() -> list[list[str]]:
 
 
 def main() -> None:
-    options = arguments(__doc__, needs_data=False)
+    extra = argparse.ArgumentParser(add_help=False)
+    extra.add_argument("--one-core", action="store_true", help="JAX can be faster when it has no other core to use")
+    options = arguments(__doc__, needs_data=False, parents=[extra])
+    if options.one_core:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     ledger, chosen = Ledger(options.resume), options.only or ["agreement", "speed", "growth", "others"]
     if "agreement" in chosen:
         headings = ["", "filterpy, fresh points", "filterpy", "dynamax", "dynamax, smoothed", "NEES", "NEES, smoothed"]
@@ -148,7 +154,7 @@ def main() -> None:
         print("NEES of 10,000 particles:", ledger.get("particles", partial(nees, swarm, 100)), "\n")
     if "speed" in chosen:
         rows = []
-        for kind, steps in ((kind, steps) for kind in FILTERS for steps in (1000, 10_000, 100_000)):
+        for kind, steps in ((kind, steps) for kind in FILTERS for steps in (200, 1000, 100_000)):
             ours, *peers = ledger.get(f"speed, {kind}, {steps}", partial(speed, kind, steps))
             rows.append(
                 [kind, f"{steps:,}", *(f"{t:.2f}" for t in (ours, *peers)), *(f"{t / ours:.1f}" for t in peers)]

@@ -39,11 +39,11 @@ class Snapshot:
         self._state: list[Any] | None = []
         numbers: dict[int, int] = {}
         for value in self._objects:
-            if isinstance(value, _HIDES_STATE) or len(self._objects) > _MOST_OBJECTS:
-                self._objects, self._state = [], None
-                return
             if isinstance(value, _PLAIN):
                 self._state.append((type(value), value))
+            elif isinstance(value, _HIDES_STATE) or len(self._objects) > _MOST_OBJECTS:
+                self._objects, self._state = [], None
+                return
             elif id(value) in numbers:
                 self._state.append(numbers[id(value)])
             else:
@@ -75,6 +75,8 @@ def _taken_apart(value: Any) -> tuple[Any, list[Any]]:
     """What the object itself holds, and the objects that it refers to."""
     if isinstance(value, Tensor) and value.layout == torch.strided:
         with torch._C._DisableTorchDispatch():
+            if value.dtype in (torch.float64, torch.float32):
+                return (value.dtype, value.shape, _digest(value.numpy(force=True).tobytes())), []
             flat = value.detach().cpu().resolve_conj().reshape(-1).contiguous()
             contents = flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy()  # one element may have any stride
         return (value.dtype, value.shape, _digest(contents)), []

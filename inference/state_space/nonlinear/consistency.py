@@ -20,6 +20,8 @@ def inconsistency(squares: np.ndarray, counts: np.ndarray, first_step: int = 0, 
 
     A live filter asks about each block in turn without end, so it is told only of one that is far too large.
     """
+    if (squares <= _MOST * counts).all() and (squares.sum(0) >= _LEAST * counts.sum(0)).all():
+        return None
     with np.errstate(all="ignore"):
         totals, in_blocks = counts.sum(0), np.nan_to_num(squares / counts)
         means = (squares.sum(0) / totals).tolist()

@@ -59,7 +59,8 @@ def one_step(model: Any, step: int, y: Any, controls: Any, arrays: dict[str, Any
 
 def readings(y: Any, *, is_one_step: bool = False) -> np.ndarray:
     """`[T, M]`, with NaN where a reading is missing."""
-    values = np.atleast_1d(as_tensor(y, "y").numpy())
+    is_plain = type(y) is np.ndarray and y.dtype == np.float64
+    values = np.atleast_1d(y.copy() if is_plain else as_tensor(y, "y").numpy())
     rows = values.reshape(1, -1) if is_one_step else values[:, None] if values.ndim == 1 else values
     if rows.ndim != 2 or not rows.size:
         raise InputError(
@@ -106,12 +107,14 @@ def covariances(model: StateSpace, name: str, size: int, start: int, stop: int) 
 
 
 def _roots(model: StateSpace, name: str, size: int, start: int, stop: int) -> np.ndarray:
+    if (given := getattr(model, name)) is not None and given.shape == (size, size):
+        return constant_root(given.numpy(force=True).tobytes(), size)
     values = covariances(model, name, size, start, stop).detach().numpy()
-    return triangular_root(values) if len(values) > 1 else _constant_root(values.tobytes(), size)
+    return triangular_root(values) if len(values) > 1 else constant_root(values.tobytes(), size)
 
 
 @lru_cache(maxsize=16)
-def _constant_root(contents: bytes, size: int) -> np.ndarray:
+def constant_root(contents: bytes, size: int) -> np.ndarray:
     """A live filter asks for the same one at every step."""
     return triangular_root(np.frombuffer(contents).reshape(1, size, size))
 

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.distributions.covariances import triangular_root
 from dubio.core.errors import InputError
 from dubio.core.isolation import in_float64
 from dubio.core.records import Record
-from dubio.inference.state_space.nonlinear.inputs import Inputs, at_step, gathered, require_gaussian
+from dubio.inference.state_space.nonlinear.inputs import Inputs, at_step, constant_root, gathered, require_gaussian
 from dubio.inference.state_space.nonlinear.recursion import Arrays
 from dubio.inference.state_space.nonlinear.steps import TAPE, GaussianSteps, Rule, backward, triangular
 from dubio.inference.state_space.nonlinear.system import System
@@ -34,7 +33,8 @@ class Position(Record, kind="nonlinear_position"):
 
     @classmethod
     def first(cls, model: StateSpace) -> Self:
-        return cls(model.initial_mean.detach().numpy(), triangular_root(model.initial_cov.detach().numpy()))
+        mean, covariance = model.initial_mean.numpy(force=True), model.initial_cov.numpy(force=True)
+        return cls(mean, constant_root(covariance.tobytes(), len(mean))[0])
 
 
 class Pass:
