@@ -58,7 +58,7 @@ def _robust_fit(x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> tuple[np.nd
 
 
 def fit_autoregression(
-    data: Episodes, rows: np.ndarray, chosen: np.ndarray, shape: str, drift: int, setpoints: bool
+    data: Episodes, rows: np.ndarray, chosen: np.ndarray, shape: str, drifts: np.ndarray, setpoints: bool
 ) -> Posterior | None:
     """The changes of the columns that move, from the `chosen` `rows`. None if the shape does not suit them.
 
@@ -81,12 +81,13 @@ def fit_autoregression(
     changes = data.changes[:, ~data.setpoints]
     scales = np.sqrt(np.square(changes[chosen]).mean(0)) + 1e-300
     both = np.hstack([changes / scales, mapping[0] + x.numpy() @ mapping[1:]])
-    if drift:
-        both = (both - data.disturbances(both, drift, history)) * np.sqrt(1 - data.gains(drift, history))[:, None]
-    targets, design = np.hsplit(both[chosen], [len(scales)])
-    inflation, parts = 1 / (1 - np.median(data.gains(drift, history))), []
-    for target, scale in zip(targets.T, scales, strict=True):
-        mean, root, noise = _robust_fit(design, target, groups)
+    filtered, parts = {}, []
+    for target, (drift, scale) in enumerate(zip(drifts[~data.setpoints].tolist(), scales, strict=True)):
+        gains = data.gains(drift, history)
+        if drift not in filtered:
+            filtered[drift] = ((both - data.disturbances(both, drift, history)) * np.sqrt(1 - gains)[:, None])[chosen]
+        mean, root, noise = _robust_fit(filtered[drift][:, len(scales) :], filtered[drift][:, target], groups)
+        inflation = 1 / (1 - np.median(gains))
         law = GaussianWeights(torch.from_numpy(mapping @ mean)[None], torch.from_numpy(mapping @ root)[None])
         belief = RegressionBelief(law, True, units.shift.new_tensor([noise * inflation]), basis=curved)
         parts.append(Part(belief, Scaling(units, Units(units.shift.new_zeros(1), units.shift.new_tensor([scale])))))

@@ -69,11 +69,13 @@ def remembered(simulator: WorldSimulator, memory: Memory | None, state: np.ndarr
         rest = structure.rest if structure else np.zeros(simulator.width - size)
         return Memory.at(state, simulator.world.history, rest)
     change, (low, high) = state - memory.row[:size], simulator.world.seen.numpy()
-    gain = kalman_gains(structure.drift, structure.history).take(memory.age, mode="clip")
+    gain = np.array(
+        [kalman_gains(each, structure.history).take(memory.age, mode="clip") for each in structure.drifts.tolist()]
+    )
     wild = (
         (np.abs(change) > WILD * (high - low)) & ~structure.setpoints & bool(structure.history and not memory.doubted)
     )
-    if not (gain or wild.any()) or change[structure.setpoints].any():
+    if not (gain.any() or wild.any()) or change[structure.setpoints].any():
         return memory.observed(state, simulator.width, 0.0, 0.0)
     residual = np.nan_to_num(change - (simulator.known or simulator.steps).mean(memory.row[None])[0, :size])
     if wild.any():  # it is believed only if the next reading agrees

@@ -35,7 +35,7 @@ def _filter(values: Any, previous: Any, gains: Any, estimates: Any) -> None:
         last = previous[row]
         if last >= 0:
             for j in range(values.shape[1]):
-                estimates[row, j] = estimates[last, j] + gains[last] * (values[last, j] - estimates[last, j])
+                estimates[row, j] = estimates[last, j] + gains[last, j] * (values[last, j] - estimates[last, j])
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,10 +100,11 @@ class Episodes:
     def gains(self, drift: int, history: int) -> np.ndarray:
         return kalman_gains(drift, history).take(self.ages, mode="clip") * self.usable
 
-    def disturbances(self, residuals: np.ndarray, drift: int, history: int) -> np.ndarray:
-        """What the filter has made of the `residuals` `[N, L]` of each row's earlier steps."""
+    def disturbances(self, residuals: np.ndarray, drifts: Any, history: int) -> np.ndarray:
+        """What the filter has made of the `residuals` `[N, L]` of each row's earlier steps, for one drift or for L."""
         estimates = np.zeros(residuals.shape)
-        _filter(np.ascontiguousarray(residuals), self.previous, self.gains(drift, history), estimates)
+        gains = np.stack([self.gains(drift, history) for drift in np.ravel(drifts).tolist()], 1) + estimates
+        _filter(np.ascontiguousarray(residuals), self.previous, gains, estimates)
         return estimates
 
 
@@ -125,6 +126,8 @@ class Memory(NamedTuple):
         row[size : size + len(action)] = action
         return self._replace(row=row)
 
-    def observed(self, state: np.ndarray, width: int, residual: np.ndarray | float, gain: float) -> "Memory":
+    def observed(
+        self, state: np.ndarray, width: int, residual: np.ndarray | float, gain: np.ndarray | float
+    ) -> "Memory":
         row = np.concatenate([state, self.row[len(state) : width], self.row[:-width]])
         return Memory(row, self.disturbance + gain * (residual - self.disturbance), self.age + 1)

@@ -11,6 +11,7 @@ import torch
 from dubio.agents.control.spaces import Actions, BoxActions
 from dubio.agents.model_based.autoregression import SHAPES
 from dubio.agents.model_based.costs import Costs, emphasis, fit_costs
+from dubio.agents.model_based.differences import jacobians
 from dubio.agents.model_based.history import DRIFTS, Episodes
 from dubio.agents.model_based.known import KnownDynamics
 from dubio.agents.model_based.regression import ParticleFunctions, Regression
@@ -25,7 +26,10 @@ _MOST_INPUTS, _MOST_COLUMNS = 130, 40  # of an autoregression, and of one step's
 _DETAIL, _CURVATURE, _MEMORY, _NETWORK = 0.015, 0.04, 0.04, 0.1
 _UPSETS = 0.05  # the share of the steps beyond which a model is also tried without them
 _SLIGHT = 0.02  # of the error of "nothing changes": a past that explains no more is only mending a rough fit
-_LUCK = 0.6  # over the root of the held-out rows: what memory must gain besides
+_DRIVEN = 0.12  # under feedback a setpoint foretells the state, though it does not act on it
+_UNSTABLE = 1.02  # the growth in a step
+_QUICKER = 0.015
+_LUCK = 0.6  # over the root of the held-out rows: what memory and curvature must gain besides
 _EXACT, _DECISIVE = np.log(0.03), 0.7  # a score that leaves nothing to explain, and a lead that no network would close
 _RIVAL = Ensemble(members=3, steps=1500)
 _NEAR, _NEARLY_AS_GOOD = 0.02, 1.25  # the error of costs: beside the rewards' spread, and beside a network's
@@ -41,7 +45,8 @@ class Identification:
         self._training = data.usable & ~self._held
         self._enough = min(self._held.sum(), self._training.sum() // 2) >= _FEWEST_ROWS // _FOLDS
         self._moves = self._enough and not data.setpoints.all()
-        self._memory_price = _MEMORY + _LUCK / max(1, self._held.sum()) ** 0.5
+        self._luck = _LUCK / max(1, self._held.sum()) ** 0.5
+        self._memory_price = _MEMORY + self._luck
         self._upsets = bool(data.ordinary.mean() < 1 - _UPSETS)
         self._tried: dict[tuple[Any, ...], Structure] = {}
 
@@ -65,12 +70,21 @@ class Identification:
         )
         if self._width > _MOST_COLUMNS or not (fitted := probe.autoregression(data, self._training)):
             return AHEAD[-1]
-        ratios = probe.judged(ParticleFunctions(fitted, 1, self._seed).mean, data, self._held, AHEAD[-1]).ratios
+        predict, size = ParticleFunctions(fitted, 1, self._seed).mean, len(data.setpoints)
+        rows = data.rows(history, probe.rest)
+        slopes = jacobians(predict, rows[:1], rows.std(0) + 1e-300)[0] + np.eye(size, rows.shape[1])
+        companion = np.eye(size * (history + 1), k=-size)
+        companion[:size] = slopes.reshape(size, history + 1, -1)[..., :size].reshape(size, -1)
+        if np.abs(np.linalg.eigvals(companion)).max() < _UNSTABLE:
+            return AHEAD[-1]
+        ratios = probe.judged(predict, data, self._held, AHEAD[-1]).ratios
         lost = (ratios > np.maximum(1, 1.5 * ratios[0])).any(1)
         return AHEAD[max(1, int(lost.argmax()) - 1)] if lost.any() else AHEAD[-1]
 
-    def structure(self, earlier: Structure | None = None) -> Structure:
-        """Costs that won in an `earlier` structure are fitted again with no new contest."""
+    def structure(self, earlier: Structure | None = None, *, final: bool = True) -> Structure:
+        """A history that an `earlier` structure had stays if it helps at all, and its costs stay until the `final`."""
+        if earlier and earlier.history:
+            self._memory_price = 0.0
         agent, data, asked = self._agent, self._data, self._agent.history
         zero = np.zeros(self._actions.size)
         rest = zero.clip(*self._actions._edges) if isinstance(self._actions, BoxActions) else zero + 1 / len(zero)
@@ -83,7 +97,7 @@ class Identification:
         elif self._moves and self._width <= _MOST_COLUMNS and (agent._simplifies or agent._reads_history):
             found = self._for_learned_dynamics(found)
         if not agent.reward and agent.exploration == "mean" and self._enough and self._width <= _MOST_COLUMNS:
-            found = self._with_costs(found, contest=not (earlier and earlier.costs))
+            found = self._with_costs(found, contest=final or not (earlier and earlier.costs))
         alone = found.shape is None and found.costs is None and not found.history
         return replace(found, joint=found.joint and found.shape is None if agent.model._has_own_program else alone)
 
@@ -110,7 +124,13 @@ class Identification:
         return self._judged(replace(structure, shape=None), ParticleFunctions(fitted, particles, self._seed).mean)
 
     def _simple(self, structure: Structure) -> Structure:
-        key = structure.history, structure.drift, structure.shape, structure.driven, structure.local
+        key = (
+            structure.history,
+            tuple(structure.drifts[~structure.setpoints]),
+            structure.shape,
+            structure.driven,
+            structure.local,
+        )
         if key not in self._tried:
             self._tried[key] = replace(structure, held_out=None)
             if fitted := structure.autoregression(self._data, self._training):
@@ -137,14 +157,28 @@ class Identification:
         """The first of the `values` of a field, unless a later one is better by the `price`."""
         return _simplest((self._simple(replace(structure, **{name: value})) for value in values), price)
 
+    def _with_drifts(self, structure: Structure) -> Structure:
+        """Each column takes the quickest disturbance that predicts it about as well as any."""
+        tried = [self._simple(replace(structure, drift=drift)).held_out for drift in range(1, len(DRIFTS))]
+        if not all(tried):
+            return structure
+        scores = np.array([each.scores for each in tried if each])
+        drifts = np.ones(len(structure.setpoints), int)
+        drifts[~structure.setpoints] = len(tried) - (scores < scores.min(0) + _QUICKER)[::-1].argmax(0)
+        return self._simple(replace(structure, drift=tuple(drifts.tolist())))
+
     def _refined(self, structure: Structure) -> Structure:
         if np.ptp(self._data.states[:, self._data.setpoints], axis=0).any():
-            structure = self._along(structure, "driven", (False, True), _CURVATURE)
+            structure = self._along(
+                structure, "driven", (False, True), _CURVATURE if not structure.history else _DRIVEN
+            )
         if structure.history:
-            structure = self._along(structure, "drift", range(1, len(DRIFTS)), _DETAIL)
-        found = self._along(structure, "shape", SHAPES, _CURVATURE)
+            structure = self._with_drifts(structure)
+        found = self._along(structure, "shape", SHAPES, _CURVATURE + self._luck)
         if self._upsets and _score(found) > _EXACT:
-            other = self._along(replace(structure, local=not structure.local), "shape", SHAPES[:2], _CURVATURE)
+            other = self._along(
+                replace(structure, local=not structure.local), "shape", SHAPES[:2], _CURVATURE + self._luck
+            )
             return _simplest([found, other], _CURVATURE)
         return found
 
@@ -217,7 +251,7 @@ class Identification:
 
 
 def _score(structure: Structure) -> float:
-    return structure.held_out.score if structure.held_out else np.inf
+    return float(structure.held_out.scores.mean()) if structure.held_out else np.inf
 
 
 def _simplest(candidates: Iterable[Structure], price: float) -> Structure:

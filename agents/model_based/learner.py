@@ -159,7 +159,7 @@ class MPCLearner(Resumable, Learner):
         )
         current = structure and np.array_equal(structure.setpoints, episodes.setpoints)
         if final or not (structure and current) or rows >= _GROWTH * structure.rows:
-            structure = identification.structure(None if final else structure)
+            structure = identification.structure(structure, final=final)
         if final:
             _warn_if_useless(structure := identification.held_out(structure))
         return self._scaled(structure, data)

@@ -39,8 +39,10 @@ class HeldOut(Record, kind="held_out_errors"):
         return self.errors / np.maximum(self.unchanged, 1e-300)
 
     @property
-    def score(self) -> float:
-        return float(np.log(self.ratios + _NEGLIGIBLE).mean())
+    def scores(self) -> np.ndarray:
+        """`[M]`: mean log ratios. If the reach was cut short, feedback soon matters, so near steps count for more."""
+        weights = None if len(self.errors) == len(AHEAD) else np.array(AHEAD[: len(self.errors)]) ** -2.0
+        return np.average(np.log(self.ratios + _NEGLIGIBLE), 0, weights)
 
 
 def _typical(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -55,7 +57,7 @@ class Structure(Record, kind="model_structure"):
     rest: np.ndarray  # [A]: the action before an episode's first
     setpoints: np.ndarray  # [D]: the columns that keep still
     history: int = 0
-    drift: int = 0  # a position in `DRIFTS`
+    drift: int | tuple[int, ...] = 0  # a position in `DRIFTS`, or one for each column
     shape: str | None = None  # one of `SHAPES`, or None for the agent's own model
     driven: bool = False  # whether the columns that keep still act on the plant
     local: bool = False  # whether it is fitted to ordinary operation alone
@@ -68,6 +70,10 @@ class Structure(Record, kind="model_structure"):
     reward_spread: float = 1.0
     good_reward: float = 0.0  # what one step in ten has paid or beaten
     margin_spread: np.ndarray = field(default_factory=lambda: np.ones(0))  # [K]
+
+    @property
+    def drifts(self) -> np.ndarray:
+        return np.full(len(self.setpoints), self.drift)
 
     def reward_inputs(self, following: Any, rows: Any) -> Any:
         """With hidden state, the next observation tells of the reward too."""
@@ -83,7 +89,7 @@ class Structure(Record, kind="model_structure"):
         if self.shape is None or chosen.sum() < _FEWEST_ROWS or not moves.any():
             return None
         posterior = fit_autoregression(
-            data, data.rows(self.history, self.rest), chosen, self.shape, self.drift, self.driven
+            data, data.rows(self.history, self.rest), chosen, self.shape, self.drifts, self.driven
         )
         span = torch.stack(torch.from_numpy(data.changes).aminmax(dim=0))
         return posterior and Regression(posterior, moves, span.new_zeros(len(moves)), span, autoregressive=True)
@@ -95,7 +101,7 @@ class Structure(Record, kind="model_structure"):
         size, width, moves = len(self.setpoints), len(self.setpoints) + len(self.rest), ~data.setpoints
         rows, at = data.rows(self.history, self.rest), np.flatnonzero(held)
         residuals = data.changes - predict(rows)[:, :size]
-        disturbances = (estimates := data.disturbances(residuals, self.drift, self.history))[at]
+        disturbances = (estimates := data.disturbances(residuals, self.drifts, self.history))[at]
         noise = np.sqrt(np.square(residuals[at] - disturbances).mean(0))
         every, changes = (residuals - estimates)[data.usable][:, moves], data.changes[data.usable][:, moves]
         usual = np.minimum(np.sqrt(np.square(changes).mean(0)), data.states.std(0)[moves]) + 1e-300
