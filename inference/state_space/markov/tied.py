@@ -47,10 +47,11 @@ def fit_function(
 
     jumps = rng.normal(size=(starts - 1, len(axes))) * 0.5
     found = [maximise(objective, start, named.logarithmic) for start in (named.start, *named.start + jumps)]
-    value, point, converged = max(found, key=lambda each: each.value)
+    best = max(found, key=lambda each: each.value)
+    value, point = best.value, best.point
     if not math.isfinite(value):
         raise InputError("y has no finite likelihood under the starting values; inference.hmm_filter names the step")
-    if not converged:
+    if not best.converged:
         warn("the likelihood was still rising when the search stopped; try other starting values, or learn less")
     values = {name: torch.as_tensor(array, dtype=torch.float64) for name, array in named.values(point).items()}
     return named.model(point), values, value
