@@ -1,13 +1,9 @@
-"""Smoothing a 4-state tracker beside statsmodels, and the Nile variances by maximum likelihood."""
+"""Smoothing a 4-state tracker beside statsmodels."""
 
-import warnings
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import torch
-from statsmodels.tsa.api import UnobservedComponents
 from statsmodels.tsa.statespace.kalman_smoother import SMOOTHER_STATE, SMOOTHER_STATE_COV, KalmanSmoother
 from threadpoolctl import threadpool_limits
 
@@ -61,22 +57,9 @@ def tracking(steps: int, missing: float, uneven: bool) -> dict[str, float]:
     return found
 
 
-def nile(folder: Path) -> dict[str, list[float]]:
-    y = pd.read_csv(folder / "series" / "nile.csv")["volume"].to_numpy(float)
-    ours = partial(inference.maximum_likelihood, models.LinearGaussian(transition=1, observation=1), y)
-    peer = partial(UnobservedComponents(y, "local level", use_exact_diffuse=True).fit, disp=False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        fitted = ours().model
-        return {
-            "dubio": [fitted.observation_cov.item(), fitted.transition_cov.item(), best_time(ours)],
-            "statsmodels": [*peer().params, best_time(peer)],
-        }
-
-
 def main() -> None:
-    options = arguments(__doc__)
-    ledger, table, chosen = Ledger(options.resume), [], options.only or [*CASES, "nile"]
+    options = arguments(__doc__, needs_data=False)
+    ledger, table, chosen = Ledger(options.resume), [], options.only or CASES
     for name in filter(chosen.__contains__, CASES):
         found = ledger.get(f"smoothing, {name}", partial(tracking, *CASES[name]))
         times = [f"{1000 * found[side]:,.0f}" for side in ("dubio", "statsmodels")]
@@ -85,10 +68,6 @@ def main() -> None:
             [name, f"{CASES[name][0]:,}", *times, f"{found['statsmodels'] / found['dubio']:.1f}", *differences]
         )
     show(["case", "steps", "dubio, ms", "statsmodels, ms", "ratio", "means", "covariances", "log likelihood"], table)
-    if "nile" in chosen:
-        fits = ledger.get("nile", partial(nile, options.data))
-        rows = [[name, f"{a:.2f}", f"{b:.2f}", f"{1000 * seconds:.0f}"] for name, (a, b, seconds) in fits.items()]
-        show(["", "observation variance", "level variance", "ms"], [["published", 15099, 1469.1, ""], *rows])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dubio.core.arrays import as_rows
 from dubio.core.errors import InputError, counted
@@ -24,7 +23,7 @@ _PATHS = 20  # for each draw of the parameters, where a model's forecast is not 
 
 
 @singledispatch
-def future_moments(model: Any, y: Tensor, controls: Any, steps: int, future_controls: Any, seed: int) -> Moments:
+def future_moments(model: Any, y: Any, controls: Any, steps: int, future_controls: Any, seed: int) -> Moments:
     """The observations that follow `y`."""
     paths = future_draws(model, y, controls, steps, future_controls, _PATHS, seed).double()
     return Moments(paths, torch.zeros_like(paths))

@@ -41,7 +41,7 @@ class MixtureForecast(Saveable, kind="mixture_forecast"):
 
     @classmethod
     def _of(cls, parts: Sequence[Moments], weights: Sequence[float], y: Any, timeline: Any) -> "MixtureForecast":
-        means, variances = (torch.cat([part[field] for part in parts]) for field in (0, 1))
+        means, variances = torch.cat([part.means for part in parts]), torch.cat([part.variances for part in parts])
         counts, shape = torch.tensor([len(part.means) for part in parts]), (-1, *[1] * (means.ndim - 1))
         shares = (torch.tensor(weights, dtype=torch.float64) / counts).repeat_interleave(counts).reshape(shape)
         logs = torch.tensor([part.log for part in parts]).repeat_interleave(counts).reshape(shape)

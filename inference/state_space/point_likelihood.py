@@ -117,7 +117,7 @@ class FunctionLikelihood(PointLikelihood):
             jacobian = np.array([self._derivative(point, axis, flat) for axis in range(len(point))])
         finally:
             CHECKING.reset(unchecked)
-        moves, columns, start = jacobian.any(0), {}, 0
+        moves, columns, start = np.count_nonzero(jacobian, 0), {}, 0
         for name, values in arrays.items():
             if moves[start : start + values.size].any():
                 columns[name] = start

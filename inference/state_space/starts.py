@@ -42,7 +42,7 @@ def _variances(arrays: Arrays, typical: tuple[np.ndarray, np.ndarray]) -> np.nda
 def undeclared_scales(arrays_at: ArraysAt, start: np.ndarray, free: np.ndarray, typical: tuple) -> np.ndarray:
     """Which `free` coordinates are variances or standard deviations: their negatives are invalid, or no different."""
     found, base = np.zeros(len(start), bool), arrays_at(start) or {}
-    for axis in np.flatnonzero(free & (start != 0)):
+    for axis in np.flatnonzero(free & (start != 0)).tolist():
         doubled, negated = (arrays_at(_moved(start, axis, step * start[axis])) for step in (1, -2))
         if doubled and _only_noise(_changed(base, doubled)) and not _changed(base, negated):
             found[axis] = (_variances(doubled, typical) != _variances(base, typical)).any()

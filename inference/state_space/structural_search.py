@@ -43,7 +43,7 @@ class StructuralSearch:
 
     def __init__(self, model: Structural, prepared: Prepared, bar: Any) -> None:
         self.model, self.prepared, self._bar = model, prepared, bar
-        sizes = {"season_sds": len(model.seasons), "ar_coefficients": model.autoregressive}
+        sizes = {"season_sds": len(model.seasons), "ar_coefficients": model._parts()[1]}
         known = model._given()
         self._names = np.array([n for n in model._parameters(*model._parts()) for _ in range(sizes.get(n, 1))])
         self._free, self._count = ~np.isin(self._names, list(known)), int(np.isin(self._names, SDS).sum())
@@ -54,7 +54,8 @@ class StructuralSearch:
         self._variances = int(np.isin(self.unknown, SDS).sum())
         self._damped, self._order = "damping" in self.unknown, int((self.unknown == COEFFICIENTS[1]).sum())
         components, self._logarithmic = prepared.components, np.ones(len(self.unknown), bool)
-        linear = components.linear(*np.split(self._numbers, [self._count]), prepared.prior, prepared.x)
+        variances, coefficients = np.split(self._numbers, [self._count])
+        linear = components.linear(variances, coefficients, prepared.prior, prepared.x)
         block = components.autoregression if model.autoregressive else None
         self._likelihood = ArrayLikelihood(linear, prepared.y[:, None], None, block)
         self._moving = components.moving if self._damped or self._order else 0

@@ -51,7 +51,9 @@ def supported_harmonics(seasons: Sequence[float], y: np.ndarray) -> tuple[int, .
         if not own or columns.shape[1] >= len(columns):
             continue
         # The last column of the triangular factor says how much each further column explains.
-        unexplained = (np.linalg.qr(columns, mode="r")[::-1, -1] ** 2).cumsum()[::-1][len(fixed) + 2 :: 2]
+        unexplained = np.square(np.asarray(np.linalg.qr(columns, mode="r"))[::-1, -1]).cumsum()[::-1][
+            len(fixed) + 2 :: 2
+        ]
         penalty = 4 * math.log(math.log(len(changes))) * np.arange(len(own))
         counts[place] = own[np.argmin(len(changes) * np.log(unexplained + 1e-300) + penalty)]
     return tuple(counts)

@@ -1,7 +1,6 @@
 """The linear Gaussian state-space model."""
 
 import math
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,19 +11,30 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_rows, as_tensor, require_finite, warn_if_shuffled
-from dubio.core.distributions.covariances import checked_covariance, lyapunov, triangular_root
+from dubio.core.arrays import as_rows, require_finite, warn_if_shuffled
+from dubio.core.distributions.covariances import lyapunov, triangular_root
 from dubio.core.errors import InputError, counted
 from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
-from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor, may_be_sampled, running_tracer
+from dubio.models.state_space.marginal import (
+    Marginal,
+    is_live,
+    is_traced,
+    live_tensor,
+    may_be_sampled,
+    refuse_tracing,
+)
+from dubio.models.state_space.shapes import (
+    AXES,
+    OBSERVATION_AXES,
+    TRANSITION_AXES,
+    as_array,
+    checked_values,
+    shaped,
+    sizes_of,
+)
 from dubio.models.state_space.timeline import Timeline, by_position, on_grid
 
-# The axes of each array that may vary in time, over states (N), sensors (M) and controls (U).
-TRANSITION_AXES = {"transition": "NN", "transition_cov": "NN", "transition_offset": "N", "control": "NU"}
-OBSERVATION_AXES = {"observation": "MN", "observation_cov": "MM", "observation_offset": "M"}
-AXES = TRANSITION_AXES | OBSERVATION_AXES
-_ALL_AXES = AXES | {"initial_mean": "N", "initial_cov": "NN"}
 CHECKING = ContextVar("whether a new model's values are checked", default=True)
 
 
@@ -77,19 +87,19 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
         given = {name: getattr(self, name) for name in (*AXES, "initial_mean")}
         given["initial_cov"] = None if stationary else math.inf if self.initial_cov is None else self.initial_cov
         arrays = {
-            name: live_tensor(value, name) if is_live(value) else _as_array(value, name)
+            name: live_tensor(value, name) if is_live(value) else as_array(value, name)
             for name, value in given.items()
             if value is not None or name in ("transition", "observation")
         }
-        sizes, live, fault = _sizes(arrays), {}, ""
+        sizes, live, fault = sizes_of(arrays), {}, ""
         for name, values in arrays.items():
-            values = _shaped(name, values, sizes)
+            values = shaped(name, values, sizes)
             if isinstance(values, Tensor):
                 live[name] = values
                 values = values if is_traced(values) else values.numpy(force=True).copy()
             if not isinstance(values, Tensor):
                 try:
-                    values = _checked(name, values) if CHECKING.get() else values
+                    values = checked_values(name, values) if CHECKING.get() else values
                 except InputError as error:
                     if not may_be_sampled(given[name]):
                         raise
@@ -162,7 +172,7 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
 
     def _observations(self, y: Any) -> np.ndarray:
         """`[T, M]`, with NaN where a reading is missing."""
-        values = np.atleast_1d(_as_array(y, "y"))
+        values = np.atleast_1d(as_array(y, "y"))
         rows = values[:, None] if values.ndim == 1 else values
         if rows.ndim != 2 or rows.shape[1] != self._sensors or not len(rows):
             raise InputError(
@@ -325,70 +335,3 @@ class LinearGaussian(Saveable, Marginal, kind="linear_gaussian"):
     def __repr__(self) -> str:
         varying = "".join(f", {name} varying" for name in filter(self._varies, AXES))
         return f"LinearGaussian({counted(self._states, 'state')}, {counted(self._sensors, 'sensor')}{varying})"
-
-
-def refuse_tracing() -> None:
-    if tracer := running_tracer():
-        raise tracer.refuse("it draws a series from a linear Gaussian model, which is done in NumPy")
-
-
-def _as_array(value: Any, name: str) -> np.ndarray:
-    """`as_tensor` is slow beside a short series' likelihood, and a fit may build thousands of models."""
-    if isinstance(value, (float, int, list)) or type(value) is np.ndarray:
-        with suppress(TypeError, ValueError):
-            if (array := np.array(value, order="C")).dtype.kind in "iuf":
-                return array.astype(np.float64, copy=False)
-    return as_tensor(value, name).numpy()
-
-
-def _sizes(arrays: dict[str, Any]) -> dict[str, int]:
-    """N, M and U, each from the first array that shows it."""
-    shown = ("transition", "observation", "transition_cov", "initial_mean", "initial_cov")
-    states = next((arrays[name].shape[-1] for name in shown if name in arrays and arrays[name].ndim), 1)
-    observation, control = arrays["observation"], arrays.get("control", np.zeros(()))
-    return {
-        "N": states,
-        "M": states if observation.ndim == 0 else (1, *observation.shape)[-2],
-        "U": states if control.ndim == 0 else control.shape[-1] if control.ndim > 1 or states == 1 else 1,
-    }
-
-
-def _shaped(name: str, values: Any, sizes: dict[str, int]) -> Any:
-    """An array, or a tensor that keeps its gradients, in its full shape."""
-    axes = _ALL_AXES[name]
-    shape, given = tuple(map(sizes.__getitem__, axes)), tuple(values.shape)
-    if given == shape and 0 not in shape:
-        return values
-    if not given and shape in ((1,), (1, 1)):
-        return values.reshape(shape)
-    library: Any = torch if isinstance(values, Tensor) else np
-    if values.ndim == 0:
-        values = values.expand(shape[0]) if library is torch else np.full(shape[0], values)
-    if values.ndim == 1 and len(shape) == 2:
-        column = name == "control" and shape[1] == 1
-        diagonal = name.endswith("cov") or not given
-        values = library.diag(values) if diagonal else values[:, None] if column else values[None]
-    if values.shape[-len(shape) :] != shape or values.ndim > len(shape) + (name in AXES) or 0 in values.shape:
-        varying = f", or {('steps', *shape)} to vary in time".replace("'", "") if name in AXES else ""
-        raise InputError(
-            f"{name} has shape {given}, but with {counted(sizes['N'], 'state')} and {counted(sizes['M'], 'sensor')} "
-            f"it should be {shape}{varying}"
-        )
-    return values
-
-
-def _checked(name: str, values: np.ndarray) -> np.ndarray:
-    if name.endswith("cov"):
-        plain = values.ndim == 2 and np.count_nonzero(values) == np.count_nonzero(values.diagonal())
-        if plain and values.min() >= 0 and (name == "initial_cov" or values.max() < math.inf):
-            return values
-    elif np.isfinite(values).all():
-        return values
-    diffuse = np.diag(values.diagonal() == math.inf) if name == "initial_cov" else np.False_
-    finite = np.where(diffuse, 0.0, values)
-    if not np.isfinite(finite).all():
-        place = np.argwhere(~np.isfinite(finite))[0].tolist()
-        raise InputError(f"{name} must be finite, but its entry {place} is {values[tuple(place)]}")
-    if np.any(diffuse) and finite[diffuse.any(0)].any():
-        raise InputError("in initial_cov, a state with infinite variance must have zeros in the rest of its row")
-    return np.where(diffuse, math.inf, checked_covariance(finite, name)) if name.endswith("cov") else values

@@ -23,6 +23,11 @@ def running_tracer() -> Any:
     return tracer if tracing and (tracer := tracing.TRACER.get()) and not tracer.is_paused else None
 
 
+def refuse_tracing() -> None:
+    if tracer := running_tracer():
+        raise tracer.refuse("it draws a series from a linear Gaussian model, which is done in NumPy")
+
+
 def is_traced(value: Any) -> bool:
     """Whether a tensor, or any in nested lists, stands for a compiled program's parameters, and so cannot be read."""
     return (tracer := running_tracer()) is not None and tracer.varies(value)

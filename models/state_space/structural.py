@@ -13,8 +13,8 @@ from dubio.core.errors import InputError, counted, listing
 from dubio.core.settings import Count, Finite, Natural, checked, plain
 from dubio.core.storage import Saveable
 from dubio.models.state_space.components import Components, frequencies, supported_harmonics
-from dubio.models.state_space.linear_gaussian import LinearGaussian, refuse_tracing
-from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor, may_be_sampled
+from dubio.models.state_space.linear_gaussian import LinearGaussian
+from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor, may_be_sampled, refuse_tracing
 from dubio.models.state_space.timeline import Timeline, on_grid
 
 # In the order of the variances, and then of the coefficients, in `Components`.
@@ -156,7 +156,7 @@ class Structural(Saveable, Marginal, kind="structural"):
         if self.log is True:
             if (values <= 0).any():
                 raise InputError(
-                    f"log=True needs y above 0, but it is not at step {listing(np.flatnonzero(values <= 0))}"
+                    f"log=True needs y above 0, but it is not at step {listing(np.flatnonzero(values <= 0).tolist())}"
                 )
             values = np.log(values)
         waves = frequencies(self.seasons, self.harmonics or supported_harmonics(self.seasons, values))
@@ -237,7 +237,7 @@ def checked_regressors(controls: Any, seen: np.ndarray, future: np.ndarray | Non
     if x.ndim not in (1, 2) or len(x) != len(seen) or not x.size:
         raise InputError(f"the regressors have shape {x.shape}, but they need a row for each of y's {len(seen)} steps")
     x = x.reshape(len(x), -1)
-    if len(blank := np.flatnonzero(seen & ~np.isfinite(x).all(1))):
+    if blank := np.flatnonzero(seen & ~np.isfinite(x).all(1)).tolist():
         raise InputError(f"the regressors are missing at step {listing(blank)}; fill them, or make y missing there too")
     x = x if future is None else np.concatenate([x, future])
     return np.nan_to_num(x - x[seen.argmax()], posinf=0, neginf=0)

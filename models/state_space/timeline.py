@@ -107,9 +107,10 @@ def by_position(y: Any, *, uneven_allowed: bool) -> Timeline | None:
     """The labels of a series whose rows cannot move, because they go with a model's slots. It warns if they should."""
     if (times := times_of(y)) is None:
         return _row_numbers(y)
-    positions, timeline = _grid(times) if times.is_monotonic_increasing and times.is_unique else (None, None)
-    if timeline is not None and positions[-1] == len(times) - 1:
-        return timeline
+    if times.is_monotonic_increasing and times.is_unique:
+        positions, timeline = _grid(times)
+        if timeline is not None and positions[-1] == len(times) - 1:
+            return timeline
     if not (uneven_allowed and times.is_monotonic_increasing):
         fault = "is not evenly spaced" if times.is_monotonic_increasing else "is not in order"
         warn(f"the index of y {fault}, but the model varies in time, so row t is read with slot t", UserWarning)
