@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BENCHMARKS := pyro_nuts nuts compiling gallery references cold_start stochastic guides predictive rank_calibration \
-	nist kalman likelihood forecasting hidden_markov gp_evidence gp_fit gp_forecast gp_sparse network_speed digits uci tables \
+	nist kalman likelihood forecasting hidden_markov nonlinear_filters gp_evidence gp_fit gp_forecast gp_sparse network_speed digits uci tables \
 	suggestion_time suggestion_coverage suggestion_knowledge active_learning regret planning tabular pomdps model_free_speed \
 	model_free_learning model_based control control_time sweeps table_memory
 

@@ -46,8 +46,8 @@ def simulated(steps: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     return x, exact + rng.multivariate_normal([0, 0], SENSOR_NOISE, steps)
 
 
-def with_filterpy(kind: str, y: np.ndarray, *, redraws: bool = False) -> np.ndarray:
-    """Its Jacobians are written by hand. Its unscented filter reuses the moved points, unless it `redraws` them."""
+def with_filterpy(kind: str, y: np.ndarray) -> np.ndarray:
+    """Its Jacobians are written by hand."""
     from filterpy.kalman import ExtendedKalmanFilter, MerweScaledSigmaPoints, UnscentedKalmanFilter
 
     def jacobian(x: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ def with_filterpy(kind: str, y: np.ndarray, *, redraws: bool = False) -> np.ndar
     for step, reading in enumerate(y):
         if step:
             peer.predict(**moves)
-        if kind == "unscented" and (redraws or not step):
+        elif kind == "unscented":  # it places its points only when it predicts
             peer.sigmas_f = points.sigma_points(peer.x, peer.P)
         peer.update(reading, *reads)
         means.append(peer.x.copy())
@@ -99,7 +99,7 @@ def agreement(kind: str) -> list[str]:
     """The largest differences in the means, in standard deviations; and the mean NEES with its standard error."""
     model, y = radar(), simulated(1000)[1]
     states, smoothed = FILTERS[kind](model, y), SMOOTHERS[kind](model, y)
-    pairs = [(states, with_filterpy(kind, y, redraws=redraws)) for redraws in (True, False)]
+    pairs = [(states, with_filterpy(kind, y))]
     pairs += [(states, with_dynamax(kind, y)()[0]), (smoothed, with_dynamax(kind, y, smoothed=True)()[0])]
     gaps = [(abs(ours.mean.numpy() - np.asarray(peer)) / ours.variance.sqrt().numpy()).max() for ours, peer in pairs]
     return [f"{gap:.0e}" for gap in gaps] + [nees(partial(each[kind], model)) for each in (FILTERS, SMOOTHERS)]
@@ -148,7 +148,7 @@ def main() -> None:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     ledger, chosen = Ledger(options.resume), options.only or ["agreement", "speed", "growth", "others"]
     if "agreement" in chosen:
-        headings = ["", "filterpy, fresh points", "filterpy", "dynamax", "dynamax, smoothed", "NEES", "NEES, smoothed"]
+        headings = ["", "filterpy", "dynamax", "dynamax, smoothed", "NEES", "NEES, smoothed"]
         show(headings, [[kind, *ledger.get(f"agreement, {kind}", partial(agreement, kind))] for kind in FILTERS])
         swarm = partial(inference.particle_filter, radar(), particles=10_000)
         print("NEES of 10,000 particles:", ledger.get("particles", partial(nees, swarm, 100)), "\n")

@@ -17,7 +17,7 @@ from dubio.core.errors import InputError, counted, listing, warn
 from dubio.core.settings import Natural, Settings, checked
 from dubio.core.snapshot import Snapshot
 from dubio.core.storage import Saveable
-from dubio.models.state_space.marginal import Marginal, is_live, is_traced, live_tensor
+from dubio.models.state_space.marginal import Marginal, is_traced, live_tensor, may_be_sampled
 from dubio.models.state_space.timeline import Timeline, by_position
 
 COVARIANCES = ("transition_cov", "observation_cov", "initial_cov")
@@ -70,6 +70,7 @@ class StateSpace(Settings, Saveable, Marginal, kind="state_space"):
     likelihood: Literal["unscented", "extended"] = "unscented"
 
     _stands_for_functions = False
+    _fault = ""  # what is wrong with values that a sampler may have proposed, which then only have no density
 
     def __post_init__(self) -> None:
         checked(self.likelihood, Literal["unscented", "extended"], "likelihood")
@@ -83,7 +84,14 @@ class StateSpace(Settings, Saveable, Marginal, kind="state_space"):
         shown = (arrays.get(name) for name in ("initial_mean", "initial_cov", "transition_cov"))
         size = next((each.shape[-1] for each in shown if each is not None and each.ndim), 1)
         for name, values in arrays.items():
-            object.__setattr__(self, name, _shaped(name, values, size))
+            values = _shaped(name, values, size)
+            try:
+                values = _checked(name, values)
+            except InputError as error:
+                if not may_be_sampled(getattr(self, name)):
+                    raise
+                vars(self)["_fault"] = str(error)
+            object.__setattr__(self, name, values)
 
     def _check_part(self, part: str) -> None:
         function, covariance, noise = (getattr(self, part + suffix) for suffix in ("", "_cov", "_noise"))
@@ -155,11 +163,19 @@ def _filters() -> Any:
 def _array(value: Any, name: str) -> Tensor:
     if value is None:
         raise InputError(f"a StateSpace needs an {name}: its functions are approximated around the state")
-    values = live_tensor(value, name)
-    if not is_live(values) and not values.isfinite().all():
+    return live_tensor(value, name)
+
+
+def _checked(name: str, values: Tensor) -> Tensor:
+    if not is_traced(values) and not values.isfinite().all():
         place = (~values.isfinite()).nonzero()[0].tolist()
         raise InputError(f"{name} must be finite, but its entry {place} is {values[tuple(place)].item()}")
-    return values
+    if name not in COVARIANCES:
+        return values
+    matrices = torch.atleast_2d(values)
+    if not is_traced(values):
+        checked_covariance(matrices.detach().numpy(), name)
+    return (matrices / 2 + matrices.mT / 2).reshape(values.shape)
 
 
 def _shaped(name: str, values: Tensor, states: int) -> Tensor:
@@ -175,9 +191,4 @@ def _shaped(name: str, values: Tensor, states: int) -> Tensor:
     if any(length != size for length in values.shape[-2:]):
         expected = "square" if name == "observation_cov" else f"{(size, size)}, for {counted(size, 'state')}"
         raise InputError(f"{name} has shape {given}, but it should be {expected}")
-    if name in COVARIANCES and not is_traced(values) and values.isfinite().all():
-        symmetric = checked_covariance(values.detach().numpy(), name)
-        values = (values + values.mT) / 2 if is_live(values) else torch.from_numpy(symmetric)
-    elif name in COVARIANCES:
-        values = (values + values.mT) / 2
     return values.reshape(()) if name == "observation_cov" and not given else values

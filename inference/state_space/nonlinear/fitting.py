@@ -22,7 +22,7 @@ from dubio.inference.programs.precision import Float64Mode
 from dubio.inference.programs.target import traced
 from dubio.inference.state_space.fits import StateSpaceFit, fitter
 from dubio.inference.state_space.nonlinear.gaussian import run
-from dubio.inference.state_space.nonlinear.inputs import gathered, moves_of, readings
+from dubio.inference.state_space.nonlinear.inputs import gathered, moves_of, readings, require_state_space
 from dubio.inference.state_space.nonlinear.likelihood import filtered, log_prob, rule_of
 from dubio.inference.state_space.parameters import Parameterisation, _covariance, _free, named_parameters
 from dubio.inference.state_space.search import best_of
@@ -132,7 +132,7 @@ class _Likelihood:
                 return float(
                     np.nan_to_num(self._native(self.flat(point).numpy()[None])[0, 0], nan=-math.inf, neginf=-math.inf)
                 )
-            return filtered(self.model(self.flat(point)), self._y, self._controls).log_likelihood
+            return filtered(require_state_space(self.model(self.flat(point))), self._y, self._controls).log_likelihood
         except (InputError, np.linalg.LinAlgError):
             return -math.inf
 

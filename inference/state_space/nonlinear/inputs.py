@@ -34,6 +34,8 @@ def at_step(inputs: Inputs, time: int) -> Inputs:
 def require_state_space(model: Any) -> StateSpace:
     if not isinstance(model, StateSpace):
         raise InputError(f"the model should be a models.StateSpace or a models.LinearGaussian, not {model!r:.80}")
+    if model._fault:
+        raise InputError(model._fault)
     return model
 
 

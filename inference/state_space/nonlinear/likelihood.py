@@ -27,12 +27,13 @@ from dubio.inference.state_space.nonlinear.inputs import (
     require_gaussian,
     require_noise,
     require_sensors,
+    require_state_space,
 )
 from dubio.inference.state_space.nonlinear.passes import FilterFailure, Pass
 from dubio.inference.state_space.nonlinear.steps import Extended, GaussianSteps, Rule, Unscented, cholesky, widened
 from dubio.inference.state_space.nonlinear.system import System, examined, stay
 from dubio.models.state_space import StateSpace
-from dubio.models.state_space.marginal import is_live, live_tensor, running_tracer
+from dubio.models.state_space.marginal import is_live, live_tensor, may_be_sampled, running_tracer
 
 _SHORT = 20  # steps
 
@@ -76,11 +77,15 @@ def _live_inputs(model: StateSpace, y: Tensor | int, controls: Any) -> tuple[Sys
 
 
 def sensors(model: StateSpace) -> int:
-    return _live_inputs(model, 1, None)[0].observation.size
+    with torch._C.DisableTorchFunction(), _as_constants():
+        covariate = covariates_of(model, 0, 1)[0]
+        return examined(model, model.initial_mean, covariate[:0], covariate, stay).observation.size
 
 
 def log_prob(model: StateSpace, y: Tensor, controls: Any) -> Tensor:
     """One loop in a program that is being traced, plain torch where autograd must follow, and otherwise native."""
+    if model._fault:
+        return torch.tensor(-math.inf, dtype=torch.float64)
     with torch._C.DisableTorchFunction():
         system, inputs = _live_inputs(model, y, controls)
         require_gaussian(model, system)
@@ -99,7 +104,7 @@ def log_prob(model: StateSpace, y: Tensor, controls: Any) -> Tensor:
             try:
                 value = filtered(model, y, controls).log_likelihood
             except FilterFailure:
-                if not isinstance(loop, Scans) and not varies:
+                if not (varies or may_be_sampled(mean)):
                     raise
                 value = -math.inf  # a sampler must be free to try such parameters
         # Nothing flows back through it, but a program's first run reads from the flag what depends on a latent site.
@@ -145,7 +150,7 @@ def _in_torch(steps: GaussianSteps, model: StateSpace, inputs: Any) -> Tensor:
 def simulate(model: StateSpace, steps: int, controls: Any) -> Tensor:
     """`[steps, M]`, from torch's global generator."""
     with torch._C.DisableTorchFunction():
-        system, inputs = _live_inputs(model, steps, controls)
+        system, inputs = _live_inputs(require_state_space(model), steps, controls)
         require_noise(model, system)
         moving = Conditional(system.transition, model.transition_noise)
         reading = Conditional(system.observation, model.observation_noise)

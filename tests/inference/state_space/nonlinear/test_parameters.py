@@ -91,6 +91,19 @@ def test_the_posterior_and_its_forecast_are_those_of_exact_likelihoods_on_a_grid
         assert_allclose(weights @ stats.norm.cdf(edge.numpy(), means, np.sqrt(variances)), share, atol=0.04)
 
 
+def test_a_sampled_variance_below_zero_has_no_density():
+    def program():
+        autoregression(0.5, pyro.sample("variance", dist.Normal(1.0, 1.0))).observe("y", [0.3, 0.1, 0.2])
+
+    assert (
+        pyro.poutine.trace(pyro.condition(program, {"variance": torch.tensor(-0.1)})).get_trace().log_prob_sum()
+        == -math.inf
+    )
+    density = inference.log_density(program)
+    assert density.compiled
+    assert [density([variance])[0].isfinite() for variance in (0.1, -0.01)] == [True, False]
+
+
 def test_futures_of_a_bearing_do_not_jump_at_the_cut():
     model = radar((-100.0, 0.0, 0.0, 0.0))
     paths = future_draws(model, torch.tensor([[100.0, 3.14]] * 3), None, 4, None, 200, 0)
