@@ -20,7 +20,7 @@ from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.simulator import Rollouts, WorldSimulator
 from dubio.native.clock import working_time
 
-_WARM_ITERATIONS, _COLD_ITERATIONS, _LIMITED_ITERATIONS = 2, 5, 4
+_WARM_ITERATIONS, _COLD_ITERATIONS, _LIMITED_ITERATIONS, _LAST_ITERATIONS = 2, 5, 3, 15
 _SAMPLE_EVERY = 5  # steps, while a refined plan is carried along: sampling looks for another valley
 _SAMPLERS = CrossEntropy | RandomShooting
 _LONG_HORIZON = 32
@@ -176,10 +176,14 @@ class Search:
             starts.append(refinement.from_rest())
         rivals = starts if len(starts) == 1 else [self._iterated(refinement, start, 1) for start in starts]
         plan = max(rivals, key=lambda each: each.score)
-        plan = self._iterated(refinement, plan, _WARM_ITERATIONS if carried else _COLD_ITERATIONS)
-        if agent.limits:
+        iterations = _WARM_ITERATIONS if carried else _COLD_ITERATIONS
+        plan = self._iterated(refinement, plan, iterations // 2 if agent.limits else iterations)
+        if not (safe := not agent.limits):
             refinement.back_off(plan, agent.risk, self._noise)
             plan = self._iterated(refinement, refinement.rescored(plan), _LIMITED_ITERATIONS)
+            if not (safe := self._is_safe(refinement, plan)) and (not last or last.safe):  # try harder before saying so
+                plan = self._iterated(refinement, plan._replace(settled=False), _LAST_ITERATIONS)
+                safe = self._is_safe(refinement, plan)
         if not np.isfinite(plan.score):
             return Decision(self._sampled(guess) if sampled is None else sampled)
         if can_end and sampled is not None:
@@ -187,7 +191,6 @@ class Search:
             if self._survival(plan) < self._survival(rival) - _TOLERATED_ENDING:
                 return Decision(sampled)
         choices = self.choices(plan.rows[: len(guess), simulator.size : simulator.width])
-        safe = not agent.limits or self._is_safe(refinement, plan)
         return Decision(torch.from_numpy(choices), plan, refinement.backoff, safe)
 
     def choices(self, actions: np.ndarray) -> np.ndarray:

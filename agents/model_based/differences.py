@@ -7,7 +7,7 @@ import numpy as np
 
 Batched = Callable[[np.ndarray], np.ndarray]
 _FEW = 10  # inputs, beyond which curvature is taken to be diagonal
-_SMOOTH, _SHARP = (0.1,), (0.5, 0.1, 0.02, 0.004, 0.0008)  # steps, in each input's scale
+_SMOOTH, _SHARP = (0.1,), (0.4, 0.05, 0.006, 0.0008)  # steps, in each input's scale
 
 
 def jacobians(function: Batched, x: np.ndarray, steps: np.ndarray) -> np.ndarray:

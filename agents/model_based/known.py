@@ -1,6 +1,7 @@
 """Calling the functions that a user gives for what need not be learned."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.agents.control.spaces import Actions, DiscreteActions
+from dubio.agents.control.spaces import Actions, BoxActions, DiscreteActions
 from dubio.core.errors import InputError
 
 
@@ -67,4 +68,12 @@ class KnownDynamics:
         return called(self.dynamics, "dynamics(states, actions)", self.size, rows[:, : self.size], taken)
 
     def mean(self, x: np.ndarray) -> np.ndarray:
-        return self.step(torch.from_numpy(x)).detach().numpy() - x[:, : self.size]
+        """The changes `[N, D]`. A rollout calls this at every step, so the usual case skips `called` and its checks."""
+        states = x[:, : self.size]
+        if isinstance(self.actions, BoxActions):
+            actions = x[:, self.size : self.size + self.actions.size]
+            with suppress(TypeError, ValueError, IndexError, RuntimeError, AttributeError):
+                found = self.dynamics(torch.from_numpy(states.copy()), torch.from_numpy(actions.copy())).numpy()
+                if found.shape == states.shape:
+                    return found - states
+        return self.step(torch.from_numpy(x)).detach().numpy() - states

@@ -81,7 +81,6 @@ class MPCLearner(Resumable, Learner):
         self._running[env_index] = _Episode(self._episodes, Opening(self._agent, self._setup, controller))
         self._episodes += 1
 
-    @torch.no_grad()
     def act(self, state: Any, env_index: int) -> Any:
         actions, episode = self._setup.actions, self._running[env_index]
         generator = torch_stream(self._setup.seed, "acting", len(self._log), env_index)
@@ -101,8 +100,7 @@ class MPCLearner(Resumable, Learner):
     def _planned(self, state: np.ndarray, episode: _Episode, generator: torch.Generator) -> Any:
         agent, seen, seed, actions = self._agent, len(self._log), self._setup.seed, self._setup.actions
         if agent._stale(self._world, seen):
-            with torch.enable_grad():
-                self._world, self._value = self._refitted(_SWEEPS, state=state)
+            self._world, self._value = self._refitted(_SWEEPS, state=state)
         assert self._world is not None
         thompson = agent.exploration == "thompson"
         draw = derive(seed, "episode", episode.number) if thompson else derive(seed, "draws", seen)
@@ -112,7 +110,8 @@ class MPCLearner(Resumable, Learner):
             for earlier, taken in episode.steps[-_REPLAYED if self._world.history else -1 :]:
                 episode.memory = remembered(simulator, episode.memory, earlier).acted(taken)
         episode.memory = remembered(simulator, episode.memory, state)
-        decision = Search(simulator, self._value, episode.memory, generator).decision(episode.decision)
+        with torch.no_grad():
+            decision = Search(simulator, self._value, episode.memory, generator).decision(episode.decision)
         episode.decision = decision if agent.warm_start else None
         if not (decision.safe or self._warned):
             self._warned = True

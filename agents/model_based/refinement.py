@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ _STEPS = np.array([1.0, 2.0, 0.5, 0.25, 0.1, 0.03, 0.01])  # of the line search
 _SMALL_GAIN, _SMALL_MOVE = 3e-3, 3e-3  # of the return, and of the first action's half range: the search has settled
 _DAMPING, _SMOOTHING = 1e-6, 1e-3  # in the rewards' spread, for a change of half an action's range
 _SOFTNESS, _CUSHION = 0.03, 0.005  # of a margin's spread: a breach that costs the rewards' spread; what is kept in hand
-_SAMPLES = 40
+_SAMPLES, _ACTIVE_SETS = 40, 2
 
 
 class Trajectory(NamedTuple):
@@ -77,8 +77,7 @@ class Refinement:
             (self._simulator.steps if shocks is None else self._simulator.crowd).follow(course, x, mean=shocks is None)
         return x
 
-    def _best(self, plans: np.ndarray, around: Trajectory) -> Trajectory:
-        x = self._rollout(plans, around)[:, 0]
+    def _best(self, x: np.ndarray, around: Trajectory) -> Trajectory:
         scores = self._scores(x)
         return Trajectory(np.ascontiguousarray(x[:, scores.argmax()]), around.gains, scores.max())
 
@@ -144,19 +143,21 @@ class Refinement:
         gradients[first:] += z[first:] @ smoothing
         curvatures[first:] += smoothing
         gradients, curvatures = gradients * self._discounts[:, None], curvatures * self._discounts[:, None, None]
-        if self._limits:
-            breaches = self._breaches(self.margins(z))
-            normals = (
-                jacobians(self.margins, z[:, :size], 1e-4 * self._scales[:size])
-                * (self._severity * (breaches > 0))[..., None]
-            )
-            gradients[:, :size] -= (breaches[..., None] * normals).sum(1)
-            curvatures[:, :size, :size] += normals.swapaxes(1, 2) @ normals
         return self._slopes, gradients, curvatures
+
+    def _with_limits(self, rows: np.ndarray, active: Any, *cost: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The `cost`'s expansion, with the Gauss-Newton terms of the `active` limits `[H, K]` at the next `rows`."""
+        size, (gradients, curvatures) = self.size, (part.copy() for part in cost)
+        normals = (
+            jacobians(self.margins, rows[:, :size], 1e-4 * self._scales[:size]) * (self._severity * active)[..., None]
+        )
+        gradients[:, :size] -= (((self.backoff - self.margins(rows)) * self._severity)[..., None] * normals).sum(1)
+        curvatures[:, :size, :size] += normals.swapaxes(1, 2) @ normals
+        return gradients, curvatures
 
     def followed(self, plan: Trajectory) -> Trajectory:
         """What comes of a plan, under its feedback, from the present state."""
-        return self._best(plan.rows[:-1, None, self.size : self.width], plan)
+        return self._best(self._rollout(plan.rows[:-1, None, self.size : self.width], plan)[:, 0], plan)
 
     def open_loop(self, actions: np.ndarray) -> Trajectory:
         """For `actions` `[H or fewer, A]`, of which the last is held."""
@@ -178,16 +179,29 @@ class Refinement:
     @np.errstate(all="ignore")
     def improved(self, plan: Trajectory, defect: np.ndarray | float = 0.0) -> Trajectory:
         """One iteration. The plan never gets worse."""
-        (slopes, *cost), rows = self._expansion(plan.rows), plan.rows
-        local = slopes, np.zeros((self.horizon, self.size)) + defect, *cost
-        steps, gains = ilqr.backward(local, rows[:-1], self._bounds, self._rates, _DAMPING * self._stiffness)
-        around = Trajectory(rows, np.where(np.isfinite(gains), gains, 0.0))
-        found = self._best(rows[:-1, None, self.size : self.width] + _STEPS[:, None] * steps[:, None], around)
+        rows, (slopes, *cost) = plan.rows, self._expansion(plan.rows)
+        defects, planned = np.zeros((self.horizon, self.size)) + defect, rows[:-1, None, self.size : self.width]
+        found, active = None, self._limits and self._breaches(self.margins(rows[1:])) > 0
+        for _ in range(_ACTIVE_SETS):
+            local = slopes, defects, *(self._with_limits(rows[1:], active, *cost) if self._limits else cost)
+            steps, gains = ilqr.backward(local, rows[:-1], self._bounds, self._rates, _DAMPING * self._stiffness)
+            around = Trajectory(rows, np.where(np.isfinite(gains), gains, 0.0))
+            x = self._rollout(planned + _STEPS[:, None] * steps[:, None], around)[:, 0]
+            best = self._best(x, around)
+            found = best if found is None or best.score > found.score else found
+            # A limit that the full step would run into counts as reached, or every step would stop short at it.
+            if not self._limits or not ((reached := self._breaches(self.margins(x[1:, 0])) > 0) & ~active).any():
+                break
+            active = active | reached
+        assert found is not None
         if not found.score > plan.score:
-            return plan._replace(gains=around.gains, settled=True)
+            return plan._replace(gains=found.gains, settled=True)
         moved = np.abs(found.rows - rows)[0, self.size : self.width] / self._reach
         small = found.score - plan.score < _SMALL_GAIN * abs(found.score) and moved.max() < _SMALL_MOVE
-        return found._replace(settled=bool(small))
+        return found._replace(settled=bool(small and not self._breaks(found)))
+
+    def _breaks(self, plan: Trajectory) -> bool:
+        return bool(self._limits and (self.margins(plan.rows[1:]) < 0).any())
 
     def rescored(self, plan: Trajectory) -> Trajectory:
         return plan._replace(score=self._scores(plan.rows[:, None])[0], settled=False)
