@@ -20,7 +20,7 @@ from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.simulator import Rollouts, WorldSimulator
 from dubio.native.clock import working_time
 
-_WARM_ITERATIONS, _COLD_ITERATIONS, _LIMITED_ITERATIONS, _LAST_ITERATIONS = 2, 5, 3, 15
+_WARM_ITERATIONS, _COLD_ITERATIONS, _LIMITED_ITERATIONS, _LAST_ITERATIONS = 2, 5, 3, 20
 _SAMPLE_EVERY = 5  # steps, while a refined plan is carried along: sampling looks for another valley
 _SAMPLERS = CrossEntropy | RandomShooting
 _LONG_HORIZON = 32
@@ -182,7 +182,10 @@ class Search:
             refinement.back_off(plan, agent.risk, self._noise)
             plan = self._iterated(refinement, refinement.rescored(plan), _LIMITED_ITERATIONS)
             if not (safe := self._is_safe(refinement, plan)) and (not last or last.safe):  # try harder before saying so
-                plan = self._iterated(refinement, plan._replace(settled=False), _LAST_ITERATIONS)
+                held = refinement.open_loop(self._memory.row[None, simulator.size : simulator.width])
+                starts = [plan._replace(settled=False), refinement.followed(held)]
+                rivals = [self._iterated(refinement, start, _LAST_ITERATIONS) for start in starts]
+                plan = max(rivals, key=lambda each: each.score)
                 safe = self._is_safe(refinement, plan)
         if not np.isfinite(plan.score):
             return Decision(self._sampled(guess) if sampled is None else sampled)
