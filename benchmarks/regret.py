@@ -22,7 +22,7 @@ from benchmarks.campaigns.problems import HELD_OUT, TUNED_ON, Bench, Problem, pr
 from benchmarks.harness import Ledger, arguments, show
 
 BATCH, ROUNDS = 4, 8
-_FEW_SEEDS = 5
+_FEWEST_SEEDS = 3  # on every problem, for a contender to count in the ranks and the gaps
 KEPT = Path(__file__).parent / "campaigns" / "peer_regrets.json"
 CONTENDERS = {
     "dubio": ("contenders", "Dubio"),
@@ -49,23 +49,24 @@ def campaign(who: str, task: Problem, seed: int) -> float:
     return float(f"{bench.regrets[-1]:.5g}")
 
 
+def cell(regrets: pd.Series) -> str:
+    error = f" ± {regrets.sem():.2g}" if regrets.count() > 1 else ""
+    return f"{regrets.mean():.3g}{error} ({regrets.count()})" if regrets.count() else ""
+
+
 def summarise(title: str, runs: pd.DataFrame) -> None:
     """`runs` has a row for each problem and seed, and a column for each contender, blank where it was not run."""
-    groups, rows = runs.dropna(axis=1, how="all").groupby("problem", sort=False), []
-    means, counts = groups.mean(), groups.count()
-    errors = groups.sem()
-    for name in means.index:
-        cells = [f"{means.loc[name, who]:.3g} ± {errors.loc[name, who]:.2g} ({counts.loc[name, who]})" for who in means]
-        if "dubio" in means and means.shape[1] > 1:
-            peer = means.loc[name].drop("dubio").idxmin()
-            # A few seeds say little of their own spread, so a peer's counts as no less than dubio's.
-            spreads, seeds = groups.std().loc[name, ["dubio", peer]], counts.loc[name, ["dubio", peer]]
-            error = np.sqrt((np.fmax(spreads, spreads["dubio"] * (seeds < _FEW_SEEDS)) ** 2 / seeds).sum())
-            gap = means.loc[name, "dubio"] - means.loc[name, peer]
-            cells.append(f"{gap / error:+.1f}" if error else f"{gap:+g}")
-        rows.append([name, *cells])
-    rows.append(["mean rank", *(f"{rank:.2f}" for rank in means.rank(axis=1).mean()), ""])
-    show([title, *means, "gap"], rows)
+    groups, rows = (runs := runs.dropna(axis=1, how="all")).groupby("problem", sort=False), []
+    judged = runs.columns[groups.count().min() >= _FEWEST_SEEDS]
+    for name, own in groups:
+        rows.append([name, *(cell(own[who]) for who in runs), ""])
+        if "dubio" in judged and len(judged) > 1:
+            pair = own[["dubio", own[judged.drop("dubio")].mean().idxmin()]]
+            gap, error = np.subtract(*pair.mean()), np.hypot(*pair.sem())
+            rows[-1][-1] = f"{gap / error:+.1f}" if error else f"{gap:+g}"
+    ranks = groups.mean()[judged].rank(axis=1).mean()
+    rows.append(["mean rank", *(f"{ranks[who]:.2f}" if who in judged else "" for who in runs), ""])
+    show([title, *runs, "gap"], rows)
 
 
 def main() -> None:

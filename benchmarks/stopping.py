@@ -17,9 +17,9 @@ def campaign(task: Problem, seed: int) -> dict[str, Any]:
     optimizer, bench = agents.Optimizer(task.space, minimize="y", seed=seed), Bench(task, seed)
 
     def run(count: int) -> None:
-        for done in range(0, count, EVERY):
-            batch = optimizer.ask(min(EVERY, count - done))
-            optimizer.tell(batch.assign(y=[bench(row)["loss"] for row in batch.to_dict("records")]))
+        for _ in range(count):
+            row = optimizer.ask().to_dict("records")[0]
+            optimizer.tell(pd.DataFrame([row | {"y": bench(row)["loss"]}]))
 
     for runs in range(EVERY, MOST_RUNS + 1, EVERY):
         run(EVERY)
