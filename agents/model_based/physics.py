@@ -92,7 +92,7 @@ def native_centre(posterior: Posterior) -> NativeProgram | None:
     points = belief._site._points.numpy()
     distances = np.square((points - points.mean(0)) / (points.std(0) + 1e-300)).sum(1)
     draws = native_draws(belief, torch.tensor([distances.argmin()]))
-    return draws and NativeProgram(draws)
+    return None if draws is None else NativeProgram(draws)
 
 
 def native_functions(
