@@ -188,7 +188,7 @@ class Search:
                 plan = max(rivals, key=lambda each: each.score)
                 safe = self._is_safe(refinement, plan)
         if not np.isfinite(plan.score):
-            return Decision(self._sampled(guess) if sampled is None else sampled)
+            return Decision(self._sampled(guess))
         if can_end and sampled is not None:
             rival = self.trajectory(refinement, Decision(sampled))
             if self._survival(plan) < self._survival(rival) - _TOLERATED_ENDING:

@@ -152,10 +152,10 @@ class _Fit:
             return terms
         curved, spreads = [terms[t] for t in sorted(set(owners))], np.append(self.z[:, :-1].std(0), 1.0)
         start = np.concatenate([[term.power, np.log(term.width), *[0.0] * len(term.free)] for term in curved])
-        anywhere = [(-np.inf, np.inf)]
-        limits = np.vstack(
-            [[_WELLS if term.is_well else _CONVEX, np.log(_WIDTHS), *anywhere * len(term.free)] for term in curved]
-        )
+        ranges: list[Any] = []
+        for term in curved:
+            ranges += [_WELLS if term.is_well else _CONVEX, np.log(_WIDTHS), *[(-np.inf, np.inf)] * len(term.free)]
+        limits = np.array(ranges)
 
         def moved(values: np.ndarray, t: int) -> _Term:
             if (term := terms[t]).power is None:
@@ -204,7 +204,8 @@ def fit_costs(z: np.ndarray, rewards: np.ndarray, setpoints: np.ndarray, actions
     every = slice(None, None, len(z) // _MOST_ROWS + 1)
     z, rewards = np.hstack([z, np.ones((len(z), 1))])[every], rewards[every]
     fit, candidates = _Fit(z, rewards), _candidates(z, rewards, setpoints, actions)
-    columns, terms = fit.design(candidates)[:, 1:], []
+    columns = fit.design(candidates)[:, 1:]
+    terms: list[_Term] = []
     signless, sizes = np.array([term.power is None for term in candidates]), np.square(columns).sum(0)
     least = max(_EVIDENCE, _SHARE * len(z))
     prices = least * np.array([(_WELL if term.is_well else 1) + len(term.free) / 2 for term in candidates])
