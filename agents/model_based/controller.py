@@ -95,10 +95,11 @@ class Search:
         deadline: float | None = None,
     ) -> None:
         self._simulator, self._value, self._memory, self._generator = simulator, value, memory, generator
-        self._agent: Any = simulator.agent
+        agent: Any = simulator.agent
+        self._agent: Any = agent
         self._actions, self._structure = simulator.world.actions, simulator.world.structure
         self._began, self._allowed, self._pace = working_time(), deadline or math.inf, 0.0
-        self._rates = self._agent._rates(self._actions)
+        self._rates = agent._rates(self._actions)
         self._noise = np.random.default_rng(generator.initial_seed())
 
     def _refines(self) -> bool:
@@ -165,7 +166,8 @@ class Search:
         carried = last and last.trajectory
         if last and carried and carried.rows.shape == (refinement.horizon + 1, len(self._memory.row)):
             refinement.backoff = last.backoff
-            starts = [refinement.followed(Trajectory(*(np.concatenate([part[1:], part[-1:]]) for part in carried[:2])))]
+            rows, gains = (np.concatenate([part[1:], part[-1:]]) for part in (carried.rows, carried.gains))
+            starts = [refinement.followed(Trajectory(rows, gains))]
         else:
             carried, starts = None, []
         trusted = carried and self._memory.age % _SAMPLE_EVERY
@@ -210,7 +212,8 @@ class Search:
         """Plans `[C, H, A]`, slowed to the limit on their rate."""
         if self._agent.max_rate is None or isinstance(self._actions, DiscreteActions):
             return plans
-        simulator, steps = self._simulator, []
+        simulator = self._simulator
+        steps: list[Tensor] = []
         rates = torch.from_numpy(2 * self._rates / np.maximum(np.ptp(self._actions._edges, axis=0), 1e-300))
         last = torch.from_numpy(self.choices(self._memory.row[simulator.width + simulator.size : 2 * simulator.width]))
         for step in plans.unbind(1):
@@ -246,7 +249,8 @@ class Search:
             scores = returns(plans)
             if self._allowed < math.inf:
                 score, place = scores.detach().nan_to_num(-math.inf).max(0)
-                best, best_score = (plans[place].detach().clone(), score) if score > best_score else (best, best_score)
+                if score > best_score:
+                    best, best_score = plans[place].detach().clone(), float(score)
                 spent = working_time() - began
             return scores
 

@@ -76,7 +76,7 @@ class MPCLearner(Resumable, Learner):
             self._log.add(transition)
 
     def reset(self, env_index: int) -> None:
-        if controller := self._controllers and self._controllers[env_index]:
+        if controller := self._controllers[env_index] if self._controllers else None:
             controller.reset()
         self._running[env_index] = _Episode(self._episodes, Opening(self._agent, self._setup, controller))
         self._episodes += 1
@@ -152,7 +152,7 @@ class MPCLearner(Resumable, Learner):
         return world, learned_value(simulators, starts, sweeps, derive(seed, "value", world.rows), value)
 
     def _structure(self, data: Experience, *, final: bool) -> Structure:
-        episodes, rows, structure = Episodes.of(data), len(data.states), self._world and self._world.structure
+        episodes, rows, structure = Episodes.of(data), len(data.states), self._world.structure if self._world else None
         identification = Identification(
             self._agent, episodes, self._setup.actions, derive(self._setup.seed, "structure")
         )

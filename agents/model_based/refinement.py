@@ -181,7 +181,7 @@ class Refinement:
         """One iteration. The plan never gets worse."""
         rows, (slopes, *cost) = plan.rows, self._expansion(plan.rows)
         defects, planned = np.zeros((self.horizon, self.size)) + defect, rows[:-1, None, self.size : self.width]
-        found, active = None, self._limits and self._breaches(self.margins(rows[1:])) > 0
+        found, active = None, self._breaches(self.margins(rows[1:])) > 0 if self._limits else np.zeros(0, bool)
         for _ in range(_ACTIVE_SETS):
             local = slopes, defects, *(self._with_limits(rows[1:], active, *cost) if self._limits else cost)
             steps, gains = ilqr.backward(local, rows[:-1], self._bounds, self._rates, _DAMPING * self._stiffness)

@@ -92,7 +92,9 @@ class Structure(Record, kind="model_structure"):
             data, data.rows(self.history, self.rest), chosen, self.shape, self.drifts, self.driven
         )
         span = torch.stack(torch.from_numpy(data.changes).aminmax(dim=0))
-        return posterior and Regression(posterior, moves, span.new_zeros(len(moves)), span, autoregressive=True)
+        if posterior is None:
+            return None
+        return Regression(posterior, moves, span.new_zeros(len(moves)), span, autoregressive=True)
 
     def judged(
         self, predict: Callable[[np.ndarray], np.ndarray], data: Episodes, held: np.ndarray, reach: int

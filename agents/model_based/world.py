@@ -149,7 +149,7 @@ class ModelBased(Agent):
             own = self.model._has_own_program
             model, method = (NETWORK, regression_method_for(NETWORK, None)) if own else (self.model, self.method)
             z = structure.reward_inputs(x[:, : changes.shape[1]] + changes, x) if structure else x
-            reward = Regression.fitted(model, method, z[kept], rewards[kept], seed, start and start.reward)
+            reward = Regression.fitted(model, method, z[kept], rewards[kept], seed, start.reward if start else None)
         if structure and structure.shape and (simple := structure.autoregression(data, data.usable)):
             return simple, reward
         y = torch.cat([changes[:, :0] if self.dynamics else changes, rewards[:, : int(joint)]], 1)
