@@ -20,7 +20,7 @@ from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.simulator import Rollouts, WorldSimulator
 from dubio.native.clock import working_time
 
-_WARM_ITERATIONS, _COLD_ITERATIONS, _LIMITED_ITERATIONS, _LAST_ITERATIONS = 2, 5, 3, 20
+_WARM_ITERATIONS, _COLD_ITERATIONS, _LIMITED_ITERATIONS, _LAST_ITERATIONS = 2, 5, 3, 12
 _SAMPLE_EVERY = 5  # steps, while a refined plan is carried along: sampling looks for another valley
 _SAMPLERS = CrossEntropy | RandomShooting
 _LONG_HORIZON = 32
@@ -184,11 +184,7 @@ class Search:
             refinement.back_off(plan, agent.risk, self._noise)
             plan = self._iterated(refinement, refinement.rescored(plan), _LIMITED_ITERATIONS)
             if not (safe := self._is_safe(refinement, plan)) and (not last or last.safe):  # try harder before saying so
-                held = refinement.open_loop(self._memory.row[None, simulator.size : simulator.width])
-                starts = [plan._replace(settled=False), refinement.followed(held)]
-                rivals = [self._iterated(refinement, start, _LAST_ITERATIONS) for start in starts]
-                plan = max(rivals, key=lambda each: each.score)
-                safe = self._is_safe(refinement, plan)
+                plan, safe = self._rescued(refinement, plan)
         if not np.isfinite(plan.score):
             return Decision(self._sampled(guess))
         if can_end and sampled is not None:
@@ -197,6 +193,22 @@ class Search:
                 return Decision(sampled)
         choices = self.choices(plan.rows[: len(guess), simulator.size : simulator.width])
         return Decision(torch.from_numpy(choices), plan, refinement.backoff, safe)
+
+    def _rescued(self, refinement: Refinement, plan: Trajectory) -> tuple[Trajectory, bool]:
+        """The best safe plan on the way from this one, or from holding the action; or else the least unsafe."""
+        held = refinement.open_loop(self._memory.row[None, self._simulator.size : self._simulator.width])
+        tried = []
+        for start in (plan._replace(settled=False), refinement.followed(held)):
+            tried.append(start)
+            for _ in range(_LAST_ITERATIONS):
+                if tried[-1].settled or not self._in_time():
+                    break
+                tried.append(refinement.improved(tried[-1]))
+        tried.sort(key=lambda each: -each.score)
+        for each in tried:
+            if not refinement.breaks(each) and self._in_time() and self._is_safe(refinement, each):
+                return each, True
+        return tried[0], False
 
     def choices(self, actions: np.ndarray) -> np.ndarray:
         assert isinstance(self._actions, BoxActions)

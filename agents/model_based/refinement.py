@@ -198,9 +198,9 @@ class Refinement:
             return plan._replace(gains=found.gains, settled=True)
         moved = np.abs(found.rows - rows)[0, self.size : self.width] / self._reach
         small = found.score - plan.score < _SMALL_GAIN * abs(found.score) and moved.max() < _SMALL_MOVE
-        return found._replace(settled=bool(small and not self._breaks(found)))
+        return found._replace(settled=bool(small and not self.breaks(found)))
 
-    def _breaks(self, plan: Trajectory) -> bool:
+    def breaks(self, plan: Trajectory) -> bool:
         return bool(self._limits and (self.margins(plan.rows[1:]) < 0).any())
 
     def rescored(self, plan: Trajectory) -> Trajectory:
