@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.arrays import column_names
 from dubio.core.randomness import numpy_stream
 from dubio.core.settings import Count, checked
 from dubio.core.storage import Saveable
@@ -39,6 +40,7 @@ class States(Series, Saveable, kind="kalman_states"):
 
     def forecast(self, steps: int, controls: Any = None) -> Forecast:
         """The next `steps` observations. Row 0 of `controls` `[steps, U]` leads from the last observed step."""
+        controls = self._future(controls, steps)
         return forecast(self.model, self._end, steps, controls, flat=self.residuals.ndim == 1, timeline=self._timeline)
 
     def draw(self, n: int = 1, seed: int = 0) -> Tensor:
@@ -86,6 +88,7 @@ def kalman_smoother(model: LinearGaussian, y: Any, controls: Any = None) -> Stat
 
 def _run(model: LinearGaussian, y: Any, controls: Any, *, smoothed: bool) -> States:
     start = FilterState.first(model)
+    columns = column_names(controls)
     y, controls, timeline = model._on_grid(y, controls)
     rows = model._observations(y)
     steps, size, moves = len(rows), model._states, model._controls(controls, len(rows) - 1, spare=1)
@@ -100,4 +103,4 @@ def _run(model: LinearGaussian, y: Any, controls: Any, *, smoothed: bool) -> Sta
         end = run_filter(model, rows, moves, outputs._replace(covariance=covariance), state=start)
     errors = torch.from_numpy(residuals if rows.shape[1] > 1 or np.ndim(y) == 2 else residuals[:, 0])
     moments = torch.from_numpy(mean), torch.from_numpy(covariance)
-    return States(*moments, 0, errors, model, rows, moves, end, _timeline=timeline)
+    return States(*moments, 0, errors, model, rows, moves, end, _timeline=timeline, _columns=columns)

@@ -14,7 +14,7 @@ from dubio.core.settings import Count, Fraction, Whole, checked
 from dubio.inference.state_space.filter_loop import FilterOutputs
 from dubio.inference.state_space.recursion import FilterState, allocate, run_filter
 from dubio.models.state_space import LinearGaussian
-from dubio.models.state_space.timeline import Timeline
+from dubio.models.state_space.timeline import Timeline, forecast_controls
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,6 +28,10 @@ class Series:
     covariance: Tensor
     _first_step: int
     _timeline: Timeline | None = field(default=None, kw_only=True)
+    _columns: tuple[str, ...] | None = field(default=None, kw_only=True)  # of the controls
+
+    def _future(self, controls: Any, steps: int) -> Any:
+        return forecast_controls(controls, self._columns, self._timeline, len(self), steps)
 
     @property
     def index(self) -> Any:

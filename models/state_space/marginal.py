@@ -11,7 +11,7 @@ from pyro.distributions import TorchDistribution, constraints
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from dubio.core.arrays import as_tensor
+from dubio.core.arrays import as_tensor, column_names
 from dubio.core.errors import InputError
 from dubio.core.settings import Count, checked
 from dubio.models.state_space.timeline import Timeline, on_grid
@@ -87,13 +87,16 @@ class Marginal(ABC):
 
     def distribution(self, steps: int, controls: Any = None) -> TorchDistribution:
         """The Pyro distribution of a whole series of as many `steps`, under these `controls`."""
-        return SeriesDistribution(self, (checked(steps, Count, "steps"), *self._reading_shape), controls)
+        return SeriesDistribution(
+            self, (checked(steps, Count, "steps"), *self._reading_shape), controls, columns=column_names(controls)
+        )
 
     def observe(self, name: str, y: Any, controls: Any = None) -> Tensor:
         """Make `y` the observed site `name` of a Pyro program, under its `controls`. A pandas index is respected."""
-        y, controls, timeline = self._on_grid(y, controls)
+        y, moves, timeline = self._on_grid(y, controls)
         readings = torch.atleast_1d(live_tensor(y, "y"))
-        return pyro.sample(name, SeriesDistribution(self, readings.shape, controls, timeline, readings), obs=readings)
+        series = SeriesDistribution(self, readings.shape, moves, timeline, readings, column_names(controls))
+        return pyro.sample(name, series, obs=readings)
 
 
 class SeriesDistribution(TorchDistribution):
@@ -102,8 +105,15 @@ class SeriesDistribution(TorchDistribution):
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(
-        self, model: Marginal, shape: Any, controls: Any, timeline: Timeline | None = None, y: Tensor | None = None
+        self,
+        model: Marginal,
+        shape: Any,
+        controls: Any,
+        timeline: Timeline | None = None,
+        y: Tensor | None = None,
+        columns: tuple[str, ...] | None = None,
     ) -> None:
+        self.columns = columns  # of the controls
         self.model, self.controls, self.timeline, self._y = model, controls, timeline, y
         super().__init__(torch.Size(), torch.Size(shape), validate_args=False)
 

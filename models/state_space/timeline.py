@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dubio.core.arrays import as_tensor, index_of, is_series, is_table, warn_if_shuffled
+from dubio.core.arrays import as_tensor, by_name, index_of, is_series, is_table, warn_if_shuffled
 from dubio.core.errors import InputError, counted, listing, warn
 from dubio.core.records import Record
+from dubio.core.settings import Count, checked
 
 _JITTER = 0.2  # of a step: how far a clock may be off
 _MAX_FILLED = 2**24
@@ -87,20 +88,46 @@ def on_grid(
     if blanks_allowed:
         return rows, moves, timeline
     if (absent := found[:-1] < 0).any():
-        raise InputError(f"{name} has no row for {_listed(grid[:-1][absent])}; it is needed even where y is missing")
+        raise InputError(
+            f"{name} has no row for {_listed(grid[:-1][absent])}; it is needed even where y is missing. If each row "
+            "is one step, however long, pass y.to_numpy()"
+        )
     return rows, moves[:-1], timeline
 
 
-def future_rows(table: Any, timeline: Timeline | None, start: int, steps: int) -> Any:
-    """The regressors of the `steps` from `start` on. They are found by their index if they have one of times."""
+def future_rows(
+    table: Any, timeline: Timeline | None, start: int, steps: int, name: str = "the future regressors"
+) -> Any:
+    """The rows of the `steps` from `start` on. They are found by their index if they have one of times."""
     if timeline is None or (own := times_of(table)) is None:
         return table
     if own.dtype.kind != (labels := timeline.labels(start, start + steps)).dtype.kind:
         return table
-    _order(own, "the future regressors")
+    _order(own, name)
     if (absent := (found := own.get_indexer(labels)) < 0).any():
-        raise InputError(f"the future regressors have no row for {_listed(labels[absent])}")
+        raise InputError(f"{name} have no row for {_listed(labels[absent])}")
     return table.iloc[found]
+
+
+def forecast_controls(
+    table: Any, columns: tuple[str, ...] | None, timeline: Timeline | None, observed: int, steps: Any
+) -> Any:
+    """The controls of a forecast, by name and by time. The first is that of the last of the `observed` steps.
+
+    A table of just the right length whose labels do not fit is read by position, with a warning.
+    """
+    steps = checked(steps, Count, "steps")
+    try:
+        table = by_name(table, columns, "controls")
+    except InputError as error:
+        warn(f"{error}, so its columns are taken by position", UserWarning)
+    try:
+        return future_rows(table, timeline, observed - 1, steps, "the future controls")
+    except InputError as error:
+        if len(table) != steps or not times_of(table).is_monotonic_increasing:
+            raise
+        warn(f"{error}, so their rows are taken by position: the first leads from the last observed step", UserWarning)
+        return table
 
 
 def by_position(y: Any, *, uneven_allowed: bool) -> Timeline | None:

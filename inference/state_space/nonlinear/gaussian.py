@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.arrays import column_names
 from dubio.core.errors import warn
 from dubio.core.progress import progress
 from dubio.core.randomness import numpy_stream
@@ -45,6 +46,7 @@ class NonlinearStates(Series, Saveable, kind="nonlinear_states"):
 
     def forecast(self, steps: int, controls: Any = None) -> Forecast:
         """The next `steps` observations. Row 0 of `controls` `[steps, U]` leads from the last observed step."""
+        controls = self._future(controls, steps)
         return forecast(self.model, self._rule, self._end, steps, controls, self.residuals.ndim == 1, self._timeline)
 
     def draw(self, n: int = 1, seed: int = 0) -> Tensor:
@@ -160,6 +162,7 @@ def unscented_kalman_smoother(
 def run(model: Any, rule: Rule, y: Any, controls: Any, *, smoothed: bool) -> NonlinearStates | States:
     if isinstance(model, LinearGaussian):  # for which either rule is exact
         return (kalman_smoother if smoothed else kalman_filter)(model, y, controls)
+    columns = column_names(controls)
     y, controls, timeline = on_grid_of(model, y, controls)
     rows = readings(y)
     walk = Pass(model, rule, rows, moves := moves_of(controls, len(rows) - 1, spare=1))
@@ -172,4 +175,4 @@ def run(model: Any, rule: Rule, y: Any, controls: Any, *, smoothed: bool) -> Non
         found, residuals = walk.backward(found), residuals.copy()  # so that the tape, which shares its memory, can go
     errors = torch.from_numpy(residuals if rows.shape[1] > 1 or np.ndim(y) == 2 else residuals[:, 0])
     moments = torch.from_numpy(found["mean"]), torch.from_numpy(found["covariance"])
-    return NonlinearStates(*moments, 0, errors, model, rule, rows, moves, end, _timeline=timeline)
+    return NonlinearStates(*moments, 0, errors, model, rule, rows, moves, end, _timeline=timeline, _columns=columns)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dubio.core.arrays import column_names
 from dubio.core.progress import progress
 from dubio.core.storage import Saveable
 from dubio.inference.state_space.nonlinear.inputs import (
@@ -56,6 +57,7 @@ class ParticleStates(Series, Saveable, kind="particle_states"):
 
     def forecast(self, steps: int, controls: Any = None) -> SampledForecast:
         """The next `steps` observations. Row 0 of `controls` `[steps, U]` leads from the last observed step."""
+        controls = self._future(controls, steps)
         return self._end._forecast(steps, controls, self._flat, self._timeline)
 
     def __repr__(self) -> str:
@@ -84,6 +86,7 @@ def particle_filter(
         seed: Fixes all the random numbers.
     """
     live = ParticleFilter(model, particles=particles, resample_below=resample_below, seed=seed)
+    columns = column_names(controls)
     y, controls, timeline = on_grid_of(model, y, controls)
     rows, size = readings(y), model._states
     steps, moves = len(rows), moves_of(controls, len(rows) - 1, spare=1)
@@ -105,4 +108,6 @@ def particle_filter(
     else:
         live._warn_if_impoverished()
     arrays = torch.from_numpy(mean), torch.from_numpy(covariance)
-    return ParticleStates(*arrays, 0, torch.from_numpy(sizes), np.ndim(y) < 2, live, _timeline=timeline)
+    return ParticleStates(
+        *arrays, 0, torch.from_numpy(sizes), np.ndim(y) < 2, live, _timeline=timeline, _columns=columns
+    )

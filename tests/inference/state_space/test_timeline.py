@@ -1,10 +1,11 @@
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 
 import dubio
 from dubio import inference
-from dubio.models import LinearGaussian
+from dubio.models import LinearGaussian, StateSpace, Structural
 from tests.checks import check_close
 
 pytestmark = pytest.mark.xdist_group("state_space")
@@ -71,3 +72,49 @@ def test_rows_that_cannot_be_placed_are_steps_with_a_warning():
     ]:
         with pytest.warns(UserWarning, match=message):
             check_close(inference.kalman_filter(model, y).mean, inference.kalman_filter(LEVEL, VALUES[:5]).mean)
+
+
+FLOWS = pd.DataFrame({"in": [5.0, 5, 5, 50, 500, 0], "out": 1.0}, MONTHS[:6])
+LEVELS = pd.Series([0.001, 3.998, 8.002], MONTHS[:3])
+NOISES = {"transition_cov": 1e-6, "observation_cov": 1e-6, "initial_mean": [0], "initial_cov": 1e-6}
+TANK = LinearGaussian(transition=1, observation=1, control=[[1, -1]], **NOISES)
+CURVED_TANK = StateSpace(transition=lambda x, u: x + u[0] - u[1], observation=lambda x: x, **NOISES)
+
+
+def observed_tank(model):
+    def program():
+        pyro.sample("unused", pyro.distributions.Normal(0.0, 1.0))
+        model.observe("y", LEVELS, FLOWS)
+
+    return dubio.sample(program, method=inference.MAP())
+
+
+@pytest.mark.parametrize(
+    "found",
+    [
+        lambda: inference.kalman_smoother(TANK, LEVELS, FLOWS),
+        lambda: inference.extended_kalman_filter(CURVED_TANK, LEVELS, FLOWS),
+        lambda: inference.particle_filter(CURVED_TANK, LEVELS, FLOWS),
+        lambda: observed_tank(TANK),
+    ],
+)
+def test_a_forecast_finds_its_controls_by_date_and_name(found):
+    states = found()
+    for table in (FLOWS, FLOWS[2:5][::-1], FLOWS[["out", "in"]]):
+        check_close(states.forecast(3, table).mean.ravel(), [12, 61, 560], atol=0.1)
+    with pytest.warns(UserWarning, match="no row for 2020-03-01, so their rows are taken by position"):
+        check_close(states.forecast(3, FLOWS[3:]).mean.ravel(), [57, 556, 555], atol=0.1)
+    with pytest.raises(dubio.InputError, match="no row for 2020-07-01"):
+        states.forecast(5, FLOWS)
+
+
+def test_a_traces_forecast_finds_its_regressors_by_name():
+    x = pd.DataFrame({"offer": np.arange(43) % 4 // 3, "heat": np.sin(np.arange(43))}, MONTHS)
+    truth = 100 + 30 * x.offer - 5 * x.heat
+
+    def program():
+        noise = pyro.sample("noise", pyro.distributions.LogNormal(-4.0, 0.1))
+        Structural(slope=False, log=False, noise_sd=noise, level_sd=0.01).observe("y", truth[:40], x)
+
+    trace = dubio.sample(program, method=inference.MAP())
+    check_close(trace.forecast(3, x[["heat", "offer"]]).mean, truth[40:], atol=0.1)
