@@ -1,3 +1,5 @@
+from io import StringIO
+
 import pandas as pd
 import pytest
 
@@ -48,3 +50,24 @@ def test_an_agent_is_not_judged_at_a_discount_that_it_was_not_given(tmp_path):
 def test_a_shipped_config_resolves_to_itself(name, tmp_path):
     resolved = read_config(name).resolved()
     assert parse_config(resolved, name, tmp_path).resolved() == resolved
+
+
+LOGGED = """
+import numpy as np
+
+
+def table():
+    x, target, a = np.random.default_rng(0).uniform(-1, 1, (3, 200))
+    now, then = np.stack([x, target], 1), np.stack([x + 0.1 * a, target], 1)
+    return {"observations": now, "actions": a, "rewards": -((x - target) ** 2), "next_observations": then}
+"""
+
+
+def test_a_config_begins_an_agent_from_a_log_and_reports_its_held_out_error(dubio_run, tmp_path):
+    (tmp_path / "plant_history.py").write_text(LOGGED)
+    task = '[[task]]\nname = "servo"\nkind = "control"\nenvironment = "dubio/Servo-v0"\nsteps = 1\nepisodes = 1\n'
+    status, out, err = dubio_run(task + 'arm = [{ name = "a", agent = { kind = "mpc" }, log = "plant_history:table" }]')
+    assert status == 0, err
+    # One step teaches nothing, so only the log, which is exactly linear, can explain so small an error.
+    assert pd.read_csv(StringIO(out)).set_index("metric").value["held_out_error"] < 0.1
+    assert "held-out error" in (tmp_path / "runs/study/report.html").read_text(encoding="utf-8")

@@ -43,3 +43,11 @@ def test_a_run_of_the_actor_critic_goes_on_from_its_checkpoint(tmp_path):
     run = agents.train(agents.ModelBasedActorCritic(**SMALL, **kept), Regulator(), 30, checkpoint=path)
     check_close(run.returns[:2], [-45.5894, -6.3635], atol=1e-4)
     assert len(run.returns) == 3
+
+
+def test_a_pid_and_a_policy_with_a_history_still_hold_the_servo():
+    pid = dubio.load(FOLDER / "pid.dubio")
+    check_close([pid([x, 0.1])[0] for x in (0.09, 0.091, 0.093)], [0.4005, 0.27095, 0.0563], atol=1e-6)
+    policy = dubio.load(FOLDER / "policy_history.dubio")
+    check_close(policy.held_out_error, 0.34436, atol=1e-5)
+    assert agents.evaluate(policy, "dubio/Servo-v0", 2).sum() > -8  # the PID has -7.0, and doing nothing -86
