@@ -25,7 +25,7 @@ from dubio.core.errors import Unavailable, warn
 from dubio.core.posterior import Posterior
 from dubio.core.randomness import torch_stream
 
-_FORECAST_SAMPLES = 400
+_FORECAST_SAMPLES, _FEWEST_BROKEN = 400, 10
 UNSAFE = "no plan that was found keeps within the limits at this risk, so the least unsafe one is taken"
 
 
@@ -38,6 +38,21 @@ class _Episode:
     memory: Memory | None = None
     decision: Decision | None = None
     warned: bool = False
+    was_safe: bool = False  # the last plan
+    promised: int = 0  # steps that followed a safe plan
+    broken: int = 0  # those of them at which a limit was broken
+
+    def watch(self, margins: Tensor, risk: float, safe: bool) -> None:
+        """Checks the risk by the `margins` of what is seen. Broken steps come in runs, so it is lenient."""
+        self.promised += self.was_safe
+        self.broken += self.was_safe and bool((margins < 0).any())
+        self.was_safe, allowed = safe, min(2 * risk * margins.numel(), 0.5)
+        if not self.warned and self.broken >= _FEWEST_BROKEN + allowed * self.promised:
+            self.warned = True
+            warn(
+                f"MPC: a limit was broken after {self.broken} of the {self.promised} steps that the model held safe, "
+                "so the plant differs from it; learn from these steps with policy.condition(log)"
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +95,9 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
 
     def __call__(self, observation: Any) -> Any:
         actions, episode = self._world.actions, self._episode
-        _, memory, decision = self._searched(self._observations.encode(observation), self._agent.deadline)
+        _, memory, decision = self._searched(state := self._observations.encode(observation), self._agent.deadline)
+        if limits := self._agent.limits:
+            episode.watch(margins_of(limits, torch.tensor(state)[None]), self._agent.risk, decision.safe)
         if self.history or self._agent.max_rate is not None:
             episode.memory, episode.decision = memory.acted(actions.features(decision.plan[0]).numpy()), decision
         if not (decision.safe or episode.warned):

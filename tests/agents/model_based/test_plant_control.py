@@ -179,6 +179,21 @@ def test_a_known_plant_takes_no_random_step_and_keeps_to_its_limits_and_rate():
         assert np.abs(np.diff(actions)).max() <= 0.3 + 1e-9
 
 
+def test_a_policy_warns_when_the_plant_breaks_limits_that_its_model_keeps():
+    policy = agents.train(agents.MPC(**KNOWN, limits=lambda x: 0.4 - x[:, 0]), Heater(), 2).policy
+
+    def operate(load):
+        policy.reset()
+        x = 0.0
+        for _ in range(25):
+            x = 0.8 * x + 0.2 * (policy([x, 1.0])[0] + load)
+        return x
+
+    assert operate(0.0) <= 0.4
+    with pytest.warns(dubio.ConvergenceWarning, match="that the model held safe"):
+        assert operate(0.5) > 0.4
+
+
 def test_the_least_unsafe_plan_is_taken_and_said_aloud():
     policy = agents.train(agents.MPC(**KNOWN, limits=lambda x: 0.4 - x[:, 0]), Heater(), 2).policy
     assert not policy.forecast([3, 1]).safe
