@@ -139,7 +139,7 @@ def test_a_budget_in_seconds_buys_the_effort_that_a_first_fit_shows_to_be_afford
         clock[0] += training.effort
         return fit(training, *rest)
 
-    monkeypatch.setattr(stacking, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(stacking, "working_time", lambda: clock[0])
     monkeypatch.setattr(stacking, "fit_stack", a_second_for_each_effort)
     assert dubio.fit(Auto(seconds=seconds), X[:10], X[:10, 0]).hyperparameters["effort"] == effort
     with pytest.raises(dubio.InputError, match="not both"):

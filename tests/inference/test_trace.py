@@ -56,7 +56,8 @@ def trace():
 def test_the_export_serves_summary_loo_and_bfmi(trace):
     exported, ours = trace.to_arviz(), trace.summary()
     theirs = arviz.summary(exported, round_to="none")
-    assert list(ours.index) == list(theirs.index)
+    assert sorted(ours.index) == sorted(theirs.index)
+    theirs = theirs.loc[ours.index]  # ArviZ sorts the sites where dm-tree is installed
     for column in ("mean", "sd", "ess_bulk", "ess_tail", "r_hat"):
         check_close(ours[column], theirs[column], rtol=5e-3)
     check_close(exported.log_likelihood["y"], stats.norm(trace["theta"], SIGMA).logpdf(EFFECTS))
