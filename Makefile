@@ -11,13 +11,17 @@ NARROW := ATEN_CPU_CAPABILITY=default MKL_ENABLE_INSTRUCTIONS=SSE4_2 ONEDNN_MAX_
 	NPY_DISABLE_CPU_FEATURES="X86_V3 X86_V4 AVX512_ICL AVX512_SPR" NUMBA_CPU_NAME=nehalem NUMBA_CPU_FEATURES=
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
 
-.PHONY: demo test test-shifted test-narrow lint docs benchmarks
+.PHONY: demo test test-quick test-shifted test-narrow lint docs benchmarks
 
 demo: .venv/installed
 	$(BIN)/dubio run quickstart --out runs/quickstart --jobs 2 > /dev/null
 
 test: .venv/installed
 	$(PYTEST)
+
+test-quick: .venv/installed
+	$(PYTEST) $(addprefix tests/,core native models saved released test_docstrings.py test_package.py agents/mdp \
+		agents/test_optimizer.py agents/test_loop.py $(addprefix inference/test_,programs.py linear.py ensemble.py auto.py))
 
 # Takes SHIFT=N, which moves every seed. A test that fails so passed by luck.
 test-shifted: .venv/installed
