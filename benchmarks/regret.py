@@ -45,6 +45,8 @@ def campaign(who: str, task: Problem, seed: int) -> float:
         for _ in range(ROUNDS):
             settings = agent.ask(BATCH)
             agent.tell(settings, [bench(setting) for setting in settings])
+            if task.pool is not None and bench.regrets[-1] == 0:  # nothing better is left to find
+                break
     print(f"  {time.process_time() - began:.1f} s", file=sys.stderr)
     return float(f"{bench.regrets[-1]:.5g}")
 
