@@ -1,17 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-BENCHMARKS := pyro_nuts nuts compiling gallery references cold_start stochastic guides predictive rank_calibration \
-	nist kalman likelihood forecasting hidden_markov nonlinear_filters gp_evidence gp_fit gp_forecast gp_sparse network_speed digits uci tables \
-	suggestion_time suggestion_coverage suggestion_knowledge active_learning regret planning tabular pomdps model_free_speed \
-	model_free_learning model_based control control_time sweeps table_memory
+PEERS := .venv-peers/bin/python
 
 # The oldest vector instructions that torch, MKL, OpenBLAS, NumPy and dubio's own code each run on, on x86-64.
 NARROW := ATEN_CPU_CAPABILITY=default MKL_ENABLE_INSTRUCTIONS=SSE4_2 ONEDNN_MAX_CPU_ISA=SSE41 OPENBLAS_CORETYPE=Nehalem \
 	NPY_DISABLE_CPU_FEATURES="X86_V3 X86_V4 AVX512_ICL AVX512_SPR" NUMBA_CPU_NAME=nehalem NUMBA_CPU_FEATURES=
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
 
-.PHONY: demo test test-quick test-shifted test-narrow lint docs benchmarks
+.PHONY: demo test test-quick test-shifted test-narrow lint docs benchmarks benchmarks-quick
 
 demo: .venv/installed
 	$(BIN)/dubio run quickstart --out runs/quickstart --jobs 2 > /dev/null
@@ -39,13 +36,20 @@ lint: .venv/installed
 docs: .venv/installed
 	$(BIN)/mkdocs build --strict
 
-# Takes DATA=DIR, the folder of data sets that docs/benchmarks describes. Delete runs/benchmarks.json to measure again.
-benchmarks: .venv/installed
-	$(PIP) --editable ".[peers]"
-	mkdir -p runs
-	for name in $(BENCHMARKS); do \
-		$(BIN)/python -m benchmarks.$$name --data $(DATA) --resume runs/benchmarks.json || exit; \
-	done
+# Takes DATA=DIR, the folder of data sets that docs/benchmarks describes. Delete runs/benchmarks to measure again.
+benchmarks: .venv-peers/installed
+	$(PEERS) -m benchmarks $(if $(DATA),--data "$(DATA)")
+
+# Without DATA it leaves out what needs data.
+benchmarks-quick: .venv-peers/installed
+	$(PEERS) -m benchmarks --quick --again $(if $(DATA),--data "$(DATA)")
+
+# The peers have an environment of their own, since some of them change what the tests import.
+.venv-peers/installed: pyproject.toml constraints.txt
+	test -x $(PEERS) || $(PYTHON) -m venv .venv-peers
+	$(PEERS) -m pip install --quiet --constraint constraints.txt torch
+	$(PEERS) -m pip install --quiet --constraint constraints.txt --editable ".[peers]"
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

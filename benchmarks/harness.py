@@ -2,28 +2,51 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from benchmarks.pages import marked
 from dubio.core.files import write_whole
+
+T = TypeVar("T")
+
+# Known on import, so that constants can depend on it. A benchmark's own processes inherit it through the environment.
+QUICK = "--quick" in sys.argv or "BENCHMARKS_QUICK" in os.environ
+NO_DATA = 77  # the exit status of a benchmark that was left out
+
+
+def sized(full: T, quick: T) -> T:
+    return quick if QUICK else full
+
+
+def cases(every: Iterable[T]) -> list[T]:
+    """All the cases or seeds, or with --quick only the first, which should be the smallest."""
+    return list(every)[: sized(None, 1)]
 
 
 def arguments(
     description: str | None, *, needs_data: bool = True, parents: Sequence[argparse.ArgumentParser] = ()
 ) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description, parents=parents)
-    parser.add_argument("--data", type=Path, required=needs_data, help="the folder of data sets; see docs/benchmarks")
+    parser = argparse.ArgumentParser(description=description, parents=parents, allow_abbrev=False)
+    parser.add_argument("--data", type=Path, help="the folder of data sets; see docs/benchmarks")
     parser.add_argument("--resume", type=Path, help="a file that keeps finished measurements, which are not repeated")
     parser.add_argument("--only", nargs="*", help="a subset of the cases")
-    return parser.parse_args()
+    parser.add_argument("--quick", action="store_true", help="only see that it runs; the figures mean nothing")
+    options = parser.parse_args()
+    if needs_data and not options.data:
+        parser.exit(NO_DATA, "This benchmark needs --data, the folder of data sets that docs/benchmarks describes.\n")
+    if options.quick:
+        os.environ["BENCHMARKS_QUICK"] = "1"
+    return options
 
 
 class Ledger:
-    """Measurements by name."""
+    """Measurements by name. Quick ones are kept apart, so that a full run never resumes from them."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -31,9 +54,10 @@ class Ledger:
 
     def find(self, name: str) -> Any:
         """The measurement, or None if it has not been made."""
-        return self._found.get(name)
+        return self._found.get(sized(name, f"quick {name}"))
 
     def get(self, name: str, measure: Callable[[], Any], *, again: bool = False) -> Any:
+        name = sized(name, f"quick {name}")
         if again or name not in self._found:
             print(f"measuring {name}", file=sys.stderr, flush=True)
             self._found[name] = measure()
@@ -46,7 +70,7 @@ def best_time(function: Callable[[], Any], seconds: float = 1.0) -> float:
     """The shortest of at least three calls, repeated for about `seconds`, after one call to warm up."""
     function()
     times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds:
+    while len(times) < sized(3, 1) or sum(times) < sized(seconds, 0):
         began = time.perf_counter()
         function()
         times.append(time.perf_counter() - began)
@@ -67,8 +91,7 @@ def in_process(module: str, *args: object, limit: float | None = None) -> list[A
     return [json.loads(line) for line in output.decode().splitlines() if line.startswith("{")]
 
 
-def show(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Print a Markdown table."""
-    for row in (headings, ["---"] * len(headings), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print(flush=True)
+def show(headings: Sequence[str], rows: Sequence[Sequence[object]], table: str | None = None) -> None:
+    """Print a Markdown table. With a name, as "BENCHMARK:NAME", it is one that a page of docs/benchmarks holds."""
+    text = "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (headings, ["---"] * len(headings), *rows))
+    print(marked(table, text) if table else text, end="\n\n", flush=True)
