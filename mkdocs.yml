@@ -8,7 +8,7 @@ theme:
 exclude_docs: |
   *.py
   __pycache__
-hooks: [docs/example_outputs.py]
+hooks: [docs/example_outputs.py, docs/equations.py]
 extra:
   run_examples: !ENV [RUN_EXAMPLES, true]
 extra_css: [style.css]
@@ -17,6 +17,7 @@ validation:
   anchors: warn
 markdown_extensions:
   - attr_list
+  - pymdownx.arithmatex: { generic: true }
   - pymdownx.highlight: { noclasses: true }
   - pymdownx.superfences
 plugins:
