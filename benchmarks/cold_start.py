@@ -11,9 +11,9 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import median
 
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, show
 
 OPENING = """
 import pathlib, sys
@@ -50,8 +50,8 @@ def seconds(script: str, cache: Path, *args: object) -> float:
 
 def measure(cache: Path, name: str, data: Path) -> list[float]:
     """The faster of two runs each: for NumPyro, one with each mass matrix."""
-    ours = min(seconds(WITH_DUBIO, cache, name, data) for _ in range(2))
-    return [ours, min(seconds(WITH_NUMPYRO, cache, name, data, mass) for mass in ("diagonal", "dense"))]
+    ours = min(seconds(WITH_DUBIO, cache, name, data) for _ in cases(range(2)))
+    return [ours, min(seconds(WITH_NUMPYRO, cache, name, data, mass) for mass in cases(("diagonal", "dense")))]
 
 
 def main() -> None:
@@ -63,11 +63,12 @@ def main() -> None:
         subprocess.run(command, env=os.environ | {"DUBIO_CACHE": cache}, capture_output=True, check=True)
         times = {
             name: ledger.get(f"cold start, {name}", partial(measure, Path(cache), name, options.data))
-            for name in options.only or CASES
+            for name in options.only or cases(CASES)
         }
     rows = [[name, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}"] for name, (ours, theirs) in times.items()]
-    mean = geometric_mean(theirs / ours for ours, theirs in times.values())
-    show(["posterior", "dubio, s", "NumPyro, s", "ratio"], [*rows, ["geometric mean", "", "", f"{mean:.2f}"]])
+    middle = median(theirs / ours for ours, theirs in times.values())
+    rows.append(["median", "", "", f"{middle:.2f}"])
+    show(["posterior", "dubio, s", "NumPyro, s", "ratio"], rows, "cold_start:times")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import json
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,14 +18,14 @@ from pyro.infer.mcmc.util import initialize_model
 from torch import Tensor
 
 import dubio
-from benchmarks.harness import Ledger, arguments, best_time, in_process, show
+from benchmarks.harness import THREADS, Ledger, arguments, at_best_threads, cases, in_process, show, sized, state
 from benchmarks.posteriors import in_pyro
 from benchmarks.posteriors.data import load
 from dubio import inference
 from dubio.compiler.codegen import executable
 from dubio.inference.programs import refits
 
-SCAN_STEPS = 100_000
+SCAN_STEPS = sized(100_000, 100)
 
 
 def smoothing(y: Tensor) -> None:
@@ -62,7 +63,7 @@ def series(length: int) -> np.ndarray:
 
 
 def data_of(name: str) -> dict[str, Tensor]:
-    lengths = {"smoothing": 1000, "runge_kutta": 100}
+    lengths = {"smoothing": sized(1000, 50), "runge_kutta": 100}
     data = {"y": series(lengths[name])} if name in lengths else load(Path(), name)[0]
     return {key: torch.as_tensor(value) for key, value in data.items()}
 
@@ -73,11 +74,17 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-def as_new(work: Callable[[], Any]) -> float:
-    """The time for a program that has never been compiled. dubio's own loops stay in their cache."""
+@contextmanager
+def never_compiled() -> Iterator[None]:
+    """Forget every program's machine code. dubio's own loops stay in their cache."""
     refits.KEPT.clear()
     executable._load.cache_clear()
     with mock.patch.object(executable, "cache", mock.Mock(fetch=lambda key: None)):
+        yield
+
+
+def as_new(work: Callable[[], Any]) -> float:
+    with never_compiled():
         return seconds(work)
 
 
@@ -95,7 +102,7 @@ def long_loop(name: str) -> list[float]:
     program, data = globals().get(name) or getattr(in_pyro, name), data_of(name)
     with pyro.validation_enabled(False):
         start, potential, *_ = initialize_model(program, model_kwargs=data, max_plate_nesting=1, init_strategy=_inside)
-        plain = best_time(lambda: pyro.ops.integrator.potential_grad(potential, start))
+        plain = at_best_threads(lambda: pyro.ops.integrator.potential_grad(potential, start))
 
     def build() -> None:
         assert inference.log_density(program, kwargs=data).compiled
@@ -136,7 +143,7 @@ def gradient_times() -> list[float]:
     """The median on one core and on two, in turns."""
     target = inference.log_density(in_pyro.logistic_mixed, kwargs=data_of("logistic_mixed"))._target
     points, times = np.random.default_rng(0).normal(0, 0.3, (100, target.size)), []
-    for threads in (1, 2) * 9:
+    for threads in THREADS * sized(9, 1):
         torch.set_num_threads(threads)
         times.append(seconds(lambda: target.at_rows(points)) / len(points))
     return np.median(np.reshape(times, (-1, 2)), 0).tolist()
@@ -145,17 +152,19 @@ def gradient_times() -> list[float]:
 def main() -> None:
     ledger, rows = Ledger(arguments(__doc__, needs_data=False).resume), []
     torch.set_default_dtype(torch.float64)
-    for name in ("smoothing", "runge_kutta", "volatility", "arma", "hmm"):
+    for name in cases(("smoothing", "runge_kutta", "volatility", "arma", "hmm")):
         plain, first, again = ledger.get(f"compiling/{name}", lambda name=name: long_loop(name))
-        rows.append([name, f"{plain:.3f}", f"{first:.2f}", f"{15 * plain + 1:.2f}", f"{again:.2f}"])
-    show(["program", "a plain Pyro gradient, s", "first fit, s", "15 gradients and a second", "refit, s"], rows)
+        rows.append([name, f"{plain:.3f}", f"{first:.2f}", f"{again:.2f}"])
+    show(["program", "a plain Pyro gradient, s", "first fit, s", "refit, s"], rows, "compiling:loops")
     ours, theirs = (
         ledger.get(f"compiling/scan/{side}", lambda side=side: in_process("benchmarks.compiling", side)[0]["seconds"])
         for side in SCANS
     )
-    show(["dubio, s", "NumPyro, s", "ratio"], [[f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}"]])
+    scan = f"A `scan` of {SCAN_STEPS:,} steps makes its first draw after {ours:.2f} s"
+    state(f"{scan}, and NumPyro's after {theirs:.1f} s.", "compiling:scan")
     one, two = ledger.get("compiling/threads", gradient_times)
-    show(["one core, µs", "two cores, µs", "ratio"], [[f"{one * 1e6:.0f}", f"{two * 1e6:.0f}", f"{one / two:.2f}"]])
+    gradient = f"One gradient of logistic_mixed takes {one * 1e6:.0f} µs on one core and {two * 1e6:.0f} on two."
+    state(gradient, "compiling:cores")
 
 
 SCANS = {"dubio": scan_in_dubio, "numpyro": scan_in_numpyro}

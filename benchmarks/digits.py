@@ -11,7 +11,7 @@ from sklearn.model_selection import StratifiedKFold
 from torch import nn
 
 import dubio
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, one_thread, show
 from dubio import inference, models
 
 X, Y = load_digits(return_X_y=True)
@@ -42,7 +42,7 @@ CASES = {
 def classify(case: str) -> dict[str, float]:
     """Every image is predicted once, by a fit to the other four folds."""
     (model, method), probs, began = CASES[case], np.zeros((len(Y), 10)), time.process_time()
-    for seed, (train, test) in enumerate(FOLDS):
+    for seed, (train, test) in cases(enumerate(FOLDS)):
         probs[test] = dubio.fit(model(10), X[train], Y[train], method, seed).predict(X[test]).probs.numpy()
     right, confidence = probs.argmax(1) == Y, probs.max(1)
     gaps = np.bincount(np.minimum(confidence * BINS, BINS - 1).astype(int), right - confidence)
@@ -60,13 +60,14 @@ def tell_apart(case: str, digit: int) -> float:
 
 def main() -> None:
     options = arguments(__doc__, needs_data=False)
+    one_thread()
     ledger, rows = Ledger(options.resume), []
-    for case in options.only or CASES:
+    for case in options.only or cases(CASES):
         found = ledger.get(f"digits, {case}", partial(classify, case))
-        areas = [ledger.get(f"digits, {case}, without {n}", partial(tell_apart, case, n)) for n in range(10)]
+        areas = [ledger.get(f"digits, {case}, without {n}", partial(tell_apart, case, n)) for n in cases(range(10))]
         figures = f"{found['accuracy']:.1%}", f"{found['ECE']:.3f}", f"{np.mean(areas):.3f}", f"{min(areas):.3f}"
         rows.append([case, *figures, f"{found['seconds']:.1f}"])
-    show(["method", "accuracy", "ECE", "mean AUROC", "worst AUROC", "seconds"], rows)
+    show(["method", "accuracy", "ECE", "mean AUROC", "worst AUROC", "seconds"], rows, "digits:methods")
 
 
 if __name__ == "__main__":

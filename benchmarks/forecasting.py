@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from statsmodels.datasets import danish_data, elec_equip, elnino, interest_inflation, macrodata, sunspots
 
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, show, sized, state
 from dubio import inference, models
 
-LEVEL, ORIGINS = 0.9, 8
+LEVEL, ORIGINS = 0.9, sized(8, 1)
 HORIZONS = {1: 10, 4: 8, 12: 12}  # by the period of the season
 Forecaster = Callable[[np.ndarray, int, int], tuple[np.ndarray, ...]]  # the mean, and the interval's two ends
 
@@ -65,10 +65,11 @@ def rolling(forecaster: Forecaster, y: np.ndarray, period: int) -> list[float]:
 def main() -> None:
     options = arguments(__doc__)
     ledger, table, totals = Ledger(options.resume), [], []
-    for name, y, period in all_series(options.data):
+    for name, y, period in cases(all_series(options.data)):
         if name == "flights":
             _, error, covered = scores(y[-24:], *structural(y[:-24], period, 24))
-            print(f"The last 24 months of flights: RMSE {error**0.5:.1f}, and {24 * covered:.0f} covered\n")
+            fitted = "Fitted to all but the last 24 months of flights, its forecast of those has an RMSE of"
+            state(f"{fitted} {error**0.5:.1f}, and its 90% intervals cover {24 * covered:.0f}.", "forecasting:flights")
         if not options.only or name in options.only:
             ours, peer = (
                 ledger.get(f"{side.__name__}, {name}", partial(rolling, side, y, period))
@@ -76,11 +77,11 @@ def main() -> None:
             )
             totals.append([np.log(ours[0] / peer[0]), np.log(ours[1] / peer[1]) / 2, ours[2], peer[2]])
             table.append([name, f"{ours[0]:.4g}", f"{peer[0]:.4g}"])
-    for row, (score, error, *covered) in zip(
-        [*table, last := ["all", "", ""]], [*totals, np.mean(totals, 0)], strict=True
-    ):
+    table += [["median", "", ""], ["mean", "", ""]]
+    for row, (score, error, *covered) in zip(table, [*totals, np.median(totals, 0), np.mean(totals, 0)], strict=True):
         row += [f"{np.exp(score):.2f}", f"{np.exp(error):.2f}", *(f"{share:.0%}" for share in covered)]
-    show(["series", "interval score", "AutoETS's", "ratio", "ratio of RMSE", "covered", "by AutoETS"], [*table, last])
+    headings = ["series", "interval score", "AutoETS's", "ratio", "ratio of RMSE", "covered", "by AutoETS"]
+    show(headings, table, "forecasting:origins")
 
 
 if __name__ == "__main__":

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from scipy.linalg import lapack
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
-from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import Ledger, arguments, best_time, show
+from benchmarks.harness import Ledger, arguments, at_best_threads, cases, show
 from dubio.core.devices import CPU
 from dubio.core.scaling import Scaling
 from dubio.inference.gp.hyperparameters.evidence import FusedEvidence
@@ -30,7 +29,7 @@ class Plain(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
 
 
-def measure(rows: int, threads: int) -> dict[str, float]:
+def measure(rows: int) -> dict[str, float]:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, INPUTS))
     y = np.sin(x).sum(1) + 0.3 * rng.normal(size=rows)
@@ -56,30 +55,30 @@ def measure(rows: int, threads: int) -> dict[str, float]:
     np.testing.assert_allclose([with_gpytorch(True), with_sklearn()[0]], fused()[0], rtol=1e-6)
 
     matrix = np.asfortranarray(kernel(x))
-    torch.set_num_threads(threads)
-    with threadpool_limits(threads):
-        return {
-            "dubio": best_time(fused),
-            "GPyTorch": best_time(partial(with_gpytorch, True)),
-            "GPyTorch, estimated": best_time(partial(with_gpytorch, False)),
-            "scikit-learn": best_time(with_sklearn),
-            "LAPACK alone": best_time(lambda: lapack.dpotri(lapack.dpotrf(matrix, clean=0)[0], overwrite_c=1)),
-        }
+    sides = {
+        "dubio": fused,
+        "GPyTorch": partial(with_gpytorch, True),
+        "its estimate": partial(with_gpytorch, False),
+        "scikit-learn": with_sklearn,
+        "LAPACK alone": lambda: lapack.dpotri(lapack.dpotrf(matrix, clean=0)[0], overwrite_c=1),
+    }
+    return {name: at_best_threads(side) for name, side in sides.items()}
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.0f}" if seconds >= 0.01 else f"{1000 * seconds:#.2g}"
 
 
 def main() -> None:
     options = arguments(__doc__, needs_data=False)
     ledger, table = Ledger(options.resume), []
-    for rows in map(int, options.only or (50, 300, 1000, 4000)):
-        for threads in (1, 2) if rows <= 1000 else (2,):
-            times = ledger.get(f"evidence, {rows} rows, {threads} threads", partial(measure, rows, threads))
-            peers = min(times["GPyTorch"], times["scikit-learn"]), times["GPyTorch, estimated"]
-            ratios = [f"{peer / times['dubio']:.1f}" for peer in peers] + [
-                f"{times['dubio'] / times['LAPACK alone']:.2f}"
-            ]
-            table.append([rows, threads, *(f"{1000 * seconds:.4g}" for seconds in times.values()), *ratios])
+    for rows in map(int, options.only or cases((50, 300, 1000, 4000))):
+        times = ledger.get(f"evidence, {rows} rows", partial(measure, rows))
+        peers = min(times["GPyTorch"], times["scikit-learn"]), times["its estimate"]
+        ratios = [f"{peer / times['dubio']:.1f}" for peer in peers] + [f"{times['dubio'] / times['LAPACK alone']:.2f}"]
+        table.append([f"{rows:,}", *map(milliseconds, times.values()), *ratios])
     headings = ["over the faster exact peer", "over the estimate", "times LAPACK's"]
-    show(["rows", "threads", *(f"{name}, ms" for name in times), *headings], table)
+    show(["rows", *times, *headings], table, "gp_evidence:times")
 
 
 if __name__ == "__main__":

@@ -12,12 +12,11 @@ from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.models.transforms import Normalize
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from threadpoolctl import threadpool_limits
 
 import dubio
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import THREADS, Ledger, arguments, show, sized, using_threads
 
-SPLITS, THREADS = 3, (1, 2)
+SPLITS = sized(3, 2)
 
 
 def uci_split(data: Path, name: str, number: int) -> tuple[torch.Tensor, ...]:
@@ -52,10 +51,10 @@ def with_botorch(x: torch.Tensor, y: torch.Tensor, new: torch.Tensor, truth: tor
 def measure(data: Path, name: str, number: int, threads: int) -> list[float]:
     """dubio's seconds and log likelihood, then BoTorch's."""
     parts, results = friedman_split(number) if name == "friedman" else uci_split(data, name, number), []
-    torch.set_num_threads(threads)
+    parts = [part[: sized(None, 60)] for part in parts]
     for run in (with_dubio, with_botorch):
         run(*(part[:50] for part in parts))
-        with threadpool_limits(threads):
+        with using_threads(threads):
             began = time.perf_counter()
             score = run(*parts)
             results += [time.perf_counter() - began, score]
@@ -65,7 +64,7 @@ def measure(data: Path, name: str, number: int, threads: int) -> list[float]:
 def main() -> None:
     options, table = arguments(__doc__), []
     ledger = Ledger(options.resume)
-    for name in options.only or ("friedman", "concrete", "energy"):
+    for name in options.only or sized(("friedman", "concrete", "energy"), ["energy"]):
         runs = np.zeros((len(THREADS), SPLITS, 4))
         for (place, threads), n in product(enumerate(THREADS), range(SPLITS)):
             case = f"GP fit, {name}, split {n}, {threads} threads"
@@ -75,7 +74,7 @@ def main() -> None:
         seconds = [" / ".join(f"{own:.2f}" for own in side) for side in (ours, theirs)]
         table.append([name, *seconds, f"{theirs.min() / ours.max():.1f}", f"{scores[0]:.3f}", f"{peers[0]:.3f}", gain])
     times = ["dubio, s on 1 / 2 threads", "BoTorch, s", "its better over dubio's worse"]
-    show(["set", *times, "dubio's log likelihood", "BoTorch's", "difference"], table)
+    show(["set", *times, "dubio's log likelihood", "BoTorch's", "difference"], table, "gp_fit:fits")
 
 
 if __name__ == "__main__":

@@ -8,19 +8,19 @@ import numpy as np
 from statsmodels.datasets import macrodata
 
 import dubio
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, show, sized
 from dubio.experiments.config.parsing import read_config
 from dubio.models import GaussianProcess
 from dubio.models import kernels as k
 
-ECONOMY = ("realgdp", "realcons", "realinv", "realgovt", "realdpi", "cpi", "m1", "pop")
-ORIGINS = 11
+ECONOMY = cases(("realgdp", "realcons", "realinv", "realgovt", "realdpi", "cpi", "m1", "pop"))
+ORIGINS = sized(11, 1)
 
 
 def scores(model: GaussianProcess, x: np.ndarray, y: np.ndarray) -> list[list[float]]:
     """From origins at 30% to 80% of the series, on its next fifth: 90% coverage and width, and log likelihood."""
     found = []
-    for past in np.rint(np.linspace(0.3, 0.8, ORIGINS) * len(x)).astype(int):
+    for past in np.rint(np.linspace(sized(0.3, 0.08), 0.8, ORIGINS) * len(x)).astype(int):
         with warnings.catch_warnings(action="ignore", category=dubio.ConvergenceWarning):
             posterior = dubio.fit(model, x[:past], y[:past], missing="drop")
         ahead = [row for row in range(past, min(past + round(len(x) / 5), len(x))) if not np.isnan(y[row])]
@@ -61,7 +61,11 @@ def main() -> None:
             runs = np.array(ledger.get(f"GP forecast, {name}, {trend}", measure))
             (coverage, width, score), worst = runs.mean(0), runs[:, 0].min()
             table.append([name, trend, len(runs), f"{coverage:.0%}", f"{worst:.0%}", f"{width:.2f}", f"{score:.2f}"])
-    show(["series", "trend", "forecasts", "90% coverage", "at the worst origin", "width", "log likelihood"], table)
+    show(
+        ["series", "trend", "forecasts", "90% coverage", "at the worst origin", "width", "log likelihood"],
+        table,
+        "gp_forecast:coverage",
+    )
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 import dubio
-from benchmarks.harness import Ledger, arguments, in_process, show
+from benchmarks.harness import THREADS, Ledger, arguments, cases, in_process, show, sized, using_threads
 
-INDUCING, EPOCHS = 512, 30
+INDUCING, EPOCHS = sized(512, 16), sized(30, 1)
 
 
 class Variational(gpytorch.models.ApproximateGP):
@@ -32,7 +32,7 @@ class Variational(gpytorch.models.ApproximateGP):
 def protein(data: Path) -> tuple[torch.Tensor, ...]:
     from benchmarks.gp_fit import uci_split
 
-    return uci_split(data, "protein", 0)
+    return tuple(part[: sized(None, 2000)] for part in uci_split(data, "protein", 0))
 
 
 def with_gpytorch(data: Path, rate: float) -> list[list[float]]:
@@ -56,6 +56,14 @@ def with_gpytorch(data: Path, rate: float) -> list[list[float]]:
         with torch.no_grad():
             curve.append([spent, float(likelihood.log_marginal(truth, model.eval()(new)).mean() - scale.log())])
     return curve
+
+
+def at_better_threads(data: Path, rate: float) -> list[list[float]]:
+    curves = []
+    for threads in THREADS:
+        with using_threads(threads):
+            curves.append(with_gpytorch(data, rate))
+    return min(curves, key=lambda curve: curve[-1][0])
 
 
 def with_dubio(data: Path, steps: int | None) -> list[float]:
@@ -91,31 +99,31 @@ def generated(rows: int) -> None:
 
 def main() -> None:
     options = arguments(__doc__)
-    ledger, cases = Ledger(options.resume), options.only or ("protein", "rows")
-    if "protein" in cases:
+    ledger, chosen = Ledger(options.resume), options.only or ("protein", "rows")
+    if "protein" in chosen:
         rates = (0.01, 0.03)
         curves = [
-            ledger.get(f"protein, SVGP, rate {rate}", partial(with_gpytorch, options.data, rate)) for rate in rates
+            ledger.get(f"protein, SVGP, rate {rate}", partial(at_better_threads, options.data, rate)) for rate in rates
         ]
         best = [max(curve, key=lambda point: point[1]) for curve in curves]
         table = [
             [f"SVGP's best epoch at rate {rate}", f"{at:.0f}", f"{score:.3f}", ""]
             for rate, (at, score) in zip(rates, best, strict=True)
         ]
-        for steps in (40, 120, 160, None):
+        for steps in cases((40, 120, 160, None)):
             seconds, score = ledger.get(f"protein, dubio, {steps} steps", partial(with_dubio, options.data, steps))
             level = min((spent for curve in curves for spent, found in curve if found >= score), default=None)
             reached = f"{level:.0f}" if level else f"not in {EPOCHS} epochs"
             table.append(
                 [f"dubio, {steps} steps" if steps else "dubio, its defaults", f"{seconds:.0f}", f"{score:.3f}", reached]
             )
-        show(["", "seconds", "held-out log likelihood", "SVGP's seconds to match it"], table)
-    if "rows" in cases:
+        show(["", "seconds", "held-out log likelihood", "SVGP's seconds to match it"], table, "gp_sparse:protein")
+    if "rows" in chosen:
         table = []
-        for rows in (100_000, 400_000, 1_000_000):
+        for rows in sized((100_000, 400_000, 1_000_000), [2000]):
             found = ledger.get(f"sparse, {rows} rows", lambda rows=rows: in_process("benchmarks.gp_sparse", rows)[0])
             table.append([f"{rows:,}", f"{found['seconds']:.0f}", f"{found['GB']:.2f}", f"{found['covered']:.1%}"])
-        show(["rows", "seconds", "peak GB", "90% coverage"], table)
+        show(["rows", "seconds", "peak GB", "90% coverage"], table, "gp_sparse:rows")
 
 
 if __name__ == "__main__":

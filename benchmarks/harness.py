@@ -6,9 +6,12 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+
+from threadpoolctl import threadpool_limits
 
 from benchmarks.pages import marked
 from dubio.core.files import write_whole
@@ -18,6 +21,7 @@ T = TypeVar("T")
 # Known on import, so that constants can depend on it. A benchmark's own processes inherit it through the environment.
 QUICK = "--quick" in sys.argv or "BENCHMARKS_QUICK" in os.environ
 NO_DATA = 77  # the exit status of a benchmark that was left out
+THREADS = (1, 2)
 
 
 def sized(full: T, quick: T) -> T:
@@ -77,6 +81,36 @@ def best_time(function: Callable[[], Any], seconds: float = 1.0) -> float:
     return min(times)
 
 
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with threadpool_limits(count):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def at_best_threads(function: Callable[[], Any], seconds: float = 1.0) -> float:
+    """A peer's `best_time` at its better thread count."""
+    times = []
+    for count in THREADS:
+        with using_threads(count):
+            times.append(best_time(function, seconds))
+    return min(times)
+
+
+def one_thread() -> None:
+    """From here on, in this process and in those that it starts."""
+    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    threadpool_limits(1)
+    if torch := sys.modules.get("torch"):  # to import it would raise the peak of memory, which a child inherits
+        torch.set_num_threads(1)
+
+
 def in_process(module: str, *args: object, limit: float | None = None) -> list[Any]:
     """The JSON lines that a module prints in a process of its own, up to the time `limit`."""
     command = [sys.executable, "-m", module, *map(str, args)]
@@ -95,3 +129,8 @@ def show(headings: Sequence[str], rows: Sequence[Sequence[object]], table: str |
     """Print a Markdown table. With a name, as "BENCHMARK:NAME", it is one that a page of docs/benchmarks holds."""
     text = "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (headings, ["---"] * len(headings), *rows))
     print(marked(table, text) if table else text, end="\n\n", flush=True)
+
+
+def state(sentence: str, name: str) -> None:
+    """Print figures in a sentence, which a page holds as it does a table."""
+    print(marked(name, sentence), end="\n\n", flush=True)

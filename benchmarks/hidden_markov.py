@@ -2,17 +2,16 @@
 
 import copy
 import logging
-import time
 from functools import partial
+from statistics import median
 from typing import Any
 
 import numpy as np
 import pyro.distributions as dist
 import torch
 from hmmlearn import hmm
-from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import Ledger, arguments, best_time, show
+from benchmarks.harness import Ledger, arguments, at_best_threads, best_time, cases, show
 from dubio import inference, models
 
 # The family, states, sensors or symbols, steps of a sequence, sequences, and how far apart the states are.
@@ -27,7 +26,7 @@ CASES = {
     "Categorical, 4 states, 20 symbols, 200 sequences of 50": ("symbols", 4, 20, 50, 200, 0.5),
     "Poisson, 3 states, 10,000 steps": ("poisson", 3, 1, 10_000, 1, 2.0),
 }
-LENGTHS = (10_000, 100_000, 1_000_000)
+LENGTHS = cases((10_000, 100_000, 1_000_000))
 TOLERANCE = 1e-4  # hmmlearn's, on the gain of one step; dubio's own is stricter
 
 
@@ -70,15 +69,11 @@ def measure(*case: Any) -> list[float]:
     """hmmlearn gets one start, and its faster implementation, "scaling"."""
     model, peer, sequences = problem(*case)
     rows, lengths, peer.implementation = np.concatenate(sequences), list(map(len, sequences)), "scaling"
-    theirs = []
-    for threads in (1, None, 1):
-        with threadpool_limits(threads):
-            began = time.perf_counter()
-            fitted = copy.deepcopy(peer).fit(rows, lengths)
-            theirs.append(time.perf_counter() - began)
+    theirs = at_best_threads(lambda: copy.deepcopy(peer).fit(rows, lengths), 0.2)
+    fitted = peer.fit(rows, lengths)
     ours = [best_time(partial(inference.maximum_likelihood, model, sequences, starts=n), 0.2) for n in (None, 1)]
     gain = float(inference.maximum_likelihood(model, sequences).log_likelihood) - fitted.score(rows, lengths)
-    return [*ours, min(theirs), gain]
+    return [*ours, theirs, gain]
 
 
 def growth(steps: int) -> list[float]:
@@ -91,16 +86,19 @@ def growth(steps: int) -> list[float]:
 
 def main() -> None:
     options = arguments(__doc__, needs_data=False)
-    ledger, rows = Ledger(options.resume), []
+    ledger, rows, ratios = Ledger(options.resume), [], []
     logging.disable(logging.WARNING)
-    for name in options.only or CASES:
+    for name in options.only or cases(CASES):
         ours, single, theirs, gain = ledger.get(f"hidden Markov, {name}", partial(measure, *CASES[name]))
-        ratios = f"{theirs / ours:.1f}", f"{theirs / single:.1f}"
-        rows.append([name, f"{1000 * ours:.3g}", f"{1000 * theirs:.0f}", *ratios, f"{gain:+.4f}"])
-    show(["problem", "dubio, ms", "hmmlearn, ms", "ratio", "ratio with `starts=1`", "gain in log likelihood"], rows)
+        ratios.append((theirs / ours, theirs / single))
+        times = f"{1000 * ours:.3g}", f"{1000 * theirs:.0f}"
+        rows.append([name, *times, *(f"{ratio:.1f}" for ratio in ratios[-1]), f"{gain:+.4f}"])
+    rows.append(["median", "", "", *(f"{median(column):.1f}" for column in zip(*ratios, strict=True)), ""])
+    headings = ["problem", "dubio, ms", "hmmlearn, ms", "ratio", "ratio with `starts=1`", "gain in log likelihood"]
+    show(headings, rows, "hidden_markov:fits")
     times = {steps: ledger.get(f"hidden Markov, {steps} steps", partial(growth, steps)) for steps in LENGTHS}
     rows = [[f"{steps:,}", *(f"{1000 * each:.3g}" for each in found)] for steps, found in times.items()]
-    show(["steps", "fit, ms", "smoother, ms", "Viterbi, ms"], rows)
+    show(["steps", "fit, ms", "smoother, ms", "Viterbi, ms"], rows, "hidden_markov:growth")
 
 
 if __name__ == "__main__":

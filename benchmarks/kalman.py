@@ -5,17 +5,17 @@ from functools import partial
 import numpy as np
 import torch
 from statsmodels.tsa.statespace.kalman_smoother import SMOOTHER_STATE, SMOOTHER_STATE_COV, KalmanSmoother
-from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import Ledger, arguments, best_time, show
+from benchmarks.harness import Ledger, arguments, at_best_threads, best_time, show, sized, using_threads
 from dubio import inference, models
 
-CASES = {
-    "complete": (100_000, 0.0, False),
-    "gaps": (100_000, 0.1, False),
-    "uneven": (100_000, 0.0, True),
-    "million": (1_000_000, 0.0, False),
-    "million_gaps": (1_000_000, 0.1, False),
+STEPS = sized(100_000, 1000)
+CASES = {  # the steps, the share of readings that are missing, and whether the times between them vary
+    "complete": (STEPS, 0.0, False),
+    "gaps": (STEPS, 0.1, False),
+    "uneven": (STEPS, 0.0, True),
+    "million": (10 * STEPS, 0.0, False),
+    "million_gaps": (10 * STEPS, 0.1, False),
 }
 
 
@@ -49,12 +49,11 @@ def tracking(steps: int, missing: float, uneven: bool) -> dict[str, float]:
         "likelihood": abs(float(states.log_likelihood) / expected.llf - 1),
     }
     del states, expected
-    with threadpool_limits(1):
-        found |= {"dubio": best_time(ours), "statsmodels": best_time(peer.smooth, 0)}
-        if steps <= 100_000:
-            peer.filter_univariate = True
-            found["statsmodels"] = min(found["statsmodels"], best_time(peer.smooth, 0))
-    return found
+    with using_threads(1):
+        found["dubio"] = best_time(ours)
+    found["statsmodels"] = at_best_threads(peer.smooth, 0)
+    peer.filter_univariate = True
+    return found | {"statsmodels": min(found["statsmodels"], at_best_threads(peer.smooth, 0))}
 
 
 def main() -> None:
@@ -64,10 +63,11 @@ def main() -> None:
         found = ledger.get(f"smoothing, {name}", partial(tracking, *CASES[name]))
         times = [f"{1000 * found[side]:,.0f}" for side in ("dubio", "statsmodels")]
         differences = [f"{found[key]:.0e}" for key in ("means", "covariances", "likelihood")]
-        table.append(
-            [name, f"{CASES[name][0]:,}", *times, f"{found['statsmodels'] / found['dubio']:.1f}", *differences]
-        )
-    show(["case", "steps", "dubio, ms", "statsmodels, ms", "ratio", "means", "covariances", "log likelihood"], table)
+        steps, missing, uneven = CASES[name]
+        series = "A tenth of the readings missing" if missing else "A transition that varies" if uneven else "Complete"
+        table.append([series, f"{steps:,}", *times, f"{found['statsmodels'] / found['dubio']:.1f}", *differences])
+    headings = ["series", "steps", "dubio, ms", "statsmodels, ms", "ratio", "means", "covariances", "log likelihood"]
+    show(headings, table, "kalman:smoothing")
 
 
 if __name__ == "__main__":

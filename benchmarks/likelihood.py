@@ -12,9 +12,8 @@ import pandas as pd
 from scipy.linalg import block_diag
 from statsmodels.tsa.api import UnobservedComponents
 from statsmodels.tsa.statespace.mlemodel import MLEModel
-from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import Ledger, arguments, best_time, show
+from benchmarks.harness import Ledger, arguments, at_best_threads, best_time, cases, show, using_threads
 from dubio import inference, models
 
 Case = tuple[Callable[[], Any], list[Any]]  # dubio's fit, and statsmodels' models of the same thing
@@ -102,29 +101,32 @@ def nine_parameters(_: Path) -> Case:
 
 
 CASES = {
-    "nile": nile,
-    "nile_function": partial(nile, as_function=True),
-    "co2_matrices": co2_matrices,
-    "co2_monthly": partial(co2_monthly, slope=True, autoregressive=0, log=False),
-    "co2_monthly_auto": co2_monthly,
-    "co2_weekly": co2_weekly,
-    "nine_parameters": nine_parameters,
+    "nile": ("The Nile, a local level", nile),
+    "nile_function": ("The same, as a function that builds the model", partial(nile, as_function=True)),
+    "co2_matrices": ("Monthly CO2, a trend and a season as 13 by 13 matrices", co2_matrices),
+    "co2_monthly": (
+        "Monthly CO2, `Structural` with the same parts as the peer",
+        partial(co2_monthly, slope=True, autoregressive=0, log=False),
+    ),
+    "co2_monthly_auto": ("Monthly CO2, `Structural` with its defaults", co2_monthly),
+    "co2_weekly": ("Weekly CO2, `Structural` with four harmonics", co2_weekly),
+    "nine_parameters": ("2 states, 1 control, 500 readings, 9 parameters", nine_parameters),
 }
 
 
 def compare(ours: Callable[[], Any], peers: list[Any]) -> list[float]:
     """The two times and the two log likelihoods. The peer has its faster start, and computes no standard errors."""
-    with warnings.catch_warnings(), threadpool_limits(1):
+    with warnings.catch_warnings(), using_threads(1):
         warnings.simplefilter("ignore")
         fits = [partial(peer.fit, disp=False, return_params=True) for peer in peers]
-        times = best_time(ours, 0.5), min(best_time(fit, 0.3) for fit in fits)
+        times = best_time(ours, 0.5), min(at_best_threads(fit, 0.3) for fit in fits)
         return [*times, float(ours().log_likelihood), peers[0].loglike(fits[0]())]
 
 
 def growth() -> list[list[float]]:
     y, rows = np.random.default_rng(0).normal(size=(2, 10**6)), []
     y = 0.3 * y[0].cumsum() + y[1]
-    for steps in (10**4, 10**5, 10**6):
+    for steps in cases((10**4, 10**5, 10**6)):
         fit = partial(inference.maximum_likelihood, models.LinearGaussian(transition=1, observation=1), y[:steps])
         rows.append([steps, best_time(fit, 0)])
     return rows
@@ -132,15 +134,17 @@ def growth() -> list[list[float]]:
 
 def main() -> None:
     options = arguments(__doc__)
-    ledger, table, chosen = Ledger(options.resume), [], options.only or [*CASES, "growth"]
+    ledger, table, chosen = Ledger(options.resume), [], options.only or [*cases(CASES), "growth"]
     for name in filter(chosen.__contains__, CASES):
-        ours, peer, *reached = ledger.get(name, lambda name=name: compare(*CASES[name](options.data)))
+        ours, peer, *reached = ledger.get(name, lambda name=name: compare(*CASES[name][1](options.data)))
         times = f"{1000 * ours:,.1f}", f"{1000 * peer:,.1f}", f"{peer / ours:.1f}"
-        table.append([name, *times, *(f"{value:.3f}" for value in reached)])
-    show(["case", "dubio, ms", "statsmodels, ms", "ratio", "log likelihood", "statsmodels'"], table)
+        title = CASES[name][0]  # a structural model has another prior than the peer's, and so another likelihood
+        table.append([title, *times, *("" if "`Structural`" in title else f"{value:.3f}" for value in reached)])
+    headings = ["case", "dubio, ms", "statsmodels, ms", "ratio", "log likelihood", "statsmodels'"]
+    show(headings, table, "likelihood:fits")
     if "growth" in chosen:
-        rows = [[f"{n:,}", f"{time:.3f}", f"{1e6 * time / n:.1f}"] for n, time in ledger.get("growth", growth)]
-        show(["steps", "seconds", "microseconds a step"], rows)
+        rows = [[f"{steps:,}", f"{time:.2g}"] for steps, time in ledger.get("growth", growth)]
+        show(["steps of a local level", "a whole fit, s"], rows, "likelihood:growth")
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, one_thread, show, sized
 from dubio import agents
 
 GRADIENT = ("ActorCritic", "A2C", "REINFORCE")
 CASES = [
-    ("DQN", "CartPole-v1", 50_000, 475),
+    ("DQN", "CartPole-v1", sized(50_000, 1500), 475),
     ("DQN", "Acrobot-v1", 100_000, -100),
     *((name, "Pendulum-v1", 20_000, -180) for name in ("DDPG", "TD3", "SAC")),
     *((name, "CartPole-v1", steps, 475) for steps in (100_000, 500_000) for name in GRADIENT),
@@ -33,20 +33,21 @@ def first_step_at(target, run):
 
 def main():
     options = arguments(__doc__, needs_data=False)
+    one_thread()
     ledger, rows = Ledger(options.resume), []
-    for name, env, steps, target in CASES:
+    for name, env, steps, target in cases(CASES):
         if name in (options.only or [name]):
             runs = [
                 ledger.get(f"{name} on {env}, {steps} steps, seed {seed}", partial(measure, name, env, steps, seed))
-                for seed in range(5)
+                for seed in cases(range(5))
             ]
             scores, seconds = ([run[key] for run in runs] for key in ("score", "seconds"))
             first = np.median([first_step_at(target, run) for run in runs])
-            figures = [f"{np.median(scores):.0f}", ", ".join(f"{score:.0f}" for score in scores), f"{first:,.0f}"]
+            met = f"{first:,.0f}" if np.isfinite(first) else "never"
+            figures = [f"{np.median(scores):.0f}", ", ".join(f"{score:.0f}" for score in scores), met]
             rows.append([name, env, f"{steps:,}", target, *figures, f"{np.median(seconds):.0f}"])
-    show(
-        ["Agent", "Environment", "Steps", "Solved at", "Median", "Each seed", "Met in training by", "CPU seconds"], rows
-    )
+    headings = ["Agent", "Environment", "Steps", "Solved at", "Median", "Each seed", "Met in training by"]
+    show([*headings, "CPU seconds"], rows, "model_free_learning:returns")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Steps a second of DQN, TD3 and SAC beside Stable-Baselines3, with the same networks, batch, updates and threads.
+"""Steps a second of DQN, TD3 and SAC beside Stable-Baselines3, with the same networks, batch and updates.
 
 Each library runs its own training loop, with one update a step, and is timed from inside the environment once its
 warm-up is over. They take turns, and the best of each one's rounds counts.
@@ -12,12 +12,12 @@ import gymnasium
 import stable_baselines3
 import torch
 
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import THREADS, Ledger, arguments, cases, show, sized
 from dubio import agents
 
 CASES = [("DQN", "CartPole-v1", 32), ("DQN", "CartPole-v1", 256)]
 CASES += [("TD3", "Pendulum-v1", 256), ("SAC", "Pendulum-v1", 256)]
-WARMUP, SECONDS, ROUNDS = 100, 1.0, 3
+WARMUP, SECONDS, ROUNDS = 100, sized(1.0, 0.1), sized(3, 1)
 
 
 class Enough(Exception):
@@ -65,16 +65,15 @@ def measure(threads, *case):
 def main():
     options = arguments(__doc__, needs_data=False)
     ledger, rows = Ledger(options.resume), []
-    for name, env, batch in CASES:
-        for width in (64, 256) if name in (options.only or [name]) else ():
-            row = [name, width, batch]
-            for threads in (1, 2):
-                case = (threads, name, env, width, batch)
-                mine, peer = ledger.get(f"model-free speed {case}", partial(measure, *case))
-                row += [f"{mine:,.0f}", f"{peer:,.0f}", f"{mine / peer:.1f}"]
-            rows.append(row)
-    columns = ["dubio, 1 thread", "SB3", "Ratio", "dubio, 2 threads", "SB3", "Ratio"]
-    show(["Agent", "Width", "Batch", *columns], rows)
+    for name, env, batch in cases(CASES):
+        for width in cases((64, 256)) if name in (options.only or [name]) else ():
+            settings = [(threads, name, env, width, batch) for threads in THREADS]
+            runs = [ledger.get(f"model-free speed {case}", partial(measure, *case)) for case in settings]
+            mine, peer = zip(*runs, strict=True)
+            rates = (" / ".join(f"{rate:,.0f}" for rate in side) for side in (mine, peer))
+            rows.append([name, width, batch, *rates, f"{max(mine) / max(peer):.1f}"])
+    headings = ["Agent", "Width", "Batch", "dubio, on 1 / 2 threads", "SB3", "Ratio of the better ones"]
+    show(headings, rows, "model_free_speed:rates")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Five ensemble members beside five plain PyTorch loops of the same steps, and the time that Auto takes."""
 
-import time
 from functools import partial
 from itertools import pairwise
 
@@ -9,10 +8,10 @@ import torch
 from torch import nn
 
 import dubio
-from benchmarks.harness import Ledger, arguments, best_time, show
+from benchmarks.harness import Ledger, arguments, at_best_threads, best_time, cases, show, sized, state
 from dubio import inference, models
 
-ROWS, INPUTS, MEMBERS, BATCH = 1000, 8, 5, 128
+ROWS, INPUTS, MEMBERS, BATCH = sized(1000, 200), 8, 5, 128
 SHAPES = {(50,): 400, (64, 64): 400, (256, 256): 100}  # and the steps that each is timed for
 
 
@@ -35,30 +34,28 @@ def plain_loops(hidden: tuple[int, ...], steps: int) -> None:
             optimizer.step()
 
 
-def ensembles(hidden: tuple[int, ...], threads: int) -> list[float]:
-    torch.set_num_threads(threads)
+def ensembles(hidden: tuple[int, ...]) -> list[float]:
     # At these lengths training cannot stop early, which takes more than 400 steps without a gain; the fit is whole.
     method = inference.Ensemble(members=MEMBERS, steps=SHAPES[hidden], batch_size=BATCH)
     ours = partial(dubio.fit, models.NeuralNetwork(hidden=hidden), *table(), method)
-    return [best_time(ours, 0.3), best_time(partial(plain_loops, hidden, SHAPES[hidden]), 0.3)]
+    return [at_best_threads(ours, 0.3), at_best_threads(partial(plain_loops, hidden, SHAPES[hidden]), 0.3)]
 
 
 def auto() -> float:
     torch.set_num_threads(2)
-    began = time.perf_counter()
-    dubio.fit(models.Auto(), *table())
-    return time.perf_counter() - began
+    return best_time(partial(dubio.fit, models.Auto(), *table()), 0)
 
 
 def main() -> None:
     options = arguments(__doc__, needs_data=False)
     ledger, rows = Ledger(options.resume), []
-    print(f"Auto on {ROWS:,} rows: {ledger.get('Auto, time', auto):.1f} s\n")
-    for hidden, steps in SHAPES.items():
-        for threads in (1, 2):
-            ours, plain = ledger.get(f"ensemble, {hidden}, {threads} threads", partial(ensembles, hidden, threads))
-            rows.append([hidden, steps, threads, f"{ours:.3f}", f"{plain:.2f}", f"{plain / ours:.1f}"])
-    show(["hidden", "steps", "threads", "dubio, s", "PyTorch, s", "ratio"], rows)
+    seconds = ledger.get("Auto, time", auto)
+    fits = f"`Auto()` fits {ROWS:,} rows of {INPUTS} columns in {seconds:.1f} s"
+    state(f"In wall time on two cores, {fits}.", "network_speed:auto")
+    for hidden, steps in cases(SHAPES.items()):
+        ours, plain = ledger.get(f"ensemble, {hidden}", partial(ensembles, hidden))
+        rows.append([hidden, steps, f"{ours:.3f}", f"{plain:.2f}", f"{plain / ours:.1f}"])
+    show(["hidden", "steps", "dubio, s", "PyTorch, s", "ratio"], rows, "network_speed:ensembles")
 
 
 if __name__ == "__main__":

@@ -50,9 +50,10 @@ def main() -> None:
     for name, entry in json.loads((folder / "certified.json").read_text()).items():
         if name in (options.only or [name]):
             found = measure(folder, name, entry["coefficients"])
-            ours, *peers, _ = found.values()
-            rows.append([name, *("" if v is None else f"{v:.1f}" for v in found.values()), f"{ours - max(peers):+.1f}"])
-    show(["set", *found, "over the best peer"], rows)
+            ours, *peers, from_x = found.values()
+            figures = [f"{value:.1f}" for value in (ours, *peers)]
+            rows.append([name, *figures, f"{ours - max(peers):+.1f}", "" if from_x is None else f"{from_x:.1f}"])
+    show(["set", "dubio", "NumPy", "SciPy", "statsmodels", "over the best peer", "dubio, from x"], rows, "nist:digits")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Range-and-bearing tracking beside filterpy and dynamax: agreement, consistency, speed, and growth with the steps."""
 
-import argparse
+import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,9 +10,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import Ledger, arguments, best_time, show
+from benchmarks.harness import (
+    THREADS,
+    Ledger,
+    arguments,
+    at_best_threads,
+    best_time,
+    cases,
+    in_process,
+    show,
+    sized,
+    state,
+    using_threads,
+)
 from dubio import inference, models
 
 DRIFT = np.eye(4) + np.eye(4, k=2)
@@ -23,6 +35,7 @@ SENSOR_NOISE = np.diag([1.0, 0.01]) ** 2
 START, START_COV = np.array([300.0, 100.0, 0.0, 0.0]), np.diag([25.0, 25.0, 1.0, 1.0])
 FILTERS = {"extended": inference.extended_kalman_filter, "unscented": inference.unscented_kalman_filter}
 SMOOTHERS = {"extended": inference.extended_kalman_smoother, "unscented": inference.unscented_kalman_smoother}
+LENGTHS, GROWTH = cases((200, 1000, 100_000)), sized((10**4, 10**5, 10**6), (10, 100, 1000))
 
 
 def functions(library: Any, array: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -106,7 +119,7 @@ def agreement(kind: str) -> list[str]:
 
 
 def nees(method: Callable[..., Any], tracks: int = 500) -> str:
-    found = []
+    found, tracks = [], sized(tracks, 2)
     for x, y in map(partial(simulated, 100), range(tracks)):
         errors = (states := method(y)).mean.numpy() - x
         found.append((errors * np.linalg.solve(states.covariance.numpy(), errors[..., None])[..., 0]).sum(1).mean())
@@ -117,54 +130,66 @@ def speed(kind: str, steps: int) -> list[float]:
     """Microseconds a step. filterpy is a Python loop, whose cost a step does not depend on the length."""
     y = simulated(steps)[1]
     ours, peer = partial(FILTERS[kind], radar(), y), with_dynamax(kind, y)
-    with threadpool_limits(1):
-        times = [best_time(ours, 0.5) / steps, best_time(partial(with_filterpy, kind, y[:200]), 0.3) / 200]
-    return [1e6 * each for each in (*times, best_time(peer, 0.5) / steps)]
+    with using_threads(1):
+        own = best_time(ours, 0.5) / steps
+    filterpy = at_best_threads(partial(with_filterpy, kind, y[:200]), 0.3) / 200
+    return [1e6 * each for each in (own, filterpy, best_time(peer, 0.5) / steps)]
+
+
+def speeds_on(cores: int) -> dict[str, list[float]]:
+    """In a process of its own, since JAX counts the cores once and has no other setting for its threads."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    return {f"{kind.title()} | {steps:,}": speed(kind, steps) for kind in FILTERS for steps in LENGTHS}
 
 
 def growth() -> list[list[str]]:
-    model, y, rows = radar(), simulated(10**6)[1], []
+    model, y, rows = radar(), simulated(GROWTH[-1])[1], []
     for method in (*FILTERS.values(), *SMOOTHERS.values()):
-        times = [best_time(partial(method, model, y[:steps]), 0.1) / steps for steps in (10**4, 10**5, 10**6)]
+        times = [best_time(partial(method, model, y[:steps]), 0.1) / steps for steps in GROWTH]
         rows.append([f"`{method.__name__}`", *(f"{1e6 * each:.2f}" for each in times)])
     return rows
 
 
-def others() -> list[list[str]]:
+def others() -> str:
     model, y = radar(), simulated(1000)[1]
     live = inference.ExtendedKalmanFilter(model).step(y[0]).step(y[1])
     began = time.perf_counter()
     list(map(live.step, y[2:]))
     stepping = (time.perf_counter() - began) / len(y[2:])
     particles = best_time(partial(inference.particle_filter, model, y[:100], particles=10_000), 0.3) / 10**6
-    return [["A live step", f"{1e6 * stepping:.0f} µs"], ["A particle's step", f"{1e9 * particles:.0f} ns"]]
+    return (
+        f"A live extended filter takes {1e6 * stepping:.0f} µs a step. "
+        f"The particle filter takes {1e9 * particles:.0f} ns for each particle and step, with 10,000 of them."
+    )
 
 
 def main() -> None:
-    extra = argparse.ArgumentParser(add_help=False)
-    extra.add_argument("--one-core", action="store_true", help="JAX can be faster when it has no other core to use")
-    options = arguments(__doc__, needs_data=False, parents=[extra])
-    if options.one_core:
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    options = arguments(__doc__, needs_data=False)
     ledger, chosen = Ledger(options.resume), options.only or ["agreement", "speed", "growth", "others"]
     if "agreement" in chosen:
-        headings = ["", "filterpy", "dynamax", "dynamax, smoothed", "NEES", "NEES, smoothed"]
-        show(headings, [[kind, *ledger.get(f"agreement, {kind}", partial(agreement, kind))] for kind in FILTERS])
+        rows = [[kind.title(), *ledger.get(f"agreement, {kind}", partial(agreement, kind))] for kind in FILTERS]
+        headings = ["filter", "filterpy", "dynamax", "dynamax, smoothed", "NEES", "NEES, smoothed"]
+        show(headings, rows, "nonlinear_filters:agreement")
         swarm = partial(inference.particle_filter, radar(), particles=10_000)
-        print("NEES of 10,000 particles:", ledger.get("particles", partial(nees, swarm, 100)), "\n")
+        found = ledger.get("particles", partial(nees, swarm, 100))
+        state(f"With 10,000 particles the NEES over 100 tracks is {found}.", "nonlinear_filters:particles")
     if "speed" in chosen:
+        runs = [ledger.get(f"{n} cores", partial(in_process, __spec__.name, "cores", n))[0] for n in cases(THREADS)]
         rows = []
-        for kind, steps in ((kind, steps) for kind in FILTERS for steps in (200, 1000, 100_000)):
-            ours, *peers = ledger.get(f"speed, {kind}, {steps}", partial(speed, kind, steps))
-            rows.append(
-                [kind, f"{steps:,}", *(f"{t:.2f}" for t in (ours, *peers)), *(f"{t / ours:.1f}" for t in peers)]
-            )
-        show(["", "steps", "dubio, µs", "filterpy, µs", "dynamax, µs", "times filterpy", "times dynamax"], rows)
+        for case in runs[0]:
+            ours, *peers = np.min([run[case] for run in runs], 0)
+            rows.append([case, *(f"{t:.2f}" for t in (ours, *peers)), *(f"{t / ours:.1f}" for t in peers)])
+        headings = ["filter", "steps", "dubio", "filterpy", "dynamax", "times filterpy", "times dynamax"]
+        show(headings, rows, "nonlinear_filters:speed")
     if "growth" in chosen:
-        show(["µs a step", "10,000", "100,000", "1,000,000"], ledger.get("growth", growth))
+        headings = ["µs a step", "10,000 steps", "100,000", "1,000,000"]
+        show(headings, ledger.get("growth", growth), "nonlinear_filters:growth")
     if "others" in chosen:
-        show(["", "time"], ledger.get("others", others))
+        state(ledger.get("others", others), "nonlinear_filters:others")
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["cores"]:
+        print(json.dumps(speeds_on(int(sys.argv[2]))))
+    else:
+        main()

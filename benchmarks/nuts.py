@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, show, state
 from benchmarks.posteriors.accuracy import errors, smallest_ess
 from benchmarks.posteriors.data import POSTERIORS, load
 from benchmarks.posteriors.samplers import length_of
@@ -20,8 +20,8 @@ MASSES = {"nutpie": ["low_rank", "diagonal"], "stan": ["dense", "diagonal"], "nu
 PEERS, SIDES = tuple(MASSES), ("dubio", *MASSES)
 # A warm-up's longest window has fewer draws than these have parameters, so it cannot estimate a dense matrix.
 TOO_LARGE_FOR_DENSE = ("volatility", "logistic_mixed")
-SEEDS = (1, 2, 3)
-SLOW = 2.0  # seconds; a peer that takes longer gets one seed
+SEEDS = cases((1, 2, 3))
+GAUSSIAN_REGRESSIONS = ("kidiq", "earnings", "diamonds", "kilpisjarvi", "blr", "ark")
 SHORTEST_LIMIT, LONGEST_LIMIT = 4.0, 240.0  # seconds for one run
 LARGEST_ERROR, SMALLEST_ESS = 5.0, 50  # a run beyond either has not converged
 
@@ -84,34 +84,39 @@ def measure(worker: Worker, side: str, name: str, folder: Path, found: dict[str,
             error = errors(run.draws, reference)["mean"] if reference else 0.0
             times = {"seconds": run.seconds, "tracing": run.tracing}
             runs.append({"mass": mass, "ess": smallest_ess(run.draws), "error": error, **times})
-            if run.seconds > SLOW and side in PEERS:
-                break
     print("  " + ", ".join(map(str, rates(runs))), file=sys.stderr, flush=True)
     return runs
 
 
 def report(results: dict[str, dict[str, Runs]]) -> None:
     """The ratios count a run that was cut off at its bound, so they can only be too low."""
-    rows, ratios, doubts = [], [], []
+    rows, ratios, doubts = [], {}, []
     for name, found in results.items():
         row = [name, *(max(rates(found.get(side, [])), default="") for side in SIDES)]
         if found.get("dubio") and all(peer in found for peer in PEERS):
             ours = [rates(found["dubio"], tracing=tracing)[0].value for tracing in (False, True)]
-            ratios.append([rate / best_of_peers(found) for rate in ours])
-            row += [f"{ratio:.2f}" for ratio in ratios[-1]]
+            ratios[name] = [rate / best_of_peers(found) for rate in ours]
+            row += [f"{ratio:.2f}" for ratio in ratios[name]]
         rows.append(row + [""] * (len(SIDES) + 3 - len(row)))
         doubts += [
-            f"{name}, {side} ({run['mass']}): ESS {run['ess']:.0f}, worst mean {run['error']:.1f} standard errors off"
+            f"{side} ({run['mass']}) on {name}"
             for side, runs in found.items()
             for run in runs
             if not run.get("cut_off") and not (run["error"] < LARGEST_ERROR and run["ess"] > SMALLEST_ESS)
         ]
-    for label, statistic in (("median", median), ("minimum", min)) if ratios else ():
-        columns = (f"{statistic(column):.2f}" for column in zip(*ratios, strict=True))
-        rows.append([f"{label} of {len(ratios)}", *[""] * len(SIDES), *columns])
-    show(["posterior", "dubio", "nutpie", "Stan", "NumPyro", "over the best", "with tracing"], rows)
-    if doubts:
-        print("Runs that had not converged:", *doubts, sep="\n- ")
+    summaries = {
+        "median of {}": (median, list(ratios)),
+        "median of the {} Gaussian regressions": (median, [name for name in ratios if name in GAUSSIAN_REGRESSIONS]),
+        "median of the other {}": (median, [name for name in ratios if name not in GAUSSIAN_REGRESSIONS]),
+        "minimum of {}": (min, list(ratios)),
+    }
+    for label, (statistic, names) in summaries.items():
+        if names:
+            columns = (f"{statistic(column):.2f}" for column in zip(*map(ratios.get, names), strict=True))
+            rows.append([label.format(len(names)), *[""] * len(SIDES), *columns])
+    show(["posterior", "dubio", "nutpie", "Stan", "NumPyro", "over the best", "with tracing"], rows, "nuts:rates")
+    unconverged = "; ".join(dict.fromkeys(doubts))
+    state(f"These had not converged: {unconverged}." if doubts else "Every run that ended converged.", "nuts:doubts")
 
 
 def main() -> None:
@@ -123,7 +128,7 @@ def main() -> None:
     ledger = Ledger(options.resume)
     results = {
         name: {side: runs for side in SIDES if (runs := ledger.find(f"nuts {name} {side}")) is not None}
-        for name in options.only or POSTERIORS
+        for name in options.only or cases(POSTERIORS)
     }
     workers = {side: Worker(side, options.data) for side in SIDES if side in options.sides}
     wanted = [(name, side) for name in results for side in workers if options.again or side not in results[name]]

@@ -1,4 +1,7 @@
-"""The tables of docs/benchmarks. Each stands between two comments, in a page as in its benchmark's output."""
+"""The tables of docs/benchmarks. Each stands between two comments, in a page as in its benchmark's output.
+
+So may a sentence with figures in it. A note on how a table was measured goes inside too, and is replaced with it.
+"""
 
 import re
 from pathlib import Path
@@ -6,7 +9,7 @@ from pathlib import Path
 from dubio.core.files import write_whole
 
 PAGES = Path(__file__).parent.parent / "docs" / "benchmarks"
-TABLE = re.compile(r"^<!-- table (\S+) -->\n((?:\|.*\n|\n)*)<!-- end -->", re.MULTILINE)
+TABLE = re.compile(r"^<!-- table (\S+) -->\n((?:(?!<!--).*\n)*)<!-- end -->", re.MULTILINE)
 
 
 def marked(name: str, table: str) -> str:

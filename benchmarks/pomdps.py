@@ -10,9 +10,10 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import dubio
-from benchmarks.harness import Ledger, arguments, in_process, show
+from benchmarks.harness import Ledger, arguments, cases, in_process, one_thread, show
 from dubio import agents, models
 
 # The seconds allowed, and the published value where one is confirmed.
@@ -31,13 +32,12 @@ def solve(path: str, seconds: float, saved: str) -> None:
     pomdp = models.POMDP.read(path)
     began = time.perf_counter()
     plan = agents.point_based(pomdp, seconds=seconds, seed=0)
-    print(json.dumps({"seconds": time.perf_counter() - began}))
+    print(json.dumps({"seconds": time.perf_counter() - began, "states": pomdp.states}))
     plan.save(saved)
 
 
 def timed(path: Path, seconds: float, saved: Path) -> dict:
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["DUBIO_CACHE"] = cache
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, DUBIO_CACHE=cache):
         return in_process("benchmarks.pomdps", "solve", path, seconds, saved)[0]
 
 
@@ -46,20 +46,22 @@ def simulated(saved: Path) -> list:
     episodes = 2000 if saved.stem.startswith("Hallway") else 10_000  # their returns vary little
     returns, early = plan.simulate(episodes, seed=1), plan.history[plan.history[:, 0] <= plan.backups / 10][-1, 1]
     earned = f"{returns.mean():.3f} ± {returns.std() / episodes**0.5:.3f}"
-    return [*(f"{value:.6f}" for value in (plan.lower, plan.upper, early)), earned, len(plan.policy.actions)]
+    return [*(f"{value:.6f}" for value in (plan.lower, plan.upper, early)), earned, f"{len(plan.policy.actions):,}"]
 
 
 def main() -> None:
     args = arguments(__doc__)
+    one_thread()
     ledger, rows = Ledger(args.resume), []
     with tempfile.TemporaryDirectory() as folder:
-        for name in args.only or CASES:
+        for name in args.only or cases(CASES):
             (seconds, published), path = CASES[name], args.data / "pomdp" / f"{name}.pomdp"
             saved = (args.resume.parent if args.resume else Path(folder)) / f"{name}.dubio"
             found = ledger.get(f"pomdps/{name}/time", partial(timed, path, seconds, saved))
             rest = ledger.get(f"pomdps/{name}/values", partial(simulated, saved))
-            rows.append([name, f"{found['seconds']:.1f}", published, *rest])
-    show(["Problem", "Seconds", "Published", "Lower", "Upper", "Lower at a tenth", "Simulated", "Vectors"], rows)
+            rows.append([name, found["states"], f"{found['seconds']:.1f}", published, *rest])
+    headings = ["Problem", "States", "Seconds", "Published", "Lower", "Upper", "At a tenth", "Simulated", "Vectors"]
+    show(headings, rows, "pomdps:bounds")
 
 
 if __name__ == "__main__":

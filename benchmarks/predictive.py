@@ -11,9 +11,9 @@ import numpy as np
 import dubio
 from benchmarks.compiling import seconds
 from benchmarks.guides.problems import in_numpyro, in_pyro
-from benchmarks.harness import Ledger, arguments, best_time, in_process, show
+from benchmarks.harness import Ledger, arguments, best_time, cases, in_process, show, sized
 
-ROWS, COLUMNS, DRAWS = 10_000, 5, 4000
+ROWS, COLUMNS, DRAWS = sized(10_000, 200), 5, 4000
 LIKELIHOODS = ("normal", "bernoulli", "poisson")
 
 
@@ -54,13 +54,13 @@ def measure(peer: str, likelihood: str) -> dict[str, float]:
     return {
         "first": first,
         "memory": megabytes("VmHWM") - before,
-        "again": best_time(lambda: run(ROWS)) if first < 3 else first,
+        "again": best_time(lambda: run(ROWS)),
     }
 
 
 def main() -> None:
     ledger, rows = Ledger(arguments(__doc__, needs_data=False).resume), []
-    for likelihood in LIKELIHOODS:
+    for likelihood in cases(LIKELIHOODS):
         ours, *peers = (
             ledger.get(
                 f"predictive/{likelihood}/{peer}", lambda job=(peer, likelihood): in_process(__spec__.name, *job)[0]
@@ -71,7 +71,7 @@ def main() -> None:
         times = [f"{ours[key]:.2f} | {best[key]:.2f} | {best[key] / ours[key]:.1f}" for key in ("first", "again")]
         rows.append([likelihood, *times, f"{ours['memory'] / (8 * ROWS * DRAWS / 2**20):.2f}"])
     pairs = [heading for stage in ("first call", "again") for heading in (f"dubio, {stage}, s", "NumPyro, s", "ratio")]
-    show(["likelihood", *pairs, "dubio's peak memory over the result"], rows)
+    show(["likelihood", *pairs, "dubio's peak memory over the result"], rows, "predictive:times")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pyro.distributions as dist
 import torch
 
 import dubio
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, show, sized
 from dubio.inference import NUTS, simulation_based_calibration
 
 X = torch.linspace(-1, 1, 20)
@@ -77,7 +77,7 @@ CASES = {model.__name__: (model, NUTS()) for model in MODELS} | {
 
 def measure(name: str) -> list[Any]:
     program, method = CASES[name]
-    found = simulation_based_calibration(program, method=method, observed=["y"])
+    found = simulation_based_calibration(program, method=method, observed=["y"], simulations=sized(200, 20))
     verdict = "passed" if found.passed else "failed"
     return [name, len(found.ranks), f"{min(found.p_values.values()):.2g}", found.warned, verdict]
 
@@ -85,8 +85,9 @@ def measure(name: str) -> list[Any]:
 def main() -> None:
     options = arguments(__doc__, needs_data=False)
     ledger = Ledger(options.resume)
-    rows = [ledger.get(f"rank calibration/{name}", partial(measure, name)) for name in options.only or CASES]
-    show(["model, or fault", "quantities", "smallest p", "fits that warned", "verdict"], rows)
+    chosen = options.only or sized(CASES, ("robust_regression", "twice too wide"))
+    rows = [ledger.get(f"rank calibration/{name}", partial(measure, name)) for name in chosen]
+    show(["model, or fault", "quantities", "smallest p", "fits that warned", "verdict"], rows, "rank_calibration:runs")
 
 
 if __name__ == "__main__":

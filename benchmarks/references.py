@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, show
 from benchmarks.posteriors.accuracy import errors, limit
 from benchmarks.posteriors.data import REFERENCES, load
 
-SEEDS = range(20)
+SEEDS = cases(range(20))
 SMALLEST_ESS = 400  # with fewer effective draws, a chain's own standard errors are too wide to be a test
 
 
@@ -38,7 +38,7 @@ def main() -> None:
     options = arguments(__doc__)
     ledger, rows = Ledger(options.resume), []
     largest = limit(2 * len(SEEDS) * sum(len(load(options.data, name)[1]) for name in REFERENCES))
-    for name in options.only or REFERENCES:
+    for name in options.only or cases(REFERENCES):
         runs = [ledger.get(f"reference {name} {seed}", partial(measure, options.data, name, seed)) for seed in SEEDS]
         wrong = [str(seed) for seed, run in zip(SEEDS, runs, strict=True) if not is_right(run, largest)]
         right = f"{len(runs) - len(wrong)}" + (f" (not {', '.join(wrong)})" if wrong else "")
@@ -46,7 +46,11 @@ def main() -> None:
         least = f"{min(run['ess'] for run in runs):,.0f}"
         rows.append([name, right, sum(bool(run["problems"]) for run in runs), *worst, least])
     print(f"The limit is {largest:.1f} standard errors.\n")
-    show(["posterior", f"right, of {len(SEEDS)}", "warned", "worst mean", "worst sd", "smallest ESS"], rows)
+    show(
+        ["posterior", f"right, of {len(SEEDS)}", "warned", "worst mean", "worst sd", "smallest ESS"],
+        rows,
+        "references:seeds",
+    )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchmarks.harness import Ledger, arguments, in_process, show
+from benchmarks.harness import Ledger, arguments, cases, in_process, one_thread, show, sized
 
 SWEEP = """
 seeds = {{ count = 10 }}
@@ -32,7 +32,12 @@ kind = "regression"
 data = { kind = "table", path = "table.csv", target = "y" }
 arm = [{ name = "linear", model = "linear_regression" }]
 """
-USUAL = {"trials": 1000, "rows": 100_000, "saved megabytes": 20}
+TRIALS = sized(1000, 10)
+JOBS = {  # what each is, its unit, and its smaller size
+    "trials": ("The sweep above", "trials", TRIALS),
+    "rows": ("One regression on a CSV file of 10 columns", "rows", sized(100_000, 1000)),
+    "saved megabytes": ("Loading and saving an ensemble", "MB", sized(20, 1)),
+}
 
 
 def sweep(folder: Path, trials: int) -> Path:
@@ -43,7 +48,7 @@ def sweep(folder: Path, trials: int) -> Path:
 def overhead() -> dict[str, float]:
     """The whole command, start-up and report included, less the time inside the trials."""
     with tempfile.TemporaryDirectory() as name:
-        command = [sys.executable, "-m", "dubio", "run", str(sweep(Path(name), 1000)), "--out", f"{name}/out"]
+        command = [sys.executable, "-m", "dubio", "run", str(sweep(Path(name), TRIALS)), "--out", f"{name}/out"]
         seconds = []
         for _ in range(2):
             began = time.perf_counter()
@@ -98,24 +103,19 @@ def growth(case: str, size: int) -> dict[str, float]:
 def main() -> None:
     options = arguments(__doc__, needs_data=False)
     ledger, rows = Ledger(options.resume), []
-    if "overhead" in (cases := options.only or ["overhead", *USUAL]):
+    if "overhead" in (chosen := options.only or ["overhead", *JOBS]):
         found = ledger.get("sweeps/overhead", overhead)
         times = [found["whole"], found["inside"], found["whole"] - found["inside"], found["again"]]
-        show(
-            ["whole command, ms a trial", "in the trial", "overhead", "when all are done"],
-            [[f"{t:.1f}" for t in times]],
-        )
-    for case in filter(cases.__contains__, USUAL):
-        for size in (USUAL[case], 10 * USUAL[case]):
+        headings = ["The whole command", "Fitting and scoring", "Overhead", "Running it again, with all done"]
+        show(headings, [[f"{1000 * seconds / TRIALS:.1f} ms" for seconds in times]], "sweeps:overhead")
+    one_thread()
+    for case in filter(chosen.__contains__, JOBS):
+        job, unit, usual = JOBS[case]
+        for title, size in cases([(job, usual), ("", 10 * usual)]):
             found = ledger.get(f"sweeps/{case}/{size}", lambda case=case, size=size: growth(case, size))
-            rows.append(
-                [
-                    f"{found.get('megabytes on disk', size):,.0f} {case}",
-                    f"{found['seconds']:.2f}",
-                    f"{found['megabytes']:.0f}",
-                ]
-            )
-    show(["job", "processor seconds", "more memory, MB"], rows)
+            amount = f"{found.get('megabytes on disk', size):,.0f} {unit}"
+            rows.append([title, amount, f"{found['seconds']:.3g}", f"{found['megabytes']:.0f}"])
+    show(["Job", "Size", "Seconds", "Memory, MB"], rows, "sweeps:growth")
 
 
 if __name__ == "__main__":

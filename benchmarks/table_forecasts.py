@@ -16,8 +16,10 @@ from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
 from sklearn.preprocessing import OneHotEncoder
 
+from benchmarks.harness import sized
+
 LEVELS = (np.arange(30) + 0.5) / 30  # the second is 5%, and the last but one 95%
-MOST_TREES, PATIENCE = 2000, 50
+MOST_TREES, PATIENCE = sized(2000, 20), 50
 
 
 @dataclass(frozen=True)

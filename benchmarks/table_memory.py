@@ -5,14 +5,14 @@ import os
 import resource
 import sys
 import tempfile
-import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from benchmarks.harness import Ledger, arguments, in_process, show
+from benchmarks.harness import Ledger, arguments, in_process, one_thread, show, sized
 
-SIZES = (200_000, 2_000_000)
+SIZES = sized((200_000, 2_000_000), [5000])
 JOBS = {"predict": ".csv", "predict Parquet": ".parquet", "read": ".csv"}
+TITLES = ("`dubio predict`, CSV to CSV", "`dubio predict`, Parquet to Parquet", "Reading the CSV file for a fit")
 
 
 def prepare(rows: int, folder: Path) -> dict[str, float]:
@@ -34,7 +34,7 @@ def prepare(rows: int, folder: Path) -> dict[str, float]:
 
 
 def measure(job: str, folder: Path) -> dict[str, float]:
-    """The process's peak in megabytes, before the job and after it, and the job's processor seconds."""
+    """The process's peak in megabytes, before the job and after it."""
     import dubio
     from dubio.experiments.cli import app
     from dubio.experiments.tables.inputs import training_table
@@ -45,14 +45,14 @@ def measure(job: str, folder: Path) -> dict[str, float]:
 
     model, table = folder / "model.dubio", folder / f"table{JOBS[job]}"
     dubio.load(model)
-    before, began = peak(), time.process_time()
+    before = peak()
     if job == "read":
         training_table(table, "y", (), False, ReadOptions())
     else:
         out = ["--out", str(folder / "results.parquet")] if table.suffix == ".parquet" else []
         with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
             app(["predict", str(model), str(table), *out], standalone_mode=False)
-    return {"before": before, "peak": peak(), "seconds": time.process_time() - began}
+    return {"before": before, "peak": peak()}
 
 
 def at_size(rows: int) -> dict[str, dict[str, float]]:
@@ -67,16 +67,17 @@ def at_size(rows: int) -> dict[str, dict[str, float]]:
 
 def main() -> None:
     options = arguments(__doc__, needs_data=False)
+    one_thread()
     ledger, lines = Ledger(options.resume), []
     sizes = [int(size) for size in options.only or SIZES]
     found = {rows: ledger.get(f"table_memory/{rows}", lambda rows=rows: at_size(rows)) for rows in sizes}
-    for job in JOBS:
+    for job, title in zip(JOBS, TITLES, strict=True):
         for rows in sizes:
             run = found[rows][job]
             rise = run["peak"] - run["before"]
             figures = (f"{value:,.0f}" for value in (rows, run["file"], run["peak"], rise))
-            lines.append([job, *figures, f"{rise / run['file']:.1f}", f"{run['seconds']:.1f}"])
-    show(["job", "rows", "file, MB", "peak, MB", "rise, MB", "rise / file", "processor seconds"], lines)
+            lines.append([title if rows == sizes[0] else "", *figures])
+    show(["Job", "Rows", "File, MB", "Peak, MB", "Rise, MB"], lines, "table_memory:peaks")
 
 
 if __name__ == "__main__":

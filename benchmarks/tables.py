@@ -20,12 +20,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
-from threadpoolctl import threadpool_limits
 
 import dubio
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, one_thread, show
 from benchmarks.table_forecasts import LEVELS, PEERS, Forecast, Task, crps
 from dubio import models
 
@@ -55,6 +53,7 @@ OTHERS = {
     "lending_club": Table("Class", classifies=True),
 }
 TABLES, SETS = DESIGN | OTHERS, {"design": DESIGN, "others": OTHERS}
+PUBLISHED = {"design": ("tables:design", "tables:design_ranks"), "others": ("tables:others", "tables:others_ranks")}
 
 
 def load(folder: Path, name: str, split: int) -> tuple[Task, pd.Series]:
@@ -139,27 +138,29 @@ def report(title: str, results: pd.DataFrame) -> None:
     rows = [
         [
             *(table, method),
-            *(f"{found[score]:.4g}" for score in SCORES),
+            *(f"{float(f'{found[score]:.4g}'):,g}" for score in SCORES),
             f"{found.rmse / best_peer.get(table, np.nan):.2f}",
-            *(f"{100 * found.coverage:.1f}", f"{found.seconds:.1f}", f"{found.warned:.0%}"),
+            *(f"{100 * found.coverage:.1f}", f"{found.seconds:.1f}"),
         ]
         for (table, method), found in means.iterrows()
     ]
-    show([title, "method", *SCORES.values(), "over the best peer's", "90% coverage", "seconds", "warned"], rows)
-    mean_ranks = ranks.groupby("method", sort=False).mean().round(2)
-    show([f"mean rank, {title}", *SCORES.values()], list(mean_ranks.itertuples()))
+    scores, ranked = PUBLISHED[title]
+    show(["table", "method", *SCORES.values(), "over the best peer's", "90% coverage", "seconds"], rows, scores)
+    show(
+        ["mean rank", *SCORES.values()], list(ranks.groupby("method", sort=False).mean().round(2).itertuples()), ranked
+    )
+    print("Fits that warned:", results.groupby("table", sort=False).warned.sum().to_dict())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=list(METHODS), help="those to measure")
-    parser.add_argument("--splits", nargs="+", type=int, choices=range(SPLITS), default=range(SPLITS))
+    parser.add_argument("--splits", nargs="+", type=int, choices=range(SPLITS), default=cases(range(SPLITS)))
     parser.add_argument("--beside", type=Path, help="an earlier run's --resume file, for the methods not measured")
     options = arguments(__doc__, parents=[parser])
     ledger, earlier = Ledger(options.resume), Ledger(options.beside)
-    chosen = [name for word in options.only or SETS for name in SETS.get(word, [word])]
-    torch.set_num_threads(1)
-    threadpool_limits(1)
+    chosen = [name for word in options.only or SETS for name in cases(SETS.get(word, [word]))]
+    one_thread()
 
     def runs(name: str, method: str) -> list[dict]:
         keys = {split: f"tables, {method}, {name}, {split}" for split in options.splits}

@@ -5,12 +5,12 @@ from typing import Any
 
 import gymnasium
 
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, show, sized
 from dubio import agents, models
 
-DISCOUNT, SEEDS = 0.95, range(3)
+DISCOUNT, SEEDS = 0.95, cases(range(3))
 CASES: dict[str, tuple[str, dict[str, Any], float, int]] = {  # the id, its options, the largest reward, and the steps
-    "chain": ("dubio/Chain-v0", {}, 1, 20_000),
+    "chain": ("dubio/Chain-v0", {}, 1, sized(20_000, 500)),
     "river": ("dubio/RiverSwim-v0", {"states": 20}, 1, 20_000),
     "FrozenLake": ("FrozenLake-v1", {}, 1, 150_000),
     "CliffWalking": ("CliffWalking-v1", {}, -1, 50_000),
@@ -37,14 +37,14 @@ def shortfall(kind: Any, case: str, seed: int) -> float:
 def main() -> None:
     options = arguments(__doc__, needs_data=False)
     ledger, table = Ledger(options.resume), []
-    for case in options.only or CASES:
-        row = [case, f"{CASES[case][3]:,}"]
+    for case in options.only or cases(CASES):
+        row = [f"`{CASES[case][0]}`" + ", 20 states" * (case in ("chain", "river")), f"{CASES[case][3]:,}"]
         for kind in AGENTS:
             names = {seed: f"tabular, {case}, {kind.kind}, {seed}" for seed in SEEDS}
             found = [ledger.get(name, partial(shortfall, kind, case, seed)) for seed, name in names.items()]
             row.append(f"{100 * max(found):.1f}%")
         table.append(row)
-    show(["environment", "steps", *(kind.__name__ for kind in AGENTS)], table)
+    show(["environment", "steps", *(f"`{kind.__name__}`" for kind in AGENTS)], table, "tabular:shortfalls")
 
 
 if __name__ == "__main__":

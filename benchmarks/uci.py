@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import dubio
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, one_thread, show, sized
 from dubio import inference, models
 
 # The number of splits, then the published log likelihoods: tuned MC dropout's, and the best found in print.
@@ -45,6 +45,7 @@ def measure(folder: Path, name: str, split: int, model: object, method: object, 
     tested = table.index.isin(json.loads((folder / "uci" / f"{name}.splits.json").read_bytes())["test"][split])
     kept = repeats | ~table.duplicated().to_numpy()
     train, test = table[kept & ~tested].to_numpy(), table[kept & tested].to_numpy()
+    train = train[: sized(None, 100)]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         began = time.process_time()
@@ -70,10 +71,11 @@ def with_error(values: pd.Series, digits: int = 2) -> str:
 
 def main() -> None:
     options = arguments(__doc__)
+    one_thread()
     ledger = Ledger(options.resume)
 
     def runs(label: str, name: str, splits: int, *rest: object) -> pd.DataFrame:
-        each = (partial(measure, options.data, name, split, *rest) for split in range(splits))
+        each = (partial(measure, options.data, name, split, *rest) for split in cases(range(splits)))
         return pd.DataFrame([ledger.get(f"{label}, {name}, {split}", run) for split, run in enumerate(each)])
 
     def summary(found: pd.DataFrame) -> list[str]:
@@ -83,27 +85,31 @@ def main() -> None:
     headings = ["log likelihood", "RMSE", "90% coverage", "seconds"]
     if "auto" in (options.only or ["auto"]):
         found = {name: runs("Auto", name, splits, models.Auto(), None) for name, (splits, *_) in SETS.items()}
-        rows = [[name, len(table), *summary(table), *SETS[name][1:]] for name, table in found.items()]
-        show(["set", "splits", *headings, "MC dropout", "best in print"], rows)
+        rows = [
+            [name, len(table), *summary(table), *map("{:.2f}".format, SETS[name][1:])] for name, table in found.items()
+        ]
+        show(["set", "splits", *headings, "MC dropout", "best in print"], rows, "uci:auto")
         shares = [key for key in found["yacht"] if key.startswith("weight_") or key in ("transformed", "warned")]
-        show(["set", *shares], [[name, *table[shares].mean().round(2)] for name, table in found.items()])
+        rows = [[name, *table[shares].mean().round(2)] for name, table in found.items()]
+        show(["set", *(key.removeprefix("weight_").replace("_", " ") for key in shares)], rows, "uci:weights")
         for name in ("wine-quality-red", "protein"):
             for label, pair in (("Auto", (models.Auto(), None)), ("Dropout", METHODS["Dropout"])):
                 found[f"{name} without repeats, {label}"] = runs(
                     f"{label}, no repeats", name, SETS[name][0], *pair, False
                 )
-        show(["set", *headings], [[name, *summary(table)] for name, table in found.items() if "without" in name])
+        rows = [[name, *summary(table)] for name, table in found.items() if "without" in name]
+        show(["set", *headings], rows, "uci:without_repeats")
         wines = {name: table for name, table in found.items() if name.startswith("wine")}
         rows = [[name, with_error(table.rounded, 3), f"{table.density.max():.2f}"] for name, table in wines.items()]
-        show(["set", "log probability of the whole number", "highest density"], rows)
+        show(["set", "log probability of the whole number", "highest density"], rows, "uci:wine")
     if "methods" in (options.only or ["methods"]):
         rows = []
-        for label, pair in METHODS.items():
+        for label, pair in cases(METHODS.items()):
             each = [runs(label, name, METHOD_SPLITS, *pair) for name in METHOD_SETS]
             pooled = pd.concat(each)
             overall = f"{100 * pooled.coverage.mean():.0f}", f"{pooled.seconds.mean():.1f}", pooled.warned.sum()
             rows.append([label, *(with_error(table["log likelihood"]) for table in each), *overall])
-        show(["method", *METHOD_SETS, "90% coverage", "seconds", "warned"], rows)
+        show(["method", *METHOD_SETS, "90% coverage", "seconds", "warned"], rows, "uci:methods")
 
 
 if __name__ == "__main__":

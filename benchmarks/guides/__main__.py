@@ -14,11 +14,11 @@ import pyro
 import dubio
 from benchmarks.compiling import as_new, seconds
 from benchmarks.guides.problems import PROBLEMS, Problem, autoencoder, in_numpyro, in_pyro
-from benchmarks.harness import Ledger, arguments, best_time, show
+from benchmarks.harness import Ledger, arguments, at_best_threads, best_time, cases, show, sized
 
 SLACK = {"regression": 0.1, "mixture": 0.1, "autoencoder": 0.1 * 1797}  # nats below dubio's ELBO that still count
 RATES = {"regression": (0.3, 0.1, 0.03), "mixture": (0.3, 0.1, 0.03), "autoencoder": (0.02, 0.01, 0.003)}
-FEWEST_STEPS, MOST_STEPS = 125, 64_000
+FEWEST_STEPS, MOST_STEPS = 125, sized(64_000, 125)
 
 
 def elbo_for(name: str, library: Any) -> Any:
@@ -85,14 +85,14 @@ def pyro_step(name: str) -> float:
     model, guide, data = PROBLEMS[name](in_pyro())
     with pyro.get_param_store().scope(), pyro.validation_enabled(False):
         svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 0.01}), elbo_for(name, pyro))
-        return best_time(lambda: [svi.step(*data) for _ in range(50)]) / 50
+        return at_best_threads(lambda: [svi.step(*data) for _ in range(50)]) / 50
 
 
 def main() -> None:
     options, rows = arguments(__doc__, needs_data=False), []
     ledger = Ledger(options.resume)
     warnings.simplefilter("ignore")
-    for name in options.only or PROBLEMS:
+    for name in options.only or cases(PROBLEMS):
         score = judge(name)
         ours = ledger.get(f"guides/{name}/dubio", partial(in_dubio, name, score))
         theirs = ledger.get(f"guides/{name}/peers", partial(in_peers, name, score, ours["elbo"] - SLACK[name]))
@@ -109,7 +109,7 @@ def main() -> None:
     pairs = [
         heading for stage in ("first fit", "compiled") for heading in (f"dubio, {stage}, s", "NumPyro, s", "ratio")
     ]
-    show(["problem", "ELBO", "steps of dubio, NumPyro", *pairs, "Pyro, s"], rows)
+    show(["problem", "ELBO", "steps of dubio, NumPyro", *pairs, "Pyro, s"], rows, "guides:times")
 
 
 if __name__ == "__main__":
