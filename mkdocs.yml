@@ -36,7 +36,7 @@ plugins:
             show_bases: false
             show_source: false
 nav:
-  - index.md
+  - Home: index.md
   - Tutorials:
       - tutorials/first-gaussian-process.md
       - tutorials/hierarchical-model.md
@@ -44,31 +44,32 @@ nav:
       - tutorials/lab-campaign.md
       - tutorials/tracking-and-forecasting.md
       - tutorials/controlling-a-plant.md
-  - coming-from-pyro.md
-  - coming-from-botorch.md
+  - Coming from another library:
+      - Pyro or NumPyro: coming-from-pyro.md
+      - BoTorch or Ax: coming-from-botorch.md
   - Predicting:
       - models.md
       - auto.md
       - tables.md
-      - table-files.md
-      - explaining.md
-      - your-own-program.md
-      - inference.md
-      - guides.md
-      - workflow.md
-      - compiler.md
       - calibration.md
-  - Models:
+      - explaining.md
+  - Regression and classification:
       - linear-regression.md
       - gaussian-processes.md
       - large-gaussian-processes.md
       - likelihoods.md
       - networks.md
+  - Pyro programs:
+      - inference.md
+      - workflow.md
+      - guides.md
+      - compiler.md
+      - your-own-program.md
+  - Time series:
       - forecasting.md
       - state-space.md
       - nonlinear-filters.md
       - hidden-markov.md
-      - gaussians.md
   - Choosing experiments:
       - optimization.md
       - suggest.md
@@ -79,15 +80,18 @@ nav:
       - pomdps.md
   - Reinforcement learning:
       - reinforcement-learning.md
+      - tabular-agents.md
+      - model-free.md
       - model-based.md
       - control.md
-      - model-free.md
-      - tabular-agents.md
-  - Reproducing:
+  - Studies and extensions:
       - experiments.md
       - clusters.md
+      - extending.md
+  - Files and tools:
+      - table-files.md
       - saved-files.md
-  - extending.md
+      - gaussians.md
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/inference.md
@@ -108,6 +112,7 @@ nav:
       - benchmarks/experiments.md
   - Reference:
       - methods.md
+      - glossary.md
       - reference/dubio.md
       - reference/models.md
       - reference/kernels.md
