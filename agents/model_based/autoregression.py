@@ -4,6 +4,8 @@ A long autoregression approaches the Kalman predictor, so it averages a sensor's
 motion. Its prior has a variance for each column and for each column's past, from the evidence (MacKay, 1992).
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from scipy.linalg import lapack
@@ -67,13 +69,12 @@ def fit_autoregression(
     """
     size, width = data.states.shape[1], data.states.shape[1] + data.actions.shape[1]
     history = rows.shape[1] // width - 1
-    now = Units.of(torch.from_numpy(rows[chosen, :width]))
-    units = Units(now.shift.repeat(history + 1), now.scale.repeat(history + 1))
+    units = row_units(rows[chosen], width)
     x, varies = units.to_model(torch.from_numpy(rows)), np.ptp(rows[chosen, :width], axis=0) > 0
     varies[:size] &= setpoints | ~data.setpoints
     curved = None
     if shape != "linear":
-        curved = curved_terms(shape, x.numpy()[chosen], np.flatnonzero(varies), width, size, units)
+        curved = curved_terms(shape, x.numpy()[chosen], np.flatnonzero(varies), width, size, units, speeds=history > 0)
         if curved is None:
             return None
         x = curved(x)
@@ -81,14 +82,27 @@ def fit_autoregression(
     changes = data.changes[:, ~data.setpoints]
     scales = np.sqrt(np.square(changes[chosen]).mean(0)) + 1e-300
     both = np.hstack([changes / scales, mapping[0] + x.numpy() @ mapping[1:]])
-    filtered, parts = {}, []
-    for target, (drift, scale) in enumerate(zip(drifts[~data.setpoints].tolist(), scales, strict=True)):
+    filtered, laws = {}, []
+    for target, drift in enumerate(drifts[~data.setpoints].tolist()):
         gains = data.gains(drift, history)
         if drift not in filtered:
             filtered[drift] = ((both - data.disturbances(both, drift, history)) * np.sqrt(1 - gains)[:, None])[chosen]
         mean, root, noise = _robust_fit(filtered[drift][:, len(scales) :], filtered[drift][:, target], groups)
-        inflation = 1 / (1 - np.median(gains))
-        law = GaussianWeights(torch.from_numpy(mapping @ mean)[None], torch.from_numpy(mapping @ root)[None])
-        belief = RegressionBelief(law, True, units.shift.new_tensor([noise * inflation]), basis=curved)
+        laws.append((mapping @ mean, mapping @ root, noise / (1 - np.median(gains))))
+    return linear_posterior(laws, units, scales, curved)
+
+
+def row_units(rows: np.ndarray, width: int) -> Units:
+    """The same for each step of a history."""
+    now, steps = Units.of(torch.from_numpy(rows[:, :width])), rows.shape[1] // width
+    return Units(now.shift.repeat(steps), now.scale.repeat(steps))
+
+
+def linear_posterior(laws: list[tuple[Any, ...]], units: Units, scales: np.ndarray, curved: Any) -> Posterior:
+    """From each target's mean weights, the root of their covariance, and its noise's variance."""
+    parts = []
+    for (mean, root, noise), scale in zip(laws, scales, strict=True):
+        law = GaussianWeights(torch.from_numpy(mean)[None], torch.from_numpy(root)[None])
+        belief = RegressionBelief(law, True, units.shift.new_tensor([noise]), basis=curved)
         parts.append(Part(belief, Scaling(units, Units(units.shift.new_zeros(1), units.shift.new_tensor([scale])))))
-    return Posterior(LinearRegression(), Exact(), tuple(parts), Layout(rows.shape[1], None, None, False, None))
+    return Posterior(LinearRegression(), Exact(), tuple(parts), Layout(len(units.shift), None, None, False, None))

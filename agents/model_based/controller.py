@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from dubio.agents.control.spaces import BoxActions, DiscreteActions
-from dubio.agents.model_based.experience import WILD
-from dubio.agents.model_based.history import Memory, kalman_gains
+from dubio.agents.model_based.history import Memory
 from dubio.agents.model_based.known import called, margins_of
 from dubio.agents.model_based.planners import CrossEntropy, Planner, RandomShooting
 from dubio.agents.model_based.refinement import Refinement, Trajectory
@@ -21,6 +20,7 @@ from dubio.agents.model_based.simulator import Rollouts, WorldSimulator
 from dubio.native.clock import working_time
 
 _WARM_ITERATIONS, _COLD_ITERATIONS, _LIMITED_ITERATIONS, _LAST_ITERATIONS = 2, 5, 3, 12
+_FIRST_ITERATIONS = 12  # for a plan that will be carried through its episode
 _SAMPLE_EVERY = 5  # steps, while a refined plan is carried along: sampling looks for another valley
 _SAMPLERS = CrossEntropy | RandomShooting
 _LONG_HORIZON = 32
@@ -62,27 +62,6 @@ def predictor(
     return predict
 
 
-def remembered(simulator: WorldSimulator, memory: Memory | None, state: np.ndarray) -> Memory:
-    """The memory once `state` has been seen. What the model missed of it moves the disturbance."""
-    structure, size = simulator.world.structure, simulator.size
-    if memory is None or structure is None:
-        rest = structure.rest if structure else np.zeros(simulator.width - size)
-        return Memory.at(state, simulator.world.history, rest)
-    change, (low, high) = state - memory.row[:size], simulator.world.seen.numpy()
-    gain = np.array(
-        [kalman_gains(each, structure.history).take(memory.age, mode="clip") for each in structure.drifts.tolist()]
-    )
-    wild = (
-        (np.abs(change) > WILD * (high - low)) & ~structure.setpoints & bool(structure.history and not memory.doubted)
-    )
-    if not (gain.any() or wild.any()) or change[structure.setpoints].any():
-        return memory.observed(state, simulator.width, 0.0, 0.0)
-    residual = np.nan_to_num(change - (simulator.known or simulator.steps).mean(memory.row[None])[0, :size])
-    if wild.any():  # it is believed only if the next reading agrees
-        return memory.observed(state - wild * residual, simulator.width, 0.0, 0.0)._replace(doubted=True)
-    return memory.observed(state, simulator.width, residual * ~structure.setpoints, gain)
-
-
 class Search:
     """The search for one action: a planner samples, and iterative LQR refines."""
 
@@ -99,7 +78,8 @@ class Search:
         self._agent: Any = agent
         self._actions, self._structure = simulator.world.actions, simulator.world.structure
         self._began, self._allowed, self._pace = working_time(), deadline or math.inf, 0.0
-        self._rates = agent._rates(self._actions)
+        self._rates, self._lap = agent._rates(self._actions), math.inf
+        self._carries = bool(simulator.world.history or agent.max_rate is not None)
         self._noise = np.random.default_rng(generator.initial_seed())
 
     def _refines(self) -> bool:
@@ -149,7 +129,7 @@ class Search:
     def _in_time(self) -> bool:
         """Whether there is time for one more iteration, to judge by the longest so far."""
         now = working_time() - self._began
-        self._pace, self._lap = max(self._pace, now - getattr(self, "_lap", now)), now
+        self._pace, self._lap = max(self._pace, now - self._lap), now
         return now + 1.5 * self._pace < self._allowed
 
     def _iterated(self, refinement: Refinement, plan: Trajectory, iterations: int) -> Trajectory:
@@ -178,7 +158,7 @@ class Search:
             starts.append(refinement.from_rest())
         rivals = starts if len(starts) == 1 else [self._iterated(refinement, start, 1) for start in starts]
         plan = max(rivals, key=lambda each: each.score)
-        iterations = _WARM_ITERATIONS if carried else _COLD_ITERATIONS
+        iterations = _WARM_ITERATIONS if carried else _FIRST_ITERATIONS if self._carries else _COLD_ITERATIONS
         plan = self._iterated(refinement, plan, iterations // 2 if agent.limits else iterations)
         if not (safe := not agent.limits):
             refinement.back_off(plan, agent.risk, self._noise)

@@ -42,13 +42,13 @@ class CurvedTerms(Record, kind="curved_terms"):
         return weights
 
 
-def curved_terms(shape: str, x: np.ndarray, core: np.ndarray, width: int, size: int, units: Units) -> Any:
+def curved_terms(shape: str, x: np.ndarray, core: np.ndarray, width: int, size: int, units: Units, *, speeds: bool) -> Any:
     """None where there would be too many. `x` `[N, I]` is scaled, and `core` lists the columns that matter now."""
     eye = np.eye(x.shape[1])
     mixtures, moving = eye[core], core[core < size]
-    if x.shape[1] > width and len(core) + len(moving) <= _FEW_COLUMNS:  # a hidden velocity may act nonlinearly too
-        speeds = eye[moving] - eye[moving + width]
-        mixtures = np.vstack([mixtures, speeds / np.maximum((x @ speeds.T).std(0), 1e-12)[:, None]])
+    if speeds and len(core) + len(moving) <= _FEW_COLUMNS:  # a hidden velocity may act nonlinearly too
+        changes = eye[moving] - eye[moving + width]
+        mixtures = np.vstack([mixtures, changes / np.maximum((x @ changes.T).std(0), 1e-12)[:, None]])
     values, count = x @ mixtures.T, len(mixtures)
     terms = [(*term, count) for term in combinations_with_replacement(range(count), 2)]
     terms += list(combinations_with_replacement(range(count), 3)) if shape == "cubic" and count < 10 else []

@@ -63,6 +63,19 @@ class Episodes:
         return np.array(ages)
 
     @cached_property
+    def firsts(self) -> np.ndarray:
+        """The row with which each row's episode began."""
+        firsts = list(range(len(self.previous)))
+        for row, last in enumerate(self.previous.tolist()):
+            firsts[row] = row if last < 0 else firsts[last]
+        return np.array(firsts)
+
+    @cached_property
+    def in_order(self) -> np.ndarray:
+        """The rows, episode by episode."""
+        return np.argsort(self.firsts, kind="stable")
+
+    @cached_property
     def following(self) -> np.ndarray:
         following, linked = np.full(len(self.previous), -1), self.previous >= 0
         following[self.previous[linked]] = np.flatnonzero(linked)
@@ -114,7 +127,12 @@ class Memory(NamedTuple):
     row: np.ndarray
     disturbance: np.ndarray
     age: int = 0
-    doubted: bool = False  # whether the latest reading was wild, and a prediction stands in for it
+    covariance: np.ndarray | None = None  # of an observer's state
+    withheld: Any = 0.0  # [D]: what the latest reading was off by, where a prediction stands in for it
+    surprise: Any = 0.0  # [D]: the size of recent misses that were believed
+    biases: Any = 0.0  # [2, D]: moving averages that show a new load
+    doubt: Any = 0.0  # [D]: the variance that a new load has added to the disturbance, where the noise's is 1
+    run: int = 0  # with no history: the steps in a row that the model has missed alike
 
     @classmethod
     def at(cls, state: np.ndarray, history: int, rest: np.ndarray) -> "Memory":
@@ -126,8 +144,6 @@ class Memory(NamedTuple):
         row[size : size + len(action)] = action
         return self._replace(row=row)
 
-    def observed(
-        self, state: np.ndarray, width: int, residual: np.ndarray | float, gain: np.ndarray | float
-    ) -> "Memory":
+    def observed(self, state: np.ndarray, width: int) -> "Memory":
         row = np.concatenate([state, self.row[len(state) : width], self.row[:-width]])
-        return Memory(row, self.disturbance + gain * (residual - self.disturbance), self.age + 1)
+        return self._replace(row=row, age=self.age + 1)

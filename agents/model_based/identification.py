@@ -9,21 +9,25 @@ import numpy as np
 import torch
 
 from dubio.agents.control.spaces import Actions, BoxActions
+from dubio.agents.model_based import physics
 from dubio.agents.model_based.autoregression import SHAPES
 from dubio.agents.model_based.costs import Costs, emphasis, fit_costs
 from dubio.agents.model_based.differences import jacobians
 from dubio.agents.model_based.history import DRIFTS, Episodes
 from dubio.agents.model_based.known import KnownDynamics
+from dubio.agents.model_based.observer_search import with_observer
 from dubio.agents.model_based.regression import ParticleFunctions, Regression
 from dubio.agents.model_based.structure import AHEAD, Structure
 from dubio.agents.model_based.world import NETWORK
 from dubio.inference.networks.ensemble import Ensemble
+from dubio.inference.residual import has_residual
 
 HISTORIES = (1, 2, 3, 5, 8, 12, 18)
 _FEWEST_ROWS, _BLOCK, _FOLDS = 30, 20, 3
 _MOST_INPUTS, _MOST_COLUMNS = 130, 40  # of an autoregression, and of one step's state and action
 # How far the log of the error must fall to pay for: more of the same; curvature; any memory at all; a network.
 _DETAIL, _CURVATURE, _MEMORY, _NETWORK = 0.015, 0.04, 0.04, 0.1
+_RESIDUAL = 0.3  # and for a residual beside a program
 _UPSETS = 0.05  # the share of the steps beyond which a model is also tried without them
 _SLIGHT = 0.02  # of the error of "nothing changes": a past that explains no more is only mending a rough fit
 _DRIVEN = 0.12  # under feedback a setpoint foretells the state, though it does not act on it
@@ -48,17 +52,16 @@ class Identification:
         self._luck = _LUCK / max(1, self._held.sum()) ** 0.5
         self._memory_price = _MEMORY + self._luck
         self._upsets = bool(data.ordinary.mean() < 1 - _UPSETS)
+        self._filtered: tuple[np.ndarray, ...] | None = None  # by the observer, if one was chosen
         self._tried: dict[tuple[Any, ...], Structure] = {}
 
     def _blocks(self) -> np.ndarray:
         """Whole episodes if there are enough, since a model could tell one's disturbance by its setpoint."""
-        firsts = np.arange(len(self._data.ages))
-        for row, last in enumerate(self._data.previous.tolist()):
-            firsts[row] = row if last < 0 else firsts[last]
+        firsts = self._data.firsts
         _, episodes, lengths = np.unique(firsts, return_inverse=True, return_counts=True)
         if lengths.max() * 2 * _FOLDS <= len(firsts):
             return episodes
-        return np.argsort(np.argsort(firsts, kind="stable")) // min(_BLOCK, len(firsts) // (2 * _FOLDS) or 1)
+        return np.argsort(self._data.in_order) // min(_BLOCK, len(firsts) // (2 * _FOLDS) or 1)
 
     @cached_property
     def _reach(self) -> int:
@@ -96,6 +99,10 @@ class Identification:
             found = self._for_known_dynamics(found)
         elif self._moves and self._width <= _MOST_COLUMNS and (agent._simplifies or agent._reads_history):
             found = self._for_learned_dynamics(found)
+            if final and found.history and agent._simplifies:
+                found, self._filtered = with_observer(found, data, self._held, self._reach, shorten=asked == "auto")
+        if self._moves and has_residual(agent.model) and not (agent.dynamics or found.shape or found.joint):
+            found = self._with_residual_if_needed(found)
         if not agent.reward and agent.exploration == "mean" and self._enough and self._width <= _MOST_COLUMNS:
             found = self._with_costs(found, contest=final or not (earlier and earlier.costs))
         alone = found.shape is None and found.costs is None and not found.history
@@ -111,15 +118,18 @@ class Identification:
         return replace(structure, held_out=structure.judged(predict, self._data, self._held, self._reach))
 
     def _with_model(self, structure: Structure, model: Any, method: Any) -> Structure:
+        return self._with(structure, self._fitted(structure, model, method))
+
+    def _fitted(self, structure: Structure, model: Any, method: Any) -> Regression:
         data, kept = self._data, self._training
         with_reward = model._has_own_program and structure.joint and not self._agent.reward
         x, y = (
             data.rows(structure.history, structure.rest),
             np.c_[data.changes, data.rewards[:, None][:, : int(with_reward)]],
         )
-        fitted = Regression.fitted(
-            model, method, torch.from_numpy(x[kept]), torch.from_numpy(y[kept]), self._seed, None
-        )
+        return Regression.fitted(model, method, torch.from_numpy(x[kept]), torch.from_numpy(y[kept]), self._seed, None)
+
+    def _with(self, structure: Structure, fitted: Regression) -> Structure:
         particles = len(fitted.networks.weights) if fitted.networks else 4 * self._agent.particles
         return self._judged(replace(structure, shape=None), ParticleFunctions(fitted, particles, self._seed).mean)
 
@@ -210,6 +220,13 @@ class Identification:
                 best = _simplest([best, self._with_model(best, NETWORK, _RIVAL)], _NETWORK)
         return best if agent._simplifies and best.shape else replace(best, shape=None, held_out=None)
 
+    def _with_residual_if_needed(self, structure: Structure) -> Structure:
+        """A residual learns to average a sensor's noise by way of the feedback, so it must do better than that could."""
+        both = self._fitted(structure, self._agent.model, self._agent.method)
+        assert both.posterior is not None
+        alone = replace(both, posterior=physics.without_residual(both.posterior))
+        return _simplest([self._with(replace(structure, residual=False), alone), self._with(structure, both)], _RESIDUAL)
+
     def _for_known_dynamics(self, plain: Structure) -> Structure:
         """They may yet leave a disturbance."""
         predict = KnownDynamics(self._agent.dynamics, self._actions, len(plain.setpoints)).mean
@@ -227,6 +244,8 @@ class Identification:
         if not np.ptp(data.rewards[data.usable]):
             return structure
         rows, following = data.rows(1, structure.rest), data.states + data.changes
+        if self._filtered:
+            rows, following = self._filtered[0][:, : rows.shape[1]], self._filtered[2]
         z, weights = np.hstack([following, rows]), emphasis(data.rewards[self._held])
         remembers = structure.history > 0 or agent.max_rate is not None
         if not remembers:

@@ -67,6 +67,13 @@ class KnownDynamics:
         taken = as_taken(self.actions, rows[:, self.size : self.size + self.actions.size])
         return called(self.dynamics, "dynamics(states, actions)", self.size, rows[:, : self.size], taken)
 
+    def path(self, starts: Tensor, actions: Tensor, disturbance: Tensor | float = 0.0) -> Tensor:
+        """The states `[H + 1, N, D]` from `starts` `[N or 1, D]`, under `actions` `[H, N, A]`."""
+        states = [starts.expand(actions.shape[1], -1)]
+        for action in actions:
+            states.append(self.step(torch.cat([states[-1], action], 1)) + disturbance)
+        return torch.stack(states)
+
     def mean(self, x: np.ndarray) -> np.ndarray:
         """The changes `[N, D]`. A rollout calls this at every step, so the usual case skips `called` and its checks."""
         states = x[:, : self.size]

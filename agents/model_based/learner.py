@@ -12,7 +12,8 @@ from dubio.agents.control.baselines import Controller
 from dubio.agents.control.checkpoints import Resumable
 from dubio.agents.control.protocols import Learner, Setup, Transition
 from dubio.agents.control.spaces import BoxActions
-from dubio.agents.model_based.controller import Decision, Search, remembered
+from dubio.agents.model_based.controller import Decision, Search
+from dubio.agents.model_based.estimation import remembered
 from dubio.agents.model_based.experience import Experience, TransitionLog
 from dubio.agents.model_based.history import Episodes, Memory
 from dubio.agents.model_based.identification import Identification
@@ -21,6 +22,7 @@ from dubio.agents.model_based.opening import Opening, imagined
 from dubio.agents.model_based.policy import UNSAFE, PredictivePolicy, first_choice
 from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.simulator import WorldSimulator
+from dubio.agents.model_based.spikes import without_spikes
 from dubio.agents.model_based.structure import Structure
 from dubio.agents.model_based.values import learned_value
 from dubio.agents.model_based.world import WorldModel
@@ -139,7 +141,7 @@ class MPCLearner(Resumable, Learner):
                 actions.features(torch.zeros(actions.size).double()).numpy(), np.zeros(len(state), bool)
             )
             return replace(agent._world(data, actions, seed, None, self._scaled(structure, data)), rows=0), None
-        data = self._log.experience()
+        data = without_spikes(self._log.experience())
         world = agent._world(data, actions, seed, start, self._structure(data, final=state is None))
         if not agent._learns_value(world):
             return world, None

@@ -22,15 +22,11 @@ _TRIES, _STEPS = 64, 10  # of imagined plans
 
 def imagined(agent: Any, actions: Actions, states: torch.Tensor, generator: torch.Generator) -> Experience:
     """A few random steps from `states` `[N, D]` through the given dynamics, which show the scales of things."""
-    known, steps = KnownDynamics(agent.dynamics, actions, states.shape[1]), []
     states = states[torch.randint(len(states), (_TRIES,), generator=generator)]
     taken = actions.features(2 * torch.rand(_TRIES, actions.size, generator=generator, dtype=torch.float64) - 1)
-    for _ in range(_STEPS):
-        following = known.step(torch.cat([states, taken], 1))
-        following = following.where(following.isfinite(), states)
-        steps.append((states, taken, following))
-        states = following
-    states, taken, following = map(torch.cat, zip(*steps, strict=True))
+    path = KnownDynamics(agent.dynamics, actions, states.shape[1]).path(states, taken.expand(_STEPS, -1, -1))
+    path = path.where(path.isfinite(), states)
+    states, taken, following = path[:-1].flatten(0, 1), taken.repeat(_STEPS, 1), path[1:].flatten(0, 1)
     return Experience(
         states, taken, states.new_zeros(len(states)), following, torch.zeros(len(states), dtype=torch.bool)
     )
@@ -90,12 +86,8 @@ class Opening:
         actions = self._setup.actions
         plans = 2 * torch.rand(2, _TRIES, actions.size, generator=generator, dtype=torch.float64) - 1
         plans[0, : _TRIES // 4] = torch.from_numpy(draw)
-        known, states = (
-            KnownDynamics(self._agent.dynamics, actions, len(state)),
-            torch.from_numpy(state).expand(_TRIES, -1),
-        )
-        breaches = states.new_zeros(_TRIES)
-        for step in range(self._agent.planner.horizon):
-            states = known.step(torch.cat([states, actions.features(plans[min(step, 1)])], 1))
-            breaches += (-margins_of(self._agent.limits, states)).relu().nan_to_num(torch.inf).sum(1) / (step + 1) ** 2
-        return plans[0, breaches.argmin()].numpy()
+        steps = torch.arange(self._agent.planner.horizon)
+        known = KnownDynamics(self._agent.dynamics, actions, len(state))
+        path = known.path(torch.from_numpy(state)[None], actions.features(plans[steps.clamp_max(1)]))
+        breaches = (-margins_of(self._agent.limits, path[1:])).relu().nan_to_num(torch.inf).sum(2)
+        return plans[0, (breaches / (steps[:, None] + 1) ** 2).sum(0).argmin()].numpy()

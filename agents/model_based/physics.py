@@ -33,18 +33,30 @@ NativeFunctions = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # `[S, 
 class _Resampling(Method):
     """Stands for `NUTS()`, which it runs where importance weights show the shortcut to be unsafe."""
 
+    _adds_residual = True
+
     def _fit(self, model: Model, data: Data, seed: int, start: Belief | None) -> Belief:
         last = start.program if isinstance(start, ResidualBelief) else start
         shortcut = partial(resampled, model, seed=seed, earlier=last.draws if isinstance(last, ProgramBelief) else None)
         program = fit_program(NUTS(), model, data, seed, None, shortcut)
-        return with_residual(program, data, seed, start) if has_residual(model) else program
+        return with_residual(program, data, seed, start) if has_residual(model) and self._adds_residual else program
 
 
-def refit_dynamics(model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: Posterior | None) -> Posterior:
+class _ProgramAlone(_Resampling):
+    _adds_residual = False
+
+
+def without_residual(posterior: Posterior) -> Posterior:
+    parts = (replace(part, belief=part.belief.program) if isinstance(part.belief, ResidualBelief) else part for part in posterior._parts)
+    return replace(posterior, _parts=tuple(parts))
+
+
+def refit_dynamics(model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: Posterior | None, *, residual: bool = True) -> Posterior:
     """`refit`, which spares a user's program the compiler and the default sampler."""
     if model._has_own_program and method == NUTS() and fitter_for(NUTS, model) in (fit_program, fit_with_residual):
-        return replace(refit(model, _Resampling(), x, y, seed, start), method=method)
-    return refit(model, method, x, y, seed, start)
+        return replace(refit(model, _Resampling() if residual else _ProgramAlone(), x, y, seed, start), method=method)
+    posterior = refit(model, method, x, y, seed, start)
+    return posterior if residual else without_residual(posterior)
 
 
 def models_reward(model: Model, x: Tensor, size: int) -> bool:
@@ -84,9 +96,14 @@ def _follow(code: Any, points: Any, course: Any, x: Any, changes: Any, sds: Any)
         advance(x[t], changes, sds, course.shocks[t], course.box, size + course.plans.shape[2], x[t + 1])
 
 
-def native_centre(posterior: Posterior) -> NativeProgram | None:
-    """A program's most central draw, which stands for its mean function: the mean of two modes would be neither."""
+def native_centre(posterior: Posterior, mean_of: Callable[[Posterior], NativeFunctions] | None = None) -> NativeFunctions | None:
+    """A program's most central draw, which stands for its mean function: the mean of two modes would be neither.
+
+    `mean_of` gives the mean of a residual.
+    """
     (belief, _), *others = posterior._beliefs()
+    if mean_of and isinstance(belief, ResidualBelief) and (known := native_centre(without_residual(posterior))):
+        return partial(_summed, known, mean_of(belief.residual))
     if others or not isinstance(belief, ProgramBelief) or belief._count < 2:
         return None
     points = belief._site._points.numpy()

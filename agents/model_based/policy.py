@@ -12,7 +12,8 @@ from torch import Tensor
 from dubio.agents.control.protocols import Policy, Setup
 from dubio.agents.control.raw import member_of
 from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
-from dubio.agents.model_based.controller import Decision, Search, predictor, remembered
+from dubio.agents.model_based.controller import Decision, Search, predictor
+from dubio.agents.model_based.estimation import remembered
 from dubio.agents.model_based.forecast import ControlForecast
 from dubio.agents.model_based.history import Memory
 from dubio.agents.model_based.known import as_taken, margins_of
@@ -37,6 +38,7 @@ def first_choice(actions: Actions, plan: Tensor) -> Any:
 class _Episode:
     memory: Memory | None = None
     decision: Decision | None = None
+    begun: bool = False  # by `reset`, which says that calls are a plant's steps
     warned: bool = False
     was_safe: bool = False  # the last plan
     promised: int = 0  # steps that followed a safe plan
@@ -85,11 +87,15 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
 
     def reset(self) -> None:
         """Forget the episode: its observations and actions, the disturbance and the last plan."""
-        vars(self).pop("_episode", None)
+        vars(self)["_episode"] = _Episode(begun=True)
+
+    @property
+    def _seeks_loads(self) -> bool:
+        return self._agent.history == "auto" and (self._episode.begun or self._agent.max_rate is not None)
 
     @torch.no_grad()
     def _searched(self, state: np.ndarray, deadline: float | None) -> tuple[Search, Memory, Decision]:
-        memory = remembered(self._simulator, self._episode.memory, state)
+        memory = remembered(self._simulator, self._episode.memory, state, loads=self._seeks_loads)
         search = Search(self._simulator, self._value, memory, torch_stream(self._seed, "plan"), deadline)
         return search, memory, search.decision(self._episode.decision)
 
@@ -98,8 +104,9 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
         _, memory, decision = self._searched(state := self._observations.encode(observation), self._agent.deadline)
         if limits := self._agent.limits:
             episode.watch(margins_of(limits, torch.tensor(state)[None]), self._agent.risk, decision.safe)
-        if self.history or self._agent.max_rate is not None:
-            episode.memory, episode.decision = memory.acted(actions.features(decision.plan[0]).numpy()), decision
+        if (remembers := self.history or self._agent.max_rate is not None) or self._seeks_loads:
+            episode.memory = memory.acted(actions.features(decision.plan[0]).numpy())
+            episode.decision = decision if remembers else None
         if not (decision.safe or episode.warned):
             episode.warned = True
             warn(f"MPC: {UNSAFE}; policy.forecast(observation) shows it")
@@ -146,6 +153,7 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
             raise Unavailable("this policy was saved without its data; use train(..., log=) or learn_from_log")
         setup = Setup(self._observations, self._world.actions, 1, self._seed)
         policy = self._agent._continued(setup, self._log, self._world, self._value, logged_transitions(log, setup))
+        policy._episode.begun = self._episode.begun
         if memory := self._episode.memory:
             width = self._simulator.width
             blocks = memory.row.reshape(-1, width)

@@ -9,16 +9,20 @@ import torch
 from torch import Tensor
 
 from dubio.agents.model_based import ilqr
+from dubio.agents.model_based.compiled_dynamics import compiled
 from dubio.agents.model_based.differences import cost_expansion, jacobians
+from dubio.agents.model_based.estimation import corrections
 from dubio.agents.model_based.history import Memory
 from dubio.agents.model_based.known import margins_of
+from dubio.agents.model_based.physics import NativeProgram
 from dubio.agents.model_based.simulator import WorldSimulator
 
 _STEPS = np.array([1.0, 2.0, 0.5, 0.25, 0.1, 0.03, 0.01])  # of the line search
 _SMALL_GAIN, _SMALL_MOVE = 3e-3, 3e-3  # of the return, and of the first action's half range: the search has settled
 _DAMPING, _SMOOTHING = 1e-6, 1e-3  # in the rewards' spread, for a change of half an action's range
+_PACING = 1e-2  # in the rewards' spread, for a change at the full rate
 _SOFTNESS, _CUSHION = 0.03, 0.005  # of a margin's spread: a breach that costs the rewards' spread; what is kept in hand
-_SAMPLES, _ACTIVE_SETS = 40, 2
+_SAMPLES, _ACTIVE_SETS, _CHECKED = 40, 2, 18
 
 
 class Trajectory(NamedTuple):
@@ -51,6 +55,8 @@ class Refinement:
         self._stiffness = (structure.reward_spread if structure else 1.0) / self._reach**2
         # A learned model is least sure of quick changes, so they cost a little.
         self._smoothing = self._stiffness * _SMOOTHING * bool(world.history and not simulator.known)
+        # Under a limit on the rate, that also keeps the search from stalling at a jagged plan.
+        self._smoothing += _PACING * self._stiffness * (self._reach / rates.clip(1e-300)) ** 2 * (rates < 2 * self._reach)
         self._slopes: np.ndarray | None = None
         self.backoff: np.ndarray | float = 0.0  # [H, K]: how far inside each limit the mean must stay
 
@@ -63,15 +69,31 @@ class Refinement:
             np.r_[self._structure.spread * ~still, np.ptp(self._bounds, axis=0) / 2], len(self._memory.row)
         )
 
+    @property
+    def _known_noise(self) -> np.ndarray:
+        held_out = self._structure and self._structure.held_out
+        return held_out.noise if held_out else np.zeros(self.size)
+
+    @cached_property
+    def _compiled(self) -> NativeProgram | None:
+        """The given dynamics, checked around the present state and over the range seen."""
+        world, known = self._simulator.world, self._simulator.known
+        assert known is not None
+        low, high = np.hstack([world.seen.numpy(), self._bounds])
+        rows = low + (high - low) * np.random.default_rng(0).random((_CHECKED, self.width))
+        rows[: _CHECKED // 3, : self.size] = self._memory.row[: self.size]
+        return compiled(known, rows, self._known_noise)
+
     def _rollout(self, plans: np.ndarray, around: Trajectory, shocks: np.ndarray | None = None) -> np.ndarray:
         """Rows `[H + 1, S, N, I]` for `plans` `[H, N, A]`: under `shocks` `[H, S, N, D]`, or else of the mean."""
         noise = np.zeros((len(plans), 1, 1, self.size)) if shocks is None else shocks
         x = np.zeros((len(plans) + 1, noise.shape[1], plans.shape[1], len(self._memory.row)))
         x[0], known = self._memory.row, self._simulator.known
         course = ilqr.Course(np.ascontiguousarray(plans), *around[:2], self._bounds, self._rates, noise, self._box)
-        if known:
-            held_out = self._structure and self._structure.held_out
-            sds = np.zeros((*x.shape[1:3], self.size)) + (held_out.noise if held_out else 0)
+        if known and self._compiled:
+            self._compiled.follow(course, x)
+        elif known:
+            sds = np.zeros((*x.shape[1:3], self.size)) + self._known_noise
             ilqr.follow(lambda now: (known.mean(now[0])[None], sds), course, x)
         else:
             (self._simulator.steps if shocks is None else self._simulator.crowd).follow(course, x, mean=shocks is None)
@@ -213,7 +235,25 @@ class Refinement:
         shocks = generator.standard_normal((self.horizon, particles, each, self.size))
         shocks = (shocks - shocks.mean((1, 2), keepdims=True)) / shocks.std((1, 2), keepdims=True)
         plans = plan.rows[:-1, None, self.size : self.width].repeat(each, 1)
+        if self._structure and self._structure.observer:
+            return self._readings(plans, plan, shocks).reshape(self.horizon, -1, self.size)
         return self._rollout(plans, plan, shocks)[1:, ..., : self.size].reshape(self.horizon, -1, self.size)
+
+    @cached_property
+    def _corrections(self) -> tuple[np.ndarray, ...]:
+        return corrections(self._simulator, self._memory, self.horizon)
+
+    def _readings(self, plans: np.ndarray, around: Trajectory, shocks: np.ndarray) -> np.ndarray:
+        """`[H, S, N, D]`, where `shocks` are innovations, which move an observer's row and disturbance by its gains."""
+        rows, loads, rest = (shocks @ part[:, None] for part in self._corrections)
+        rows[1:, ..., : self.size] += loads.cumsum(0)[:-1]
+        x, still = np.zeros((len(rows) + 1, *rows.shape[1:])), np.zeros((*shocks.shape[1:3], self.size))
+        x[0], crowd = self._memory.row, self._simulator.crowd
+        for t in range(self.horizon):
+            ilqr.steer(x[t], plans[t], around.rows[t], around.gains[t], self._bounds, self._rates[t], self.size)
+            ilqr.advance(x[t], *crowd.evaluate(x[t]), still, self._box, self.width, x[t + 1])
+            x[t + 1] += rows[t]
+        return x[1:, ..., : self.size] + rest
 
     def back_off(self, plan: Trajectory, risk: float, generator: np.random.Generator) -> None:
         """Tighten each limit, so that all together break with half of the `risk`: the rest allows for a wrong model."""

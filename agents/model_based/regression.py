@@ -36,11 +36,11 @@ class Regression(Record, kind="regression_of_outcomes"):
     autoregressive: bool = False  # whether the posterior is from `fit_autoregression`
 
     @classmethod
-    def fitted(cls, model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: "Regression | None") -> Self:
+    def fitted(cls, model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: "Regression | None", *, residual: bool = True) -> Self:
         # A user's program may count on its columns.
         varies = (y != y[0]).any(0) | model._has_own_program
         earlier = start.posterior if start and torch.equal(start.varies, varies) else None
-        posterior = physics.refit_dynamics(model, method, x, y[:, varies], seed, earlier) if varies.any() else None
+        posterior = physics.refit_dynamics(model, method, x, y[:, varies], seed, earlier, residual=residual) if varies.any() else None
         return cls(posterior, varies, y[0].where(~varies, 0.0), torch.stack(y.aminmax(dim=0)))
 
     @classmethod
@@ -135,13 +135,17 @@ class ParticleFunctions:
         return ParticleFunctions(residual, self.particles, seed, shared=self._shared).evaluate
 
     @cached_property
-    def _native_mean(self) -> NativeAutoregression | physics.NativeProgram | None:
+    def _native_mean(self) -> NativeFunctions | None:
         source = self._source
         if not (source.posterior and self._may_be_native) or self._shared:
             return None
         if source.autoregressive:
             return NativeAutoregression(source.posterior, source.varies.numpy(), 1, 1, None)
-        return physics.native_centre(source.posterior)
+        return physics.native_centre(source.posterior, self._mean_of_residual)
+
+    def _mean_of_residual(self, posterior: Posterior) -> NativeFunctions:
+        mean = ParticleFunctions(replace(self._source, posterior=posterior), self.particles, self._seed).mean
+        return lambda x: (mean(x[0])[None],) * 2
 
     @cached_property
     def _draws(self) -> Draws | None:

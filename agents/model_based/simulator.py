@@ -154,11 +154,11 @@ class WorldSimulator:
     def _known_rollout(
         self, known: KnownDynamics, starts: Tensor, actions: Tensor, disturbance: Tensor
     ) -> tuple[Tensor, Tensor]:
-        (states, past), inputs = starts.expand(actions.shape[1], -1).tensor_split([self.size], 1), []
-        for action in actions:
-            inputs.append(torch.cat([states, action, past], 1))
-            states, past = known.step(inputs[-1]) + disturbance, inputs[-1][:, : past.shape[1]]
-        return torch.stack(inputs).expand(self.particles, -1, -1, -1), states.expand(self.particles, -1, -1)
+        path, past = known.path(starts[:, : self.size], actions, disturbance), starts[:, self.size :]
+        rows = torch.cat([path[:-1], actions, past.expand(*actions.shape[:2], -1)], 2)
+        for step in range(1, len(rows) if past.numel() else 0):
+            rows[step, :, self.width :] = rows[step - 1, :, : past.shape[1]].clone()
+        return rows.expand(self.particles, -1, -1, -1), path[-1].expand(self.particles, -1, -1)
 
     def _following(self, x: Tensor, ends: Tensor) -> Tensor:
         return torch.cat([x[:, 1:, :, : self.size], ends[:, None]], 1)

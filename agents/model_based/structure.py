@@ -11,6 +11,7 @@ import torch
 from dubio.agents.model_based.autoregression import fit_autoregression
 from dubio.agents.model_based.costs import Costs
 from dubio.agents.model_based.history import Episodes
+from dubio.agents.model_based.observer import Observer
 from dubio.agents.model_based.regression import Regression
 from dubio.core.records import Record
 
@@ -70,6 +71,8 @@ class Structure(Record, kind="model_structure"):
     reward_spread: float = 1.0
     good_reward: float = 0.0  # what one step in ten has paid or beaten
     margin_spread: np.ndarray = field(default_factory=lambda: np.ones(0))  # [K]
+    residual: bool = True  # whether a program keeps the residual that it was given
+    observer: Observer | None = None  # if so, a row holds its estimates and not the readings
 
     @property
     def drifts(self) -> np.ndarray:
@@ -83,7 +86,9 @@ class Structure(Record, kind="model_structure"):
         return np.concatenate([following, now], -1) if isinstance(now, np.ndarray) else torch.cat([following, now], -1)
 
     def autoregression(self, data: Episodes, among: np.ndarray) -> Regression | None:
-        """Fitted to those of the rows `among` whose whole history is real."""
+        """Fitted to those of the rows `among` whose whole history is real. An observer brings its own."""
+        if self.observer:
+            return self.observer.dynamics
         chosen = among & (data.ages >= self.history) & (data.ordinary | (not self.local))
         moves = torch.from_numpy(~data.setpoints)
         if self.shape is None or chosen.sum() < _FEWEST_ROWS or not moves.any():
@@ -97,13 +102,17 @@ class Structure(Record, kind="model_structure"):
         return Regression(posterior, moves, span.new_zeros(len(moves)), span, autoregressive=True)
 
     def judged(
-        self, predict: Callable[[np.ndarray], np.ndarray], data: Episodes, held: np.ndarray, reach: int
+        self, predict: Callable[[np.ndarray], np.ndarray], data: Episodes, held: np.ndarray, reach: int, filtered: tuple[np.ndarray, ...] | None = None
     ) -> HeldOut:
-        """Simulates `reach` steps from each `held` row, under the recorded actions. `predict` maps rows to changes."""
+        """Simulates `reach` steps from each `held` row, under the recorded actions. `predict` maps rows to changes.
+
+        With an observer, `filtered` begins with its rows and disturbances.
+        """
         size, width, moves = len(self.setpoints), len(self.setpoints) + len(self.rest), ~data.setpoints
-        rows, at = data.rows(self.history, self.rest), np.flatnonzero(held)
-        residuals = data.changes - predict(rows)[:, :size]
-        disturbances = (estimates := data.disturbances(residuals, self.drifts, self.history))[at]
+        rows, at = filtered[0] if filtered else data.rows(self.history, self.rest), np.flatnonzero(held)
+        residuals = data.changes + (data.states - rows[:, :size]) - predict(rows)[:, :size]
+        estimates = filtered[1] if filtered else data.disturbances(residuals, self.drifts, self.history)
+        disturbances = estimates[at]
         noise = np.sqrt(np.square(residuals[at] - disturbances).mean(0))
         every, changes = (residuals - estimates)[data.usable][:, moves], data.changes[data.usable][:, moves]
         usual = np.minimum(np.sqrt(np.square(changes).mean(0)), data.states.std(0)[moves]) + 1e-300

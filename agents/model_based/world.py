@@ -155,8 +155,9 @@ class ModelBased(Agent):
         y = torch.cat([changes[:, :0] if self.dynamics else changes, rewards[:, : int(joint)]], 1)
         if not kept.any():
             return Regression.constant(y.new_zeros(y.shape[1])), reward
+        residual = structure.residual if structure else True
         earlier = start.steps if start and not start.steps.autoregressive else None
-        return Regression.fitted(self.model, self.method, x[kept], y[kept], seed, earlier), reward
+        return Regression.fitted(self.model, self.method, x[kept], y[kept], seed, earlier, residual=residual), reward
 
     def _models_reward(self, x: Tensor, size: int) -> bool:
         """False for a program that holds only the physics."""

@@ -19,7 +19,7 @@ from dubio.inference.programs.traced import TracedFunction
 from dubio.native.jit import call, copy, inner, native_in_place
 from dubio.ode import short_spans
 
-_FEW, _MANY = 2, 16  # rows in one call
+BLOCKS = _FEW, _MANY = 2, 16  # rows in one call
 _RTOL = 1e-6  # of an ODE's error estimate, which is far above its error
 _CODE = WeakKeyDictionary[ProgramBelief, Any]()
 

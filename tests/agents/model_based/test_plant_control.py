@@ -180,7 +180,7 @@ def test_a_known_plant_takes_no_random_step_and_keeps_to_its_limits_and_rate():
 
 
 def test_a_policy_warns_when_the_plant_breaks_limits_that_its_model_keeps():
-    policy = agents.train(agents.MPC(**KNOWN, limits=lambda x: 0.4 - x[:, 0]), Heater(), 2).policy
+    policy = agents.train(agents.MPC(**KNOWN, limits=lambda x: 0.4 - x[:, 0], history=0), Heater(), 2).policy
 
     def operate(load):
         policy.reset()
@@ -236,3 +236,38 @@ def test_it_warns_when_nothing_can_be_predicted():
 def test_faulty_settings_are_named(settings, message):
     with pytest.raises(dubio.InputError, match=message):
         agents.train(agents.MPC(model=dubio.models.LinearRegression(), **settings), Regulator(), 5)
+
+
+def test_given_dynamics_run_natively_unless_they_need_python_and_follow_a_value_that_changes():
+    gain, calls = [0.2], []
+
+    def traced(x, a):
+        calls.append(1)
+        return torch.stack([0.8 * x[:, 0] + gain[0] * a[:, 0], x[:, 1]], 1)
+
+    def in_numpy(x, a):
+        return np.c_[0.8 * x[:, 0].numpy() + gain[0] * a[:, 0].numpy(), x[:, 1].numpy()]
+
+    fast, plain = (
+        agents.train(agents.MPC(**KNOWN | {"dynamics": each}), Heater(), 2).policy for each in (traced, in_numpy)
+    )
+    for gain[0] in (0.2, 0.4):
+        assert fast([0.5, 0.6]) == pytest.approx(0.2 / gain[0], abs=0.01)
+        assert plain([0.5, 0.6]) == pytest.approx(0.2 / gain[0], abs=0.01)
+    calls.clear()
+    fast([0.5, 0.6])
+    assert len(calls) < 5  # only to check the code
+
+
+def test_a_plan_under_a_limit_on_the_rate_is_smooth():
+    def mass(x, a):
+        speed = x[:, 1] + 0.1 * (a[:, 0] - 0.3 * x[:, 1])
+        return torch.stack([x[:, 0] + 0.1 * speed, speed], 1)
+
+    agent = agents.MPC(dynamics=mass, reward=lambda x, a, y: -((y[:, 0] - 0.5) ** 2) - 0.001 * a[:, 0] ** 2, max_rate=0.3)
+    env = Heater()
+    env.observe = lambda: np.zeros(2)
+    moves = agents.train(agent, env, 1).policy.forecast([0, 0]).actions[:16, 0].diff()
+    assert moves.abs().max() <= 0.3 + 1e-9
+    assert moves[moves > 0].sum() > 0.3  # it brakes, and then lets go
+    assert (moves[1:] * moves[:-1] < -1e-3).sum() <= 1
