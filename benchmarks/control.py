@@ -2,17 +2,20 @@
 
 `--only` takes the names of plants; "tuning" or "held-out" for those four; and any of the parts "pid", "do-mpc",
 "defaults" and "limits". Seeds go round the plants, so the table of an interrupted run is balanced.
+The PID's gains are kept in rivals/pid_gains.json. Delete an entry to have it tuned again.
 """
 
 import argparse
+import json
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, show, sized
 from benchmarks.rivals.oracle import Oracle
 from benchmarks.rivals.pid import tuned
 from dubio import agents
@@ -23,7 +26,8 @@ GROUPS = {
     "held-out": ("Column", "BallAndBeam", "Cruise", "Crane"),
 }
 PARTS = ("pid", "do-mpc", "defaults", "limits")
-STEPS, EPISODES, SEEDS = 1000, 5, 5
+STEPS, EPISODES, SEEDS = sized(1000, 160), sized(5, 1), cases(range(5))
+GAINS = Path(__file__).parent / "rivals" / "pid_gains.json"
 
 
 class Counted(gymnasium.Wrapper):
@@ -64,11 +68,20 @@ def learned(agent, name, seed, keep=None):
     return found | {"warnings": sorted({str(warning.message) for warning in caught})}
 
 
+def gains(label, tune):
+    kept = json.loads(GAINS.read_bytes())
+    if label not in kept:
+        kept[label] = tune()
+        lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(found)}" for name, found in kept.items())
+        GAINS.write_text(f"{{\n{lines}\n}}\n")
+    return kept[label]
+
+
 def measure(ledger, part, name, seed, keep):
     plant = Counted(name).unwrapped
 
     def pid(label, cautious):
-        controller = agents.PID(**ledger.get(f"{name}: gains of the {label}", partial(tuned, plant, cautious)))
+        controller = agents.PID(**gains(f"{name}: {label}", partial(tuned, plant, cautious)))
         ledger.get(f"{name}: {label}, seed {seed}", partial(scored, lambda _: controller, name, seed))
         return controller
 
@@ -95,33 +108,41 @@ def report(ledger, names, seeds):
     def shown(values, style=".3g", summary=np.median):
         return format(summary(values), style) if len(values) else ""
 
-    rows, limited = [], []
+    rows, known, limited = [], [], []
     for name in names:
-        ours = column(name, "MPC")
-        pid, limit = (column(name, rival, among="MPC" if len(ours) else None) for rival in ("PID", "do-mpc"))
-        ratio = f"{np.median(ours) / np.median(pid):.2f}" if len(ours) else ""
-        each = ", ".join(f"{cost:.3g}" for cost in ours / pid[: len(ours)])
-        rows.append([name, shown(pid), shown(ours), ratio, each, shown(limit), shown(column(name, "MPC", "seconds"))])
+        if len(ours := column(name, "MPC")):
+            pid, held_out = column(name, "PID", among="MPC"), "Yes" * (name in GROUPS["held-out"])
+            ratios = f"{np.median(ours) / np.median(pid):.2f}", ", ".join(f"{each:.2f}" for each in ours / pid)
+            rows.append(
+                [name, held_out, shown(pid), shown(ours), *ratios, shown(column(name, "MPC", "seconds"), ".0f")]
+            )
+        if len(limit := column(name, "do-mpc")):
+            rivals = (shown(column(name, rival, among="do-mpc")) for rival in ("PID", "MPC"))
+            known.append([name, len(limit), *rivals, shown(limit)])
         of_limited = partial(column, name, among="MPC with limits")
         if len(costs := of_limited("MPC with limits")):
             shares = [of_limited("MPC with limits", key) for key in ("broken in training", "broken")]
             shares = [f"{shown(share, '.1%', np.mean)} ({shown(share, '.1%', np.max)})" for share in shares]
             free = shown(column(name, "PID", "broken"), ".1%", np.mean)
             limited.append([name, len(costs), shown(of_limited("cautious PID")), shown(costs), *shares, free])
-    show(["Plant", "PID", "MPC()", "Ratio", "Ratio for each seed", "do-mpc", "CPU seconds to train"], rows)
+    headings = ["Plant", "Held out", "PID", "MPC()", "Ratio", "Ratio for each seed", "CPU seconds to train"]
+    show(headings, rows, "control:pid")
+    show(["Plant", "Seeds", "PID", "MPC()", "do-mpc"], known, "control:known")
     broken = ["Broken in training (worst seed)", "Broken afterwards", "Broken by the best PID"]
-    show(["Plant", "Seeds", "Cautious PID", "MPC with limits", *broken], limited)
+    show(["Plant", "Seeds", "Cautious PID", "MPC with limits", *broken], limited, "control:limits")
 
 
 def main():
     own = argparse.ArgumentParser(add_help=False)
-    own.add_argument("--seeds", type=int, nargs="*", default=range(SEEDS))
+    own.add_argument("--seeds", type=int, nargs="*", default=SEEDS)
     options = arguments(__doc__, needs_data=False, parents=[own])
     ledger, only = Ledger(options.resume), set(options.only or ())
     everything = [name for group in GROUPS.values() for name in group]
     if unknown := only - {*everything, *GROUPS, *PARTS}:
         raise SystemExit(f"--only does not know {', '.join(sorted(unknown))}")
-    names = [name for label, group in GROUPS.items() for name in group if only & {label, name}] or everything
+    names = [name for label, group in GROUPS.items() for name in group if only & {label, name}] or sized(
+        everything, ["Reactor"]
+    )
     for seed in options.seeds:
         for part in [part for part in PARTS if part in only] or PARTS:
             for name in names:

@@ -13,7 +13,7 @@ import torch
 
 import dubio
 from benchmarks.control import GROUPS, STEPS, policy_file
-from benchmarks.harness import arguments, show
+from benchmarks.harness import arguments, cases, show
 from dubio import agents, models
 
 
@@ -43,11 +43,34 @@ def tanks(x, y=None):
         pyro.sample("y", dist.Normal(torch.nn.functional.pad(change, (0, 2)), noise).to_event(1), obs=y)
 
 
+def swing(states, actions):
+    """Pendulum-v1's own equations, as a plain function."""
+    cos, sin, speed = states.unbind(1)
+    speed = (speed + 0.05 * (15 * sin + 3 * actions[:, 0])).clamp(-8, 8)
+    angle = torch.atan2(sin, cos) + 0.05 * speed
+    return torch.stack([angle.cos(), angle.sin(), speed], 1)
+
+
+def upright(states, actions, next_states):
+    return -(torch.atan2(states[:, 1], states[:, 0]) ** 2 + 0.1 * states[:, 2] ** 2 + 0.001 * actions[:, 0] ** 2)
+
+
+def pumpless(x, y=None):
+    """The tanks with the first pump left out, which a residual must make up for."""
+    tanks(x * torch.tensor([1.0] * 6 + [0.0, 1.0]), y)
+
+
 RESIDUAL = models.NeuralNetwork(hidden=(32, 32))
 CASES = {name: (agents.MPC(), f"dubio/{name}-v0", STEPS) for group in GROUPS.values() for name in group} | {
     "program": (agents.MPC(model=models.PyroProgram(pendulum)), "Pendulum-v1", 300),
     "ode": (agents.MPC(model=models.PyroProgram(tanks)), "dubio/Tanks-v0", 300),
     "ode-and-residual": (agents.MPC(model=models.PyroProgram(tanks, residual=RESIDUAL)), "dubio/Tanks-v0", 300),
+    "wrong-ode-and-residual": (
+        agents.MPC(model=models.PyroProgram(pumpless, residual=RESIDUAL)),
+        "dubio/Tanks-v0",
+        300,
+    ),
+    "functions": (agents.MPC(dynamics=swing, reward=upright), "Pendulum-v1", 10),
 }
 
 
@@ -68,7 +91,7 @@ def timed(policy, name):
 
 def main():
     options, rows = arguments(__doc__, needs_data=False), []
-    for name in options.only or CASES:
+    for name in options.only or cases(CASES):
         (agent, env, steps), path = CASES[name], policy_file(options.resume, name)
         if path and path.exists():
             policy = dubio.load(path, model=agent)
@@ -78,7 +101,7 @@ def main():
                 policy.save(path)
         times, total = timed(policy, env)
         rows.append([name, *(f"{each:.1f}" for each in np.percentile(times, [50, 95, 100])), f"{total:.3g}"])
-    show(["Case", "Median ms", "95th percentile", "Longest", "Return of that episode"], rows)
+    show(["Case", "Median ms", "95th percentile", "Longest", "Return of that episode"], rows, "control_time:actions")
 
 
 if __name__ == "__main__":

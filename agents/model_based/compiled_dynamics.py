@@ -1,4 +1,4 @@
-"""A given `dynamics` function as native code. A search calls it hundreds of times for one action, on a few rows each."""
+"""A given `dynamics` function as native code. A search calls it hundreds of times for one action."""
 
 from contextlib import suppress
 from typing import Any

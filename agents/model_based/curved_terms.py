@@ -42,7 +42,9 @@ class CurvedTerms(Record, kind="curved_terms"):
         return weights
 
 
-def curved_terms(shape: str, x: np.ndarray, core: np.ndarray, width: int, size: int, units: Units, *, speeds: bool) -> Any:
+def curved_terms(
+    shape: str, x: np.ndarray, core: np.ndarray, width: int, size: int, units: Units, *, speeds: bool
+) -> Any:
     """None where there would be too many. `x` `[N, I]` is scaled, and `core` lists the columns that matter now."""
     eye = np.eye(x.shape[1])
     mixtures, moving = eye[core], core[core < size]

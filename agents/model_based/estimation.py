@@ -34,7 +34,11 @@ def remembered(simulator: WorldSimulator, memory: Memory | None, state: np.ndarr
         memory = memory._replace(covariance=structure.observer.initial_covariance())
     innovation, sds, covariance = _innovation(simulator, structure, memory, state)
     low, high = simulator.world.seen.numpy()
-    gate = GATE * np.maximum(sds, memory.surprise) * (1 if structure.observer or _is_real(memory, structure) else _UNSETTLED)
+    gate = (
+        GATE
+        * np.maximum(sds, memory.surprise)
+        * (1 if structure.observer or _is_real(memory, structure) else _UNSETTLED)
+    )
     far = np.abs(innovation) > np.minimum(gate, WILD * (high - low))
     if (upset := far & (memory.withheld != 0)).any():
         row = memory.row.copy()
@@ -95,7 +99,10 @@ def _innovation(
     innovation = np.nan_to_num(state - predicted - memory.disturbance) * ~structure.setpoints
     if observer is None or memory.covariance is None:
         return innovation, _noise(simulator, structure, memory.row), np.zeros(0)
-    covariance, sds = observer.predicted(memory.covariance, _transition(simulator, structure, memory.row)), np.ones(size)
+    covariance, sds = (
+        observer.predicted(memory.covariance, _transition(simulator, structure, memory.row)),
+        np.ones(size),
+    )
     sds[observer.columns] = np.sqrt(observer.innovations(covariance).diagonal())
     return innovation, sds, covariance
 

@@ -221,11 +221,13 @@ class Identification:
         return best if agent._simplifies and best.shape else replace(best, shape=None, held_out=None)
 
     def _with_residual_if_needed(self, structure: Structure) -> Structure:
-        """A residual learns to average a sensor's noise by way of the feedback, so it must do better than that could."""
+        """A residual learns to average a sensor's noise by way of the feedback, so it must gain more than that."""
         both = self._fitted(structure, self._agent.model, self._agent.method)
         assert both.posterior is not None
         alone = replace(both, posterior=physics.without_residual(both.posterior))
-        return _simplest([self._with(replace(structure, residual=False), alone), self._with(structure, both)], _RESIDUAL)
+        return _simplest(
+            [self._with(replace(structure, residual=False), alone), self._with(structure, both)], _RESIDUAL
+        )
 
     def _for_known_dynamics(self, plain: Structure) -> Structure:
         """They may yet leave a disturbance."""

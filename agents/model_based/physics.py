@@ -47,11 +47,16 @@ class _ProgramAlone(_Resampling):
 
 
 def without_residual(posterior: Posterior) -> Posterior:
-    parts = (replace(part, belief=part.belief.program) if isinstance(part.belief, ResidualBelief) else part for part in posterior._parts)
+    parts = (
+        replace(part, belief=part.belief.program) if isinstance(part.belief, ResidualBelief) else part
+        for part in posterior._parts
+    )
     return replace(posterior, _parts=tuple(parts))
 
 
-def refit_dynamics(model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: Posterior | None, *, residual: bool = True) -> Posterior:
+def refit_dynamics(
+    model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: Posterior | None, *, residual: bool = True
+) -> Posterior:
     """`refit`, which spares a user's program the compiler and the default sampler."""
     if model._has_own_program and method == NUTS() and fitter_for(NUTS, model) in (fit_program, fit_with_residual):
         return replace(refit(model, _Resampling() if residual else _ProgramAlone(), x, y, seed, start), method=method)
@@ -96,7 +101,9 @@ def _follow(code: Any, points: Any, course: Any, x: Any, changes: Any, sds: Any)
         advance(x[t], changes, sds, course.shocks[t], course.box, size + course.plans.shape[2], x[t + 1])
 
 
-def native_centre(posterior: Posterior, mean_of: Callable[[Posterior], NativeFunctions] | None = None) -> NativeFunctions | None:
+def native_centre(
+    posterior: Posterior, mean_of: Callable[[Posterior], NativeFunctions] | None = None
+) -> NativeFunctions | None:
     """A program's most central draw, which stands for its mean function: the mean of two modes would be neither.
 
     `mean_of` gives the mean of a residual.

@@ -59,8 +59,9 @@ class _Episode:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PredictivePolicy(Policy, kind="predictive_policy"):
-    """Plans at every call. With no `history` and no limit on the rate, it is a function of the observation; otherwise
-    call it once for each step, and `reset` it between episodes. A saved policy begins with an empty memory.
+    """Plans at every call. With a `history` or a limit on the rate, call it once for each step, and `reset` it between
+    episodes. Otherwise it is a function of the observation, but for one thing: after a `reset`, it takes a steady error
+    for a load, and removes it. A saved policy begins with an empty memory.
     """
 
     _agent: Any
@@ -86,8 +87,12 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
         return self._state()
 
     def reset(self) -> None:
-        """Forget the episode: its observations and actions, the disturbance and the last plan."""
+        """Begin an episode, and forget the last: its observations and actions, the disturbance and the last plan."""
         vars(self)["_episode"] = _Episode(begun=True)
+
+    @property
+    def _remembers(self) -> bool:
+        return bool(self.history or self._agent.max_rate is not None)
 
     @property
     def _seeks_loads(self) -> bool:
@@ -96,7 +101,9 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
     @torch.no_grad()
     def _searched(self, state: np.ndarray, deadline: float | None) -> tuple[Search, Memory, Decision]:
         memory = remembered(self._simulator, self._episode.memory, state, loads=self._seeks_loads)
-        search = Search(self._simulator, self._value, memory, torch_stream(self._seed, "plan"), deadline)
+        afresh = not (self._remembers or memory.disturbance.any())
+        start = remembered(self._simulator, None, state) if afresh else memory
+        search = Search(self._simulator, self._value, start, torch_stream(self._seed, "plan"), deadline)
         return search, memory, search.decision(self._episode.decision)
 
     def __call__(self, observation: Any) -> Any:
@@ -104,9 +111,9 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
         _, memory, decision = self._searched(state := self._observations.encode(observation), self._agent.deadline)
         if limits := self._agent.limits:
             episode.watch(margins_of(limits, torch.tensor(state)[None]), self._agent.risk, decision.safe)
-        if (remembers := self.history or self._agent.max_rate is not None) or self._seeks_loads:
+        if self._remembers or self._seeks_loads:
             episode.memory = memory.acted(actions.features(decision.plan[0]).numpy())
-            episode.decision = decision if remembers else None
+            episode.decision = decision if self._remembers else None
         if not (decision.safe or episode.warned):
             episode.warned = True
             warn(f"MPC: {UNSAFE}; policy.forecast(observation) shows it")

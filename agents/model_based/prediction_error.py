@@ -1,7 +1,7 @@
 """Fits an `Observer` by the prediction-error method (Ljung, 1999): the likelihood of its filter's innovations.
 
 An autoregression needs a long history to average a sensor's noise away, and pays for it with many weights and a poor
-start to each episode. This needs only the plant's own order and delays. Weights that the data do not ask for are dropped.
+start to each episode. This needs only the plant's own order and delays. Needless weights are dropped.
 """
 
 from collections.abc import Callable
@@ -193,9 +193,7 @@ class Problem:
         lanes, own = np.argsort(~moves[free], kind="stable"), int(moves[free].sum())
         points = estimate.point[:, None].repeat(1 + len(free), 1)
         points[free[lanes], 1 + np.arange(len(free))] += _NUDGE
-        errors, variances = (
-            part[self._counted].reshape(-1, part.shape[2]) for part in self._run(points, 1 + own)[:2]
-        )
+        errors, variances = (part[self._counted].reshape(-1, part.shape[2]) for part in self._run(points, 1 + own)[:2])
         z = errors[:, 0] / (sds := np.sqrt(variances[:, 0]))
         trust = np.minimum(1, _CUT / np.abs(z))
         shifts = (errors[:, 1:] - errors[:, :1]) * (trust / sds / _NUDGE)[:, None]
@@ -279,7 +277,11 @@ class Problem:
 
     def estimates(self, estimate: Estimate) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What the filter holds at each step: its row, the disturbance, and the state once the step has been seen."""
-        data, count, (shift, scale) = self.data, len(self._moving), (self._units.shift.numpy(), self._units.scale.numpy())
+        data, count, (shift, scale) = (
+            self.data,
+            len(self._moving),
+            (self._units.shift.numpy(), self._units.scale.numpy()),
+        )
         whole = replace(self, among=np.ones(len(self.among), bool))
         found = whole._run(estimate.point[:, None], 1)[2][np.argsort(data.in_order)]
         rows = data.rows(self.structure.history, self._rest(estimate))

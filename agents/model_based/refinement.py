@@ -56,7 +56,9 @@ class Refinement:
         # A learned model is least sure of quick changes, so they cost a little.
         self._smoothing = self._stiffness * _SMOOTHING * bool(world.history and not simulator.known)
         # Under a limit on the rate, that also keeps the search from stalling at a jagged plan.
-        self._smoothing += _PACING * self._stiffness * (self._reach / rates.clip(1e-300)) ** 2 * (rates < 2 * self._reach)
+        self._smoothing += (
+            _PACING * self._stiffness * (self._reach / rates.clip(1e-300)) ** 2 * (rates < 2 * self._reach)
+        )
         self._slopes: np.ndarray | None = None
         self.backoff: np.ndarray | float = 0.0  # [H, K]: how far inside each limit the mean must stay
 
@@ -83,6 +85,11 @@ class Refinement:
         rows = low + (high - low) * np.random.default_rng(0).random((_CHECKED, self.width))
         rows[: _CHECKED // 3, : self.size] = self._memory.row[: self.size]
         return compiled(known, rows, self._known_noise)
+
+    def _mean(self, rows: np.ndarray) -> np.ndarray:
+        return (
+            self._compiled(rows[None])[0][0] if self._simulator.known and self._compiled else self._dynamics.mean(rows)
+        )
 
     def _rollout(self, plans: np.ndarray, around: Trajectory, shocks: np.ndarray | None = None) -> np.ndarray:
         """Rows `[H + 1, S, N, I]` for `plans` `[H, N, A]`: under `shocks` `[H, S, N, D]`, or else of the mean."""
@@ -152,7 +159,7 @@ class Refinement:
             np.arange(rows.shape[1]) < self.width * (1 if simulator.known else simulator.world.history + 1)
         )
         if self._slopes is None or not linear:
-            slopes = jacobians(self._dynamics.mean, rows[: 1 if linear else -1], read * (1e-2 if rough else 1e-4))
+            slopes = jacobians(self._mean, rows[: 1 if linear else -1], read * (1e-2 if rough else 1e-4))
             self._slopes = slopes[:, :size] + np.eye(size, rows.shape[1]) + np.zeros((len(z), 1, 1))
         if simulator.costs and not simulator.agent.reward:
             gradients, curvatures = simulator.costs.expansion(z)
@@ -195,7 +202,7 @@ class Refinement:
     def from_rest(self) -> Trajectory:
         """LQR around the present state. Where a plant is unstable, every open-loop plan is a worse place to begin."""
         now = np.resize(self._memory.row[: self.width], (self.horizon + 1, len(self._memory.row)))
-        drift = self._dynamics.mean(now[:1])[0, : self.size] + self._memory.disturbance
+        drift = self._mean(now[:1])[0, : self.size] + self._memory.disturbance
         return self.improved(Trajectory(now, self.open_loop(self._bounds).gains), drift)
 
     @np.errstate(all="ignore")

@@ -36,11 +36,25 @@ class Regression(Record, kind="regression_of_outcomes"):
     autoregressive: bool = False  # whether the posterior is from `fit_autoregression`
 
     @classmethod
-    def fitted(cls, model: Model, method: Method, x: Tensor, y: Tensor, seed: int, start: "Regression | None", *, residual: bool = True) -> Self:
+    def fitted(
+        cls,
+        model: Model,
+        method: Method,
+        x: Tensor,
+        y: Tensor,
+        seed: int,
+        start: "Regression | None",
+        *,
+        residual: bool = True,
+    ) -> Self:
         # A user's program may count on its columns.
         varies = (y != y[0]).any(0) | model._has_own_program
         earlier = start.posterior if start and torch.equal(start.varies, varies) else None
-        posterior = physics.refit_dynamics(model, method, x, y[:, varies], seed, earlier, residual=residual) if varies.any() else None
+        posterior = (
+            physics.refit_dynamics(model, method, x, y[:, varies], seed, earlier, residual=residual)
+            if varies.any()
+            else None
+        )
         return cls(posterior, varies, y[0].where(~varies, 0.0), torch.stack(y.aminmax(dim=0)))
 
     @classmethod

@@ -15,25 +15,26 @@ from dubio.agents.model_based.observer import GATE
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_INPUTS, _LONGEST = 60, 3000, 60, 6
 _ROUNDS = 4
-_EXPLAINED = 0.4  # the most that may be left of the next step's miss, once a spike is taken out
-_MOST_SUSPECTS = 0.3  # of the readings: a column that misses so often is one that the regression cannot follow
+_EXPLAINED = 0.25  # the most that may be left of the next step's miss, once a spike is taken out
+# A curved plant makes the regression miss too, but in runs, and seldom with a spike's echo.
+_CALM, _LEAST_SHARE = 3.5, 0.4  # in sds, of the steps before a spike; and of a column's sudden misses
 
 
 def without_spikes(experience: Experience) -> Experience:
     """With each spike replaced by what the readings around it imply."""
     data = Episodes.of(experience)
-    (rows, size), width = data.states.shape, data.states.shape[1] + data.actions.shape[1]
+    rows, width = len(data.states), data.states.shape[1] + data.actions.shape[1]
     history = min(_LONGEST, _MOST_INPUTS // width - 1, rows // (10 * width) - 1, int(np.median(data.ages)))
     columns = np.flatnonzero(~data.setpoints & ~np.isin(data.states, (0, 1)).all(0))
     if history < 0 or data.usable.sum() < _FEWEST_ROWS or not len(columns):
         return experience
-    following = data.states + data.changes
+    following = experience.next_states.numpy()
     for _ in range(2):  # the second regression is free of the spikes that the first found
         spikes = _spikes(data, history, columns)
         if not spikes.any():
             break
         following, linked = following - spikes, data.previous >= 0
-        states = data.states - spikes[data.previous] * linked[:, None]
+        states = np.where(linked[:, None], following[data.previous], data.states)
         data = replace(data, states=states, changes=following - states)
         experience = experience._replace(states=torch.from_numpy(states), next_states=torch.from_numpy(following))
     return experience
@@ -61,29 +62,45 @@ def _autoregression(data: Episodes, history: int, columns: np.ndarray) -> tuple[
     return residuals, sds, (weights[:-1] / scales[:, None]).reshape(history + 1, -1, len(columns))[:, columns]
 
 
+def _is_spike(misses: np.ndarray, pattern: np.ndarray) -> bool:
+    """Whether the `misses` after the first, in sds, are the echo that a spike of its size would leave."""
+    believed, left = np.abs(misses[1:]), np.abs(misses - misses[0] * pattern)[1:]
+    if believed[0] > GATE and left[0] < _EXPLAINED * believed[0]:
+        return True
+    gain = np.log1p(believed**2 / 4).sum() - np.log1p(left**2 / 4).sum()  # a second spike nearby counts for little
+    return bool(gain > 1 and left[0] < 3 and np.median(left) < 2)
+
+
 def _spikes(data: Episodes, history: int, columns: np.ndarray) -> np.ndarray:
     """`[N, D]`: what each step's second reading is off by."""
     spikes = np.zeros(data.states.shape)
     if (data.usable & (data.ages >= history)).sum() < _FEWEST_ROWS // 2:
         return spikes
     residuals, sds, slopes = _autoregression(data, history, columns)
-    suspects = (np.abs(residuals) > GATE * sds) & ~data.ended[:, None]
-    lasts = []
-    for row, c in zip(*np.nonzero(suspects & (suspects.mean(0) < _MOST_SUSPECTS)), strict=True):
-        if abs(miss := residuals[row, c]) < GATE * sds[c]:  # an earlier spike has explained it
+    onsets, lasts = np.zeros(len(columns)), []
+    for row, c in zip(*np.nonzero((np.abs(residuals) > GATE * sds) & ~data.ended[:, None]), strict=True):
+        before, later = _chain(data.previous, row, 3)[1:], _chain(data.following, row, history + 2)
+        if abs(residuals[row, c]) < GATE * sds[c]:  # an earlier spike has explained it
             continue
-        later = [row]
-        while len(later) < history + 2 and (step := data.following[later[-1]]) >= 0 and not data.ended[step]:
-            later.append(step)
-        if len(later) == 1:
+        if (np.abs(residuals[before]) > np.maximum(_CALM * sds, abs(residuals[row, c]) / sds[c] / 10 * sds)).any():
+            continue
+        if len(later := [step for step in later if not data.ended[step]]) == 1:
             lasts.append((row, c))
             continue
+        onsets[c] += 1
         pattern = np.vstack([np.eye(len(columns))[c], -slopes[: len(later) - 1, c]])
-        believed, left = residuals[later[1], c], residuals[later[1], c] - miss * pattern[1, c]
-        if abs(believed) > 2 * sds[c] and abs(left) < max(_EXPLAINED * abs(believed), min(abs(believed) / 1.5, 3 * sds[c])):
+        if _is_spike(residuals[later, c] / sds[c], pattern[:, c]):
             near = pattern[:2, c]
             spikes[row, columns[c]] = size = near @ residuals[later[:2], c] / (near @ near)
             residuals[later] -= size * pattern
+    spikes[:, columns] *= (spikes[:, columns] != 0).sum(0) > _LEAST_SHARE * onsets
     for row, c in lasts:  # nothing follows to tell, but the sensor is known to spike
         spikes[row, columns[c]] = residuals[row, c] * spikes[:, columns[c]].any()
     return spikes
+
+
+def _chain(links: np.ndarray, row: int, length: int) -> list[int]:
+    rows = [row]
+    while len(rows) < length and links[rows[-1]] >= 0:
+        rows.append(links[rows[-1]])
+    return rows

@@ -102,7 +102,12 @@ class Structure(Record, kind="model_structure"):
         return Regression(posterior, moves, span.new_zeros(len(moves)), span, autoregressive=True)
 
     def judged(
-        self, predict: Callable[[np.ndarray], np.ndarray], data: Episodes, held: np.ndarray, reach: int, filtered: tuple[np.ndarray, ...] | None = None
+        self,
+        predict: Callable[[np.ndarray], np.ndarray],
+        data: Episodes,
+        held: np.ndarray,
+        reach: int,
+        filtered: tuple[np.ndarray, ...] | None = None,
     ) -> HeldOut:
         """Simulates `reach` steps from each `held` row, under the recorded actions. `predict` maps rows to changes.
 

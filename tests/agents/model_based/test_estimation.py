@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -91,10 +92,12 @@ def test_the_plant_and_its_sensors_noise_are_told_apart_in_spite_of_spikes(polic
 def test_spikes_are_taken_out_of_a_log_and_true_jumps_are_left_in():
     rng, x = np.random.default_rng(0), [0.0]
     for t, action in enumerate(actions := rng.uniform(-1, 1, 500)):
-        x.append(0.9 * x[-1] + 0.2 * action + 0.4 * (t % 100 == 50))
+        x.append(0.9 * x[-1] + 0.2 * action + 0.4 * (t % 150 == 100))
     clean = np.array(x) + NOISE * rng.normal(size=501)
     read = clean + 0.3 * (np.arange(501) % 100 == 20)
-    parts = map(torch.from_numpy, (read[:-1, None], actions[:, None], np.zeros(500), read[1:, None], np.zeros(500, bool)))
+    parts = map(
+        torch.from_numpy, (read[:-1, None], actions[:, None], np.zeros(500), read[1:, None], np.zeros(500, bool))
+    )
     found = without_spikes(Experience(*parts, np.arange(500) - 1))
     check_close(found.states[:, 0], clean[:-1], atol=6 * NOISE)
     assert torch.equal(found.states[1:], found.next_states[:-1])
@@ -128,3 +131,13 @@ def test_with_no_history_a_steady_load_is_removed_and_nothing_else_is_remembered
     for table in (np.linspace(0.488, 0.5, 13), np.full(13, 0.5)):
         policy.reset()
         assert [policy([x, 0.6]) for x in table][-1] == first
+
+
+def test_a_curved_plant_is_not_taken_for_a_spiking_sensor():
+    env, rows = gymnasium.make("Acrobot-v1"), []
+    state = env.reset(seed=0)[0]
+    for action in np.random.default_rng(0).integers(3, size=400):
+        rows.append((state, [action], 0, state := env.step(action)[0]))
+    parts = [torch.tensor(np.array(column)).double() for column in zip(*rows, strict=True)]
+    found = without_spikes(Experience(*parts, torch.zeros(400).bool(), np.arange(400) - 1))
+    assert (found.next_states != parts[3]).double().mean() < 0.005

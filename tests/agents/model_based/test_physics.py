@@ -15,6 +15,8 @@ from dubio.core.isolation import isolated
 from dubio.inference.program_models import belief, growing
 from dubio.inference.programs.program import Program
 from dubio.inference.programs.sites import find_sites
+from dubio.inference.residual import ResidualBelief
+from tests.agents.model_based.test_plant_control import KNOWN, Heater, from_log, logged
 
 ROWS = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (200, 2)))
 NOISE = torch.from_numpy(np.random.default_rng(1).normal(0, 0.1, (200, 1)))
@@ -173,3 +175,16 @@ def test_an_agent_that_knows_the_equations_soon_controls_the_car(no_sampler):
         for _ in range(40):
             observation = env.step(policy(observation))[0]
         assert observation[0] == pytest.approx(observation[1], abs=0.3)  # targets lie up to 6 away
+
+
+@pytest.mark.parametrize("gain", [0.2, 0.0])
+def test_a_residual_is_kept_only_where_the_program_lacks_something(gain):
+    def heater(x, y=None):
+        change = pyro.sample("loss", dist.Normal(0.0, 1.0)) * x[:, :1] + gain * x[:, 2:]
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(torch.nn.functional.pad(change, (0, 1)), 0.02).to_event(1), obs=y)
+
+    model = models.PyroProgram(heater, residual=models.LinearRegression())
+    policy = from_log(logged(Heater(shocks=0.02), 3), model=model, reward=KNOWN["reward"])
+    assert isinstance(policy.posterior._beliefs()[0][0], ResidualBelief) == (gain == 0)
+    assert policy([0.5, 0.6]) == pytest.approx(1, abs=0.25)

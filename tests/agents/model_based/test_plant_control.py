@@ -264,7 +264,9 @@ def test_a_plan_under_a_limit_on_the_rate_is_smooth():
         speed = x[:, 1] + 0.1 * (a[:, 0] - 0.3 * x[:, 1])
         return torch.stack([x[:, 0] + 0.1 * speed, speed], 1)
 
-    agent = agents.MPC(dynamics=mass, reward=lambda x, a, y: -((y[:, 0] - 0.5) ** 2) - 0.001 * a[:, 0] ** 2, max_rate=0.3)
+    agent = agents.MPC(
+        dynamics=mass, reward=lambda x, a, y: -((y[:, 0] - 0.5) ** 2) - 0.001 * a[:, 0] ** 2, max_rate=0.3
+    )
     env = Heater()
     env.observe = lambda: np.zeros(2)
     moves = agents.train(agent, env, 1).policy.forecast([0, 0]).actions[:16, 0].diff()
