@@ -35,11 +35,14 @@ def test_every_test_file_that_the_index_of_methods_names_exists():
     assert {name for name in named if not (ROOT / "tests" / name).exists()} == set()
 
 
-def test_the_manual_builds_with_every_public_name_in_its_reference(tmp_path, monkeypatch):
+def test_the_manual_builds_with_every_public_name_and_fetches_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("RUN_EXAMPLES", "false")  # each page's are run below
     finished = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
     assert finished.returncode == 0, finished.stderr
-    anchors = set(re.findall(r'id="([\w.]+)"', "".join(page.read_text("utf-8") for page in tmp_path.rglob("*.html"))))
+    site = "".join(page.read_text("utf-8") for page in tmp_path.rglob("*.html"))
+    assert "<math" in site
+    assert re.findall(r'class="arithmatex"|<(?:script|link|img)[^>]*="(?:https?:)?//[^"]*', site) == []
+    anchors = set(re.findall(r'id="([\w.]+)"', site))
     names = {f"{package.__name__}.{name}" for package in PACKAGES for name in package.__all__}
     assert names - anchors == set()
 
@@ -103,3 +106,13 @@ def test_the_build_puts_each_examples_text_and_plot_beneath_it():
     examples = ["x = 6 * 7\nprint(x)\n", "from matplotlib import pyplot\npyplot.plot([x])\n", "x += 1\n"]
     page = HOOK["with_outputs"]("".join(f"```python\n{code}```\nNext.\n" for code in examples)).split("Next.")
     assert [("\n42\n" in part, "<img" in part) for part in page[:3]] == [(True, False), (False, True), (False, False)]
+
+
+def test_a_failing_example_is_named_and_leaves_nothing_for_the_next_page():
+    with pytest.raises(RuntimeError, match=r"(?s)example 2 failed.*ZeroDivisionError"):
+        HOOK["run"](["import dubio\ndubio.left_over = 1\n", "1 / 0\n"])
+    outputs, messages = HOOK["run"](
+        ["import dubio, warnings\nprint(hasattr(dubio, 'left_over'))\nwarnings.warn('x')\n"]
+    )
+    assert outputs[0].text == "False\n"
+    assert "UserWarning" in messages
