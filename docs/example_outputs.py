@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 _SEPARATOR = "\f"
-_SETTINGS = {"MPLBACKEND": "agg", "PYTHONUTF8": "1", "COLUMNS": "110"}
+# One thread, because a pool of them does not survive a fork, and spins when the tests keep the other cores busy.
+_THREADS = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_SETTINGS = {"MPLBACKEND": "agg", "PYTHONUTF8": "1", "COLUMNS": "110", **_THREADS}
 _PREAMBLE = f"""
 def _finish(number):
     from matplotlib import pyplot
