@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dubio.core.arrays import as_rows, by_name
+from dubio.core.arrays import as_rows
 from dubio.core.errors import InputError, counted
 from dubio.core.randomness import numpy_stream
 from dubio.inference.programs.workflow.forecasts import Observed, mixed_forecast
@@ -17,7 +17,7 @@ from dubio.inference.state_space.recursion import run_filter
 from dubio.inference.state_space.series import forecast
 from dubio.models.state_space import LinearGaussian, Structural
 from dubio.models.state_space.marginal import SeriesDistribution
-from dubio.models.state_space.timeline import forecast_controls, future_rows
+from dubio.models.state_space.timeline import forecast_controls, forecast_regressors
 
 _PATHS = 20  # for each draw of the parameters, where a model's forecast is not Gaussian
 
@@ -57,11 +57,8 @@ def _structural(model: Structural, y: Any, controls: Any, steps: int, future_con
 def _mixed(
     first: SeriesDistribution, each: Iterable[Observed], steps: int, controls: Any, seed: int
 ) -> MixtureForecast:
-    observed = first.event_shape[0]
-    if isinstance(first.model, Structural):
-        controls = future_rows(by_name(controls, first.columns, "controls"), first.timeline, observed, steps)
-    else:
-        controls = forecast_controls(controls, first.columns, first.timeline, observed, steps)
+    future = forecast_regressors if isinstance(first.model, Structural) else forecast_controls
+    controls = future(controls, first.columns, first.timeline, first.event_shape[0], steps)
     parts, seeds = [], numpy_stream(seed, "futures")
     for fn, value in each:
         batch, series = fn.series_in(value)

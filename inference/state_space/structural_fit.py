@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubio.core.arrays import as_tensor, by_name, column_names, is_series
+from dubio.core.arrays import as_tensor, column_names, is_series
 from dubio.core.errors import InputError, listing, warn
 from dubio.core.settings import Count, Fraction, checked
 from dubio.core.storage import Saveable
@@ -21,7 +21,7 @@ from dubio.inference.state_space.residuals import ResidualCheck, check_residuals
 from dubio.inference.state_space.series import Series, plotted_times
 from dubio.inference.state_space.structural_choice import one_step_errors, weighed_models
 from dubio.models.state_space.structural import Prepared, Structural, checked_regressors, series_values
-from dubio.models.state_space.timeline import Timeline, future_rows
+from dubio.models.state_space.timeline import Timeline, forecast_regressors
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +49,7 @@ class StructuralFit(Saveable, kind="structural_fit"):
     def forecast(self, steps: int, controls: Any = None) -> MixtureForecast:
         """The next `steps` observations. `controls` `[steps, K]` are the regressors at those steps, if any."""
         steps = checked(steps, Count, "steps")
-        future = future_rows(by_name(controls, self._columns, "controls"), self._timeline, len(self._y), steps)
+        future = forecast_regressors(controls, self._columns, self._timeline, len(self._y), steps)
         parts = [future_moments(model, self._y, self._x, steps, future, 0) for model, _ in self.candidates]
         return MixtureForecast._of(parts, [weight for _, weight in self.candidates], self._y, self._timeline)
 

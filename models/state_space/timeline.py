@@ -95,9 +95,7 @@ def on_grid(
     return rows, moves[:-1], timeline
 
 
-def future_rows(
-    table: Any, timeline: Timeline | None, start: int, steps: int, name: str = "the future regressors"
-) -> Any:
+def _future_rows(table: Any, timeline: Timeline | None, start: int, steps: int, name: str) -> Any:
     """The rows of the `steps` from `start` on. They are found by their index if they have one of times."""
     if timeline is None or (own := times_of(table)) is None:
         return table
@@ -107,6 +105,13 @@ def future_rows(
     if (absent := (found := own.get_indexer(labels)) < 0).any():
         raise InputError(f"{name} have no row for {_listed(labels[absent])}")
     return table.iloc[found]
+
+
+def forecast_regressors(
+    table: Any, columns: tuple[str, ...] | None, timeline: Timeline | None, observed: int, steps: int
+) -> Any:
+    """The regressors of the `steps` that follow the `observed` ones, by name and by time."""
+    return _future_rows(by_name(table, columns, "controls"), timeline, observed, steps, "the future regressors")
 
 
 def forecast_controls(
@@ -122,7 +127,7 @@ def forecast_controls(
     except InputError as error:
         warn(f"{error}, so its columns are taken by position", UserWarning)
     try:
-        return future_rows(table, timeline, observed - 1, steps, "the future controls")
+        return _future_rows(table, timeline, observed - 1, steps, "the future controls")
     except InputError as error:
         if len(table) != steps or not times_of(table).is_monotonic_increasing:
             raise
