@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext, ExpectedImprovement
+from dubio.agents.optimization.fitting import wild
 from dubio.agents.optimization.fitting.outcomes import OutcomeModel
 from dubio.agents.optimization.goals import Goals
 from dubio.agents.optimization.pareto import hypervolume_gain, undominated
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from dubio.agents.optimization.local_search import LocalSearch, LogCost
     from dubio.agents.optimization.surrogates.base import Surrogate
 
+LONE_BEST = "is far better than all the others, and the model rests on it; check it, or run it again"
 _INCUMBENTS = 3
 _SAMPLED_PENDING = 6  # earlier ones are taken to come out as predicted, which keeps a large batch cheap
 _SAFE_SHARE = 0.8  # of the best chance of success; settings below it come last
@@ -62,7 +64,7 @@ class CampaignModels:
     def predictions(self, settings: Sequence[Setting]) -> dict[str, np.ndarray]:
         goals, features = self.runs.goals, self.runs.space._features(settings)
         columns = {name: torch.full([len(settings)], math.nan) for name in prediction_columns(goals)}
-        gains = goals.gains(self.runs.values[self.runs.valid()])
+        gains = goals.gains(self.runs.values[self.runs.valid() & self.ordinary])
         for name, fit in self.fits.items() if settings else ():
             ends = (f"{name}_{suffix}" for suffix in ("mean", "lower", "upper"))
             columns.update(zip(ends, fit.summary(predictive := fit.predict(features)).T, strict=True))
@@ -89,6 +91,15 @@ class CampaignModels:
             f"there is no signal yet in {name}: the chance that it is noise alone is {min(1 - signal, 0.99):.0%}"
             for name, signal in signals.items()
         ]
+
+    def lone_bests(self) -> dict[str, int]:
+        """For each objective that has one, the row of a result that the model believes, though far beyond the rest."""
+        found, goals = {}, self.runs.goals
+        for name, values in zip(goals.outcomes, self.runs.values.T, strict=True):
+            rows = (self.ordinary & ~values.isnan()).nonzero()[:, 0]
+            if goals.signs.get(name) and (row := wild.lone_maximum(goals.gain(name, values[rows]))) is not None:
+                found[name] = int(rows[row])
+        return found
 
     def chance_within_limits(self, features: Tensor) -> Tensor:
         limited = ((self.fits[name], ends) for name, ends in self.runs.goals.limits.items())
@@ -153,7 +164,7 @@ class CampaignModels:
                 known, front = self._unassisted
                 front = front if len(objectives) > 1 else acquisition._best(known).reshape(1, 1)
                 gain = improvement.IntegratedImprovement(
-                    objectives, ranges, front.numpy(), space._points(pending).numpy(), seed
+                    objectives, ranges, front.numpy(), space._points(pending).numpy(), seed, space._listed is not None
                 )
                 yield GradientSearch(gain, space, cost), known.incumbents, seed
                 return

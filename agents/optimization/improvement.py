@@ -22,6 +22,7 @@ from dubio.core.randomness import numpy_stream
 MOST_OBJECTIVES = 4  # beyond which the boxes are too many
 _SCENARIOS, _BLOCK = 48, 256
 _DIFFERENCE = 1e-6  # of an sd
+_DOUBT, _DOUBTED_SD = 1e-4, 0.5  # the chance that the model is wrong, and by how much of the outcome's sd
 _NARROW = 1e-2  # sds, within which the density counts as flat
 
 
@@ -58,7 +59,11 @@ class Limit(NamedTuple):
 
 
 class IntegratedImprovement:
-    """The log of what a run adds, within the `limits`, to the `front` `[R, M]` and the `pending` points `[P, F]`."""
+    """The log of what a run adds, within the `limits`, to the `front` `[R, M]` and the `pending` points `[P, F]`.
+
+    Among settings that have no hope, Gaussian tails prefer a little more variance to a much better mean. A list soon
+    runs out of the others, so for one it is `hedged` by a small chance that the model is wrong.
+    """
 
     def __init__(
         self,
@@ -67,7 +72,9 @@ class IntegratedImprovement:
         front: np.ndarray,
         pending: np.ndarray,
         seed: int,
+        hedged: bool = False,
     ) -> None:
+        self._hedged = hedged
         self._objectives, self._limits, fits = (
             objectives,
             limits,
@@ -88,6 +95,13 @@ class IntegratedImprovement:
 
     def _log_gains(self, means: Sequence[np.ndarray], sds: Sequence[np.ndarray]) -> np.ndarray:
         """In each scenario, `[..., K, S]`, from each outcome's moments in it."""
+        gains, count = self._gaussian_log_gains(means, sds), len(self._objectives)
+        if not self._hedged:
+            return gains
+        wider = [*(np.hypot(sd, _DOUBTED_SD) for sd in sds[:count]), *sds[count:]]
+        return np.logaddexp(gains, math.log(_DOUBT) + self._gaussian_log_gains(means, wider))
+
+    def _gaussian_log_gains(self, means: Sequence[np.ndarray], sds: Sequence[np.ndarray]) -> np.ndarray:
         count, moments = len(self._objectives), list(zip(means, sds, strict=True))
         total = sum(limit.log_chance(*each) for limit, each in zip(self._limits, moments[count:], strict=True))
         if count == 1:

@@ -43,7 +43,7 @@ class Modeller:
         inputs = ModelInputs(self.runs.space, [fit.trend for fit, _ in sources])
         arguments = inputs, goals.direction(name), self.seed, goals.bounds.get(name, UNBOUNDED)
         if self.is_default(name):
-            return DefaultFitter(*arguments, spread=sum(variance / len(sources) for _, variance in sources))
+            return DefaultFitter(*arguments, spreads=[variance for _, variance in sources])
         if name not in goals.signs:
             return GivenFitter(inputs, 1.0, self.seed, model=default_model(inputs.space), method=Exact(), inflate=True)
         # The user's model gets no warp: it may hold values in the outcome's units.

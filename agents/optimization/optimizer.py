@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dubio.agents.optimization import design
 from dubio.agents.optimization.acquisitions import Acquisition
 from dubio.agents.optimization.batches import BatchChooser, shared_positions
-from dubio.agents.optimization.campaign import CampaignModels, prediction_columns
+from dubio.agents.optimization.campaign import LONE_BEST, CampaignModels, prediction_columns
 from dubio.agents.optimization.costs import Cost, CostModel
 from dubio.agents.optimization.fitting.fitters import default_model
 from dubio.agents.optimization.from_botorch import as_acquisition
@@ -181,6 +181,7 @@ class Optimizer(Saveable, kind="optimizer"):
     def best_predicted(self) -> "dict[str, Any] | None":
         """The setting, tried or not, with the best predicted mean, and its predictions.
 
+        With a value to match, it is the one with the least expected squared miss.
         None if there is no model yet, or if no setting is more likely than not to be within the limits.
         """
         self._require_one_objective()
@@ -251,6 +252,8 @@ class Optimizer(Saveable, kind="optimizer"):
         """The models, for a figure that would be taken as a finding."""
         for message in self._known().lacking_signal():
             warn(message, UserWarning)
+        for name, row in self._known().lone_bests().items():
+            warn(f"{name} in row {row} of the results {LONE_BEST}", UserWarning)
         return self._known()
 
     def _starting(self) -> bool:

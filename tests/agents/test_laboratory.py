@@ -250,3 +250,29 @@ def test_a_pools_start_gives_the_values_of_a_category_their_turns():
     table = pd.MultiIndex.from_product([list("abcdefgh"), np.linspace(0, 1, 50)], names=["ligand", "x"]).to_frame()
     for seed in range(3):
         assert Optimizer(Pool(table), maximize="y", seed=seed).ask(6).ligand.is_unique
+
+
+@pytest.mark.parametrize("unit", [1e-4, -0.01, 0.2, 5, 3000])
+def test_an_earlier_campaign_in_other_units_helps_as_one_in_the_same_does(unit):
+    earlier, own, others = runs(60, "ab", 1), runs(10, "ab", 2).assign(y=wavy), runs(50, "ab", 3)
+    optimizer = Optimizer(SQUARE, minimize="y")
+    optimizer.tell(earlier.assign(y=unit * wavy(earlier)), campaign="2025")
+    optimizer.tell(own)
+    predicted, truth = optimizer.predict(others), wavy(others)
+    assert (predicted.y_mean - truth).std() < 0.3 * truth.std()
+    assert (predicted.y_upper - predicted.y_lower).mean() < 2 * truth.std()
+
+
+def test_a_best_result_far_beyond_the_rest_is_named_or_left_out():
+    table = runs(25, "ab").assign(y=lambda t: 90 - 60 * t.a - 20 * t.b)
+    with pytest.warns(UserWarning, match="y in row 7 of the results is far better than all the others"):
+        told(SQUARE, table.assign(y=table.y.mask(table.index == 7, 297))).importance()
+    slipped = told(SQUARE, table.assign(y=table.y.mask(table.index == 7, 2970)))
+    assert slipped.predict(pd.DataFrame({"a": [0.0], "b": [0.0]})).y_p_improve[0] > 0.5
+
+
+def test_once_nothing_in_a_pool_can_improve_the_next_best_rows_come_first():
+    pool = pd.DataFrame({"x": np.linspace(0, 1, 41)}).assign(y=lambda t: -((t.x - 0.1) ** 2))
+    # Runs are dense near the peak, so the rows that are least certain are the worst.
+    optimizer = told(Pool(pool[["x"]]), pool.iloc[[0, 2, 3, 4, 5, 6, 8, 10, 12, 16, 22, 40]])
+    assert set(optimizer.ask(4).x) == set(pool.x[[1, 7, 9, 11]])

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -39,6 +40,10 @@ _EFFORT = {30: (48, 24, 6), 80: (24, 12, 4), 160: (12, 6, 3), 500: (4, 2, 2), ma
 _TEMPERING = 0.5
 _CERTAIN = 0.99
 _BORROWED_RUNS = 4  # what earlier campaigns count for in the outcome's scale
+# An earlier campaign whose spread is this far from the present one's may be in other units. That reading has a free
+# scale, for which it pays these nats.
+_OTHER_SCALE, _COST_OF_A_SCALE = 1.6, 3.0
+_UNEXPLAINED = 0.1  # the share of an earlier campaign's variance that is taken to be left where its prediction is flat
 
 
 def default_model(space: Space) -> Model:
@@ -133,14 +138,20 @@ def event_fitter(space: Space, seed: int) -> GivenFitter:
 class DefaultFitter(Fitter):
     """Averages over a Gaussian process's hyperparameters and over noise alone, and leaves out wild results.
 
-    `spread` is the variance of the results of the earlier campaigns that are among the `inputs`.
+    `spreads` are the variances of the results of the earlier campaigns that are among the `inputs`.
     """
 
     def __init__(
-        self, inputs: ModelInputs, sign: float, seed: int, bounds: tuple[float, float] = UNBOUNDED, spread: float = 0.0
+        self,
+        inputs: ModelInputs,
+        sign: float,
+        seed: int,
+        bounds: tuple[float, float] = UNBOUNDED,
+        spreads: Sequence[float] = (),
     ) -> None:
         super().__init__(inputs, sign, seed, bounds)
-        self._model, self._orientation, self._spread = default_model(inputs.space), sign or 1.0, spread
+        self._model, self._orientation = default_model(inputs.space), sign or 1.0
+        self._spreads = torch.tensor(spreads, dtype=torch.float64)
 
     def _fit(self, features: Tensor, values: Tensor, needed: Tensor) -> OutcomeModel:
         space, x, y = self._inputs.space, self._inputs(features), self._orientation * values
@@ -168,15 +179,27 @@ class DefaultFitter(Fitter):
 
     def _averaged(self, x: Tensor, y: Tensor) -> tuple[OutcomeModel, float]:
         """The model of the oriented results `y` `[N]`, and their log evidence."""
+        found = self._in_units(x, y, torch.ones_like(self._spreads))
+        if not len(self._spreads) or y.min() == y.max():
+            return found
+        ratios = y.std() / (x[:, len(self._inputs.groups) :].var(0) + _UNEXPLAINED * self._spreads).sqrt()
+        if (far := ratios.log().abs() > math.log(_OTHER_SCALE)).any():
+            fit, evidence = self._in_units(x, y, ratios.where(far, 1.0))
+            return max(found, (fit, evidence - _COST_OF_A_SCALE), key=lambda pair: pair[1])
+        return found
+
+    def _in_units(self, x: Tensor, y: Tensor, factors: Tensor) -> tuple[OutcomeModel, float]:
+        """`_averaged`, if `factors` `[J]` convert the earlier campaigns' units to this one's."""
         trends = x[:, len(self._inputs.groups) :]
         # A trend is in the outcome's own units, which a warp would bend.
         warp = YeoJohnsonWarp.of(y[:, None]) if self._sign and not trends.shape[1] else None
         target = warp.to_model(y[:, None]) if warp else y[:, None]
         units, cube = Units.of(target), self._inputs.cube
         if trends.shape[1]:
-            pooled = (len(y) * y.var(correction=0) + _BORROWED_RUNS * self._spread) / (len(y) + _BORROWED_RUNS)
+            spread = (factors**2 * self._spreads).mean()
+            pooled = (len(y) * y.var(correction=0) + _BORROWED_RUNS * spread) / (len(y) + _BORROWED_RUNS)
             units = Units(units.shift, pooled.sqrt()[None])
-            scales = (self._orientation * units.scale).expand(trends.shape[1])
+            scales = self._orientation * units.scale / factors
             cube = Units(torch.cat([cube.shift, trends.mean(0)]), torch.cat([cube.scale, scales]))
         rows, z = cube.to_model(x).numpy(), units.to_model(target)[:, 0].numpy()
         density, alone = Hyperposterior(rows, z, self._inputs.groups, self._inputs.indicators), NoiseAlone.of(z)

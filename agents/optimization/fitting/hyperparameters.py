@@ -22,7 +22,7 @@ from dubio.models.kernels.expression import KernelExpression
 
 LENGTHSCALE_PRIOR, VARIANCE_PRIOR, NOISE_PRIOR = (0.7, 0.8), (1.0, 1.0), (0.01, 2.5)  # medians, and sds of the logs
 _SLOPE_PRIOR = (0.7, 0.6)  # the mean and sd of the share of an earlier campaign's effects that carries over
-_TIED = 0.7  # the correlation between the log lengthscales of one category's descriptors
+_TIED = 0.7  # the correlation between the log lengthscales of one category's indicators or descriptors
 # Among many numbers, most are likely to be idle (Eriksson and Jankowiak 2021). So their log lengthscales get a higher
 # median, a wider spread that lets a few be short, and a common term that lets all be. This sets in between two counts.
 _SPARSE_SHIFT, _SPARSE_SD, _FEW_AND_MANY = 1.0, 0.6, (8, 30)

@@ -68,8 +68,6 @@ class ModelInputs:
 
     @cached_property
     def groups(self) -> list[int]:
-        """A label for each of the first D inputs, which only the descriptors of one category share."""
-        labels: list[int] = []
-        for width, table in zip(self.space._widths, self._descriptors, strict=True):
-            labels += range(len(labels), len(labels) + width) if table is None else [len(labels)] * table.shape[1]
-        return labels
+        """A label for each of the first D inputs, which those of one factor share."""
+        pairs = enumerate(zip(self.space._widths, self._descriptors, strict=True))
+        return [label for label, (width, table) in pairs for _ in range(width if table is None else table.shape[1])]

@@ -43,8 +43,11 @@ class WildResults:
     regression: "OutcomeModel"
 
     def share(self, features: Tensor) -> Tensor:
-        """Their chance, where they cluster. A small chance of a huge value would swamp a mean, so it counts as 0."""
-        return (2 * self.regression.mean(features) - 0.5).clamp(0, 1)
+        """Their chance, where they cluster. A small chance of a huge value would swamp a mean, so it counts as 0.
+
+        A few such results never make another certain: the most is that of Laplace's rule of succession.
+        """
+        return (2 * self.regression.mean(features) - 0.5).clamp(0, 1 - 1 / (len(self.values) + 2))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 _GAP = 3  # ranges of the other results, between those and a wild one
 _INCREDIBLE = 10  # likewise, for a good result that no run beside it contradicts
+_SUSPECT = 2  # likewise, for a value that is kept, but worth a second look
 _FEWEST = 4  # other results
 _LEAST_SHARE = 0.3  # of the space, which the other runs must stand for
 _BESIDE = 0.02  # of the cube's diagonal
@@ -28,6 +29,14 @@ def far_below(y: Tensor, points: Tensor, sample: Callable[[], Tensor]) -> Tensor
         if penalty or (~below)[torch.cdist(sample(), points).argmin(1)].double().mean() >= _LEAST_SHARE:
             return below
     return torch.zeros_like(y, dtype=torch.bool)
+
+
+def lone_maximum(values: Tensor) -> int | None:
+    """The row of a greatest value that may be a slip, as far as the values alone can tell."""
+    if len(values) < 2 * _FEWEST or len(values.unique()) < _FEWEST:
+        return None
+    ordered, rows = values.sort()
+    return int(rows[-1]) if ordered[-1] - ordered[-2] > _SUSPECT * (ordered[-2] - ordered[0]) else None
 
 
 def lone_peak(y: Tensor, points: Tensor, sample: Callable[[], Tensor]) -> tuple[int, bool] | None:

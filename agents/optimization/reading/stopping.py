@@ -73,7 +73,7 @@ def stopping_hint(
     outlook = f"the chance that more runs gain {stated} is {words}"
     if idle < patience:
         recent = f"{counted(idle, 'run')} ago" if idle else "in the last run"
-        return StoppingHint(False, f"{best} improved {recent}, and {outlook}", chance, gain)
+        return StoppingHint(False, f"{best} clearly improved {recent}, and {outlook}", chance, gain)
     history = f"{best} has not clearly improved for {counted(idle, 'run')}"
     if chance >= _RISK:
         return StoppingHint(False, f"{history}, but {outlook}", chance, gain)
