@@ -13,7 +13,7 @@ from dubio.agents import Cardinality, Category, Cost, LinearConstraint, Mixture,
 from dubio.agents.optimization.constraints import Constraint
 from dubio.agents.optimization.factors import Factor
 from dubio.core.columns.cells import as_label
-from dubio.core.errors import InputError, nearest
+from dubio.core.errors import InputError, listing, nearest
 from dubio.core.settings import checked, from_keys, from_table
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.reading import read_cells, typed_table
@@ -79,6 +79,9 @@ def read_descriptors(path: Path, values: Sequence[Any] | None, reading: ReadOpti
     own = {as_label(value): value for value in values or ()}
     labels = {name: column.map(as_label) for name, column in table.items()}
     key = max(labels, key=lambda name: len(own.keys() & set(labels[name])))
+    if absent := [label for label in own if label not in set(labels[key])]:
+        where = "in any column" if len(absent) == len(own) else f"in the column {key!r}"
+        raise InputError(f"{path} has no row for {listing(absent)} {where}")
     return table.drop(columns=key).set_axis([own.get(label, label) for label in labels[key]])
 
 

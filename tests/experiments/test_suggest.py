@@ -242,3 +242,18 @@ def test_a_pool_takes_descriptors_costs_and_bounds_as_options(suggest):
     assert (table.price[0], table.y_upper[0]) == (1, 8.5)
     assert "row 5, column 'y' is far outside its bounds" in suggest(options.replace("8.5", "5"))[1]
     assert "no row for r" in suggest(options, ligands=LIGANDS[:-8])[1]
+
+
+def test_slips_of_the_pen_are_named_by_their_rows_in_the_file(suggest):
+    table = pd.DataFrame({"temp": np.linspace(20, 90, 15), "time": np.arange(15) * 7 % 15}).assign(y=lambda t: t.temp)
+    table.loc[3, "temp"], table.loc[5, "y"] = 750, 450
+    notes = suggest("--maximize y", runs=table)[1]
+    assert "temp in row 5 is far from its other values" in notes
+    assert "y in row 7 is far better than all the others" in notes
+    assert notes.count("far better") == 1
+
+
+def test_the_factor_by_which_effects_carry_over_includes_a_change_of_units(suggest):
+    every = pd.DataFrame({"x": np.arange(30) * 7 % 30}).assign(y=lambda t: 50 + 40 * np.sin(t.x / 4))
+    notes = suggest("--minimize y --earlier old.csv", runs=every[:8], old=every.assign(y=every.y / 100))[1]
+    assert float(notes.split("by a factor of about ")[1].split()[0]) == pytest.approx(100, rel=0.15)

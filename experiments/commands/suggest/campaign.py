@@ -13,7 +13,7 @@ from dubio.agents.optimization.campaign import prediction_columns
 from dubio.core.arrays import as_tensor, find_column, find_columns, loosely
 from dubio.core.columns.cells import Kind, as_label, kind_of
 from dubio.core.errors import InputError, counted, nearest
-from dubio.experiments.commands.suggest.infer_space import infer_space, not_a_factor
+from dubio.experiments.commands.suggest.infer_space import infer_space, not_a_factor, stretched_ranges
 from dubio.experiments.commands.suggest.request import SuggestRequest
 from dubio.experiments.problems.spaces import as_toml, read_descriptors
 from dubio.experiments.tables.inputs import require_finite_column, rows_text
@@ -74,6 +74,10 @@ def read_campaign(request: SuggestRequest, log: Log) -> Campaign:
         earlier = _earlier(request, {str(name): kind_of(column) for name, column in settings.items()}, log)
         space = infer_space(pd.concat([settings, *(runs[list(settings)] for runs in earlier.values())]))
         log(f"drafted this space; to change it, save it as a file and give --space:\n\n{as_toml(space)}\n")
+        for name, row in stretched_ranges(space, settings):
+            log(
+                f"{name} in {rows_text(settings.index[[row]])} is far from its other values, and stretches its range; check it"
+            )
         space = _described(space, request)
     settings = _checked_against_space(space, settings, path, log)
     waiting = statuses == "pending"

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dubio.agents import Optimizer
+from dubio.agents.optimization.campaign import LONE_BEST
 from dubio.core.errors import counted, listing
 from dubio.experiments.commands.suggest.campaign import Campaign
 from dubio.experiments.commands.suggest.infer_space import int_if_whole
@@ -22,7 +23,7 @@ def findings(
         found.append(f"these settings {start}; a model chooses once {optimizer._opening} runs have come back")
     if campaign.finished.empty:
         return found
-    found += [*optimizer._known().lacking_signal(), *_left_out(optimizer, campaign), *_best(optimizer, campaign)]
+    found += [*optimizer._known().lacking_signal(), *_suspects(optimizer, campaign), *_best(optimizer, campaign)]
     if held_out is not None:
         found += filter(None, (_accuracy(held_out, name) for name in request.goals.outcomes))
     hint = str(optimizer.stopping_hint(request.gain))
@@ -37,13 +38,16 @@ def _relevance(optimizer: Optimizer) -> list[str]:
             continue
         used[name] += 1
         if name in fits and (average := fits[name].average):
-            slopes = average.processes.draws.coefficients[:, used[name]]
-            found.append(f"the effects on {name} in {label} carry over by a factor of about {slopes.mean():.1f}")
+            slope, scaling = average.processes.draws.coefficients[:, used[name]].mean(), average.scaling
+            scale = scaling.x.scale[len(fits[name].inputs.groups) + used[name] - 1]
+            factor = slope * fits[name].orientation * float(scaling.y.scale / scale)
+            found.append(f"the effects on {name} in {label} carry over by a factor of about {_two_digits(factor)}")
     return found
 
 
-def _left_out(optimizer: Optimizer, campaign: Campaign) -> list[str]:
-    return [
+def _suspects(optimizer: Optimizer, campaign: Campaign) -> list[str]:
+    lone = optimizer._known().lone_bests().items()
+    return [f"{name} in {rows_text(campaign.finished.index[[row]])} {LONE_BEST}" for name, row in lone] + [
         f"{name} in {rows_text(campaign.finished.index[~fit.ordinary.numpy()])} is so far from the other results that "
         "it is left out of their model; unless it is a penalty, check it or run it again"
         for name, fit in optimizer._known().fits.items()
@@ -63,7 +67,7 @@ def _best(optimizer: Optimizer, campaign: Campaign) -> list[str]:
         found = [f"best observed: {name} = {best[name]:.10g} in row {rows[0]}, at {_setting(best, campaign)}"]
     if not others and (predicted := optimizer.best_predicted()):
         mean, low, high = (predicted[f"{name}_{suffix}"] for suffix in ("mean", "lower", "upper"))
-        digits = 2 - math.floor(math.log10(high - low)) if high > low else 6
+        digits = 2 - math.floor(math.log10(high - low)) if high > low else 2 - math.floor(math.log10(abs(mean) or 1))
         mean, low, high = (f"{round(value, digits):.12g}" for value in (mean, low, high))
         found.append(f"best predicted: {name} = {mean} (90%: {low} to {high}), at {_setting(predicted, campaign)}")
     return found
@@ -75,12 +79,16 @@ def _accuracy(held_out: pd.DataFrame, name: str) -> str | None:
         return None
     value, mean, low, high = (column for _, column in table.items())
     # Medians, so that one penalty does not decide the comparison.
-    plain = (value - [value.drop(row).mean() for row in value.index]).abs().median()
+    own, plain = (_two_digits((value - guess).abs().median()) for guess in (mean, (value.sum() - value) / (count - 1)))
     return (
-        f"cross-validation: held-out predictions of {name} typically miss by {(value - mean).abs().median():.2g}, and "
-        f"the mean of the other runs by {plain:.2g}; {value.between(low, high).sum()} of {count} results are within "
+        f"cross-validation: held-out predictions of {name} typically miss by {own}, and "
+        f"the mean of the other runs by {plain}; {value.between(low, high).sum()} of {count} results are within "
         "their 90% intervals"
     )
+
+
+def _two_digits(value: float) -> str:
+    return f"{float(f'{value:.2g}'):g}"
 
 
 def _setting(row: dict[str, Any], campaign: Campaign) -> str:

@@ -6,9 +6,11 @@ import re
 
 import numpy as np
 import pandas as pd
+import torch
 
 from dubio.agents import Category, Integer, Mixture, Real, Space
 from dubio.agents.optimization.factors import Factor
+from dubio.agents.optimization.fitting.wild import lone_maximum
 from dubio.core.arrays import loosely
 from dubio.core.columns.cells import kind_of
 
@@ -43,6 +45,17 @@ def infer_space(table: pd.DataFrame) -> Space:
     mixtures = _mixtures(table)
     exact = {name for mixture in mixtures for name in mixture.factors}
     return Space({name: _factor(column, name in exact) for name, column in table.items()}, constraints=mixtures)
+
+
+def stretched_ranges(space: Space, table: pd.DataFrame) -> list[tuple[str, int]]:
+    """Each factor and position where a value stands alone, so far out that it makes most of the range."""
+    found = []
+    for (name, factor), sign in itertools.product(space.factors.items(), (1, -1)):
+        if isinstance(factor, Real):
+            values = torch.tensor(table[name].to_numpy(float))
+            if (row := lone_maximum(sign * (values.log() if factor.log else values))) is not None:
+                found.append((name, row))
+    return found
 
 
 def _factor(column: pd.Series, in_mixture: bool) -> Factor:

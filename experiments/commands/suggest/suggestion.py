@@ -7,6 +7,7 @@ import warnings
 import pandas as pd
 
 from dubio.agents import Optimizer, Pool
+from dubio.agents.optimization.campaign import LONE_BEST
 from dubio.experiments.commands.arguments import write_page
 from dubio.experiments.commands.suggest.campaign import Campaign, read_campaign
 from dubio.experiments.commands.suggest.findings import findings
@@ -38,7 +39,8 @@ def suggest_runs(request: SuggestRequest) -> pd.DataFrame:
         held_out = optimizer.cross_validate() if cheap or request.cross_validate else None
         found = findings(optimizer, campaign, request, held_out)
         shares = optimizer.importance(intervals=True) if request.report else None
-    warned = (f"warning: {warning.message}" for warning in caught if str(warning.message) not in found)
+    said = (*found, LONE_BEST)  # the findings name rows as the file does
+    warned = (f"warning: {warning.message}" for warning in caught if not str(warning.message).endswith(said))
     for message in [*found, *dict.fromkeys(warned)]:
         log(message)
     if shares is not None and request.report:
