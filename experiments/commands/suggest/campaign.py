@@ -75,9 +75,8 @@ def read_campaign(request: SuggestRequest, log: Log) -> Campaign:
         space = infer_space(pd.concat([settings, *(runs[list(settings)] for runs in earlier.values())]))
         log(f"drafted this space; to change it, save it as a file and give --space:\n\n{as_toml(space)}\n")
         for name, row in stretched_ranges(space, settings):
-            log(
-                f"{name} in {rows_text(settings.index[[row]])} is far from its other values, and stretches its range; check it"
-            )
+            place = f"{name} in {rows_text(settings.index[[row]])}"
+            log(f"{place} is far from its other values, and stretches its range; check it")
         space = _described(space, request)
     settings = _checked_against_space(space, settings, path, log)
     waiting = statuses == "pending"
