@@ -13,6 +13,7 @@ _RATES = np.array([[0.25], [0.05]])  # of the moving averages of the innovations
 _ALARMS = 3.8 * np.sqrt(_RATES / (2 - _RATES))  # in the innovations' sd
 _CLIP, _CALMING = 3.0, 0.7  # the most sds that a reading adds to those; how fast the memory of a surprise fades
 _UNSETTLED = 3.0  # how much further off an autoregression may be while its history is made up
+_OUTAGE = 10  # steps for which readings that are far beyond all those of training are passed over
 _SETTLING = 10  # steps ahead, after which an observer's gain is taken to stay
 _EXACT = 1e-3  # of a column's spread: the least noise that is assumed
 _PATIENCE, _STEADY_GAIN = 8, 0.1  # with no history: the steps that a load must have lasted, and the least gain
@@ -39,8 +40,9 @@ def remembered(simulator: WorldSimulator, memory: Memory | None, state: np.ndarr
         * np.maximum(sds, memory.surprise)
         * (1 if structure.observer or _is_real(memory, structure) else _UNSETTLED)
     )
-    far = np.abs(innovation) > np.minimum(gate, WILD * (high - low))
-    if (upset := far & (memory.withheld != 0)).any():
+    wild = np.abs(innovation) > WILD * np.maximum(high - low, structure.spread)
+    far = wild | (np.abs(innovation) > gate)
+    if (upset := far & (memory.withheld != 0) & ~(wild & (memory.run < _OUTAGE))).any():
         row = memory.row.copy()
         row[:size] += memory.withheld
         memory = memory._replace(row=row, surprise=np.maximum(memory.surprise, np.abs(memory.withheld)))
@@ -52,6 +54,7 @@ def remembered(simulator: WorldSimulator, memory: Memory | None, state: np.ndarr
     alarms = np.abs(biases) > _ALARMS
     after = memory.observed(state - withheld, simulator.width)._replace(
         withheld=withheld,
+        run=(memory.run + 1) * bool(withheld.any()),
         biases=biases * ~alarms.any(0),
         surprise=np.maximum(_CALMING * memory.surprise, np.abs(innovation) * (np.abs(innovation) > _CLIP * sds) / 2),
     )

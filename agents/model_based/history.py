@@ -132,7 +132,7 @@ class Memory(NamedTuple):
     surprise: Any = 0.0  # [D]: the size of recent misses that were believed
     biases: Any = 0.0  # [2, D]: moving averages that show a new load
     doubt: Any = 0.0  # [D]: the variance that a new load has added to the disturbance, where the noise's is 1
-    run: int = 0  # with no history: the steps in a row that the model has missed alike
+    run: int = 0  # steps in a row that were passed over; with no history, those that the model has missed alike
 
     @classmethod
     def at(cls, state: np.ndarray, history: int, rest: np.ndarray) -> "Memory":

@@ -63,7 +63,8 @@ class Observer(Record, kind="observer"):
         """The gain, and the covariance once the sensors that are `read` `[M]` have been."""
         gain, places = np.zeros((len(covariance), len(read))), np.flatnonzero(read)
         gain[:, places] = np.linalg.solve(self.innovations(covariance)[np.ix_(places, places)], covariance[places]).T
-        covariance = covariance - gain @ covariance[: len(read)]
+        left = np.eye(len(gain)) - gain @ np.eye(len(read), len(gain))  # Joseph's form, which rounding cannot spoil
+        covariance = left @ covariance @ left.T + gain * self.variances[SENSOR] @ gain.T
         return gain, (covariance + covariance.T) / 2
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dubio.agents.model_based.history import Episodes
-from dubio.agents.model_based.prediction_error import Estimate, Problem
+from dubio.agents.model_based.prediction_error import Problem
+from dubio.agents.model_based.pruning import Estimate
 from dubio.agents.model_based.regression import ParticleFunctions
 from dubio.agents.model_based.structure import HeldOut, Structure
 

@@ -26,7 +26,7 @@ from dubio.core.errors import Unavailable, warn
 from dubio.core.posterior import Posterior
 from dubio.core.randomness import torch_stream
 
-_FORECAST_SAMPLES, _FEWEST_BROKEN = 400, 10
+_FORECAST_SAMPLES, _FEWEST_BROKEN, _BLIND = 400, 10, 5
 UNSAFE = "no plan that was found keeps within the limits at this risk, so the least unsafe one is taken"
 
 
@@ -114,6 +114,10 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
         if self._remembers or self._seeks_loads:
             episode.memory = memory.acted(actions.features(decision.plan[0]).numpy())
             episode.decision = decision if self._remembers else None
+        if self.history and memory.run == _BLIND:
+            warn(
+                f"MPC: {_BLIND} readings in a row were far beyond all those of training, and it has acted without them"
+            )
         if not (decision.safe or episode.warned):
             episode.warned = True
             warn(f"MPC: {UNSAFE}; policy.forecast(observation) shows it")

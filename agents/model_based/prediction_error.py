@@ -6,8 +6,8 @@ start to each episode. This needs only the plant's own order and delays. Needles
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ import torch
 from dubio.agents.model_based.autoregression import linear_posterior, row_units
 from dubio.agents.model_based.curved_terms import curved_terms
 from dubio.agents.model_based.history import Episodes
-from dubio.agents.model_based.observer import SHOCK, Observer, filtered
+from dubio.agents.model_based.observer import SENSOR, SHOCK, Observer, filtered
+from dubio.agents.model_based.pruning import Estimate
 from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.structure import Structure
 
@@ -25,38 +26,17 @@ _TAIL_PRICE = 3.0  # of each weight, where all from some age on are dropped toge
 _ITERATIONS, _SETTLED = 25, 0.5  # the second in log likelihood
 _DAMPINGS = np.array([1e-9, 1e-6, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0])
 _START = np.array([0.7, 0.15, 0.03, 0.5, 0.3])  # each sd of an `Observer`, as a share of the innovations'
+_FINEST = 1e-4  # of a column's spread: the least noise that a running filter assumes of its sensor
 _CURVE_SDS = 0.25, 0.1  # the prior's, of a power and of a product of two columns, beside the usual change
 _PRIOR_SDS, _NUDGE = (3.0, 2.5, 1.0), 1e-6  # of weights, of the logs of sds, and of the resting action
 
 
-class Estimate(NamedTuple):
-    """`point` holds the weights `[F, M]`, the logs of the sds `[5, M]` and the resting action's shift `[A]`."""
-
-    point: np.ndarray
-    free: np.ndarray  # which of them may differ from the prior's `centre`
-    centre: np.ndarray
-    loss: float = np.inf  # with the price of its weights
-    covariance: np.ndarray = np.zeros((0, 0))  # of those that are free
-
-    def worths(self) -> np.ndarray:
-        """Twice the log likelihood that is lost if each is set to zero."""
-        worths = np.full(len(self.point), np.inf)
-        worths[self.free] = self.point[self.free] ** 2 / self.covariance.diagonal().clip(1e-300)
-        return worths
-
-    def without(self, place: int) -> "Estimate":
-        """With one set to zero, and the others moved to make up for it (Hassibi and Stork, 1993)."""
-        point, free, own = self.point.copy(), self.free.copy(), int(self.free[:place].sum())
-        column, others = self.covariance[own], np.arange(len(self.covariance)) != own
-        point[free] -= column * point[place] / column[own]
-        point[place], free[place] = 0.0, False
-        covariance = (self.covariance - np.outer(column, column / column[own]))[others][:, others]
-        return self._replace(point=point, free=free, covariance=covariance)
-
-
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Models of one `order`, in scaled units. Curved terms are taken at given `states`, so the filter stays linear."""
+    """Models of one `order`, in scaled units. Curved terms are taken at given `states`, so the filter stays linear.
+
+    A point holds the weights `[F, M]`, the logs of the sds `[5, M]` and the shift `[A]` of the resting action.
+    """
 
     data: Episodes
     structure: Structure
@@ -228,24 +208,12 @@ class Problem:
     def pruned(self, estimate: Estimate) -> Estimate:
         """Optimised, without the oldest actions and then the single weights that are not worth their price."""
         estimate = self.optimised(estimate)
-        for drop in ([] if self.curved else [self._without_oldest] * 2) + [self._without_weakest] * 2:
+        first = (1 + self._width * (self.order + 1)) * len(self._moving)
+        oldest = partial(Estimate.without_last, first=first, end=len(self._prices), price=_TAIL_PRICE)
+        weakest = partial(Estimate.without_weakest, prices=self._prices)
+        for drop in ([] if self.curved else [oldest] * 2) + [weakest] * 2:
             if np.isfinite(estimate.loss) and (fewer := drop(estimate)).free.sum() < estimate.free.sum():
                 estimate = min(estimate, self.optimised(fewer), key=lambda each: each.loss)
-        return estimate
-
-    def _without_oldest(self, estimate: Estimate) -> Estimate:
-        best, gain, most = estimate, 0.0, 0.0
-        first = (1 + self._width * (self.order + 1)) * len(self._moving)
-        for place in first + np.flatnonzero(estimate.free[first : len(self._prices)])[::-1]:
-            gain += _TAIL_PRICE - estimate.worths()[place]
-            estimate = estimate.without(place)
-            best, most = (estimate, gain) if gain > most else (best, most)
-        return best
-
-    @np.errstate(over="ignore")
-    def _without_weakest(self, estimate: Estimate) -> Estimate:
-        while (worths := estimate.worths()[: len(self._prices)] / (self._prices + 1e-300)).min() < 1:
-            estimate = estimate.without(int(worths.argmin()))
         return estimate
 
     def shortened(self, estimate: Estimate) -> tuple["Problem", Estimate]:
@@ -295,6 +263,7 @@ class Problem:
         (weights, logs, _), count = self._parts(estimate.point), len(self._moving)
         scales, places = self._units.scale.numpy()[self._moving], np.flatnonzero(estimate.free)
         variances, laws = np.exp(2 * logs.clip(-16, 4)), []
+        variances[SENSOR] = variances[SENSOR].clip(_FINEST**2)
         for m in range(count):
             own = (places < weights.size) & (places % count == m)
             values, vectors = np.linalg.eigh(estimate.covariance[np.ix_(own, own)])

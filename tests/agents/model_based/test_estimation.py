@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy.stats import multivariate_normal
 
+import dubio
 from dubio import agents
 from dubio.agents.model_based.experience import Experience
 from dubio.agents.model_based.observer import Observer, filtered
@@ -104,8 +105,15 @@ def test_spikes_are_taken_out_of_a_log_and_true_jumps_are_left_in():
 
 
 def test_a_deployed_policy_passes_over_spikes(either):
-    errors = operate(either, 20, delay=2, noise=NOISE, spikes={0: 20 * NOISE, 10: -50 * NOISE})
+    errors = operate(
+        either, 20, delay=2, noise=NOISE, spikes={0: 20 * NOISE, 5: -50 * NOISE, 10: 9999, 11: 9999, 12: 9999}
+    )
     assert np.abs(errors).max() < 0.03  # the second would move the plant by 0.25, if it were believed
+
+
+def test_a_failed_sensor_is_warned_of(policy):
+    with pytest.warns(dubio.ConvergenceWarning, match="5 readings in a row"):
+        assert np.abs(operate(policy, 9, delay=2, spikes=dict.fromkeys(range(6), 9999))).max() < 0.03
 
 
 def test_a_true_jump_is_believed_at_its_second_reading(policy):
