@@ -1,42 +1,62 @@
 """Policy optimisation through a model: an actor that ascends imagined rewards and a critic's value after them."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from dubio.agents.control.protocols import Policy, Setup, Transition
 from dubio.agents.model_based.experience import TransitionLog
+from dubio.agents.model_based.history import Episodes
+from dubio.agents.model_based.imagination import Imagination, Imagined, TapedSimulator
 from dubio.agents.model_based.logs import logged_transitions
-from dubio.agents.model_based.simulator import WorldSimulator
-from dubio.agents.model_based.world import ModelBased, WorldModel
-from dubio.agents.model_free.passes import GRADIENT, TARGET, WEIGHTS
-from dubio.agents.model_free.replay import Batch
-from dubio.agents.model_free.scales import LIMIT
-from dubio.agents.model_free.td3 import DDPG, SATURATION, SATURATION_PENALTY, TD3Learner
+from dubio.agents.model_based.regression import Regression
+from dubio.agents.model_based.soap import Soap
+from dubio.agents.model_based.world import NETWORK, ModelBased, WorldModel
+from dubio.agents.model_free.passes import GRADIENT
+from dubio.agents.model_free.td3 import DDPG, TD3Learner
 from dubio.core.errors import InputError
 from dubio.core.progress import progress
-from dubio.core.randomness import derive, torch_stream
+from dubio.core.randomness import derive
 from dubio.core.settings import Count, Natural, Positive
+from dubio.models import NeuralNetwork
+from dubio.native.products import WIDTH
+
+_UNITS_PER_INPUT, _WIDEST = 6, 192  # in each layer of the default model
+_REFIT_ROOTS, _REFIT_SHARE = 5, 0.25  # between fits come this many roots of the rows so far, or this share if less
+_GROWN = 2000  # rows of data, with which rollouts have their full length, and the most of a log that is practised on
+_GO_ON = 0.4  # the chance that a rollout which has not ended is continued by the next
+_FIRST_STATES, _RECENCY = 0.5, 2  # of the real starts: the most that begin episodes; the power of the others' density
+_CRITIC_ROWS, _NUDGE = 5, 0.15  # for each rollout; and the sd by which they are moved, in the networks' units
+
+
+def _deep(width: int) -> NeuralNetwork:
+    return NeuralNetwork(hidden=(width,) * 3, heteroscedastic=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelBasedActorCritic(ModelBased, DDPG, kind="model_based_actor_critic"):
-    """`DDPG` whose actor ascends imagined rewards and then the critic's value (after Clavera et al., 2020), for a Box.
+    """An actor that ascends imagined rewards and then a critic's value (after Clavera et al., 2020), for a Box.
 
-    Unlike theirs, the actor is deterministic and acts without planning. The gradient runs back through functions drawn
-    from the posterior. The critic learns from those rollouts as well as from real steps.
+    Unlike theirs, the actor is deterministic and acts without planning, and both networks learn from imagined steps
+    alone. The gradient runs back through functions drawn from the posterior. For each real step it imagines about
+    `updates_per_step * batch_size * horizon`. `noise` is added to imagined actions too, and is annealed.
 
     Args:
-        horizon: The imagined steps. With 0 no model is fitted, and this is `DDPG` exactly.
+        horizon: The imagined steps of a rollout, at first. With 0 no model is fitted and this is `DDPG` exactly; only
+            then are `n_step`, `target_rate`, `target_noise`, `delay` and `buffer_size` used.
+        horizon_growth: The factor by which rollouts lengthen, and so become fewer, over the first 2,000 steps of data.
     """
 
     horizon: Natural = 6
     hidden: tuple[Count, ...] = (64, 64)
     learning_rate: Positive = 3e-3
+    horizon_growth: Annotated[Positive, Field(ge=1, le=100)] = 3.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +65,33 @@ class ModelBasedActorCritic(ModelBased, DDPG, kind="model_based_actor_critic"):
 
     def learner(self, setup: Setup) -> TD3Learner:
         return _ModelBasedACLearner(self, setup) if self.horizon else TD3Learner(self, setup)
+
+    def _horizon(self, rows: int) -> int:
+        return round(self.horizon * (1 + (self.horizon_growth - 1) * min(rows / _GROWN, 1)))
+
+    def _stale(self, world: WorldModel | None, rows: int) -> bool:
+        if world is None:
+            return True
+        return rows - world.rows >= max(
+            self.refit_every, min(_REFIT_ROOTS * world.rows**0.5, _REFIT_SHARE * world.rows)
+        )
+
+    def _steps(
+        self, data: Episodes, x: Tensor, kept: Tensor, usual_reward: Tensor, seed: int, start: Any, structure: Any
+    ) -> tuple[Regression, Regression | None]:
+        """No planner has to wait for the default network here, so it is deeper and predicts its own noise. The reward
+        gets one of its own: the likelihood would favour the states, which are often nearly free of noise.
+        """
+        method, goes_on = ModelBasedActorCritic().method, ~data.ended
+        if method is None or (self.model, self.method) != (NETWORK, method) or not goes_on.any():
+            return super()._steps(data, x, kept, usual_reward, seed, start, structure)
+        width = min(max(WIDTH * math.ceil(_UNITS_PER_INPUT * x.shape[1] / WIDTH), NETWORK.hidden[0]), _WIDEST)
+        changes = torch.from_numpy(data.changes)[kept, : 0 if self.dynamics else None]
+        steps, reward = Regression.fitted(_deep(width), method, x[kept], changes, seed, start and start.steps), None
+        if not self.reward:
+            rewards = torch.from_numpy(data.rewards[goes_on, None])
+            reward = Regression.fitted(_deep(width // 2), method, x[goes_on], rewards, seed, start and start.reward)
+        return steps, reward
 
     def _require_model(self) -> None:
         if not self.horizon:
@@ -69,74 +116,96 @@ class _ModelBasedACLearner(TD3Learner):
         super().__init__(agent, setup)
         self.log, self._pessimistic = TransitionLog(setup.observations.size, setup.actions), pessimistic
         self._world: WorldModel | None = None
-        self._simulator: WorldSimulator | None = None
-        self.keep("_world", rows="log")
+        self._simulator: TapedSimulator | None = None
+        self._states = self._firsts = self._ends = np.zeros((0, setup.observations.size))
+        each = -(-agent.batch_size // agent.particles)
+        rows = agent.particles * (each // WIDTH * WIDTH or each)  # the native loops work on whole tiles
+        self._imagine = Imagination(self.actor, self.critic, self.normaliser, self.scale, agent._horizon(_GROWN), rows)
+        self._actor_optimiser, self._critic_optimiser = Soap(self.actor), Soap(self.critic)
+        self._owed, self._per_step = 0.0, agent.updates_per_step * agent.batch_size * agent.horizon  # imagined steps
+        self.keep("_world", "_ends", "_owed", "_actor_optimiser", "_critic_optimiser", rows="log")
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(self.snapshot() | snapshot)  # older files lack some parts
+
+    def act(self, state: np.ndarray, env_index: int) -> Any:
+        self._practise()  # on a log
+        x, size = self.inputs(state, env_index), self.setup.actions.size
+        if len(self.log) < self.warmup:
+            return self.rng.uniform(-1, 1, size)
+        return (np.tanh(self.actor.forward_one(x)) + self._noise * self.rng.standard_normal(size)).clip(-1, 1)
 
     def update(self, transition: Transition) -> None:
+        self.count(transition)
         self.log.add(transition)
-        super().update(transition)
+        self._owed += self._per_step * (len(self.log) > self.warmup)
+        self._practise()
 
     def begin_from(self, transitions: Iterable[Transition]) -> None:
         for transition in transitions:
-            alone = transition._replace(truncated=True)  # so that no return of several steps runs into the next
-            self.inputs(alone.state, 0)
-            self.count(alone)
-            self.replay.add(alone)
-            self.log.add(alone)
+            self.normaliser.observe(transition.state)
+            self.scale.observe(transition.reward, transition.terminated)
+            self.log.add(transition)
+        self._owed = self._per_step * min(len(self.log), _GROWN) * (len(self.log) >= self.warmup)
 
     def train_offline(self) -> None:
         """The updates of a whole run, on the transitions that are already stored."""
         with progress("learning from the log", self.setup.steps, "update") as bar:
             for step in range(self.setup.steps):
                 self.step = step + 1
-                self.learn(self.sample())
+                self._improve(self.agent._horizon(len(self.log)))
                 bar.update()
 
-    def update_actor(self, batch: Batch) -> None:
+    @property
+    def _noise(self) -> float:
+        return self.agent.noise * self.annealing
+
+    def _practise(self) -> None:
+        horizon = self.agent._horizon(len(self.log))
+        while self._owed >= horizon * self._imagine.rows:
+            self._owed -= horizon * self._imagine.rows
+            self._improve(horizon)
+
+    def _improve(self, horizon: int) -> None:
         with torch.inference_mode(False), torch.enable_grad():
-            weights = self.actor.state[WEIGHTS].clone().requires_grad_()
-            objective, states, choices, targets = self._imagined(weights, batch.states)
-            self.actor.state[GRADIENT] = torch.autograd.grad(-objective, weights)[0].nan_to_num(0, 0, 0)
-        self.actor.step(self.rate)
-        steps = self.critic.steps  # `delay` counts the updates on real steps
-        self.critic.regress(states, choices, targets, self.rate)
-        self.critic.steps = steps
+            simulator = self._current_simulator()
+            imagined = self._imagine(simulator, self._starts(horizon), horizon, self._noise, self.annealing, self.rng)
+        self.actor.state[GRADIENT] = torch.from_numpy(imagined.gradient)
+        self._actor_optimiser.step(self.rate)
+        self._fit_critic(imagined)
+        goes_on = self.rng.random(len(imagined.ends)) < _GO_ON * imagined.reached[-1]
+        self._ends = imagined.ends[goes_on & np.isfinite(imagined.ends).all(1)]
 
-    def _imagined(self, weights: Tensor, starts: np.ndarray) -> tuple[Tensor, np.ndarray, np.ndarray, np.ndarray]:
-        """The actor's objective; and a state, its choice and their return from each rollout, in the networks' units."""
-        simulator, horizon = self._current_simulator(), self.agent.horizon
-        generator = torch_stream(self.setup.seed, "imagination", self.actor.steps)
-        shift, gain = torch.tensor(self.normaliser.units)
-        rows = np.resize(starts, (simulator.particles, -(-len(starts) // simulator.particles), starts.shape[1]))
-        states = shift + torch.from_numpy(rows) / gain.where(gain > 0, torch.inf)
-        visits, gains, penalty = [], [], states.new_zeros(())
-        for step in range(horizon + 1):
-            x = ((states - shift) * gain).clamp(-LIMIT, LIMIT).flatten(0, 1)
-            outputs = self.actor.differentiable(weights, x)[0].to(x)
-            excess = outputs - outputs.clamp(-SATURATION, SATURATION)
-            penalty = penalty + SATURATION_PENALTY / 2 * excess.square().sum(1).mean()
-            visits.append(torch.cat([x, choices := outputs.tanh()], 1).detach())
-            if step < horizon:
-                rewards, carries, states = simulator.step(states, choices.unflatten(0, states.shape[:2]), generator)
-                carries = carries.flatten() if isinstance(carries, Tensor) else carries
-                gains.append((self.scale.rewards(rewards.flatten(), carries), carries))
-        value = self.critic.differentiable(self.critic.state[WEIGHTS], x, choices)[0, :, 0].to(x)
-        with torch.no_grad():
-            targets = [self.critic.differentiable(self.critic.state[TARGET], x, choices)[..., 0].amin(0).to(x)]
-        for reward, carries in reversed(gains):
-            value = reward + carries * value
-            targets.append((reward + carries * targets[-1]).detach())
-        picked = torch.arange(len(x)) % horizon, torch.arange(len(x))
-        inputs, size = torch.stack(visits)[picked].float().numpy(), x.shape[1]
-        returns = torch.stack(targets[::-1])[picked].float().numpy()
-        return value.mean() - penalty, inputs[:, :size], inputs[:, size:], returns
+    def _starts(self, horizon: int) -> np.ndarray:
+        """Where the actor will be: where episodes begin, where it has been of late, and where its rollouts ended."""
+        rng, rows, states, firsts = self.rng, self._imagine.rows, self._states, self._firsts
+        starts = states[(len(states) * rng.power(_RECENCY + 1, rows)).astype(int).clip(max=len(states) - 1)]
+        begins = rng.random(rows) < min(2 * horizon * len(firsts) / len(states), _FIRST_STATES)
+        starts[begins] = firsts[rng.integers(len(firsts), size=begins.sum())]
+        starts[rng.permutation(rows)[: len(self._ends)]] = self._ends
+        return starts
 
-    def _current_simulator(self) -> WorldSimulator:
+    def _fit_critic(self, imagined: Imagined) -> None:
+        """The actor needs the critic's slope, which values along its own paths do not show. So each input is moved a
+        little, and its return with it, by the derivative that backpropagation found (Fairbank and Alonso, 2012).
+        """
+        horizon, rows = imagined.returns.shape
+        at = self.rng.integers(horizon, size=_CRITIC_ROWS * rows), np.arange(_CRITIC_ROWS * rows) % rows
+        nudges = _NUDGE * self.rng.standard_normal((len(at[0]), imagined.inputs.shape[2]), np.float32)
+        targets = imagined.returns[at] + (imagined.slopes[at] * nudges).sum(1)
+        inputs = np.where(usable := np.isfinite(targets)[:, None], imagined.inputs[at] + nudges, 0)
+        errors = self.critic.forward(*np.hsplit(inputs, [self.setup.observations.size])) - targets[:, None]
+        self.critic.backward(np.where(usable, errors * imagined.reached[at][:, None] / len(targets), 0))
+        self._critic_optimiser.step(self.rate)
+
+    def _current_simulator(self) -> TapedSimulator:
         agent, seed = self.agent, self.setup.seed
         if agent._stale(self._world, len(self.log)):
             self._world = agent._world(self.log.experience(), self.setup.actions, seed, self._world)
         assert self._world is not None
         if self._simulator is None or self._simulator.world is not self._world:
-            draw = derive(seed, "draws", self._world.rows)
-            self._simulator = WorldSimulator(agent, self._world, agent.particles, draw, pessimistic=self._pessimistic)
+            draw, rows = derive(seed, "draws", self._world.rows), self.log.snapshot()[: self._world.rows]
+            self._simulator = TapedSimulator(agent, self._world, agent.particles, draw, pessimistic=self._pessimistic)
+            self._states = rows[:, : self._simulator.size]
+            self._firsts = self._states[rows[:, -1] < 0]
         return self._simulator

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dubio.inference.networks.backprop import times_derivative
 from dubio.native import dense
 from dubio.native.dense import CHUNK
 from dubio.native.exponential import exp
@@ -32,10 +33,17 @@ class NativeEnsemble(NamedTuple):
 
 
 @inner
-def _silu(units: Any, first_unit: int, rows: slice, context: None) -> None:
+def _silu(units: Any, first_unit: int, rows: slice, derivatives: Any) -> None:
     values = dense.flattened(units)
-    for i in range(len(values)):
-        values[i] = values[i] / (_F(1) + exp(-values[i]))
+    if derivatives is None:
+        for i in range(len(values)):
+            values[i] = values[i] / (_F(1) + exp(-values[i]))
+    else:
+        kept = derivatives[first_unit * units.shape[1] :]
+        for i in range(len(values)):
+            gate = _F(1) / (_F(1) + exp(-values[i]))
+            values[i] *= gate
+            kept[i] = gate + values[i] * (_F(1) - gate)
 
 
 @inner
@@ -51,7 +59,7 @@ def _noise_sds(raw: Any, constant: Any, factor: Any) -> None:
 
 
 @inner
-def _forward(networks: Any, member: int, x: Any, values: Any, sds: Any, work: Any) -> None:
+def _forward(networks: Any, member: int, x: Any, values: Any, sds: Any, work: Any, derivatives: Any) -> None:
     """At most a chunk of rows `x` `[B, D]`, to their `values` and noise `sds` `[B, L]`."""
     widths, count, size = networks.widths, -(-len(x) // WIDTH) * WIDTH, values.shape[1]
     units = work[: len(work) // CHUNK * count].reshape(len(work) // CHUNK, count)
@@ -65,7 +73,7 @@ def _forward(networks: Any, member: int, x: Any, values: Any, sds: Any, work: An
         top += width + 1
         for b in range(count):
             units[top - 1, b] = 1
-    dense.forward(networks.weights[member], widths, True, units, slice(0, count), _silu, None)
+    dense.forward(networks.weights[member], widths, True, units, slice(0, count), _silu, derivatives)
     for output in range(size):
         shift, scale, means = networks.outputs[0, output], networks.outputs[1, output], units[top + output]
         constant, factor = networks.noise[member, 0, output], networks.noise[member, 1, output]
@@ -85,4 +93,33 @@ def apply(networks: Any, members: Any, x: Any, values: Any, sds: Any, work: Any)
     for s in range(len(members)):
         for first in range(0, x.shape[1], CHUNK):
             rows = slice(first, first + CHUNK)
-            _forward(networks, members[s], x[s, rows], values[s, rows], sds[s, rows], work)
+            _forward(networks, members[s], x[s, rows], values[s, rows], sds[s, rows], work, None)
+
+
+@native_in_place
+def apply_and_record(networks: Any, members: Any, x: Any, values: Any, sds: Any, work: Any, tape: Any) -> None:
+    """`apply`, which keeps the activations' derivatives in a `tape` `[S, chunks, len(work)]`."""
+    for s in range(len(members)):
+        for first in range(0, x.shape[1], CHUNK):
+            rows = slice(first, first + CHUNK)
+            _forward(networks, members[s], x[s, rows], values[s, rows], sds[s, rows], work, tape[s, first // CHUNK])
+
+
+@native_in_place
+def pull_back(networks: Any, members: Any, upstream: Any, result: Any, work: Any, tape: Any) -> None:
+    """From derivatives in the values `[S, N, L]` to those in the rows, in `result` `[S, N, D]`."""
+    widths, height = networks.widths, len(work) // CHUNK
+    for s in range(len(members)):
+        for first in range(0, upstream.shape[1], CHUNK):
+            given, found = upstream[s, first : first + CHUNK], result[s, first : first + CHUNK]
+            count, top = -(-len(given) // WIDTH) * WIDTH, height - widths[-1]
+            deltas, kept = work[: height * count].reshape(height, count), tape[s, first // CHUNK]
+            dense.clear(work[top * count : height * count])
+            for output in range(given.shape[1]):
+                for b in range(len(given)):
+                    deltas[top + output, b] = given[b, output] * networks.outputs[1, output]
+            weights = networks.weights[members[s]]
+            dense.backward(weights, widths, True, deltas, slice(0, count), times_derivative, kept, widths[0], None)
+            for column in range(widths[0]):
+                for b in range(len(given)):
+                    found[b, column] = deltas[column, b] * networks.inputs[1, column]

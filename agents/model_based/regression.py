@@ -97,19 +97,20 @@ class Regression(Record, kind="regression_of_outcomes"):
 NativeFunctions = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # as `ParticleFunctions.evaluate`
 
 
-def _native_networks(networks: NativeEnsemble, members: np.ndarray, held: Tensor | None) -> NativeFunctions:
-    if held is not None:
-        inputs = networks.inputs.copy()
-        inputs[1, : len(held)] *= held.isnan().numpy()[: inputs.shape[1]]  # the held value is the shift
-        networks = networks._replace(inputs=inputs)
-    work = networks.workspace()
+class NativeNetworks:
+    """`NativeFunctions` that are these `members` of an ensemble."""
 
-    def evaluate(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, sds = np.empty((2, *x.shape[:2], networks.outputs.shape[1]))
-        network_loops.apply(networks, members, x, values, sds, work)
+    def __init__(self, networks: NativeEnsemble, members: np.ndarray, held: Tensor | None) -> None:
+        if held is not None:
+            inputs = networks.inputs.copy()
+            inputs[1, : len(held)] *= held.isnan().numpy()[: inputs.shape[1]]  # the held value is the shift
+            networks = networks._replace(inputs=inputs)
+        self.networks, self.members, self.work = networks, members, networks.workspace()
+
+    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, sds = np.empty((2, *x.shape[:2], self.networks.outputs.shape[1]))
+        network_loops.apply(self.networks, self.members, x, values, sds, self.work)
         return values, sds
-
-    return evaluate
 
 
 class ParticleFunctions:
@@ -141,7 +142,7 @@ class ParticleFunctions:
             return NativeAutoregression(source.posterior, source.varies.numpy(), self._count, self.particles, seed)
         if source.networks is not None:
             chosen = balanced_choice(torch_stream(seed, "draw", 0), len(source.networks.weights), self._count)
-            return _native_networks(source.networks, np.resize(chosen.numpy(), self.particles), self._held)
+            return NativeNetworks(source.networks, np.resize(chosen.numpy(), self.particles), self._held)
         return physics.native_functions(source.posterior, self._count, seed, self._of_residual)
 
     def _of_residual(self, posterior: Posterior, seed: int) -> NativeFunctions:

@@ -51,6 +51,8 @@ class WorldSimulator:
     `pessimistic` simulator adds a chance of one at each state, the larger the further out that lies among those seen.
     """
 
+    functions = ParticleFunctions
+
     def __init__(
         self,
         agent: ModelBased,
@@ -72,7 +74,7 @@ class WorldSimulator:
             if held is not None and world.history:  # the inputs are a row, but for these two
                 row = torch.nn.functional.pad(held, (0, world.actions.size), value=torch.nan).repeat(world.history + 1)
                 fixed = {"reward": held.repeat(2), "value": torch.cat([held, row[: -len(held)]])}.get(name, row)
-            return ParticleFunctions(source, count, derive(seed, name), shared=shared, held=fixed, native=native)
+            return self.functions(source, count, derive(seed, name), shared=shared, held=fixed, native=native)
 
         self.agent, self.world, self.particles, self.drawn, self._optimism = agent, world, particles, drawn, optimism
         self.optimistic = optimism > 0

@@ -93,7 +93,7 @@ class Network(ABC):
         x = states if choices is None else torch.cat([states.to(choices), choices], 1)
         return dense(weights.view(self.members, -1), self.widths, x)
 
-    def _count_step(self) -> float:
+    def count_step(self) -> float:
         """Count a step, and give its share of the average."""
         self.steps += 1
         return AVERAGING / (self.steps + AVERAGING - 1)
@@ -151,7 +151,7 @@ class NativeNetwork(Network):
         passes.backward_one(state[WEIGHTS], self._widths, upstream, self._one_values, self._one_deltas, state[GRADIENT])
 
     def step(self, rate: float) -> None:
-        share, (weights, gradient, first, second, _, average) = self._count_step(), self._flat_rows
+        share, (weights, gradient, first, second, _, average) = self.count_step(), self._flat_rows
         adam_step(weights, gradient, first, second, rate, self.steps, BETA2)
         lerp(average, weights, share)
 

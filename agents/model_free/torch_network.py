@@ -52,7 +52,7 @@ class TorchNetwork(Network):
         return self._derivatives([self._choices], upstream)[0].cpu().numpy()
 
     def step(self, rate: float) -> None:
-        share, (weights, gradient, first, second, _, average) = self._count_step(), self.state
+        share, (weights, gradient, first, second, _, average) = self.count_step(), self.state
         torch_adam_step(weights, gradient, first, second, rate, self.steps, BETA2)
         average.lerp_(weights, share)
         self._load(WEIGHTS)

@@ -62,7 +62,7 @@ def _silu(units: Any, first_unit: int, rows: slice, context: Any) -> None:
 
 
 @inner
-def _times_derivative(units: Any, first_unit: int, rows: slice, kept_derivatives: Any) -> None:
+def times_derivative(units: Any, first_unit: int, rows: slice, kept_derivatives: Any) -> None:
     deltas, derivatives = dense.flattened(units), kept_derivatives[first_unit * units.shape[1] :]
     for i in range(len(deltas)):
         deltas[i] *= derivatives[i]
@@ -164,7 +164,7 @@ def run(problem: Any, state: Any, member: int, batches: Any, rates: Any, done: i
             dense.clear(gradient[size:])
         else:
             _gaussian_deltas(problem, rows, outputs, output_deltas, parameters[size:], gradient[size:])
-        dense.backward(parameters[:size], widths, True, deltas, columns, _times_derivative, derivatives, 0, None)
+        dense.backward(parameters[:size], widths, True, deltas, columns, times_derivative, derivatives, 0, None)
         dense.weight_gradient(gradient, widths, True, values, deltas, columns, scratch, 0, 1)
         _add_prior(problem, parameters, gradient, _F(1 / problem.sizes[member]))
         if len(rates):
