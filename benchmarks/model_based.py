@@ -1,6 +1,7 @@
 """The model-based agents of the shipped configs: 5 seeds, each scored on 20 fresh episodes, beside SAC.
 
-`--only` takes the names of cases, or "picture" to draw docs/pictures/pendulum.png from the two curves.
+`--only` takes the names of cases, "hopper-sac", or "picture" to draw docs/pictures/pendulum.png from the two curves.
+Stable-Baselines3 takes about half an hour for a seed of Hopper, so its returns are kept in model_based_peers.json.
 """
 
 import time
@@ -10,21 +11,13 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import QUICK, Ledger, arguments, cases, one_thread, show, sized
 from benchmarks.pendulum_picture import draw
-from dubio import agents, models
+from dubio import agents
 
-SEEDS, EPISODES, CURVE_EPISODES = range(5), 20, 5
+SEEDS, EPISODES, CURVE_EPISODES = cases(range(5)), sized(20, 1), 5
 PICTURE = Path(__file__).parent.parent / "docs/pictures/pendulum.png"
-ARM = agents.MPC(
-    model=models.NeuralNetwork(hidden=(48, 48), heteroscedastic=True, prior_scale=2),
-    exploration="optimism",
-    optimism=2,
-    terminal_value="none",
-)
-STANDARD_SAC = agents.SAC(
-    hidden=(256, 256), batch_size=256, learning_rate=3e-4, anneal=False, target_rate=0.005, warmup=100
-)
+KEPT = Path(__file__).parent / "model_based_peers.json"
 
 
 def ours(agent, env, steps, seed, episodes=EPISODES):
@@ -42,50 +35,71 @@ def our_curve(seed):
     }
 
 
-def their_curve(seed):
+def theirs(env, stops, seed, episodes, **settings):
+    """The returns of Stable-Baselines3's SAC after each number of steps in `stops`."""
     from stable_baselines3 import SAC
 
-    # RL Zoo's tuned setting for Pendulum, which learns sooner than the default step size of 3e-4.
-    model, curve = SAC("MlpPolicy", gymnasium.make("Pendulum-v1"), learning_rate=1e-3, seed=seed), {}
-    for steps in (200, 600, 1000, 1600, 2200, 2600, 3000, 3500):
+    model, curve = SAC("MlpPolicy", gymnasium.make(env), seed=seed, **settings), {}
+    for steps in stops:
         model.learn(steps - model.num_timesteps, reset_num_timesteps=False)
         policy = lambda observation: model.predict(observation, deterministic=True)[0]  # noqa: E731
-        curve[steps] = agents.evaluate(policy, "Pendulum-v1", CURVE_EPISODES, seed).tolist()
+        curve[str(steps)] = agents.evaluate(policy, env, episodes, seed).tolist()
     return curve
 
 
-CASES = {
-    "pendulum": partial(ours, agents.MPC(), "Pendulum-v1", 600),
-    "cartpole": partial(ours, agents.MPC(), "CartPole-v1", 1000),
-    "mountain-car": partial(ours, agents.MPC(exploration="optimism"), "MountainCarContinuous-v0", 1500),
-    "mountain-car-mean": partial(ours, agents.MPC(), "MountainCarContinuous-v0", 1500, episodes=1),
-    "reacher": partial(ours, ARM, "Reacher-v5", 5000),
-    "reacher-defaults": partial(ours, agents.MPC(), "Reacher-v5", 5000),
-    "reacher-sac": partial(ours, agents.SAC(), "Reacher-v5", 50_000),
-    "reacher-standard-sac": partial(ours, STANDARD_SAC, "Reacher-v5", 50_000),
-    "actor-critic": partial(ours, agents.ModelBasedActorCritic(), "Pendulum-v1", 2000),
+def their_curve(seed):
+    # RL Zoo's tuned setting for Pendulum, which learns sooner than the default step size of 3e-4.
+    stops = (200, 600, 1000, 1600, 2200, 2600, 3000, 3500)
+    return theirs("Pendulum-v1", stops, seed, CURVE_EPISODES, learning_rate=1e-3)
+
+
+def their_hopper():
+    measure = partial(theirs, "Hopper-v5", sized(range(20_000, 100_001, 20_000), [110]), 0, EPISODES)
+    curve = Ledger(sized(KEPT, None)).get("Stable-Baselines3 SAC, Hopper-v5, seed 0", measure)
+    means = [round(np.mean(returns)) for returns in curve.values()]
+    show(["Steps", *(f"{int(steps):,}" for steps in curve)], [["Return", *means]], "model_based:hopper")
+
+
+MPC, ACTOR = ("`MPC()`", agents.MPC()), ("`ModelBasedActorCritic()`", agents.ModelBasedActorCritic())
+OPTIMIST = '`MPC(exploration="optimism")`', agents.MPC(exploration="optimism")
+CASES = {  # the environment, the agent, its steps, and the return that is aimed at
+    "pendulum": ("Pendulum-v1", MPC, 600, "-200"),
+    "actor-critic": ("Pendulum-v1", ACTOR, 2000, "-180"),
+    "cartpole": ("CartPole-v1", MPC, 1000, "475"),
+    "mountain-car": ("MountainCarContinuous-v0", OPTIMIST, 1500, "90"),
+    "acrobot": ("Acrobot-v1", MPC, 5000, "-100"),
+    "reacher": ("Reacher-v5", ACTOR, 5000, "SAC's"),
+    "reacher-sac": ("Reacher-v5", ("`SAC()`", agents.SAC()), 50_000, ""),
+    "hopper": ("Hopper-v5", ACTOR, 20_000, "SAC's"),
 }
 
 
 def main():
     options = arguments(__doc__, needs_data=False)
     ledger, rows = Ledger(options.resume), []
+    one_thread()
 
     def each_seed(name, measure):
         return [ledger.get(f"{name}, seed {seed}", partial(measure, seed)) for seed in SEEDS]
 
-    for name, measure in CASES.items():
-        if name in (options.only or [name]):
-            runs = each_seed(name, measure)
-            returns, seconds = (np.array([run[key] for run in runs]) for key in ("returns", "seconds"))
-            means, goals = returns.mean(1), f"{(returns > 50).sum()} of {returns.size}" if "mountain" in name else ""
-            each = ", ".join(f"{mean:.3g}" for mean in means)
-            rows.append(
-                [name, f"{measure.args[2]:,}", f"{np.median(means):.3g}", each, goals, round(np.median(seconds))]
-            )
-    show(["Case", "Steps", "Median", "Each seed", "Reached the goal", "CPU seconds to train"], rows)
-    if "picture" in (options.only or ["picture"]):
-        pairs = zip(each_seed("curve", our_curve), each_seed("pendulum", CASES["pendulum"]), strict=True)
+    def runs_of(name):
+        env, (_, agent), steps, _ = CASES[name]
+        return each_seed(name, partial(ours, agent, env, sized(steps, 160)))
+
+    for name in cases(name for name in CASES if name in (options.only or [name])):
+        env, (label, _), steps, aim = CASES[name]
+        returns, seconds = (np.array([run[key] for run in runs_of(name)]) for key in ("returns", "seconds"))
+        means = [
+            f"{mean:.4g}" if mean > 999 else f"{mean:.3g}" for mean in (np.median(returns.mean(1)), *returns.mean(1))
+        ]
+        found = means[0], ", ".join(means[1:]), returns.shape[1], round(np.median(seconds))
+        rows.append([env, label, f"{steps:,}", aim, *found])
+    headings = ["Environment", "Agent", "Steps", "Aim", "Median", "Each seed", "Episodes", "Seconds"]
+    show(headings, rows, "model_based:returns")
+    if "hopper-sac" in (options.only or ["hopper-sac"]):
+        their_hopper()
+    if "picture" in (options.only or ["picture"]) and not QUICK:
+        pairs = zip(each_seed("curve", our_curve), runs_of("pendulum"), strict=True)
         curves = [curve | {600: run["returns"][:CURVE_EPISODES]} for curve, run in pairs]
         draw(curves, each_seed("curve of Stable-Baselines3", their_curve), PICTURE)
 

@@ -66,7 +66,6 @@ class MPCLearner(Resumable, Learner):
         self._value: Regression | None = None
         self._running: dict[int, _Episode] = {}
         self._episodes, self._warned = 0, False
-        self._optimism = agent.optimism if agent.exploration == "optimism" else 0.0
         self._controllers = agent.initial_policy and Controller.for_each_env(agent.initial_policy, setup.num_envs)
         self._opening = agent.random_steps
         if agent.dynamics:
@@ -106,7 +105,8 @@ class MPCLearner(Resumable, Learner):
         assert self._world is not None
         thompson = agent.exploration == "thompson"
         draw = derive(seed, "episode", episode.number) if thompson else derive(seed, "draws", seen)
-        simulator = WorldSimulator(agent, self._world, agent.particles, draw, shared=thompson, optimism=self._optimism)
+        optimism = agent._optimism(self._world)
+        simulator = WorldSimulator(agent, self._world, agent.particles, draw, shared=thompson, optimism=optimism)
         if episode.world is not self._world:  # a new model makes its own sense of the episode so far
             episode.world, episode.memory = self._world, None
             for earlier, taken in episode.steps[-_REPLAYED if self._world.history else -1 :]:
@@ -143,9 +143,9 @@ class MPCLearner(Resumable, Learner):
             return replace(agent._world(data, actions, seed, None, self._scaled(structure, data)), rows=0), None
         data = without_spikes(self._log.experience())
         world = agent._world(data, actions, seed, start, self._structure(data, final=state is None))
-        if not agent._learns_value(world):
+        optimism = 0.0 if state is None else agent._optimism(world)
+        if not agent._learns_value(world, optimism):
             return world, None
-        optimism = 0.0 if state is None else self._optimism
         particles = 2 if optimism else 1  # optimism needs two draws to compare
         simulators = partial(WorldSimulator, agent, world, particles, optimism=optimism, pessimistic=state is None)
         rows = torch.from_numpy(Episodes.of(data).rows(world.history, world.structure.rest))

@@ -109,10 +109,21 @@ class MPC(ModelBased, kind="mpc"):
         learner.begin_from(more)
         return learner.policy()
 
-    def _learns_value(self, world: WorldModel) -> bool:
+    def _optimism(self, world: WorldModel) -> float:
+        """In training. While every step has paid the same and none has ended, all plans have the same mean."""
+        told = self.reward or self.termination or self.dynamics or callable(self.terminal_value)
+        varied = (
+            len(world.last_rewards)
+            or (world.structure and world.structure.costs)
+            or (world.reward or world.steps).varies[-1:].any()
+        )
+        blind = self.exploration == "mean" and self.particles > 1 and not (told or varied or self.limits)
+        return self.optimism if blind or self.exploration == "optimism" else 0.0
+
+    def _learns_value(self, world: WorldModel, optimism: float) -> bool:
         if self.terminal_value == "auto":
             ended = len(world.last_rewards)
-            return ended < world.rows and (ended > 0 or self.exploration == "optimism")
+            return ended < world.rows and (ended > 0 or optimism > 0 or self.exploration == "optimism")
         return self.terminal_value == "learned"
 
     @property

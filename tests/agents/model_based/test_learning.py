@@ -49,6 +49,14 @@ def test_optimism_finds_a_prize_that_planning_on_the_mean_never_sees():
     assert agents.evaluate(agents.train(replace(agent, exploration="optimism"), env, 240).policy, env, 3).min() > 95
 
 
+def test_while_nothing_has_paid_or_ended_the_default_explores():
+    env = Ledge(goal=1.5, prize=100, pit=-np.inf)
+    agent = agents.MPC(**SMALL, planner=agents.CrossEntropy(horizon=8, iterations=2), random_steps=40)
+    run = agents.train(agent, env, 240)
+    assert run.returns[0] == 0
+    assert agents.evaluate(run.policy, env, 3).min() == 100
+
+
 def test_thompson_sampling_on_one_state_and_one_step_is_the_bandits():
     # It pulls an arm as often as the posterior says that the arm is best. The model is fitted only once here.
     pulls = []
@@ -86,6 +94,22 @@ def test_thompson_sampling_keeps_one_draw_for_an_episode_and_its_regret_falls(mo
 
 def test_the_actor_learns_through_the_model():
     check_regulates(agents.train(ACTOR, Regulator(noise=0.05), 900).policy)
+
+
+def test_the_actor_begins_from_a_log_takes_no_random_step_and_resumes(tmp_path):
+    agent, log = replace(ACTOR, noise=0.02, warmup=100, anneal=False), pd.DataFrame(logged(400))
+    run = agents.train(agent, Regulator(), 30, log=log)
+    assert run.returns.min() > -5  # the best from the worst start is -3.9; random steps earn about -25
+    check_regulates(run.policy)
+    agents.train(agent, Regulator(), 30, log=log, checkpoint=tmp_path / "run", callback=lambda episode: True)
+    assert torch.equal(agents.train(agent, Regulator(), 30, log=log, checkpoint=tmp_path / "run").returns, run.returns)
+    with pytest.raises(dubio.InputError, match="horizon=0"):
+        agents.train(replace(agent, horizon=0), Regulator(), 30, log=log)
+
+
+def test_the_actor_with_its_default_model_reaches_a_prize_at_the_end():
+    agent = agents.ModelBasedActorCritic(hidden=(16, 16), batch_size=20, horizon=3, warmup=300, refit_every=999)
+    assert agents.evaluate(agents.train(agent, Ledge(), 450).policy, Ledge(), 5).tolist() == [1] * 5
 
 
 def test_with_no_horizon_the_actor_critic_is_ddpg():
