@@ -18,7 +18,7 @@ from dubio.agents.model_based.logs import logged_transitions
 from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.soap import Soap
 from dubio.agents.model_based.world import NETWORK, ModelBased, WorldModel
-from dubio.agents.model_free.passes import GRADIENT
+from dubio.agents.model_free.passes import GRADIENT, WEIGHTS
 from dubio.agents.model_free.td3 import DDPG, TD3Learner
 from dubio.core.errors import InputError
 from dubio.core.progress import progress
@@ -195,8 +195,13 @@ class _ModelBasedACLearner(TD3Learner):
         targets = imagined.returns[at] + (imagined.slopes[at] * nudges).sum(1)
         inputs = np.where(usable := np.isfinite(targets)[:, None], imagined.inputs[at] + nudges, 0)
         errors = self.critic.forward(*np.hsplit(inputs, [self.setup.observations.size])) - targets[:, None]
-        self.critic.backward(np.where(usable, errors * imagined.reached[at][:, None] / len(targets), 0))
+        errors, weights = np.where(usable, errors, 0), np.where(usable, imagined.reached[at][:, None], 0)
+        # The values' common level moves far, and hidden units that chased it would bend the slopes. The bias takes it.
+        level = (weights * errors).sum(1, keepdims=True) / (weights.sum() or 1)
+        self.critic.backward((errors - level) * weights / len(targets))
         self._critic_optimiser.step(self.rate)
+        biases = self.critic.state[WEIGHTS].view(len(errors), -1)[:, -1]
+        biases -= torch.from_numpy(level.ravel()).to(biases)
 
     def _current_simulator(self) -> TapedSimulator:
         agent, seed = self.agent, self.setup.seed

@@ -39,7 +39,7 @@ class MPC(ModelBased, kind="mpc"):
         terminal_value: What a plan's last state is worth: "none", "learned" by fitted value iteration, or a function of
             the states. "auto" learns one under optimism, or once an episode has terminated.
         exploration: In training, plan for the posterior "mean" return, for one model an episode ("thompson"), or with
-            a bonus for information ("optimism").
+            a bonus for information ("optimism"). "mean" takes that bonus too until some step pays or ends differently.
         optimism: That bonus, in standard deviations of the reward for each nat that a step would teach.
         warm_start: Whether each search in training begins from the last plan.
         history: How many past observations and actions the model reads. "auto" takes as many as improve its held-out

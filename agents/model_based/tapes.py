@@ -70,7 +70,8 @@ class TapedFunctions(ParticleFunctions):
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if isinstance(self._native, NativeNetworks):
             return _NativeStep.apply(x, self._native)
-        return super().__call__(x)
+        values, sds = super().__call__(x)
+        return values, sds.detach()
 
     def recorded(self, x: np.ndarray) -> Recorded:
         if isinstance(self._native, NativeNetworks):

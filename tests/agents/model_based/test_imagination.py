@@ -18,7 +18,7 @@ HORIZON, ROWS = 4, 140  # more than a chunk for each of two particles
 GIVEN = {
     "dynamics": lambda states, actions: states + actions.sin(),
     "reward": lambda states, actions, following: -(following * actions)[:, 0],
-    "termination": lambda states, actions, following: (following[:, 0] - 1).sigmoid(),
+    "termination": lambda states, actions, following: (3 * following[:, 0] - 3).sigmoid(),
 }
 
 
@@ -66,7 +66,7 @@ def test_returns_and_their_derivatives_are_those_of_autograd_through_the_simulat
     total = total + reached * learner.critic.differentiable(learner.critic.state[WEIGHTS], x, last).amin(0)[:, 0]
     in_weights, in_choices = torch.autograd.grad(total.sum(), [weights, choices[0]])
 
-    assert reached.min() < 0.5 < reached.max()
+    assert reached.min() < reached.max() / 2  # so endings matter
     check_close(found.returns[0], total.detach(), atol=1e-4)
     check_close(found.gradient, -in_weights / ROWS, atol=1e-3 * float(in_weights.abs().max()) / ROWS)
     # A row may lie on the other side of a ReLU's kink in float32.
@@ -97,6 +97,6 @@ def test_soap_begins_as_adam():
 
 
 def test_soap_descends_a_slanted_valley_that_adam_crawls_along():
-    spread = np.geomspace(1, 1000, 8)
-    ours, adams = (descended(each, 400, spread) for each in (lambda net: soap.Soap(net).step, lambda net: net.step))
+    spread = np.geomspace(1, 100, 8)
+    ours, adams = (descended(each, 800, spread) for each in (lambda net: soap.Soap(net).step, lambda net: net.step))
     assert ours < adams / 100

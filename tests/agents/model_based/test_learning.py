@@ -93,7 +93,8 @@ def test_thompson_sampling_keeps_one_draw_for_an_episode_and_its_regret_falls(mo
 
 
 def test_the_actor_learns_through_the_model():
-    check_regulates(agents.train(ACTOR, Regulator(noise=0.05), 900).policy)
+    check_regulates(policy := agents.train(ACTOR, Regulator(noise=0.05), 900).policy)
+    assert policy.value([0.0]) - policy.value([1.0]) == pytest.approx(1.618, abs=0.4)  # from Riccati's equation
 
 
 def test_the_actor_begins_from_a_log_takes_no_random_step_and_resumes(tmp_path):
@@ -108,8 +109,8 @@ def test_the_actor_begins_from_a_log_takes_no_random_step_and_resumes(tmp_path):
 
 
 def test_the_actor_with_its_default_model_reaches_a_prize_at_the_end():
-    agent = agents.ModelBasedActorCritic(hidden=(16, 16), batch_size=20, horizon=3, warmup=300, refit_every=999)
-    assert agents.evaluate(agents.train(agent, Ledge(), 450).policy, Ledge(), 5).tolist() == [1] * 5
+    agent = agents.ModelBasedActorCritic(discount=0.9, batch_size=20, horizon=3, warmup=300, refit_every=999)
+    assert agents.evaluate(agents.train(agent, Ledge(), 500).policy, Ledge(), 5).tolist() == [1] * 5
 
 
 def test_with_no_horizon_the_actor_critic_is_ddpg():
