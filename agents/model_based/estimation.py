@@ -1,10 +1,12 @@
 """What a running episode makes of each reading: the state, a disturbance, and whether to believe it at all."""
 
 import numpy as np
+import torch
 
 from dubio.agents.model_based.differences import jacobians
 from dubio.agents.model_based.experience import WILD
 from dubio.agents.model_based.history import Memory, kalman_gains
+from dubio.agents.model_based.known import margins_of
 from dubio.agents.model_based.observer import GATE, Observer
 from dubio.agents.model_based.simulator import WorldSimulator
 from dubio.agents.model_based.structure import Structure
@@ -17,6 +19,7 @@ _OUTAGE = 10  # steps for which readings that are far beyond all those of traini
 _SETTLING = 10  # steps ahead, after which an observer's gain is taken to stay
 _EXACT = 1e-3  # of a column's spread: the least noise that is assumed
 _PATIENCE, _STEADY_GAIN = 8, 0.1  # with no history: the steps that a load must have lasted, and the least gain
+_HASTE = 3  # those steps, while a limit is broken
 
 
 def remembered(simulator: WorldSimulator, memory: Memory | None, state: np.ndarray, *, loads: bool = False) -> Memory:
@@ -45,6 +48,8 @@ def remembered(simulator: WorldSimulator, memory: Memory | None, state: np.ndarr
     if (upset := far & (memory.withheld != 0) & ~(wild & (memory.run < _OUTAGE))).any():
         row = memory.row.copy()
         row[:size] += memory.withheld
+        if memory.age == 1:  # then it was the episode's first reading that was off
+            row.reshape(-1, simulator.width)[1:, np.flatnonzero(upset)] = row[:size][upset]
         memory = memory._replace(row=row, surprise=np.maximum(memory.surprise, np.abs(memory.withheld)))
         innovation, sds, covariance = _innovation(simulator, structure, memory, state)
         far[:] = False
@@ -161,5 +166,7 @@ def _with_steady_load(simulator: WorldSimulator, structure: Structure, before: M
     gain = max(1 / steps, _STEADY_GAIN)
     mean, motion = mean + gain * (residual - mean), motion + max(gain, 0.3) * (change - motion)
     shown = np.abs(mean) > np.maximum(GATE * sds / min(steps, 2 / _STEADY_GAIN) ** 0.5, 2 * np.abs(motion))
-    found = active or (steps >= _PATIENCE and shown.any())
+    limits = getattr(simulator.agent, "limits", None)
+    broken = bool(limits and (margins_of(limits, torch.tensor(memory.row[None, :size])) < 0).any())
+    found = active or (steps >= (_HASTE if broken else _PATIENCE) and shown.any())
     return memory._replace(disturbance=mean * found, biases=np.stack([mean, motion]), run=steps)

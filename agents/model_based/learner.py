@@ -13,6 +13,7 @@ from dubio.agents.control.checkpoints import Resumable
 from dubio.agents.control.protocols import Learner, Setup, Transition
 from dubio.agents.control.spaces import BoxActions
 from dubio.agents.model_based.controller import Decision, Search
+from dubio.agents.model_based.diagnostics import warn_if_useless, warn_of_log
 from dubio.agents.model_based.estimation import remembered
 from dubio.agents.model_based.experience import Experience, TransitionLog
 from dubio.agents.model_based.history import Episodes, Memory
@@ -35,7 +36,6 @@ _GROWTH = 1.4  # of the data, after which the structure is chosen again
 _REWARD_STEPS = 30  # the most opening steps, where only the reward is to be learned
 _DITHER = 0.1  # its sd after the opening. Under feedback alone, the data cannot tell the plant from the controller
 _REPLAYED = 300  # steps of an episode, after which a memory has forgotten how it began
-_USELESS, _WEAK, _ENOUGH_TO_JUDGE = 0.95, 0.8, 100  # errors beside "nothing changes": held out, and in all; and rows
 
 
 @dataclass
@@ -46,16 +46,6 @@ class _Episode:
     memory: Memory | None = None
     world: WorldModel | None = None  # the one that the memory is of
     decision: Decision | None = None
-
-
-def _warn_if_useless(structure: Structure) -> None:
-    found = structure.held_out
-    if found and structure.rows >= _ENOUGH_TO_JUDGE and found.ratios.mean() > _USELESS and found.overall > _WEAK:
-        warn(
-            f'MPC: its model predicts no better than "nothing changes" (its held-out error is {found.ratios.mean():.2f}'
-            " times that), so its plans mean little. Look at policy.held_out; the actions may be too weak or too alike "
-            "to show their effect, or a longer history or another model may be needed"
-        )
 
 
 class MPCLearner(Resumable, Learner):
@@ -132,6 +122,14 @@ class MPCLearner(Resumable, Learner):
         seed = derive(self._setup.seed, "policy")
         return PredictivePolicy(self._agent, self._setup.observations, world, value, seed, self._log.snapshot())
 
+    def policy_from_log(self) -> PredictivePolicy:
+        """With no step of its own, it has only the log to go by, so the log is checked."""
+        policy, earlier = self.policy(), self._world.structure if self._world else None
+        assert policy._world.structure is not None
+        data = Episodes.of(self._log.experience())
+        warn_of_log(self._agent, data, self._setup.actions, policy._world.structure, earlier)
+        return policy
+
     def _refitted(self, sweeps: int, *, state: np.ndarray | None = None) -> tuple[WorldModel, Regression | None]:
         """For acting in a `state`, or else for a policy."""
         agent, actions, seed, start = self._agent, self._setup.actions, self._setup.seed, self._world
@@ -162,7 +160,7 @@ class MPCLearner(Resumable, Learner):
         if final or not (structure and current) or rows >= _GROWTH * structure.rows:
             structure = identification.structure(structure, final=final)
         if final:
-            _warn_if_useless(structure := identification.held_out(structure))
+            warn_if_useless(structure := identification.held_out(structure))
         return self._scaled(structure, data)
 
     def _scaled(self, structure: Structure, data: Experience) -> Structure:

@@ -17,6 +17,7 @@ from dubio.core.randomness import derive
 from dubio.core.settings import Count, checked, not_one_of, plain
 
 _ROUNDING = 1e-6  # of a Box's width
+_SLACK, _SINGLE = 0.02, 1e-7  # how far two records of one observation may differ: of the usual step, and of itself
 _NAMES = {
     "observations": "observation|obs|state",
     "actions": "action",
@@ -140,19 +141,47 @@ def _transitions(
     return [*found[:-1], found[-1]._replace(truncated=True)]
 
 
+def _joined(steps: list[Transition]) -> list[Transition] | None:
+    """If most steps begin where the one before them ended, but for rounding: the steps, which then do so exactly."""
+    states, following = np.array([step.state for step in steps]), np.array([step.next_state for step in steps])
+    slack = _SLACK * (np.abs(following - states).mean(0) + 0.05 * states.std(0)) + _SINGLE * np.abs(states[1:])
+    joins = (np.abs(following[:-1] - states[1:]) <= slack).all(1)
+    if 2 * joins.sum() < len(steps):
+        return None
+    pairs = zip(pairwise(steps), joins, strict=True)
+    return [*(one._replace(next_state=two.state) if join else one for (one, two), join in pairs), steps[-1]]
+
+
 def _in_order(steps: list[Transition]) -> list[Transition]:
-    """A shuffled log is put back into episodes, as far as observations that occur only once show the way."""
-    if 2 * sum(np.array_equal(one.next_state, two.state) for one, two in pairwise(steps)) >= len(steps):
-        return steps
-    counts = Counter(step.state.tobytes() for step in steps)
-    places = {key: row for row, step in enumerate(steps) if counts[key := step.state.tobytes()] == 1}
-    following = [None if step.terminated or step.truncated else places.get(step.next_state.tobytes()) for step in steps]
+    """A reversed log is turned round. A shuffled one is put back into episodes, where observations occur only once."""
+    forwards, backwards = _joined(steps), _joined(steps[::-1])
+    if found := max(forwards or [], backwards or [], key=_links):
+        return found
+    # Single precision finds a column that was kept in it, unless it would merge states that differ.
+    kind = np.float32 if len({_key(step.state, np.float32) for step in steps}) > 0.99 * len(steps) else np.float64
+    counts = Counter(keys := [_key(step.state, kind) for step in steps])
+    places = {key: row for row, key in enumerate(keys) if counts[key] == 1}
+    following = [
+        None if step.terminated or step.truncated else places.get(_key(step.next_state, kind)) for step in steps
+    ]
+    steps = [
+        step if row is None else step._replace(next_state=steps[row].state)
+        for step, row in zip(steps, following, strict=True)
+    ]
     followers, order = set(following), {}
     for first in sorted(range(len(steps)), key=followers.__contains__):
         row: int | None = first
         while row is not None and row not in order:
             order[row], row = steps[row], following[row]
     return list(order.values())
+
+
+def _links(steps: list[Transition]) -> int:
+    return sum(np.array_equal(one.next_state, two.state) for one, two in pairwise(steps))
+
+
+def _key(state: np.ndarray, kind: type) -> bytes:
+    return state.astype(kind).tobytes()
 
 
 def _require_one_length(columns: dict[str, Any]) -> None:

@@ -107,7 +107,7 @@ class MPC(ModelBased, kind="mpc"):
         learner = MPCLearner(self, setup)
         learner.restore({"world": world, "value": value, "episodes": 0, "rows": rows})
         learner.begin_from(more)
-        return learner.policy()
+        return learner.policy_from_log()
 
     def _optimism(self, world: WorldModel) -> float:
         """In training. While every step has paid the same and none has ended, all plans have the same mean."""

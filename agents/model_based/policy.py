@@ -22,11 +22,12 @@ from dubio.agents.model_based.regression import Regression
 from dubio.agents.model_based.simulator import WorldSimulator
 from dubio.agents.model_based.structure import AHEAD
 from dubio.agents.model_based.world import WorldModel
-from dubio.core.errors import Unavailable, warn
+from dubio.core.errors import Unavailable, listing, warn
 from dubio.core.posterior import Posterior
 from dubio.core.randomness import torch_stream
 
 _FORECAST_SAMPLES, _FEWEST_BROKEN, _BLIND = 400, 10, 5
+_SHORTEST_RUN, _UNLIKELY = 5, 2e-6  # of broken steps in a row that are warned of, and their chance
 UNSAFE = "no plan that was found keeps within the limits at this risk, so the least unsafe one is taken"
 
 
@@ -43,13 +44,17 @@ class _Episode:
     was_safe: bool = False  # the last plan
     promised: int = 0  # steps that followed a safe plan
     broken: int = 0  # those of them at which a limit was broken
+    in_a_row: int = 0
+    strayed: bool = False  # whether a column that training held still has moved
 
     def watch(self, margins: Tensor, risk: float, safe: bool) -> None:
         """Checks the risk by the `margins` of what is seen. Broken steps come in runs, so it is lenient."""
         self.promised += self.was_safe
-        self.broken += self.was_safe and bool((margins < 0).any())
+        self.broken += (broken := self.was_safe and bool((margins < 0).any()))
+        self.in_a_row = (self.in_a_row + 1) * broken
         self.was_safe, allowed = safe, min(2 * risk * margins.numel(), 0.5)
-        if not self.warned and self.broken >= _FEWEST_BROKEN + allowed * self.promised:
+        often = self.broken >= _FEWEST_BROKEN + allowed * self.promised
+        if not self.warned and (often or (self.in_a_row >= _SHORTEST_RUN and allowed**self.in_a_row < _UNLIKELY)):
             self.warned = True
             warn(
                 f"MPC: a limit was broken after {self.broken} of the {self.promised} steps that the model held safe, "
@@ -109,6 +114,12 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
     def __call__(self, observation: Any) -> Any:
         actions, episode = self._world.actions, self._episode
         _, memory, decision = self._searched(state := self._observations.encode(observation), self._agent.deadline)
+        if not episode.strayed and len(moved := self._unlearned(state)):
+            episode.strayed = True
+            warn(
+                f"MPC: the observation has moved in columns {listing(moved.tolist())}, which never varied in training, "
+                "so the policy cannot know what that means; train over several values, or give a target's reward="
+            )
         if limits := self._agent.limits:
             episode.watch(margins_of(limits, torch.tensor(state)[None]), self._agent.risk, decision.safe)
         if self._remembers or self._seeks_loads:
@@ -122,6 +133,12 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
             episode.warned = True
             warn(f"MPC: {UNSAFE}; policy.forecast(observation) shows it")
         return actions.action(first_choice(actions, decision.plan))
+
+    def _unlearned(self, state: np.ndarray) -> np.ndarray:
+        """The columns that have left their one value. A given reward may read them, and a flag may just be rare."""
+        low, high = self._world.seen.numpy()
+        moved = (low == high) & ~np.isclose(state, low, 1e-6, 0) & ~(np.isin(state, (0, 1)) & np.isin(low, (0, 1)))
+        return np.flatnonzero(moved & (self._world.structure is not None and not self._agent.reward))
 
     def applied(self, action: Any) -> None:
         """Say that the plant was given this `action` and not the one just chosen, as when an operator steps in."""

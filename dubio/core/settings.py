@@ -51,7 +51,10 @@ def checked(value: Any, annotation: Any, name: str) -> Any:
     try:
         return _adapter(annotation).validate_python(value)
     except ValidationError as error:
-        reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+        first, *others = error.errors()
+        if first["type"] == "literal_error":  # where a word or a number may stand, a number is told of its bounds
+            first = next((other for other in others if other["type"].startswith(("greater", "less"))), first)
+        reason = first["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
         raise InputError(f"{name} cannot be {_short(value)}: {reason}") from None
 
 

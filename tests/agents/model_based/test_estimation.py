@@ -149,3 +149,11 @@ def test_a_curved_plant_is_not_taken_for_a_spiking_sensor():
     parts = [torch.tensor(np.array(column)).double() for column in zip(*rows, strict=True)]
     found = without_spikes(Experience(*parts, torch.zeros(400).bool(), np.arange(400) - 1))
     assert (found.next_states != parts[3]).double().mean() < 0.005
+
+
+def test_a_spike_in_an_episodes_first_reading_is_soon_forgotten(policy):
+    policy.reset()
+    for reading in (3.0, 0.0, 0.0):
+        policy([reading, 0.7])
+        policy.applied([0.0])
+    assert policy.forecast([0.0, 0.7]).states[:2, 0].abs().max() < 0.05

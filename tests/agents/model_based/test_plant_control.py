@@ -225,7 +225,7 @@ def test_it_warns_when_nothing_can_be_predicted():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"history": -1}, "history cannot be -1"),
+        ({"history": -1}, "history cannot be -1: it should be greater than or equal to 0"),
         ({"risk": 1}, "risk cannot be 1"),
         ({"max_rate": [1, 2]}, "max_rate holds 2 numbers, but an action holds 1"),
         ({"initial_policy": lambda _: [1, 2]}, r"initial_policy gave \[1, 2\]"),
