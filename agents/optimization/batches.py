@@ -11,6 +11,7 @@ from dubio.agents.optimization import design
 from dubio.agents.optimization.acquisitions import Acquisition
 from dubio.agents.optimization.campaign import CampaignModels
 from dubio.agents.optimization.costs import CostModel
+from dubio.agents.optimization.gaps import Gap, wide_gaps
 from dubio.agents.optimization.search import CandidateSearch
 from dubio.agents.optimization.spaces import Setting, Space
 from dubio.core.errors import InputError, SpaceExhausted, listing, nearest
@@ -64,12 +65,13 @@ class BatchChooser:
         if not shared or n == 1:
             return self._batch(space, n)[0]
         space, batches = self._with_room(space, shared, n), []
+        names = [list(space.factors)[position] for position in shared]
         for leader in {tuple(s[i] for i in shared): s for s in self._leaders(space, shared)}.values():
             try:
                 batches.append(self._batch(space._holding(shared, leader), n))
             except SpaceExhausted:  # the constraints may leave nothing else to vary at those values
                 continue
-            if self.starting:
+            if self.starting or any(gap.factor in names for gap in self._gaps(space, [])):
                 break
         if not batches:
             raise SpaceExhausted(
@@ -108,12 +110,31 @@ class BatchChooser:
                     chosen.append(design.at_random(space, self._taken + chosen, derive(campaign.seed, step)))
                 else:
                     pending = list(dict.fromkeys(campaign.runs.pending + chosen))
-                    search = CandidateSearch(space, self.tried, pending, campaign.likely_to_work)
+                    search = CandidateSearch(space, self.tried, pending, self._preferred(space, chosen))
                     setting, score = campaign.choose(self.acquisition, search, step, cost=self.cost)
                     chosen.append(setting)
                     scores.append(score)
                 bar.update()
         return chosen, torch.tensor(scores, dtype=torch.float64)
+
+    def _gaps(self, space: Space, chosen: list[Setting]) -> list[Gap]:
+        campaign = self.campaign
+        if not campaign.gaps or not campaign.is_default(self.acquisition):
+            return []
+        return wide_gaps(space, campaign.runs.settings + campaign.runs.pending + chosen)
+
+    def _preferred(self, space: Space, chosen: list[Setting]) -> Callable[[Tensor], Tensor] | None:
+        """Where runs are likely to work; and while there is a wide gap, in the middle of one."""
+        safe, gaps = self.campaign.likely_to_work, self._gaps(space, chosen)
+        if not gaps:
+            return safe
+
+        def preferred(points: Tensor) -> Tensor:
+            allowed = safe(points) if safe else torch.ones(len(points), dtype=torch.bool)
+            inside = allowed & torch.stack([gap.holds(points) for gap in gaps]).any(0)
+            return inside if inside.any() else allowed
+
+        return preferred
 
     def _start(self, space: Space, n: int) -> list[Setting]:
         seed, promise = derive(self.campaign.seed, "design"), self.promise

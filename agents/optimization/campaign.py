@@ -14,6 +14,7 @@ from torch import Tensor
 from dubio.agents.optimization.acquisitions import Acquisition, AcquisitionContext, ExpectedImprovement
 from dubio.agents.optimization.fitting import wild
 from dubio.agents.optimization.fitting.outcomes import OutcomeModel
+from dubio.agents.optimization.gaps import Gap, wide_gaps
 from dubio.agents.optimization.goals import Goals
 from dubio.agents.optimization.pareto import hypervolume_gain, undominated
 from dubio.agents.optimization.runs import Runs
@@ -92,6 +93,14 @@ class CampaignModels:
             for name, signal in signals.items()
         ]
 
+    @cached_property
+    def gaps(self) -> list[Gap]:
+        return wide_gaps(self.runs.space, self.runs.settings)
+
+    def is_default(self, acquisition: Acquisition) -> bool:
+        """Whether neither the models nor the acquisition are the user's choice."""
+        return type(acquisition) is ExpectedImprovement and all(fit.average for fit in self.fits.values())
+
     def lone_bests(self) -> dict[str, int]:
         """For each objective that has one, the row of a result that the model believes, though far beyond the rest."""
         found, goals = {}, self.runs.goals
@@ -155,9 +164,8 @@ class CampaignModels:
         from dubio.agents.optimization.local_search import GradientSearch, local_search
 
         seed, goals, space = derive(self.seed, "ask", step), self.runs.goals, self.runs.space
-        default = all(fit.average for fit in self.fits.values()) and len(goals.signs) <= improvement.MOST_OBJECTIVES
         with threads_for(len(self.runs.settings)):
-            if default and type(acquisition) is ExpectedImprovement:
+            if self.is_default(acquisition) and len(goals.signs) <= improvement.MOST_OBJECTIVES:
                 aims = {name: self.fits[name].standardised(value) for name, value in goals.targets.items()}
                 objectives = [improvement.Objective(self.fits[name], aims.get(name)) for name in goals.signs]
                 ranges = [improvement.Limit(self.fits[name], *ends) for name, ends in self._ends.items() if limited]

@@ -167,7 +167,11 @@ class Optimizer(Saveable, kind="optimizer"):
         `NAME_p_improve` is the chance of beating the best observed value, and `p_feasible` that of being within the
         limits. All are about one new measurement, and are blank until there are two results.
         """
-        return self._predicted(self._space._read(settings)).set_axis(settings.index)
+        rows = self._space._read(settings)
+        for gap in self._known().gaps:
+            if gap.holds(self._space._points(rows)).any():
+                warn(f"{gap}, so predictions there would miss a peak or a dip", UserWarning)
+        return self._predicted(rows).set_axis(settings.index)
 
     def pareto_front(self) -> "pd.DataFrame":
         """The rows of `results`, among those within the limits and constraints, that no other beats in every way."""

@@ -276,3 +276,26 @@ def test_once_nothing_in_a_pool_can_improve_the_next_best_rows_come_first():
     # Runs are dense near the peak, so the rows that are least certain are the worst.
     optimizer = told(Pool(pool[["x"]]), pool.iloc[[0, 2, 3, 4, 5, 6, 8, 10, 12, 16, 22, 40]])
     assert set(optimizer.ask(4).x) == set(pool.x[[1, 7, 9, 11]])
+
+
+@pytest.mark.parametrize("shared", [None, "cure"])
+def test_a_factor_that_was_run_only_at_its_ends_gets_a_centre_point_before_any_stop(shared):
+    space = Space({"cure": Real(40, 120, step=20), "a": Real(0, 1), "two_levels": Integer(0, 1)})
+    table = runs(40, "a").assign(cure=[40, 120] * 20, two_levels=[0, 0, 1, 1] * 10)
+    optimizer = told(space, table.assign(y=-10 * (table.a - 0.5) ** 2))
+    assert not optimizer.stopping_hint(gain=50)
+    assert optimizer.stopping_hint(gain=50).reason.endswith("no run has had cure between 40 and 120")
+    with pytest.warns(UserWarning, match="no run has had cure between 40 and 120"):
+        optimizer.predict(table.assign(cure=80))
+    assert 60 <= optimizer.ask(2, shared=shared).cure[0] <= 100
+
+
+@pytest.mark.parametrize("goals", [{"minimize": "y"}, {"maximize": "z", "limits": {"y": (None, 1)}}])
+def test_an_outcome_over_six_decades_is_predicted_in_proportion(goals):
+    def impurity(table):
+        return 10 ** (-1 + 8 * (table.a - 0.4) ** 2 + 8 * (table.b - 0.4) ** 2)
+
+    optimizer, others = Optimizer(SQUARE, **goals), runs(50, "ab", 3)
+    optimizer.tell(runs(30, "ab").assign(y=impurity, z=lambda t: t.a))
+    assert np.log10(optimizer.predict(others).y_mean / impurity(others)).abs().quantile(0.9) < 0.3
+    assert impurity(optimizer.ask())[0] < 1.5

@@ -257,3 +257,9 @@ def test_the_factor_by_which_effects_carry_over_includes_a_change_of_units(sugge
     every = pd.DataFrame({"x": np.arange(30) * 7 % 30}).assign(y=lambda t: 50 + 40 * np.sin(t.x / 4))
     notes = suggest("--minimize y --earlier old.csv", runs=every[:8], old=every.assign(y=every.y / 100))[1]
     assert float(notes.split("by a factor of about ")[1].split()[0]) == pytest.approx(100, rel=0.15)
+
+
+def test_a_designs_own_order_is_no_factor_and_a_limit_of_detection_is_named(suggest):
+    table = pd.DataFrame({"StdOrder": [3, 1, 4, 2], "x": [1, 2, 3, 5], "y": [1, 3, 2, 5]})
+    assert "StdOrder" not in suggest("--maximize y", runs=table)[0]
+    assert "a limit of detection" in suggest("--maximize y", runs=table.assign(y=["<0.5", 3, 2, 5]))[1]

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from dubio.core.scaling import Scaling, Units
 from dubio.core.storage import uses_own_class
 from dubio.inference import Exact
 from dubio.inference.fitting import refit
-from dubio.inference.warping import YeoJohnsonWarp
+from dubio.inference.warping import Warp, YeoJohnsonWarp
 from dubio.models import GaussianProcess, kernels
 from dubio.models.likelihoods import models_counts
 
@@ -38,6 +39,7 @@ _EFFORT = {30: (48, 24, 6), 80: (24, 12, 4), 160: (12, 6, 3), 500: (4, 2, 2), ma
 # Acquisitions see one Gaussian with the mixture's variance, which its roughest draw dominates, so they would explore
 # more than the mixture warrants. Their draws are therefore this share as far from the mode.
 _TEMPERING = 0.5
+_DECADES = 1000  # results of one sign that span this ratio may be smoother on a log scale
 _CERTAIN = 0.99
 _BORROWED_RUNS = 4  # what earlier campaigns count for in the outcome's scale
 # An earlier campaign whose spread is this far from the present one's may be in other units. That reading has a free
@@ -179,20 +181,29 @@ class DefaultFitter(Fitter):
 
     def _averaged(self, x: Tensor, y: Tensor) -> tuple[OutcomeModel, float]:
         """The model of the oriented results `y` `[N]`, and their log evidence."""
-        found = self._in_units(x, y, torch.ones_like(self._spreads))
-        if not len(self._spreads) or y.min() == y.max():
+        same = torch.ones_like(self._spreads)
+        if not len(self._spreads):
+            return max((self._on_scale(x, y, warp, same) for warp in self._warps(y[:, None])), key=itemgetter(1))
+        found = self._on_scale(x, y, None, same)  # a trend is in the outcome's own units, which a warp would bend
+        if y.min() == y.max():
             return found
         ratios = y.std() / (x[:, len(self._inputs.groups) :].var(0) + _UNEXPLAINED * self._spreads).sqrt()
         if (far := ratios.log().abs() > math.log(_OTHER_SCALE)).any():
-            fit, evidence = self._in_units(x, y, ratios.where(far, 1.0))
-            return max(found, (fit, evidence - _COST_OF_A_SCALE), key=lambda pair: pair[1])
+            fit, evidence = self._on_scale(x, y, None, ratios.where(far, 1.0))
+            return max(found, (fit, evidence - _COST_OF_A_SCALE), key=itemgetter(1))
         return found
 
-    def _in_units(self, x: Tensor, y: Tensor, factors: Tensor) -> tuple[OutcomeModel, float]:
-        """`_averaged`, if `factors` `[J]` convert the earlier campaigns' units to this one's."""
+    def _warps(self, y: Tensor) -> list[Warp | None]:
+        warps: list[Warp | None] = [YeoJohnsonWarp.of(y) if self._sign else None]
+        if ((y > 0).all() or (y < 0).all()) and y.abs().max() > _DECADES * (least := y.abs().min()):
+            # It stays a logarithm well below the least result, where the best may lie.
+            log = Warp.around(y, y.new_zeros(1), least / 30)
+            warps.append(replace(log, low=log.low.clamp(max=0), high=log.high.clamp(min=0)))
+        return warps
+
+    def _on_scale(self, x: Tensor, y: Tensor, warp: Warp | None, factors: Tensor) -> tuple[OutcomeModel, float]:
+        """`_averaged` under one `warp`, if `factors` `[J]` convert the earlier campaigns' units to this one's."""
         trends = x[:, len(self._inputs.groups) :]
-        # A trend is in the outcome's own units, which a warp would bend.
-        warp = YeoJohnsonWarp.of(y[:, None]) if self._sign and not trends.shape[1] else None
         target = warp.to_model(y[:, None]) if warp else y[:, None]
         units, cube = Units.of(target), self._inputs.cube
         if trends.shape[1]:

@@ -20,7 +20,7 @@ from dubio.core.posterior import Posterior
 from dubio.core.protocols import Conjugate
 from dubio.core.randomness import normal, torch_stream
 from dubio.core.scaling import Units
-from dubio.inference.warping import YeoJohnsonWarp
+from dubio.inference.warping import Warp
 
 if TYPE_CHECKING:
     from dubio.agents.optimization.surrogates.base import Surrogate
@@ -61,7 +61,7 @@ class OutcomeModel:
     posterior: Posterior
     inputs: ModelInputs
     orientation: float
-    warp: YeoJohnsonWarp | None
+    warp: Warp | None
     standard: Units
     average: ModelAverage | None = None
     bounds: tuple[float, float] = UNBOUNDED

@@ -16,6 +16,7 @@ from dubio.agents.optimization.search import CandidateSearch, around
 from dubio.agents.optimization.spaces import Pool
 from dubio.core.errors import counted
 from dubio.core.randomness import derive, normal, torch_stream
+from dubio.inference.warping import Warp
 
 _RISK = 0.05  # half of what may go wrong, since a campaign asks again and again
 _USUAL_GAIN = 0.1  # of the sd of the results
@@ -88,7 +89,9 @@ def _usual_gain(campaign: CampaignModels, name: str) -> float:
     rows = (campaign.ordinary & ~runs.values[:, position].isnan()).nonzero()[:, 0]
     best = int(rows[runs.goals.gains(runs.values[rows])[:, position].argmax()])
     exact, measured = _draws(fit, runs.space._features([runs.settings[best]]), derive(campaign.seed, "noise"))
-    amount = max(_USUAL_GAIN * float(runs.values[rows, position].std()), float((measured - exact).std()))
+    on_log_scale = type(fit.warp) is Warp  # where the sd is that of the largest few results
+    spread = runs.values[best, position].abs() if on_log_scale else runs.values[rows, position].std()
+    amount = max(_USUAL_GAIN * float(spread), float((measured - exact).std()))
     return float(f"{amount:.1g}")
 
 
@@ -159,6 +162,8 @@ def _blind_spot(campaign: CampaignModels, search: CandidateSearch, rows: Tensor)
     # Rounded results tie at the top of any peak, but those runs lie close together.
     if len(goals.signs) == 1 and len(tied) >= _FEW_RUNS and (tied - tied[0]).abs().max() > 0.2:
         return f"{len(tied)} runs share the best result, and a plateau does not show what lies above it"
+    if campaign.gaps:
+        return str(campaign.gaps[0])
     offered = None if space._listed is None else [space._listed[row] for row in space._untried(search.tried).tolist()]
     for position, (name, factor) in enumerate(space.factors.items()):
         if isinstance(factor, Category) and factor.descriptors is None:

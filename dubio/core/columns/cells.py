@@ -203,6 +203,8 @@ class _Column:
             text = re.sub(group, "", text)
         if _NUMBER.fullmatch(number := text.translate(str.maketrans(",.", ".,")) if comma else text):
             return float(number)
+        if re.match(r"[<>≤≥]=?\s*[-+.,]?\d", text):  # as a blank it would lose what it does say
+            raise self._refuse(value, "is not a number but a limit of detection, for which one must stand in", "text")
         if not re.fullmatch(r"[-+]?[\d.,' ]*\d(e[-+]?\d+)?", text, re.IGNORECASE):
             raise self._refuse(value, "is not a number", "blank", "text")
         if comma:

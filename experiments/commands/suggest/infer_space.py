@@ -14,7 +14,9 @@ from dubio.agents.optimization.fitting.wild import lone_maximum
 from dubio.core.arrays import loosely
 from dubio.core.columns.cells import kind_of
 
-_LABEL = re.compile(r"(run|trial|exp|experiment|sample|entry|row)?(id|no\.?|nr\.?|number|#)?|index|name|unnamed:\d+")
+_LABEL = re.compile(
+    r"(run|trial|exp|experiment|sample|entry|row)?(id|no\.?|nr\.?|number|#)?|(std|standard|run)?order|std|index|name|unnamed:\d+"
+)
 _REMARK = re.compile(r"(note|comment|remark)s?")
 _ENOUGH_ROWS = 8  # to tell a label from a factor by its values alone
 _MIXTURES_AMONG = 12
