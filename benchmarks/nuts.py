@@ -143,6 +143,8 @@ def main() -> None:
     for name, side in wanted:
         task = partial(measure, workers[side], side, name, options.data, results[name])
         results[name][side] = ledger.get(f"nuts {name} {side}", task, again=True)
+    for worker in workers.values():
+        worker.stop()
     report(results)
 
 
