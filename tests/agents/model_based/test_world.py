@@ -9,6 +9,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+import dubio
 from dubio import agents, inference, models
 from dubio.agents.control.spaces import actions_of
 from dubio.agents.model_based.experience import Experience
@@ -147,7 +148,8 @@ def test_a_column_that_never_varied_has_no_effect():
     env = gymnasium.wrappers.TransformObservation(Regulator(), lambda x: np.append(x, 3.0), space)
     agent = agents.MPC(planner=agents.CrossEntropy(horizon=1), method=inference.Ensemble(steps=600))
     policy = agents.train(agent, env, 60).policy
-    assert policy([1.0, 3.0]) == policy([1.0, 3.1]) == policy([1.0, -1e9])
+    with pytest.warns(dubio.ConvergenceWarning, match="never varied in training"):
+        assert policy([1.0, 3.0]) == policy([1.0, 3.1]) == policy([1.0, -1e9])
     # A given function still sees it.
     for model, method in ((agent.model, agent.method), (models.LinearRegression(), None)):
         aimed = replace(agent, model=model, method=method, reward=lambda x, a, to: -((to[:, 0] + 3 - to[:, 1]) ** 2))
