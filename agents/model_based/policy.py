@@ -135,9 +135,13 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
         return actions.action(first_choice(actions, decision.plan))
 
     def _unlearned(self, state: np.ndarray) -> np.ndarray:
-        """The columns that have left their one value. A given reward may read them, and a flag may just be rare."""
+        """The columns that have left their one value, and may be targets: it was within the range of another column.
+
+        A given reward may read them, and a flag may just be rare.
+        """
         low, high = self._world.seen.numpy()
         moved = (low == high) & ~np.isclose(state, low, 1e-6, 0) & ~(np.isin(state, (0, 1)) & np.isin(low, (0, 1)))
+        moved &= ((low < low[:, None]) & (low[:, None] < high)).any(1)
         return np.flatnonzero(moved & (self._world.structure is not None and not self._agent.reward))
 
     def applied(self, action: Any) -> None:
