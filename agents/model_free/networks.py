@@ -65,7 +65,7 @@ class Network(ABC):
 
     @abstractmethod
     def choice_gradient(self, upstream: np.ndarray, size: int) -> np.ndarray:
-        """The loss's derivative `[B, size]` in the choices."""
+        """The loss's derivative `[B, size]` in the last inputs, which are the choices."""
 
     @abstractmethod
     def step(self, rate: float) -> None:

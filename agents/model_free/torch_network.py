@@ -36,8 +36,7 @@ class TorchNetwork(Network):
             self._layers = self.state[row, : self._split].detach().requires_grad_()
             x = self._encoders[row](self._tensor(states)) if self._encoders else self._tensor(states)
             if choices is not None:
-                self._choices = self._tensor(choices).requires_grad_()
-                x = torch.cat([x, self._choices], 1)
+                x = self._inputs = torch.cat([x, self._tensor(choices)], 1).requires_grad_()
             self._outputs = dense(self._layers.view(self.members, -1)[:members], self.widths, x)
         outputs = self._outputs.detach().cpu().numpy().copy()
         if not np.isfinite(outputs).all():
@@ -49,7 +48,7 @@ class TorchNetwork(Network):
         self.state[GRADIENT] = torch.cat([piece.flatten() for piece in pieces])
 
     def choice_gradient(self, upstream: np.ndarray, size: int) -> np.ndarray:
-        return self._derivatives([self._choices], upstream)[0].cpu().numpy()
+        return self._derivatives([self._inputs], upstream)[0][:, -size:].cpu().numpy()
 
     def step(self, rate: float) -> None:
         share, (weights, gradient, first, second, _, average) = self.count_step(), self.state

@@ -8,8 +8,10 @@ from dubio import agents, inference, models
 from dubio.agents.control.protocols import Setup, Transition
 from dubio.agents.model_based import imagination, soap
 from dubio.agents.model_based.imagination import TapedSimulator
+from dubio.agents.model_free import base
 from dubio.agents.model_free.networks import NativeNetwork, initial_weights
 from dubio.agents.model_free.passes import GRADIENT, WEIGHTS
+from dubio.agents.model_free.torch_network import TorchNetwork
 from dubio.core.randomness import torch_stream
 from tests.agents.worlds import Regulator
 from tests.checks import check_close
@@ -71,6 +73,17 @@ def test_returns_and_their_derivatives_are_those_of_autograd_through_the_simulat
     check_close(found.gradient, -in_weights / ROWS, atol=1e-3 * float(in_weights.abs().max()) / ROWS)
     # A row may lie on the other side of a ReLU's kink in float32.
     assert np.isclose(found.slopes[0, :, 1], in_choices[:, 0], rtol=1e-3, atol=1e-4).mean() > 0.97
+
+
+def test_networks_in_torch_as_on_a_gpu_learn_what_the_native_ones_do(monkeypatch):
+    native = practised()
+    monkeypatch.setattr(base, "NativeNetwork", lambda *layers: TorchNetwork(*layers, None, torch.device("cpu")))
+    plain = practised()
+    for learner in (native, plain, native, plain):
+        learner._improve(HORIZON)
+    for name in ("actor", "critic"):
+        ours, theirs = (getattr(learner, name).state[GRADIENT] for learner in (native, plain))
+        assert (ours - theirs).norm() < 0.05 * ours.norm()
 
 
 def descended(step_of, steps, spread):

@@ -113,6 +113,12 @@ def test_the_actor_with_its_default_model_reaches_a_prize_at_the_end():
     assert agents.evaluate(agents.train(agent, Ledge(), 500).policy, Ledge(), 5).tolist() == [1] * 5
 
 
+def test_the_actor_learns_through_given_dynamics_and_reward():
+    known = {"dynamics": lambda x, a: x + a, "reward": lambda x, a, _: -(x**2 + a**2)[:, 0]}
+    agent = agents.ModelBasedActorCritic(**known, horizon=4, hidden=(16, 16), batch_size=30, learning_rate=0.01)
+    check_regulates(agents.train(agent, Regulator(), 250).policy)
+
+
 def test_with_no_horizon_the_actor_critic_is_ddpg():
     agent = replace(ACTOR, horizon=0, updates_per_step=2)
     twin = agents.DDPG(**{field.name: getattr(agent, field.name) for field in fields(agents.DDPG)})
