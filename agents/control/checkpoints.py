@@ -124,7 +124,7 @@ class Checkpointer:
 
     def offer(self, step: int, last: bool, learner: Any, history: dict[str, Any]) -> None:
         """An episode has ended. When checkpoints are written has no effect on the run."""
-        began = time.monotonic()
+        began = time.perf_counter()
         if last or (began >= self._due if self._every is None else step - self._step >= self._every):
             storage.save(Checkpoint(step, self._settings, history, learner.snapshot()), self.path)
-            self._step, self._due = step, began + (time.monotonic() - began) / _SHARE_OF_TIME
+            self._step, self._due = step, began + (time.perf_counter() - began) / _SHARE_OF_TIME

@@ -4,16 +4,19 @@ import errno
 import os
 import shutil
 import stat
+import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 PARTIAL = ".*.partial"
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0) if sys.platform == "win32" else ()  # seconds
 
 
 def has_contents(path: Path) -> bool:
@@ -47,9 +50,19 @@ def writing_whole(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         if mode is not None:
             temporary.chmod(mode)
-        temporary.replace(path)
+        _replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    """Windows refuses while either file is open anywhere, as it is for a moment in a reader or a virus scanner."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            temporary.replace(path)
+            return
+        time.sleep(pause)
+    temporary.replace(path)
 
 
 @contextmanager

@@ -127,7 +127,8 @@ def in_processes(
                 while waiting and idle:
                     child, index = idle.pop(), waiting.popleft()
                     running[pool.submit(child.run, job_for(index.task), index)] = child, index
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                # On Windows a wait without a limit does not hear Ctrl-C.
+                for future in wait(running, 0.5, FIRST_COMPLETED).done:
                     child, index = running.pop(future)
                     idle.append(child)
                     yield index, future.result()
