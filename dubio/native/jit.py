@@ -7,19 +7,23 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import config, serialize, types
 from numba.core.caching import NullCache
-from numba.core.compiler import Compiler, CompileResult
-from numba.core.runtime import rtsys
+from numba.core.compiler import CompileResult
 from numba.extending import intrinsic
 
 from dubio._version import __version__
 from dubio.core.progress import note
-from dubio.native import cache
+from dubio.native import cache, indexing, linking, lowering, records, target
 from dubio.native.fingerprint import fingerprint, source_hash
+from dubio.native.target import Loop, start_runtime
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
+# Numba would take `_nrt` and `forceinline` from whichever caller came first.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": True, "forceinline": False}
+_OPTIONS |= {"fastmath": {"contract", "reassoc", "nsz"}}
+_INNER = _OPTIONS | {"_nrt": False, "no_cpython_wrapper": True}
+_COMPILER = [__file__, *(module.__file__ for module in (target, lowering, indexing, records, linking))]
 
 
 class CheckedCache(NullCache):
@@ -29,48 +33,43 @@ class CheckedCache(NullCache):
         self._function = function
 
     def _key(self, signature: Any, codegen: Any) -> str:
-        versions = (__version__, sys.version, numba.__version__, np.__version__, source_hash(__file__))
-        target = (codegen.magic_tuple(), config.OPT, config.BOUNDSCHECK)  # the first names the processor
-        return repr((versions, target, fingerprint(self._function, signature)))
+        versions = (__version__, sys.version, numba.__version__, np.__version__, *map(source_hash, _COMPILER))
+        machine = (codegen.magic_tuple(), config.OPT, config.BOUNDSCHECK)  # the first names the processor
+        return repr((versions, machine, fingerprint(self._function, signature)))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         if (entry := cache.fetch(self._key(signature, context.codegen()))) is None:
             note("compiling dubio's native loops; this happens once on each machine")
             return None
-        rtsys.initialize(context)
+        start_runtime()
         return CompileResult._rebuild(context, *pickle.loads(entry))
 
     def save_overload(self, signature: Any, result: Any) -> None:
         cache.keep(self._key(signature, result.codegen), serialize.dumps(result._reduce()))
 
 
-class _SelfContained(Compiler):
-    """Compiles a function that calls its own copies of its callees.
+class _Callee(Loop):
+    def get_call_template(self, args: Any, keywords: Any) -> Any:
+        """Numba would compile it again for each constant that it is called with."""
+        return super().get_call_template(tuple(map(types.unliteral, args)), keywords)
 
-    Otherwise fresh code calls the callees as they were first compiled, and cached code calls its copies, which were
-    optimised again and add up in another order. A seed's result would then depend on what the cache held.
-    """
 
-    def compile_extra(self, function: Callable[..., Any]) -> Any:
-        self.state.library = library = self.state.targetctx.codegen().create_library(function.__qualname__)
-        library.enable_object_caching()
-        optimise = library._optimize_final_module
+class _Entry(Loop):
+    """A function that Python calls. Native callers get a twin, which is compiled with them and never loaded."""
 
-        def optimise_and_close() -> None:
-            optimise()
-            for copied in library._final_module.functions:
-                if copied.linkage == binding.Linkage.linkonce_odr:
-                    copied.linkage = binding.Linkage.internal
+    def __init__(self, function: Callable[..., Any], locals: Any, options: dict[str, Any]) -> None:
+        super().__init__(function, locals, options)
+        self._cache = CheckedCache(function)
+        self._twin = _Callee(function, locals, options | {"no_cpython_wrapper": True})
 
-        library._optimize_final_module = optimise_and_close
-        return super().compile_extra(function)
+    @property
+    def _numba_type_(self) -> Any:
+        return types.Dispatcher(self._twin)
 
 
 def native(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, release the GIL, and cache on disk. Sums may be reordered; NaN keeps its meaning."""
-    compiled = numba.njit(**_OPTIONS | options, no_cfunc_wrapper=True, pipeline_class=_SelfContained)(function)
-    compiled._cache = CheckedCache(function)
-    return compiled
+    return _Entry(function, None, _OPTIONS | options)
 
 
 def native_as_written(function: Callable[..., Any]) -> Any:
@@ -85,11 +84,12 @@ def native_in_place(function: Callable[..., Any]) -> Any:
 
 def inner(function: Callable[..., Any]) -> Any:
     """For a function that only native functions call. It cannot allocate, which makes its slices free."""
-    compiled = numba.njit(**_OPTIONS, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
-    # Numba would compile it again for each constant that it is called with.
-    template = compiled.get_call_template
-    compiled.get_call_template = lambda args, keywords: template(tuple(map(types.unliteral, args)), keywords)
-    return compiled
+    return _Callee(function, None, _INNER)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """`inner`, copied into each caller. Loops are otherwise not, which is slower only if they are very short."""
+    return _Callee(function, None, _INNER | {"forceinline": True})
 
 
 @intrinsic
@@ -118,7 +118,7 @@ def is_set(_: Any, flag: Any) -> Any:
     return types.boolean(flag), generate
 
 
-@native
+@native_in_place
 def call_on_rows(handle: Any, inputs: Any, outputs: Any) -> None:
     for row in range(len(inputs)):
         call(handle, inputs[row], outputs[row])

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from dubio.native.exponential import exp
-from dubio.native.jit import inner, native
+from dubio.native.jit import inlined, inner, native
 
 _FLOOR = 1e-90  # above where `exp` turns flat
 _LEAST_MASS = 1e-20  # at which the forward probabilities are rescaled
@@ -96,7 +96,7 @@ def path_sum_and_gradient(chain: Any, scores: Any, ends: Any, result: Any, unrol
             result[i] = 0.0
 
 
-@inner
+@inlined
 def _exponentiate(scores: Any, probs: Any, start: int, end: int, peaks: Any) -> float:
     """Each step's emission probabilities over their largest. Returns the sum of the logarithms of those."""
     total = 0.0
@@ -118,7 +118,7 @@ def _exponentiate(scores: Any, probs: Any, start: int, end: int, peaks: Any) -> 
     return total
 
 
-@inner
+@inlined
 def _in_probabilities(
     initial: Any, given: Any, probs: Any, start: int, end: int, counts: Any, room: Any, unrolled: Any
 ) -> float:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from dubio.native.jit import inner
+from dubio.native.indexing import address
+from dubio.native.jit import inlined
 
 _VECTOR = ir.VectorType(ir.DoubleType(), 4)
 _LANE = ir.IntType(32)
@@ -43,8 +44,7 @@ def pad(values: np.ndarray) -> np.ndarray:
 
 
 def _address(context: Any, builder: Any, kind: Any, args: Any) -> Any:
-    matrix = context.make_array(kind)(context, builder, args[0])
-    return builder.bitcast(cgutils.get_item_pointer(context, builder, kind, matrix, args[1:3]), _VECTOR.as_pointer())
+    return builder.bitcast(address(context, builder, kind, args[0], args[1:3]), _VECTOR.as_pointer())
 
 
 @intrinsic
@@ -87,13 +87,10 @@ def total(_: Any, value: Any) -> Any:
 
 
 def _define(symbol: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        return _QUAD(_QUAD, _QUAD), lambda context, builder, signature, args: getattr(builder, instruction)(
-            *args, flags=("contract",)
-        )
-
-    overload(symbol)(lambda left, right: (lambda left, right: apply(left, right)) if left == right == _QUAD else None)
+    type_callable(symbol)(lambda _: lambda left, right: _QUAD if left == right == _QUAD else None)
+    lower_builtin(symbol, _Quad, _Quad)(
+        lambda context, builder, signature, args: getattr(builder, instruction)(*args, flags=("contract",))
+    )
 
 
 _define(operator.add, "fadd")
@@ -101,7 +98,7 @@ _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 
 
-@inner
+@inlined
 def dot(left: Any, i: int, right: Any, j: int, width: int) -> float:
     """`left[i, :width] @ right[j, :width]`."""
     running = quad(0.0)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dubio.native.jit import inner, native
+from dubio.native.jit import copy, inner, native_in_place
 
 _BLOCK = 2**17  # values handled at a time
 _TAIL_PROBABILITY = 0.05
@@ -38,7 +38,8 @@ def diagnose(draws: np.ndarray) -> Diagnostics:
             block = np.moveaxis(draws[..., start : start + width], -1, 0)
             halves = np.stack([block[..., :half], block[..., -half:]], 2).reshape(len(block), -1)
             halves = np.ascontiguousarray(halves, np.float64)
-            _diagnose(halves, _orders(halves), scores, 2 * chains, results[start : start + width])
+            room = np.empty((2, halves.shape[1])), np.empty(halves.shape[1], np.int64)
+            _diagnose(halves, _orders(halves), scores, 2 * chains, room, results[start : start + width])
 
         if columns <= width:
             diagnose_block(0)
@@ -60,14 +61,15 @@ def _orders(rows: np.ndarray) -> np.ndarray:
     keys.view(np.float64).sort()
     keys &= mask
     # Values that differ only in those bits, or are not finite, can come out of order.
-    for row in np.flatnonzero(~_are_sorted(rows, keys)):
+    _check_orders(rows, keys, are_sorted := np.ones(len(rows), np.bool_))
+    for row in np.flatnonzero(~are_sorted):
         keys[row] = np.argsort(rows[row])
     return keys
 
 
-@native
-def _are_sorted(rows: Any, orders: Any) -> Any:
-    found = np.ones(len(rows), np.bool_)
+@native_in_place
+def _check_orders(rows: Any, orders: Any, found: Any) -> None:
+    """Clear `found` for each row that its order does not sort."""
     for row in range(len(rows)):
         values, order = rows[row], orders[row]
         for i in range(len(values)):
@@ -77,7 +79,6 @@ def _are_sorted(rows: Any, orders: Any) -> Any:
         for i in range(1, len(values) * found[row]):
             if order[i] == order[i - 1] or values[order[i]] < values[order[i - 1]]:
                 found[row] = False
-    return found
 
 
 @lru_cache(maxsize=4)
@@ -150,17 +151,17 @@ def _ess_and_r_hat(values: Any, chains: int) -> tuple[float, float]:
     return len(values) / tau, math.sqrt(variance / within)
 
 
-@native
-def _diagnose(columns: Any, orders: Any, scores: Any, chains: int, results: Any) -> None:
-    count = columns.shape[1]
-    work, distance, by_distance = np.empty(count), np.empty(count), np.empty(count, np.int64)
+@native_in_place
+def _diagnose(columns: Any, orders: Any, scores: Any, chains: int, room: Any, results: Any) -> None:
+    count, work, distance, by_distance = columns.shape[1], room[0][0], room[0][1], room[1]
     for column in range(len(columns)):
         values, order = columns[column], orders[column]
         if not values[order[0]] < values[order[-1]]:
             continue
-        for i in range(count):
-            work[i] = values[i]
-        size, variance = _ess_and_r_hat(work, chains)[0], values.var() * count / (count - 1)
+        copy(values, work)
+        variance = _centre(work, 1)[0]  # as one chain
+        copy(values, work)
+        size = _ess_and_r_hat(work, chains)[0]
         _rank_normalise(values, order, scores, work)
         bulk, r_hat = _ess_and_r_hat(work, chains)
         tail = np.inf

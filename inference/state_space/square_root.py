@@ -12,7 +12,7 @@ undergo the same rotations, and so record all that a smoother needs.
 import math
 from typing import Any
 
-from dubio.native.jit import inner
+from dubio.native.jit import inlined, inner
 from dubio.native.quads import dot, load, quad, store, total
 
 NEGLIGIBLE = 1e-290  # squares below this are about to underflow
@@ -173,7 +173,7 @@ def unchanged(now: Any, before: Any, columns: int) -> bool:
     return True
 
 
-@inner
+@inlined
 def copy_rows(source: Any, start: int, target: Any) -> None:
     """`target[:] = source[:, start : start + width]`."""
     for j in range(len(target)):

@@ -6,12 +6,11 @@ smoother (Koopman and Shephard, 1992). Zeros in the transition cost nothing.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dubio.native.jit import inner
+from dubio.native.jit import inlined, inner
 from dubio.native.quads import load, quad, store, total
 
 _LOG_TAU = math.log(math.tau)
@@ -50,20 +49,13 @@ class Workspace(NamedTuple):
     bars: np.ndarray  # a row for each reading, and a spare one
 
 
-def _inlined(function: Callable[..., Any]) -> Any:
-    """Passing all these arrays to a function would take as long as a small model's step."""
-    compiled = inner(function)
-    compiled.targetoptions["forceinline"] = True
-    return compiled
-
-
-@_inlined
+@inlined
 def _add(target: Any, i: int, weight: float, source: Any, j: int, width: int) -> None:
     for k in range(0, width, 4):
         store(target, i, k, load(target, i, k) + quad(weight) * load(source, j, k))
 
 
-@_inlined
+@inlined
 def _dot(left: Any, i: int, right: Any, j: int, start: int, stop: int) -> float:
     running = quad(0.0)
     for k in range(start, stop, 4):
@@ -71,21 +63,21 @@ def _dot(left: Any, i: int, right: Any, j: int, start: int, stop: int) -> float:
     return total(running)
 
 
-@_inlined
+@inlined
 def _clear(target: Any, first: int, rows: int) -> None:
     for i in range(first, first + rows):
         for k in range(0, target.shape[1], 4):
             store(target, i, k, quad(0.0))
 
 
-@_inlined
+@inlined
 def copy_rows(source: Any, first: int, target: Any, place: int, rows: int) -> None:
     for i in range(rows):
         for k in range(0, source.shape[1], 4):
             store(target, place + i, k, load(source, first + i, k))
 
 
-@_inlined
+@inlined
 def _nonzeros(transition: Any, slot: int, work: Workspace) -> int:
     count = 0
     for j in range(transition.shape[2]):
@@ -96,7 +88,7 @@ def _nonzeros(transition: Any, slot: int, work: Workspace) -> int:
     return count
 
 
-@_inlined
+@inlined
 def _move(moments: Any, count: int, back: int, work: Workspace) -> None:
     """`[F P F' | F X]`, or with F' for F if `back` is 1. It leaves `P F'` in `work.turned`."""
     (states, width), top, places = moments.shape, work.turned.shape[1], work.places
@@ -112,7 +104,7 @@ def _move(moments: Any, count: int, back: int, work: Workspace) -> None:
         _add(moments, places[back, n], work.entries[n], work.turned, places[1 - back, n], top)
 
 
-@_inlined
+@inlined
 def _present(y: Any, t: int, seen: Any) -> int:
     count = 0
     for sensor in range(y.shape[1]):
@@ -214,7 +206,7 @@ def backward(
                 score.transition[slot, i, j] += 2 * _dot(work.turned, i, tape.filtered, base + j, 0, top)
 
 
-@_inlined
+@inlined
 def _undo_update(
     model: SlottedArrays, score: SlottedArrays, adjoint: Any, t: int, place: int, tape: Tape, work: Workspace
 ) -> None:

@@ -10,11 +10,11 @@ import llvmlite.binding as llvm
 import numpy as np
 import torch
 from numba import types
-from numba.core.ccallback import CFunc
 from numba.extending import get_cython_function_address
 
 from dubio.compiler.graph import PRIMITIVES, Node, Primitive
 from dubio.native.jit import CheckedCache
+from dubio.native.target import Callback
 
 _ROUTINES: dict[Callable[..., None], tuple[str, ...]] = {}  # what each kernel uses
 
@@ -28,7 +28,7 @@ def define_routine(
     functions "blas.NAME", "lapack.NAME" and "torch.NAME" that it `uses`, as the external functions "dubio_NAME".
     """
 
-    def linked(node: Node) -> CFunc:
+    def linked(node: Node) -> Callback:
         return link(kernel, 1 + len(node.args), len(node.detail), uses)
 
     def evaluate(node: Node, *values: Any) -> np.ndarray:
@@ -60,12 +60,12 @@ def _address(library: str, name: str) -> int:
 
 
 @cache
-def link(kernel: Callable[..., None], arrays: int, sizes: int, uses: tuple[str, ...] = ()) -> CFunc:
+def link(kernel: Callable[..., None], arrays: int, sizes: int, uses: tuple[str, ...] = ()) -> Callback:
     """Compile the kernel, and make it available to generated code as `dubio_NAME`."""
     for library, _, name in (use.partition(".") for use in uses):
         llvm.add_symbol(f"dubio_{name}", _address(library, name))
     arguments = (*[types.CPointer(types.float64)] * arrays, *[types.int64] * sizes)
-    routine = CFunc(kernel, (arguments, types.void), {}, {"error_model": "numpy"})
+    routine = Callback(kernel, arguments)
     routine._cache = CheckedCache(kernel)
     routine.compile()
     llvm.add_symbol(f"dubio_{kernel.__name__}", routine.address)

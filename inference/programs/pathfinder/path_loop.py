@@ -18,13 +18,13 @@ from dubio.inference.programs.pathfinder.quasi_newton import (
     newton_direction,
     remember,
 )
-from dubio.native.jit import add_multiple, call, copy, dot, inner, is_set, native
+from dubio.native.jit import add_multiple, call, copy, dot, inner, is_set, native_in_place
 
 _TOLERANCE = 1e-4  # the squared distance to the mode, in sds
 _MEASURE_EVERY = 25  # iterations, and one more for each dimension
 
 
-@native
+@native_in_place
 def apply_factors(rows: Any, ws: Any, us: Any) -> None:
     for row in range(len(rows)):
         for k in range(len(us)):
@@ -70,20 +70,29 @@ def _mean_log_density(density: Any, gaussian: Any, noise: Any, offset: Any, poin
     return total / max(2 * len(noise), 1)
 
 
-@native
 def follow_path(density: Any, has_gradient: bool, start: Any, noise: Any, settings: Any, stop: Any, calls: Any) -> Any:
     """The last point, its log density, whether it is a mode, the best ELBO, and that Gaussian's mean and root.
 
     `settings` are `PathSettings`. `noise` `[K, D]` serves every ELBO. `calls[0]` counts the gradients.
     """
-    size, history, limit = len(start), settings.history, calls[0] + settings.gradients
-    objective, room = (density, has_gradient, calls), history + size * (settings.measures_if_slow)
+    size, room = len(start), settings.history + len(start) * settings.measures_if_slow
     pairs, factors = np.empty((2, room, size)), np.empty((2, 2, room, size))
     inverse = InverseHessian(np.ones(size), pairs[0], pairs[1], np.empty(room), np.zeros(1, np.int64))
-    points, results, direction, weights = np.empty((3, size)), np.zeros((3, size + 1)), np.empty(size), np.empty(room)
+    points, results = np.tile(start, (3, 1)).astype(np.float64, copy=False), np.zeros((3, size + 1))
+    means, scales = np.zeros((2, size)), np.ones((2, size))
+    work = points, results, np.empty(size), np.empty(room), means, scales, factors
+    converged, elbo, best, rank = _iterate((density, has_gradient, calls), noise, settings, stop, inverse, work)
+    gaussian = means[best], scales[best], factors[best, 0, :rank].copy(), factors[best, 1, :rank].copy()
+    return points[0], float(results[0, 0]), converged, elbo, gaussian
+
+
+@native_in_place
+def _iterate(objective: Any, noise: Any, settings: Any, stop: Any, inverse: Any, work: Any) -> Any:
+    """From `points[0]`. Returns whether it ends at a mode, and the best Gaussian's ELBO, slot and rank."""
+    (density, _, calls), (points, results, direction, weights, means, scales, factors) = objective, work
+    size, history, limit = len(direction), settings.history, calls[0] + settings.gradients
     # Slot `best` holds the best Gaussian so far, and the other slot the one on trial.
-    means, scales, best, best_rank, best_elbo = np.zeros((2, size)), np.ones((2, size)), 0, 0, -np.inf
-    copy(start, points[0])
+    best, best_rank, best_elbo = 0, 0, -np.inf
     moving = evaluate(objective, inverse.diagonal, points[0], results[0])
     for i in range(size):
         inverse.diagonal[i] = 1 / min(max(abs(results[0, i + 1]), 1.0), 1e100)
@@ -93,7 +102,7 @@ def follow_path(density: Any, has_gradient: bool, start: Any, noise: Any, settin
         moving = moving and dot(direction, results[0, 1:]) > _TOLERANCE
         slow = iteration > measured_at + _MEASURE_EVERY + size
         if (settings.measures_at_end and not moving) or (settings.measures_if_slow and slow):
-            concave, history = measure_hessian(objective, inverse, points, results), room
+            concave, history = measure_hessian(objective, inverse, points, results), len(weights)
             newton_direction(inverse, results[0, 1:], weights, direction)
             moving, measured_at = moving or iteration > measured_at + 1, iteration
         distance = dot(direction, results[0, 1:])
@@ -122,5 +131,4 @@ def follow_path(density: Any, has_gradient: bool, start: Any, noise: Any, settin
             remember(inverse, history, points[2], direction)
             copy(points[1], points[0])
             copy(results[1], results[0])
-    root = scales[best], factors[best, 0, :best_rank].copy(), factors[best, 1, :best_rank].copy()
-    return points[0], results[0, 0], converged, best_elbo, (means[best], *root)
+    return converged, best_elbo, best, best_rank

@@ -24,7 +24,7 @@ from dubio.inference.state_space.recursion import allocate
 from dubio.inference.state_space.series import plotted_times
 from dubio.models.state_space import HiddenMarkov
 from dubio.models.state_space.timeline import Timeline, on_grid, times_of
-from dubio.native.jit import inner, native
+from dubio.native.jit import inlined, native
 from dubio.native.markov import forward_backward, unrolling
 
 if TYPE_CHECKING:
@@ -218,7 +218,7 @@ def _forward(matrix: Any, belief: Any, log_emissions: Any, log_priors: Any, log_
             belief[j] = math.log(reached / mass) if reached > 1e-250 else _log_dot(matrix[j], logs) - log_evidence[t]
 
 
-@inner
+@inlined
 def _log_dot(probabilities: Any, logs: Any) -> float:
     result = -math.inf
     for i in range(len(logs)):
