@@ -195,7 +195,10 @@ class DefaultFitter(Fitter):
 
     def _warps(self, y: Tensor) -> list[Warp | None]:
         warps: list[Warp | None] = [YeoJohnsonWarp.of(y) if self._sign else None]
-        if ((y > 0).all() or (y < 0).all()) and y.abs().max() > _DECADES * (least := y.abs().min()):
+        # Where large is good, a logarithm would flatten the differences among the best.
+        if ((y < 0).all() or (not self._sign and (y > 0).all())) and y.abs().max() > _DECADES * (
+            least := y.abs().min()
+        ):
             # It stays a logarithm well below the least result, where the best may lie.
             log = Warp.around(y, y.new_zeros(1), least / 30)
             warps.append(replace(log, low=log.low.clamp(max=0), high=log.high.clamp(min=0)))
