@@ -53,7 +53,8 @@ def _of_order(problem: Problem, start: Estimate, *, shorten: bool) -> list[Fit]:
 
 def _search(rival: Structure, data: Episodes, held: np.ndarray, reach: int, *, shorten: bool) -> list[Judged]:
     """Fits of rising order, until one that is no better follows one that matches the `rival`."""
-    training, found, least = data.usable & ~held, [], np.inf
+    found: list[Judged] = []
+    training, least = data.usable & ~held, np.inf
     training &= np.cumsum(training) <= _MOST_ROWS
     if not (long := replace(rival, shape="linear").autoregression(data, training)):
         return []

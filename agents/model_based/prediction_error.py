@@ -222,7 +222,8 @@ class Problem:
         last = np.flatnonzero(self._parts(estimate.free)[0].any(1))[-1]
         history = max(1, self.order, int(last - 1) // self._width)
         surplus = slice((1 + (history + 1) * self._width) * count, len(self._mapping) * count)
-        shorter = Estimate(*(np.delete(part, surplus) for part in estimate[:3]), *estimate[3:])
+        point, free, centre = (np.delete(part, surplus) for part in estimate[:3])
+        shorter = estimate._replace(point=point, free=free, centre=centre)
         return replace(self, structure=replace(self.structure, history=history)), shorter
 
     def bent(self, estimate: Estimate, shape: str) -> tuple["Problem", Estimate] | None:
