@@ -15,7 +15,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from benchmarks.harness import Ledger, arguments, cases, show, sized
+from benchmarks.harness import Ledger, arguments, cases, one_thread, show, sized
 from benchmarks.rivals.oracle import Oracle
 from benchmarks.rivals.pid import tuned
 from dubio import agents
@@ -133,6 +133,7 @@ def report(ledger, names, seeds):
 
 
 def main():
+    one_thread()
     own = argparse.ArgumentParser(add_help=False)
     own.add_argument("--seeds", type=int, nargs="*", default=SEEDS)
     options = arguments(__doc__, needs_data=False, parents=[own])

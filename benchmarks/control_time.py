@@ -13,7 +13,7 @@ import torch
 
 import dubio
 from benchmarks.control import GROUPS, STEPS, policy_file
-from benchmarks.harness import arguments, cases, show
+from benchmarks.harness import arguments, cases, one_thread, show
 from dubio import agents, models
 
 
@@ -90,6 +90,7 @@ def timed(policy, name):
 
 
 def main():
+    one_thread()
     options, rows = arguments(__doc__, needs_data=False), []
     for name in options.only or cases(CASES):
         (agent, env, steps), path = CASES[name], policy_file(options.resume, name)

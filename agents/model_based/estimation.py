@@ -15,7 +15,8 @@ _RATES = np.array([[0.25], [0.05]])  # of the moving averages of the innovations
 _ALARMS = 3.8 * np.sqrt(_RATES / (2 - _RATES))  # in the innovations' sd
 _CLIP, _CALMING = 3.0, 0.7  # the most sds that a reading adds to those; how fast the memory of a surprise fades
 _UNSETTLED = 3.0  # how much further off an autoregression may be while its history is made up
-_OUTAGE = 10  # steps for which readings that are far beyond all those of training are passed over
+_LOUDER, _SCATTER_RATE = 3.0, 0.1  # how far a sensor's variance must exceed training's; and its average's rate
+_MISS, _MISS_RATE = 2.5, 0.05  # in training's sds, a miss that should be rare; and the rate of their average
 _SETTLING = 10  # steps ahead, after which an observer's gain is taken to stay
 _EXACT = 1e-3  # of a column's spread: the least noise that is assumed
 _PATIENCE, _STEADY_GAIN = 8, 0.1  # with no history: the steps that a load must have lasted, and the least gain
@@ -25,34 +26,36 @@ _HASTE = 3  # those steps, while a limit is broken
 def remembered(simulator: WorldSimulator, memory: Memory | None, state: np.ndarray, *, loads: bool = False) -> Memory:
     """The memory once `state` has been seen. A model with no history estimates a disturbance only if it seeks `loads`.
 
-    A reading far from its prediction is passed over. If the next is far off too, both are believed.
+    A reading far from its prediction is passed over. If the next is far off too, both are believed, unless
+    they are wild.
     """
     structure, size = simulator.world.structure, simulator.size
-    if memory is None or structure is None:
-        rest = structure.rest if structure else np.zeros(simulator.width - size)
-        return Memory.at(state, simulator.world.history, rest)
+    if structure is None:
+        return Memory.at(state, 0, np.zeros(simulator.width - size))
+    if memory is None or (memory.age == 0 and np.any(memory.withheld)):
+        return _begun(simulator, structure, memory, state)
     if not structure.history:
         plain = memory.observed(state, simulator.width)
         return _with_steady_load(simulator, structure, memory, plain) if loads else plain
     if structure.observer and memory.covariance is None:
         memory = memory._replace(covariance=structure.observer.initial_covariance())
     innovation, sds, covariance = _innovation(simulator, structure, memory, state)
-    low, high = simulator.world.seen.numpy()
-    gate = (
-        GATE
-        * np.maximum(sds, memory.surprise)
-        * (1 if structure.observer or _is_real(memory, structure) else _UNSETTLED)
-    )
-    wild = np.abs(innovation) > WILD * np.maximum(high - low, structure.spread)
-    far = wild | (np.abs(innovation) > gate)
-    if (upset := far & (memory.withheld != 0) & ~(wild & (memory.run < _OUTAGE))).any():
+    wild = np.abs(innovation) > _wild(simulator, structure)
+    memory = _with_noise_level(memory, innovation * ~wild, sds, _noise(simulator, structure, memory.row))
+    loud = np.where(memory.scatter > _LOUDER * sds**2, memory.scatter, 0)  # the variance of a sensor that has worsened
+    sds = np.maximum(sds, np.sqrt(loud))
+    leeway = 1 if structure.observer or _is_real(memory, structure) else _UNSETTLED
+    far = wild | (np.abs(innovation) > GATE * leeway * np.maximum(sds, memory.surprise))
+    restored = np.zeros(size)
+    if (upset := far & (memory.withheld != 0) & ~wild).any():
         row = memory.row.copy()
-        row[:size] += memory.withheld
+        restored = memory.withheld * (np.abs(memory.withheld) < _wild(simulator, structure))
+        row[:size] += restored
         if memory.age == 1:  # then it was the episode's first reading that was off
             row.reshape(-1, simulator.width)[1:, np.flatnonzero(upset)] = row[:size][upset]
-        memory = memory._replace(row=row, surprise=np.maximum(memory.surprise, np.abs(memory.withheld)))
-        innovation, sds, covariance = _innovation(simulator, structure, memory, state)
-        far[:] = False
+        memory = memory._replace(row=row, surprise=np.maximum(memory.surprise, np.abs(restored)))
+        innovation, _, covariance = _innovation(simulator, structure, memory, state)
+        far = wild
     withheld, innovation = innovation * far, innovation * ~far
     biases = memory.biases + _RATES * ((innovation / sds).clip(-_CLIP, _CLIP) - memory.biases)
     biases *= bool(structure.observer or _is_real(memory, structure))
@@ -64,14 +67,53 @@ def remembered(simulator: WorldSimulator, memory: Memory | None, state: np.ndarr
         surprise=np.maximum(_CALMING * memory.surprise, np.abs(innovation) * (np.abs(innovation) > _CLIP * sds) / 2),
     )
     if structure.observer:
-        unforeseen = np.maximum(np.square(innovation) - np.square(GATE * sds), np.square(memory.withheld * upset))
+        unforeseen = np.maximum(np.square(innovation) - np.square(GATE * sds), np.square(restored * upset))
         unforeseen += np.square(alarms * biases * _RATES * sds).sum(0)
-        return _corrected(structure.observer, simulator.width, after, covariance, innovation, unforeseen)
+        observer = structure.observer.louder(loud)
+        return _corrected(observer, simulator.width, after, covariance, innovation, unforeseen)
     # The gain that training chose is the least. An alarm adds to the disturbance's variance, in units of the noise's.
     doubt = memory.doubt + np.square(alarms * biases).sum(0)
     usual = [kalman_gains(each, structure.history).take(memory.age, mode="clip") for each in structure.drifts.tolist()]
     gain = np.maximum(usual, doubt / (doubt + 1))
     return after._replace(disturbance=memory.disturbance + gain * innovation, doubt=doubt / (doubt + 1))
+
+
+def _wild(simulator: WorldSimulator, structure: Structure) -> np.ndarray:
+    """`[D]`: a miss so large that only a failed sensor explains it."""
+    return WILD * np.maximum(np.ptp(simulator.world.seen.numpy(), axis=0), structure.spread)
+
+
+def _begun(simulator: WorldSimulator, structure: Structure, last: Memory | None, state: np.ndarray) -> Memory:
+    """The first reading. While it is wild and keeps still, the middle of the range stands in for it."""
+    middle = simulator.world.seen.mean(0).numpy()
+    wild = (np.abs(state - middle) > _wild(simulator, structure)) & ~structure.setpoints
+    wild &= bool(structure.history and not simulator.known) and (
+        last is None or np.isclose(state - middle, last.withheld, 1e-12, 0)
+    )
+    memory = Memory.at(np.where(wild, middle, state), structure.history, structure.rest)
+    return memory._replace(withheld=(state - middle) * wild, run=(last.run + 1 if last else 1) * bool(wild.any()))
+
+
+def at_rest(simulator: WorldSimulator, state: np.ndarray, action: np.ndarray) -> Memory:
+    """Of a plant that has stood at `state` under `action`. If the model would have it move, a load holds it there."""
+    structure, history = simulator.world.structure, simulator.world.history
+    memory = Memory.at(state, history, action)._replace(age=max(history, 2))
+    if structure is None or not history:
+        return memory
+    change = (simulator.known or simulator.steps).mean(memory.row[None])[0, : simulator.size] * ~structure.setpoints
+    return memory._replace(disturbance=-change * (np.abs(change) > _noise(simulator, structure, memory.row)))
+
+
+def _with_noise_level(memory: Memory, innovation: np.ndarray, sds: np.ndarray, usual: np.ndarray) -> Memory:
+    """Tracks a sensor's variance by the changes of its innovations, which a load hardly moves, and its misses."""
+    level = np.maximum(memory.scatter, sds**2)
+    square = np.minimum(np.square(innovation - memory.innovation) / 2, _CLIP**2 * level)
+    missed = np.abs(innovation) > _MISS * np.maximum(usual, sds)
+    return memory._replace(
+        innovation=innovation,
+        scatter=memory.scatter + _SCATTER_RATE * (square - memory.scatter),
+        misses=memory.misses + _MISS_RATE * (missed - memory.misses),
+    )
 
 
 def _is_real(memory: Memory, structure: Structure) -> bool:
@@ -161,7 +203,8 @@ def _with_steady_load(simulator: WorldSimulator, structure: Structure, before: M
     active, steps = before.disturbance.any(), before.run + 1
     # A table of the policy is drawn up by equal steps. A plant's are equal only once it has come to rest.
     regular = np.allclose(change[moves], earlier[moves], 1e-6, 0) and (change[moves].any() or before.run < 1)
-    if (regular and not active) or (before.run and (np.abs(residual - mean) > GATE * sds + np.abs(mean) / 2).any()):
+    slack = GATE * sds + structure.spread * np.abs(mean / structure.spread).max() / 2
+    if (regular and not active) or (before.run and (np.abs(residual - mean) > slack).any()):
         return memory._replace(disturbance=np.zeros(size), biases=0.0, run=0)
     gain = max(1 / steps, _STEADY_GAIN)
     mean, motion = mean + gain * (residual - mean), motion + max(gain, 0.3) * (change - motion)

@@ -132,6 +132,9 @@ class Memory(NamedTuple):
     surprise: Any = 0.0  # [D]: the size of recent misses that were believed
     biases: Any = 0.0  # [2, D]: moving averages that show a new load
     doubt: Any = 0.0  # [D]: the variance that a new load has added to the disturbance, where the noise's is 1
+    innovation: Any = 0.0  # [D]: what the latest reading was off by
+    scatter: Any = 0.0  # [D]: the sensors' variance of late
+    misses: Any = 0.0  # [D]: the share of recent readings that were further off than training's
     run: int = 0  # steps in a row that were passed over; with no history, those that the model has missed alike
 
     @classmethod

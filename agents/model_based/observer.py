@@ -5,7 +5,7 @@ Its state is the true value of the M columns that move, their last `order` value
     x[t+1] = x[t] + f(x[t], u[t], x[t-1], u[t-1], ...) + d[t] + shock,   d[t+1] = d[t] + drift,   y[t] = x[t] + noise
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +35,14 @@ class Observer(Record, kind="observer"):
     def places(self, width: int) -> np.ndarray:
         """Where in a row the filter's values stand."""
         return (width * np.arange(self.order + 1)[:, None] + self.columns).ravel()
+
+    def louder(self, variances: np.ndarray) -> "Observer":
+        """With sensors that have at least these `variances` `[D]`."""
+        if not variances.any():
+            return self
+        table = self.variances.copy()
+        table[SENSOR] = np.maximum(table[SENSOR], variances[self.columns])
+        return replace(self, variances=table)
 
     def initial_covariance(self) -> np.ndarray:
         lags, count = np.arange(self.order + 1), len(self.columns)

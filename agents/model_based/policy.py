@@ -13,7 +13,7 @@ from dubio.agents.control.protocols import Policy, Setup
 from dubio.agents.control.raw import member_of
 from dubio.agents.control.spaces import Actions, DiscreteActions, Observations
 from dubio.agents.model_based.controller import Decision, Search, predictor
-from dubio.agents.model_based.estimation import remembered
+from dubio.agents.model_based.estimation import at_rest, remembered
 from dubio.agents.model_based.forecast import ControlForecast
 from dubio.agents.model_based.history import Memory
 from dubio.agents.model_based.known import as_taken, margins_of
@@ -28,6 +28,7 @@ from dubio.core.randomness import torch_stream
 
 _FORECAST_SAMPLES, _FEWEST_BROKEN, _BLIND = 400, 10, 5
 _SHORTEST_RUN, _UNLIKELY = 5, 2e-6  # of broken steps in a row that are warned of, and their chance
+_OFTEN = 0.5  # the share of recent readings that may miss their predictions
 UNSAFE = "no plan that was found keeps within the limits at this risk, so the least unsafe one is taken"
 
 
@@ -39,6 +40,8 @@ def first_choice(actions: Actions, plan: Tensor) -> Any:
 class _Episode:
     memory: Memory | None = None
     decision: Decision | None = None
+    held: np.ndarray | None = None  # the action under which the plant stood when it was taken over
+    differs: bool = False  # whether it has been said that the plant differs from the model
     begun: bool = False  # by `reset`, which says that calls are a plant's steps
     warned: bool = False
     was_safe: bool = False  # the last plan
@@ -91,9 +94,12 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
     def __getstate__(self) -> dict[str, Any]:
         return self._state()
 
-    def reset(self) -> None:
-        """Begin an episode, and forget the last: its observations and actions, the disturbance and the last plan."""
-        vars(self)["_episode"] = _Episode(begun=True)
+    def reset(self, action: Any = None) -> None:
+        """Begin an episode, and forget the last: its observations and actions, the disturbance and the last plan.
+
+        To take over a plant without a bump, give the `action` under which it has come to rest.
+        """
+        vars(self)["_episode"] = _Episode(begun=True, held=None if action is None else self._features(action))
 
     @property
     def _remembers(self) -> bool:
@@ -106,6 +112,8 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
     @torch.no_grad()
     def _searched(self, state: np.ndarray, deadline: float | None) -> tuple[Search, Memory, Decision]:
         memory = remembered(self._simulator, self._episode.memory, state, loads=self._seeks_loads)
+        if self._episode.memory is None and self._episode.held is not None:
+            memory = at_rest(self._simulator, state, self._episode.held)
         afresh = not (self._remembers or memory.disturbance.any())
         start = remembered(self._simulator, None, state) if afresh else memory
         search = Search(self._simulator, self._value, start, torch_stream(self._seed, "plan"), deadline)
@@ -129,6 +137,12 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
             warn(
                 f"MPC: {_BLIND} readings in a row were far beyond all those of training, and it has acted without them"
             )
+        if not episode.differs and not memory.run and np.max(memory.misses) > _OFTEN:
+            episode.differs = True
+            warn(
+                "MPC: most recent readings are much further from its predictions than in training, so the plant or "
+                "a sensor has changed, and its control may be poor; learn from a log of the plant as it is now"
+            )
         if not (decision.safe or episode.warned):
             episode.warned = True
             warn(f"MPC: {UNSAFE}; policy.forecast(observation) shows it")
@@ -146,11 +160,16 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
 
     def applied(self, action: Any) -> None:
         """Say that the plant was given this `action` and not the one just chosen, as when an operator steps in."""
-        actions, episode = self._world.actions, self._episode
-        taken = np.asarray(member_of(actions.space, action), np.float64).ravel()
+        taken, episode = self._features(action), self._episode
         if episode.memory:
-            one_hot = isinstance(actions, DiscreteActions) and np.arange(actions.size) == taken - actions.start
-            episode.memory = episode.memory.acted(taken if one_hot is False else one_hot)
+            episode.memory = episode.memory.acted(taken)
+
+    def _features(self, action: Any) -> np.ndarray:
+        actions = self._world.actions
+        taken = np.asarray(member_of(actions.space, action), np.float64).ravel()
+        return (
+            1.0 * (np.arange(actions.size) == taken - actions.start) if isinstance(actions, DiscreteActions) else taken
+        )
 
     @torch.no_grad()
     def value(self, observation: Any) -> float:

@@ -8,13 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy.linalg import toeplitz
 
 from dubio.agents.model_based.experience import Experience
 from dubio.agents.model_based.history import Episodes
 from dubio.agents.model_based.observer import GATE
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_INPUTS, _LONGEST = 60, 3000, 60, 6
-_ROUNDS = 4
+_ROUNDS, _LONGEST_BURST = 4, 4
 _EXPLAINED = 0.25  # the most that may be left of the next step's miss, once a spike is taken out
 # A curved plant makes the regression miss too, but in runs, and seldom with a spike's echo.
 _CALM, _LEAST_SHARE = 3.5, 0.4  # in sds, of the steps before a spike; and of a column's sudden misses
@@ -62,9 +63,20 @@ def _autoregression(data: Episodes, history: int, columns: np.ndarray) -> tuple[
     return residuals, sds, (weights[:-1] / scales[:, None]).reshape(history + 1, -1, len(columns))[:, columns]
 
 
-def _is_spike(misses: np.ndarray, pattern: np.ndarray) -> bool:
-    """Whether the `misses` after the first, in sds, are the echo that a spike of its size would leave."""
-    believed, left = np.abs(misses[1:]), np.abs(misses - misses[0] * pattern)[1:]
+def _burst(misses: np.ndarray, pattern: np.ndarray) -> np.ndarray:
+    """The sizes of the fewest spikes in a row whose echoes are the later `misses`, or none. Both are in sds."""
+    echoes = np.tril(toeplitz(pattern))
+    for count in range(1, min(_LONGEST_BURST + 1, max(2, len(misses) - 1))):
+        sizes = np.linalg.solve(echoes[:count, :count], misses[:count])
+        if abs(sizes[-1]) > GATE and _is_echo(
+            np.abs(misses[count:]), np.abs(misses - echoes[:, :count] @ sizes)[count:]
+        ):
+            return np.linalg.lstsq(echoes[: count + 1, :count], misses[: count + 1])[0]
+    return np.zeros(0)
+
+
+def _is_echo(believed: np.ndarray, left: np.ndarray) -> bool:
+    """From the later misses if the readings are `believed`, and what is `left` of them if not."""
     if believed[0] > GATE and left[0] < _EXPLAINED * believed[0]:
         return True
     gain = np.log1p(believed**2 / 4).sum() - np.log1p(left**2 / 4).sum()  # a second spike nearby counts for little
@@ -89,10 +101,9 @@ def _spikes(data: Episodes, history: int, columns: np.ndarray) -> np.ndarray:
             continue
         onsets[c] += 1
         pattern = np.vstack([np.eye(len(columns))[c], -slopes[: len(later) - 1, c]])
-        if _is_spike(residuals[later, c] / sds[c], pattern[:, c]):
-            near = pattern[:2, c]
-            spikes[row, columns[c]] = size = near @ residuals[later[:2], c] / (near @ near)
-            residuals[later] -= size * pattern
+        for lag, size in enumerate(sds[c] * _burst(residuals[later, c] / sds[c], pattern[:, c])):
+            spikes[later[lag], columns[c]] += size
+            residuals[later[lag:]] -= size * pattern[: len(later) - lag]
     spikes[:, columns] *= (spikes[:, columns] != 0).sum(0) > _LEAST_SHARE * onsets
     for row, c in lasts:  # nothing follows to tell, but the sensor is known to spike
         spikes[row, columns[c]] = residuals[row, c] * spikes[:, columns[c]].any()

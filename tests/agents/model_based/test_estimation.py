@@ -96,6 +96,7 @@ def test_spikes_are_taken_out_of_a_log_and_true_jumps_are_left_in():
         x.append(0.9 * x[-1] + 0.2 * action + 0.4 * (t % 150 == 100))
     clean = np.array(x) + NOISE * rng.normal(size=501)
     read = clean + 0.3 * (np.arange(501) % 100 == 20)
+    read[270:272] += [2, -3]
     parts = map(
         torch.from_numpy, (read[:-1, None], actions[:, None], np.zeros(500), read[1:, None], np.zeros(500, bool))
     )
@@ -114,6 +115,23 @@ def test_a_deployed_policy_passes_over_spikes(either):
 def test_a_failed_sensor_is_warned_of(policy):
     with pytest.warns(dubio.ConvergenceWarning, match="5 readings in a row"):
         assert np.abs(operate(policy, 9, delay=2, spikes=dict.fromkeys(range(6), 9999))).max() < 0.03
+
+
+def test_a_wild_first_reading_is_passed_over(either):
+    either.reset()
+    either([9999, 0.7])
+    assert either.forecast([0.0, 0.7]).states.abs().max() < 1
+
+
+def test_a_noisier_sensor_is_warned_of_and_trusted_less(policy):
+    with pytest.warns(dubio.ConvergenceWarning, match="a sensor has changed"):
+        errors = operate(policy, 40, delay=2, noise=10 * NOISE)
+    assert np.abs(errors).mean() < 0.06  # the sensor itself is off by 0.08
+
+
+def test_a_plant_at_rest_under_a_load_is_taken_over_without_a_bump(policy):
+    policy.reset([0.2])
+    assert [policy([0.7, 0.7])[0] for _ in range(3)] == pytest.approx([0.2] * 3, abs=0.05)
 
 
 def test_a_true_jump_is_believed_at_its_second_reading(policy):
