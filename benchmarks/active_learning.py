@@ -8,12 +8,12 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 import dubio
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, one_thread, show, sized
 from dubio import agents, inference, models
 
-SEEDS, TEST_ROWS, BATCH, TARGET = 20, 540, 20, 0.95
-BUDGETS = {"bald": 260, "random": 540}
-CANDIDATES, PICKS = 100_000, 100
+SEEDS, TEST_ROWS, BATCH, TARGET = sized(20, 1), 540, 20, sized(0.95, 0.3)
+BUDGETS = {"bald": sized(260, 20), "random": sized(540, 20)}
+CANDIDATES, PICKS = sized(100_000, 1000), 100
 
 
 def accuracies(rule: str, seed: int) -> list[float]:
@@ -45,15 +45,15 @@ def large_pool() -> dict[str, float]:
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
     agents.select(posterior, candidates, PICKS)
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return {"processor seconds": time.process_time() - began, "more peak memory, MiB": grown / 1024}
+    return {"Processor seconds": time.process_time() - began, "More peak memory, MiB": grown / 1024}
 
 
 def main() -> None:
     ledger = Ledger(arguments(__doc__, needs_data=False).resume)
+    one_thread()
     pool = ledger.get("information gain, large pool", large_pool)
-    show(
-        [*pool, "a full covariance, GiB"], [[*(f"{v:.1f}" for v in pool.values()), f"{8 * CANDIDATES**2 / 2**30:.0f}"]]
-    )
+    figures = [*(f"{value:.1f}" for value in pool.values()), f"{8 * CANDIDATES**2 / 2**30:.0f}"]
+    show([*pool, "A full covariance, GiB"], [figures], "active_learning:pool")
     runs = [
         {rule: ledger.get(f"digits curve, {rule}, seed {seed}", partial(accuracies, rule, seed)) for rule in BUDGETS}
         for seed in range(SEEDS)
@@ -75,7 +75,7 @@ def main() -> None:
                 f"{bald / random:.2f} ± {errors[2]:.2f}",
             ]
         )
-    show(["labels to reach 95%", "BALD", "random", "share"], rows)
+    show(["Labels to reach 95%", "BALD", "Random", "Share"], rows, "active_learning:labels")
 
 
 if __name__ == "__main__":

@@ -15,15 +15,14 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
-from threadpoolctl import threadpool_limits
 
 from benchmarks.campaigns.problems import HELD_OUT, TUNED_ON, Bench, Problem, problem
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import QUICK, Ledger, arguments, one_thread, show, sized
 
-BATCH, ROUNDS = 4, 8
+BATCH, ROUNDS = 4, sized(8, 3)
 _FEWEST_SEEDS = 3  # on every problem, for a contender to count in the ranks and the gaps
-KEPT = Path(__file__).parent / "campaigns" / "peer_regrets.json"
+KEPT = None if QUICK else Path(__file__).parent / "campaigns" / "peer_regrets.json"
+HALVES = {"regret:tuned": ("Tuned on", TUNED_ON), "regret:held_out": ("Held out", HELD_OUT)}
 CONTENDERS = {
     "dubio": ("contenders", "Dubio"),
     "BoTorch": ("peers", "BoTorchLoop"),
@@ -56,43 +55,42 @@ def cell(regrets: pd.Series) -> str:
     return f"{regrets.mean():.3g}{error} ({regrets.count()})" if regrets.count() else ""
 
 
-def summarise(title: str, runs: pd.DataFrame) -> None:
+def summarise(title: str, runs: pd.DataFrame, table: str) -> None:
     """`runs` has a row for each problem and seed, and a column for each contender, blank where it was not run."""
     groups, rows = (runs := runs.dropna(axis=1, how="all")).groupby("problem", sort=False), []
     judged = runs.columns[groups.count().min() >= _FEWEST_SEEDS]
     for name, own in groups:
-        rows.append([name, *(cell(own[who]) for who in runs), ""])
+        rows.append([name.replace("_", " "), *(cell(own[who]) for who in runs), ""])
         if "dubio" in judged and len(judged) > 1:
             pair = own[["dubio", own[judged.drop("dubio")].mean().idxmin()]]
             gap, error = np.subtract(*pair.mean()), np.hypot(*pair.sem())
             rows[-1][-1] = f"{gap / error:+.1f}" if error else f"{gap:+g}"
     ranks = groups.mean()[judged].rank(axis=1).mean()
-    rows.append(["mean rank", *(f"{ranks[who]:.2f}" if who in judged else "" for who in runs), ""])
-    show([title, *runs, "gap"], rows)
+    rows.append(["Mean rank", *(f"{ranks[who]:.2f}" if who in judged else "" for who in runs), ""])
+    show([title, *runs, "Gap"], rows, table)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=sized(10, 1))
     parser.add_argument("--kept", action="store_true", help="run no peer, and use the seeds that are kept")
     options = arguments(__doc__, parents=[parser])
     ours, kept = Ledger(options.resume), Ledger(KEPT)
     names, contenders = (
         [name for name in every if name in (options.only or ())] or list(every)
-        for every in (TUNED_ON + HELD_OUT, CONTENDERS)
+        for every in (sized(TUNED_ON + HELD_OUT, ("branin", "ackley4")), CONTENDERS)
     )
     tasks, runs = {name: problem(name, options.data) for name in names}, {}
-    torch.set_num_threads(1)
-    with threadpool_limits(1):
-        for seed, name, who in product(range(options.seeds), names, contenders):
-            key, ledger = f"{name}, {who}, seed {seed}", ours if who in ("dubio", "random") else kept
-            measure = partial(campaign, who, tasks[name], seed)
-            regret = kept.find(key) if options.kept and ledger is kept else ledger.get(key, measure)
-            runs.setdefault((name, seed), {})[who] = regret
+    one_thread()
+    for seed, name, who in product(range(options.seeds), names, contenders):
+        key, ledger = f"{name}, {who}, seed {seed}", ours if who in ("dubio", "random") else kept
+        measure = partial(campaign, who, tasks[name], seed)
+        regret = kept.find(key) if options.kept and ledger is kept else ledger.get(key, measure)
+        runs.setdefault((name, seed), {})[who] = regret
     table = pd.DataFrame.from_dict(runs, orient="index", dtype=float).rename_axis(["problem", "seed"])
-    for title, half in (("tuned on", TUNED_ON), ("held out", HELD_OUT)):
+    for marker, (title, half) in HALVES.items():
         if (rows := table.index.isin(half, level="problem")).any():
-            summarise(title, table[rows])
+            summarise(title, table[rows], marker)
 
 
 if __name__ == "__main__":

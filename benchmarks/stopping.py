@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from benchmarks.campaigns.problems import Bench, Problem, problem
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, cases, show, sized
 from dubio import agents
 
-SEEDS, MOST_RUNS, EVERY = range(500, 510), 60, 5
+SEEDS, MOST_RUNS, EVERY = cases(range(500, 510)), sized(60, 10), 5
 
 
 def campaign(task: Problem, seed: int) -> dict[str, Any]:
@@ -32,12 +32,13 @@ def campaign(task: Problem, seed: int) -> dict[str, Any]:
 def main() -> None:
     options = arguments(__doc__)
     ledger, table = Ledger(options.resume), []
-    for name in options.only or ("crossed_barrel", "arylation", "noisy_hartmann3", "mixed_reactor"):
+    for name in options.only or cases(("crossed_barrel", "arylation", "noisy_hartmann3", "mixed_reactor")):
         task = problem(name, options.data)
         found = pd.DataFrame(ledger.get(f"stopping, {name}, seed {s}", partial(campaign, task, s)) for s in SEEDS)
         stopped = found.runs.dropna()
-        table.append([name, len(stopped), f"{stopped.median():.0f}" if len(stopped) else "", found.wrong.sum()])
-    show(["problem", f"stopped, of {len(SEEDS)}", "after runs", "gained more"], table)
+        median = f"{stopped.median():.0f}" if len(stopped) else ""
+        table.append([name.replace("_", " "), len(stopped), median, found.wrong.sum()])
+    show(["Problem", f"Stopped, of {len(SEEDS)}", "Median runs", "Gained more"], table, "stopping:hints")
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.campaigns.problems import Problem, problem, replay
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, show, sized
 from benchmarks.regret import BATCH, KEPT, contender
 from dubio.agents import Pool
 
-MOST_RUNS, EARLIER_RUNS = 100, 100
+MOST_RUNS, EARLIER_RUNS = sized(100, 8), 100
 # Each iodide follows the bromide of the same ring, as the table numbers them.
 RELATED = {3: 2, 6: 5, 9: 8, 12: 11, 15: 14}
 
@@ -68,7 +68,8 @@ def amination_table(data: Path) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=sized(20, 1))
+    parser.add_argument("--kept", action="store_true", help="do not run BayBE, and use the seeds that are kept")
     options = arguments(__doc__, parents=[parser])
     ledger, only, found = Ledger(options.resume), options.only or ("descriptors", "BayBE", "transfer"), {}
     plain, table = problem("arylation", options.data), amination_table(options.data)
@@ -89,10 +90,14 @@ def main() -> None:
     for seed, group in product(range(options.seeds), only):
         for name, measure in cases[group].items():
             book = Ledger(KEPT) if group == "BayBE" else ledger
-            found.setdefault(name, []).append(book.get(f"{name}, seed {seed}", partial(measure, seed)))
-    runs = pd.DataFrame(found)
-    rows = [[name, f"{each.mean():.1f} ± {each.sem():.1f}", each.median()] for name, each in runs.items()]
-    show(["case", "mean runs", "median"], rows)
+            key, waived = f"{name}, seed {seed}", options.kept and group == "BayBE"
+            found.setdefault(name, []).append(book.find(key) if waived else book.get(key, partial(measure, seed)))
+    runs = pd.DataFrame(found, dtype=float)
+    rows = [
+        [name, each.count(), f"{each.mean():.1f} ± {each.sem():.1f}", f"{each.median():g}"]
+        for name, each in runs.items()
+    ]
+    show(["Case", "Seeds", "Mean runs", "Median"], rows, "suggestion_knowledge:runs")
 
 
 if __name__ == "__main__":

@@ -20,17 +20,17 @@ import torch
 from benchmarks.campaigns.contenders import Dubio, RandomSearch
 from benchmarks.campaigns.peers import BoTorchLoop
 from benchmarks.campaigns.problems import Problem, problem
-from benchmarks.harness import Ledger, arguments, show
+from benchmarks.harness import Ledger, arguments, show, sized
 
-RESULTS, SIZES, THREADS = 50, (1, 4, 24, 96), (1, 2)
+RESULTS, SIZES, THREADS = 50, sized((4, 24, 96), (2,)), (1, 2)
 
 
 def cases() -> dict[str, Problem]:
     plain = problem("hartmann6", Path())
     return {
-        "plain": plain,
-        "limit": replace(plain, excess=lambda setting: sum(value**2 for value in setting.values()) - 1.5),
-        "two": replace(plain, second=lambda setting: sum((value - 0.7) ** 2 for value in setting.values())),
+        "one objective": plain,
+        "with a limit": replace(plain, excess=lambda setting: sum(value**2 for value in setting.values()) - 1.5),
+        "two objectives": replace(plain, second=lambda setting: sum((value - 0.7) ** 2 for value in setting.values())),
     }
 
 
@@ -67,7 +67,7 @@ def measure(task: Problem, size: int, patience: float) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--patience", type=float, default=float("inf"))
+    parser.add_argument("--patience", type=float, default=6.0)
     options, tasks, table = arguments(__doc__, needs_data=False, parents=[parser]), cases(), []
     ledger, only = Ledger(options.resume), options.only or ()
     names, sizes = ([each for each in every if str(each) in only] or every for every in (list(tasks), SIZES))
@@ -77,7 +77,7 @@ def main() -> None:
         key = f"suggestion, {name}, batch of {size}"
         ours, theirs, stopped = ledger.get(key, partial(measure, tasks[name], size, options.patience))
         table.append([name, size, f"{ours:.3g}", *("over " * stopped + f"{x:.3g}" for x in (theirs, theirs / ours))])
-    show(["case", "batch", "dubio, s", "BoTorch, s", "times as fast"], table)
+    show(["Case", "Batch", "dubio, s", "BoTorch, s", "Times as fast"], table, "suggestion_time:batches")
 
 
 if __name__ == "__main__":

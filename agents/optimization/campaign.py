@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 import torch
@@ -97,7 +97,7 @@ class CampaignModels:
     def gaps(self) -> list[Gap]:
         return wide_gaps(self.runs.space, self.runs.settings)
 
-    def is_default(self, acquisition: Acquisition) -> bool:
+    def is_default(self, acquisition: Acquisition) -> TypeGuard[ExpectedImprovement]:
         """Whether neither the models nor the acquisition are the user's choice."""
         return type(acquisition) is ExpectedImprovement and all(fit.average for fit in self.fits.values())
 
