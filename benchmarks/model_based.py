@@ -95,7 +95,8 @@ def main():
         found = means[0], ", ".join(means[1:]), returns.shape[1], round(np.median(seconds))
         rows.append([env, label, f"{steps:,}", aim, *found])
     headings = ["Environment", "Agent", "Steps", "Aim", "Median", "Each seed", "Episodes", "Seconds"]
-    show(headings, rows, "model_based:returns")
+    if rows:
+        show(headings, rows, "model_based:returns")
     if "hopper-sac" in (options.only or ["hopper-sac"]):
         their_hopper()
     if "picture" in (options.only or ["picture"]) and not QUICK:
