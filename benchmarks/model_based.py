@@ -90,7 +90,8 @@ def main():
         env, (label, _), steps, aim = CASES[name]
         returns, seconds = (np.array([run[key] for run in runs_of(name)]) for key in ("returns", "seconds"))
         means = [
-            f"{mean:.4g}" if mean > 999 else f"{mean:.3g}" for mean in (np.median(returns.mean(1)), *returns.mean(1))
+            f"{mean:,.0f}" if abs(mean) > 999 else f"{mean:.3g}"
+            for mean in (np.median(returns.mean(1)), *returns.mean(1))
         ]
         found = means[0], ", ".join(means[1:]), returns.shape[1], round(np.median(seconds))
         rows.append([env, label, f"{steps:,}", aim, *found])
