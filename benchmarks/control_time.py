@@ -70,6 +70,7 @@ CASES = {name: (agents.MPC(), f"dubio/{name}-v0", STEPS) for group in GROUPS.val
         "dubio/Tanks-v0",
         300,
     ),
+    "limits": (agents.MPC(limits=gymnasium.make("dubio/Tanks-v0").unwrapped.limits), "dubio/Tanks-v0", 500),
     "functions": (agents.MPC(dynamics=swing, reward=upright), "Pendulum-v1", 10),
 }
 

@@ -17,7 +17,7 @@ _CLIP, _CALMING = 3.0, 0.7  # the most sds that a reading adds to those; how fas
 _UNSETTLED = 3.0  # how much further off an autoregression may be while its history is made up
 _LOUDER, _SCATTER_RATE = 3.0, 0.1  # how far a sensor's variance must exceed training's; and its average's rate
 _MISS, _MISS_RATE = 2.5, 0.05  # in training's sds, a miss that should be rare; and the rate of their average
-_SETTLING = 10  # steps ahead, after which an observer's gain is taken to stay
+_SETTLING, _SETTLED = 10, 0.01  # an observer's gain is taken to stay after these steps, or so small a change
 _EXACT = 1e-3  # of a column's spread: the least noise that is assumed
 _PATIENCE, _STEADY_GAIN = 8, 0.1  # with no history: the steps that a load must have lasted, and the least gain
 _HASTE = 3  # those steps, while a limit is broken
@@ -183,11 +183,14 @@ def corrections(simulator: WorldSimulator, memory: Memory, horizon: int) -> tupl
     covariance = observer.initial_covariance() if memory.covariance is None else memory.covariance
     transition, found = _transition(simulator, structure, memory.row), np.zeros((horizon, size, inputs + 2 * size))
     places = np.ix_(columns, np.r_[observer.places(simulator.width), inputs + columns, inputs + size + columns])
+    last = np.zeros(count)
     for t in range(min(horizon, _SETTLING)):
         root = np.linalg.cholesky(observer.innovations(covariance := observer.predicted(covariance, transition)))
         gain, covariance = observer.corrected(covariance, np.ones(count, bool))
         found[t][places] = (np.vstack([gain, np.eye(count) - gain[:count]]) @ root).T
-    found[_SETTLING:] = found[:_SETTLING][-1]
+        found[t:] = found[t]
+        if np.abs(last / (last := root.diagonal()) - 1).max() < _SETTLED:
+            break
     return tuple(np.split(found, [inputs, inputs + size], 2))
 
 
