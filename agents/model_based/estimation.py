@@ -212,6 +212,9 @@ def _with_steady_load(simulator: WorldSimulator, structure: Structure, before: M
     gain = max(1 / steps, _STEADY_GAIN)
     mean, motion = mean + gain * (residual - mean), motion + max(gain, 0.3) * (change - motion)
     shown = np.abs(mean) > np.maximum(GATE * sds / min(steps, 2 / _STEADY_GAIN) ** 0.5, 2 * np.abs(motion))
+    # The whole plant must rest: each column of a swinging one turns round now and then, where the model may be poor.
+    spread = np.where(structure.spread > 0, structure.spread, np.inf)
+    shown &= np.abs(mean) / spread > 2 * ((np.abs(motion) - 2 * sds) * moves / spread).max()
     limits = getattr(simulator.agent, "limits", None)
     broken = bool(limits and (margins_of(limits, torch.tensor(memory.row[None, :size])) < 0).any())
     found = active or (steps >= (_HASTE if broken else _PATIENCE) and shown.any())

@@ -175,3 +175,19 @@ def test_a_spike_in_an_episodes_first_reading_is_soon_forgotten(policy):
         policy([reading, 0.7])
         policy.applied([0.0])
     assert policy.forecast([0.0, 0.7]).states[:2, 0].abs().max() < 0.05
+
+
+def test_a_models_error_on_a_swinging_plant_is_no_load():
+    def turn(states, angle):
+        cos, sin = np.cos(angle), np.sin(angle)
+        return states @ torch.tensor([[cos, sin], [-sin, cos]])
+
+    env = gymnasium.wrappers.TransformObservation(
+        gymnasium.make("Pendulum-v1"), lambda seen: seen[:2], gymnasium.spaces.Box(-1, 1, (2,))
+    )
+    rules = {"dynamics": lambda x, a: turn(x, 0.2) + 0.01 * a, "reward": lambda x, a, after: after[:, 0]}
+    policy, state = agents.train(agents.MPC(**rules), env, 2).policy, torch.tensor([1.0, 0.0], dtype=torch.float64)
+    policy.reset()
+    for _ in range(30):
+        state = 0.995 * turn(state, 0.2) + 0.02 + 0.01 * float(policy(state.numpy())[0])
+        assert not policy._episode.memory.disturbance.any()
