@@ -53,7 +53,8 @@ class BoTorchLoop(RandomSearch):
             choices = [{i: float(i == chosen) for i in indicators} for chosen in indicators]
             points = optimize_acqf_mixed(score, bounds, n, num_restarts=3, fixed_features_list=choices, raw_samples=128)
         else:
-            points = optimize_acqf(score, bounds, n, num_restarts=10, raw_samples=512, options={"maxiter": 200})
+            greedy = bool(self.problem.second) and n > _START  # a joint hypervolume has 2^n terms
+            points = optimize_acqf(score, bounds, n, 10, 512, options={"maxiter": 200}, sequential=greedy)
         return [dict(zip(self.factors, setting, strict=True)) for setting in space._nearest(points[0].detach())]
 
 
