@@ -99,6 +99,7 @@ def test_every_planner_chooses_among_discrete_actions(planner):
 
 def test_given_functions_get_discrete_actions_as_the_environment_does():
     rules = {"reward": lambda x, a, after: 1.0 + a, "termination": lambda x, a, after: a == 1}
+    rules["terminal_value"] = "learned"  # "auto" would wait for an episode to end, which 30 steps need not bring
     for discount, action, value in ((0.9, 0, 10), (0.4, 1, 2)):
         planner = agents.CrossEntropy(horizon=3)
         policy = given(Cliff(), dynamics=lambda x, a: x, planner=planner, discount=discount, **rules)
