@@ -79,7 +79,7 @@ class Search:
         self._actions, self._structure = simulator.world.actions, simulator.world.structure
         self._began, self._allowed, self._pace = working_time(), deadline or math.inf, 0.0
         self._rates, self._lap = agent._rates(self._actions), math.inf
-        self._carries = bool(simulator.world.history or agent.max_rate is not None)
+        self._carries = agent._remembers(simulator.world.history)
         self._noise = np.random.default_rng(generator.initial_seed())
 
     def _refines(self) -> bool:

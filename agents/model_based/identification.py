@@ -249,7 +249,7 @@ class Identification:
         if self._filtered:
             rows, following = self._filtered[0][:, : rows.shape[1]], self._filtered[2]
         z, weights = np.hstack([following, rows]), emphasis(data.rewards[self._held])
-        remembers = structure.history > 0 or agent.max_rate is not None
+        remembers = agent._remembers(structure.history)
         if not remembers:
             z[:, size + self._width :] = 0
 

@@ -146,6 +146,10 @@ class MPC(ModelBased, kind="mpc"):
     def _refines(self) -> bool:
         return not is_users(type(self.planner)) if self.refine == "auto" else self.refine
 
+    def _remembers(self, history: int) -> bool:
+        """Whether an action depends on earlier ones, under a model with this much history."""
+        return history > 0 or self.max_rate is not None
+
     def _rates(self, actions: Actions) -> np.ndarray:
         return np.full(actions.size, np.inf if self.max_rate is None else self.max_rate, np.float64)
 

@@ -103,7 +103,7 @@ class PredictivePolicy(Policy, kind="predictive_policy"):
 
     @property
     def _remembers(self) -> bool:
-        return bool(self.history or self._agent.max_rate is not None)
+        return self._agent._remembers(self.history)
 
     @property
     def _seeks_loads(self) -> bool:

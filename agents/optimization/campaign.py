@@ -104,11 +104,21 @@ class CampaignModels:
     def lone_bests(self) -> dict[str, int]:
         """For each objective that has one, the row of a result that the model believes, though far beyond the rest."""
         found, goals = {}, self.runs.goals
-        for name, values in zip(goals.outcomes, self.runs.values.T, strict=True):
-            rows = (self.ordinary & ~values.isnan()).nonzero()[:, 0]
-            if goals.signs.get(name) and (row := wild.lone_maximum(goals.gain(name, values[rows]))) is not None:
+        for name, sign in goals.signs.items():
+            rows, values = self.measured(name)
+            if sign and (row := wild.lone_maximum(goals.gain(name, values))) is not None:
                 found[name] = int(rows[row])
         return found
+
+    def cautions(self) -> list[str]:
+        """What whoever reads a finding off these models should be told."""
+        lone = [f"{name} in row {row} of the results {LONE_BEST}" for name, row in self.lone_bests().items()]
+        return self.lacking_signal() + lone
+
+    def measured(self, name: str) -> tuple[Tensor, Tensor]:
+        """The ordinary runs that have a result for this outcome, and those results."""
+        values = self.runs.values[:, self.runs.goals.outcomes.index(name)]
+        return (rows := (self.ordinary & ~values.isnan()).nonzero()[:, 0]), values[rows]
 
     def chance_within_limits(self, features: Tensor) -> Tensor:
         limited = ((self.fits[name], ends) for name, ends in self.runs.goals.limits.items())

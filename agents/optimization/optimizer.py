@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dubio.agents.optimization import design
 from dubio.agents.optimization.acquisitions import Acquisition
 from dubio.agents.optimization.batches import BatchChooser, shared_positions
-from dubio.agents.optimization.campaign import LONE_BEST, CampaignModels, prediction_columns
+from dubio.agents.optimization.campaign import CampaignModels, prediction_columns
 from dubio.agents.optimization.costs import Cost, CostModel
 from dubio.agents.optimization.fitting.fitters import default_model
 from dubio.agents.optimization.from_botorch import as_acquisition
@@ -167,9 +167,9 @@ class Optimizer(Saveable, kind="optimizer"):
         `NAME_p_improve` is the chance of beating the best observed value, and `p_feasible` that of being within the
         limits. All are about one new measurement, and are blank until there are two results.
         """
-        rows = self._space._read(settings)
+        points = self._space._points(rows := self._space._read(settings))
         for gap in self._known().gaps:
-            if gap.holds(self._space._points(rows)).any():
+            if gap.holds(points).any():
                 warn(f"{gap}, so predictions there would miss a peak or a dip", UserWarning)
         return self._predicted(rows).set_axis(settings.index)
 
@@ -254,10 +254,8 @@ class Optimizer(Saveable, kind="optimizer"):
 
     def _read(self) -> CampaignModels:
         """The models, for a figure that would be taken as a finding."""
-        for message in self._known().lacking_signal():
+        for message in self._known().cautions():
             warn(message, UserWarning)
-        for name, row in self._known().lone_bests().items():
-            warn(f"{name} in row {row} of the results {LONE_BEST}", UserWarning)
         return self._known()
 
     def _starting(self) -> bool:

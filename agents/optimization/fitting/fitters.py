@@ -183,7 +183,11 @@ class DefaultFitter(Fitter):
         """The model of the oriented results `y` `[N]`, and their log evidence."""
         same = torch.ones_like(self._spreads)
         if not len(self._spreads):
-            return max((self._on_scale(x, y, warp, same) for warp in self._warps(y[:, None])), key=itemgetter(1))
+            found = self._on_scale(x, y, YeoJohnsonWarp.of(y[:, None]) if self._sign else None, same)
+            if not self._spans_decades(y):
+                return found
+            fit, evidence = self._on_scale(x, y, _logarithm(y[:, None]), same)
+            return max(found, (replace(fit, on_log_scale=True), evidence), key=itemgetter(1))
         found = self._on_scale(x, y, None, same)  # a trend is in the outcome's own units, which a warp would bend
         if y.min() == y.max():
             return found
@@ -193,16 +197,10 @@ class DefaultFitter(Fitter):
             return max(found, (fit, evidence - _COST_OF_A_SCALE), key=itemgetter(1))
         return found
 
-    def _warps(self, y: Tensor) -> list[Warp | None]:
-        warps: list[Warp | None] = [YeoJohnsonWarp.of(y) if self._sign else None]
-        # Where large is good, a logarithm would flatten the differences among the best.
-        if ((y < 0).all() or (not self._sign and (y > 0).all())) and y.abs().max() > _DECADES * (
-            least := y.abs().min()
-        ):
-            # It stays a logarithm well below the least result, where the best may lie.
-            log = Warp.around(y, y.new_zeros(1), least / 30)
-            warps.append(replace(log, low=log.low.clamp(max=0), high=log.high.clamp(min=0)))
-        return warps
+    def _spans_decades(self, y: Tensor) -> bool:
+        """Where large is good, a logarithm would flatten the differences among the best, so that does not count."""
+        of_one_sign = (y < 0).all() or (not self._sign and (y > 0).all())
+        return bool(of_one_sign and y.abs().max() > _DECADES * y.abs().min())
 
     def _on_scale(self, x: Tensor, y: Tensor, warp: Warp | None, factors: Tensor) -> tuple[OutcomeModel, float]:
         """`_averaged` under one `warp`, if `factors` `[J]` convert the earlier campaigns' units to this one's."""
@@ -231,6 +229,12 @@ class DefaultFitter(Fitter):
         stretch = units.scale * (warp.derivative(target) if warp else torch.ones_like(target))
         fit = OutcomeModel(posterior, self._inputs, self._orientation, warp, units, average)
         return fit, either - float(stretch.log().sum())
+
+
+def _logarithm(y: Tensor) -> Warp:
+    """It stays a logarithm well below the least result, where the best may lie."""
+    log = Warp.around(y, y.new_zeros(1), y.abs().min() / 30)
+    return replace(log, low=log.low.clamp(max=0), high=log.high.clamp(min=0))
 
 
 def _log_density_if_wild(y: Tensor, ordinary: Tensor) -> float:

@@ -68,6 +68,7 @@ class OutcomeModel:
     wild: WildResults | None = None
     ordinary: Tensor | None = None
     inflation: float = 1.0  # of the variances that are reported
+    on_log_scale: bool = False
 
     @property
     def lacks_signal(self) -> bool:

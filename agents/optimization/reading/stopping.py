@@ -16,7 +16,6 @@ from dubio.agents.optimization.search import CandidateSearch, around
 from dubio.agents.optimization.spaces import Pool
 from dubio.core.errors import counted
 from dubio.core.randomness import derive, normal, torch_stream
-from dubio.inference.warping import Warp
 
 _RISK = 0.05  # half of what may go wrong, since a campaign asks again and again
 _USUAL_GAIN = 0.1  # of the sd of the results
@@ -85,12 +84,10 @@ def stopping_hint(
 
 def _usual_gain(campaign: CampaignModels, name: str) -> float:
     """A small part of the results' spread, but no less than the noise near the best, which would hide it."""
-    runs, fit, position = campaign.runs, campaign.fits[name], campaign.runs.goals.outcomes.index(name)
-    rows = (campaign.ordinary & ~runs.values[:, position].isnan()).nonzero()[:, 0]
-    best = int(rows[runs.goals.gains(runs.values[rows])[:, position].argmax()])
-    exact, measured = _draws(fit, runs.space._features([runs.settings[best]]), derive(campaign.seed, "noise"))
-    on_log_scale = type(fit.warp) is Warp  # where the sd is that of the largest few results
-    spread = runs.values[best, position].abs() if on_log_scale else runs.values[rows, position].std()
+    runs, fit, (rows, values) = campaign.runs, campaign.fits[name], campaign.measured(name)
+    best = runs.goals.gain(name, values).argmax()
+    exact, measured = _draws(fit, runs.space._features([runs.settings[rows[best]]]), derive(campaign.seed, "noise"))
+    spread = values[best].abs() if fit.on_log_scale else values.std()  # over decades, the largest few set the sd
     amount = max(_USUAL_GAIN * float(spread), float((measured - exact).std()))
     return float(f"{amount:.1g}")
 

@@ -7,7 +7,6 @@ import warnings
 import pandas as pd
 
 from dubio.agents import Optimizer, Pool
-from dubio.agents.optimization.campaign import LONE_BEST
 from dubio.experiments.commands.arguments import write_page
 from dubio.experiments.commands.suggest.campaign import Campaign, read_campaign
 from dubio.experiments.commands.suggest.findings import findings
@@ -39,8 +38,8 @@ def suggest_runs(request: SuggestRequest) -> pd.DataFrame:
         held_out = optimizer.cross_validate() if cheap or request.cross_validate else None
         found = findings(optimizer, campaign, request, held_out)
         shares = optimizer.importance(intervals=True) if request.report else None
-    said = (*found, LONE_BEST)  # the findings name rows as the file does
-    warned = (f"warning: {warning.message}" for warning in caught if not str(warning.message).endswith(said))
+    said = optimizer._known().cautions()  # the findings have these, and name rows as the file does
+    warned = (f"warning: {warning.message}" for warning in caught if str(warning.message) not in said)
     for message in [*found, *dict.fromkeys(warned)]:
         log(message)
     if shares is not None and request.report:
