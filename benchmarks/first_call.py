@@ -6,8 +6,9 @@ import sys
 import tempfile
 import time
 from functools import partial
+from statistics import median
 
-from benchmarks.harness import Ledger, arguments, cases, show
+from benchmarks.harness import Ledger, arguments, cases, show, sized
 
 CALLS = {
     "NUTS": """
@@ -53,8 +54,11 @@ def seconds(script: str, cache: str) -> float:
 
 
 def measure(script: str) -> list[float]:
-    with tempfile.TemporaryDirectory() as cache:
-        return [seconds(script, cache), seconds(script, cache)]
+    pairs = []
+    for _ in range(sized(3, 1)):
+        with tempfile.TemporaryDirectory() as cache:
+            pairs.append([seconds(script, cache), seconds(script, cache)])
+    return [median(times) for times in zip(*pairs, strict=True)]
 
 
 def main() -> None:

@@ -46,6 +46,8 @@ def arguments(
         parser.exit(NO_DATA, "This benchmark needs --data, the folder of data sets that docs/benchmarks describes.\n")
     if options.quick:
         os.environ["BENCHMARKS_QUICK"] = "1"
+    # Every fresh process would otherwise compile a checkout's source, which an installed package never does.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     return options
 
 
