@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import dubio
-from benchmarks.compiling import seconds
+from benchmarks.compiling import never_compiled, seconds
 from benchmarks.guides.problems import in_numpyro, in_pyro
 from benchmarks.harness import Ledger, arguments, best_time, cases, in_process, show, sized
 
@@ -50,7 +50,8 @@ def measure(peer: str, likelihood: str) -> dict[str, float]:
         run = lambda rows: jax.block_until_ready(predict(jax.random.key(0), side.array(x[:rows])))  # noqa: E731
     run(20)
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-    before, first = megabytes("VmRSS"), seconds(lambda: run(ROWS))
+    with never_compiled():  # NumPyro has no cache on disk either
+        before, first = megabytes("VmRSS"), seconds(lambda: run(ROWS))
     return {
         "first": first,
         "memory": megabytes("VmHWM") - before,
