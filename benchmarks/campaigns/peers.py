@@ -18,6 +18,7 @@ from benchmarks.campaigns.problems import Problem, Setting
 from dubio.agents import Category, Integer
 
 _START = 8
+_LARGEST_JOINT_BATCH = 8  # with two objectives, since a joint hypervolume has 2^n terms
 
 
 class BoTorchLoop(RandomSearch):
@@ -53,7 +54,7 @@ class BoTorchLoop(RandomSearch):
             choices = [{i: float(i == chosen) for i in indicators} for chosen in indicators]
             points = optimize_acqf_mixed(score, bounds, n, num_restarts=3, fixed_features_list=choices, raw_samples=128)
         else:
-            greedy = bool(self.problem.second) and n > _START  # a joint hypervolume has 2^n terms
+            greedy = bool(self.problem.second) and n > _LARGEST_JOINT_BATCH
             points = optimize_acqf(score, bounds, n, 10, 512, options={"maxiter": 200}, sequential=greedy)
         return [dict(zip(self.factors, setting, strict=True)) for setting in space._nearest(points[0].detach())]
 
