@@ -37,8 +37,7 @@ def wide_gaps(space: Space, settings: Sequence[Setting]) -> list[Gap]:
     (values, rows), found = space._points(settings).clamp(0, 1).sort(0), []
     widths, places = values.diff(dim=0).max(0)
     for position, (name, factor) in enumerate(space.factors.items()):
-        feature = int(space._features_of([position]).nonzero()[0])
-        if isinstance(factor, Real) and (width := float(widths[feature])) > _WIDE:
+        if isinstance(factor, Real) and (width := float(widths[feature := sum(space._widths[:position])])) > _WIDE:
             at = int(places[feature])
             low, high = (settings[row][position] for row in rows[at : at + 2, feature].tolist())
             start = float(values[at, feature])

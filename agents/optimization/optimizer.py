@@ -167,9 +167,10 @@ class Optimizer(Saveable, kind="optimizer"):
         `NAME_p_improve` is the chance of beating the best observed value, and `p_feasible` that of being within the
         limits. All are about one new measurement, and are blank until there are two results.
         """
-        points = self._space._points(rows := self._space._read(settings))
-        for gap in self._known().gaps:
-            if gap.holds(points).any():
+        rows = self._space._read(settings)
+        if gaps := self._known().gaps:
+            points = self._space._points(rows)
+            for gap in (gap for gap in gaps if gap.holds(points).any()):
                 warn(f"{gap}, so predictions there would miss a peak or a dip", UserWarning)
         return self._predicted(rows).set_axis(settings.index)
 
