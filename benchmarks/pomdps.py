@@ -32,7 +32,7 @@ def solve(path: str, seconds: float, saved: str) -> None:
     pomdp = models.POMDP.read(path)
     began = time.perf_counter()
     plan = agents.point_based(pomdp, seconds=seconds, seed=0)
-    print(json.dumps({"seconds": time.perf_counter() - began, "states": pomdp.states}))
+    print(json.dumps({"seconds": time.perf_counter() - began, "states": len(pomdp.states)}))
     plan.save(saved)
 
 
