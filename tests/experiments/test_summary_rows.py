@@ -95,6 +95,33 @@ def test_they_are_found_in_any_format_and_spelling_and_can_be_kept(left_out):
     assert left_out(table, keep_totals=True) == []
 
 
+@pytest.mark.parametrize("summaries", [[("mean", "Average")], [("sum", "Total")], [("mean", "Mean"), ("std", "SD")]])
+@pytest.mark.parametrize("rows", [[3], [4], [11], [1, 4, 9], [4, 8], [3, 7]])
+@pytest.mark.parametrize(
+    ("column", "cell"), [("yield", "n.d."), ("yield", "N/A"), ("sample", "N-butanol"), ("remark", "out of range")]
+)
+def test_a_run_beside_a_summary_is_data_whatever_words_it_has(left_out, summaries, rows, column, cell):
+    runs = RUNS.assign(remark="")
+    runs.loc[rows, "yield"] = np.nan if column == "yield" else runs["yield"]
+    table = pd.concat(with_subtotals(runs, 4, *summaries)).astype(object)
+    table.loc[rows, column] = cell
+    assert left_out(table, blank=["n.d."]) == np.flatnonzero(table.index == -1).tolist()
+
+
+@pytest.mark.parametrize("rows", [[1], [3], [4], [1, 6, 10], [3, 4, 11]])
+def test_a_person_called_max_is_told_from_the_maximum(left_out, rows):
+    runs = RUNS.assign(sample=RUNS["sample"].mask(RUNS.index.isin(rows), "Max"))
+    table = pd.concat(with_subtotals(runs, 4, ("min", "Min"), ("max", "Max"), ("mean", "Mean")))
+    assert left_out(table) == np.flatnonzero(table.index == -1).tolist()
+
+
+def test_a_word_for_no_value_is_no_label(left_out):
+    """In a long table the mean is the same without that row, so the numbers could not tell."""
+    runs = pd.concat([RUNS] * 100, ignore_index=True).astype({"rate": object})
+    runs.loc[1199, ["temp", "rate", "yield"]] = 50, "n/a", 47.0
+    assert left_out(pd.concat([runs, summary("mean", "Mean", of=runs)])) == [1200]
+
+
 def linear(design):
     table = pd.DataFrame(design).add_prefix("x")
     return table.assign(**{"yield": 10 + table @ np.arange(1.5, 1 + table.shape[1])})

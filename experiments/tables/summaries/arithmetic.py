@@ -53,6 +53,10 @@ class Match:
     rows: np.ndarray  # in the block
     numbered: np.ndarray  # whether the row has its own number in a column that counts the rows
 
+    @property
+    def is_exact(self) -> np.ndarray:
+        return (self.misses == 0) & (self.sums + self.means > 0)
+
 
 def compare(values: np.ndarray, places: np.ndarray, neighbour: np.ndarray, block: np.ndarray, like: Profile) -> Match:
     """Rows of `values` `[..., C]`, rounded to `places`, against the counts and sums `[2, ..., C]` of blocks.

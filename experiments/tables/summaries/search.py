@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dubio.core.columns.cells import BLANKS
 from dubio.core.errors import listing
 from dubio.core.progress import note
 from dubio.experiments.tables.options import ReadOptions, has_decimal_comma
@@ -24,6 +25,7 @@ _MOST_TOTALS, _MOST_MEANS = 50_000, 5_000  # rows that are kept for one word in 
 class SummarySearch:
     def __init__(self, options: ReadOptions) -> None:
         self._decimal_comma = has_decimal_comma(options)
+        self._blanks = pa.array([*BLANKS, *(word.lower() for word in options.blank or ())])
         self._suspects: list[Suspect] = []
         self._worded: Counter[tuple[int, str]] = Counter()
         self._seen = 0  # rows with a number
@@ -105,7 +107,7 @@ class SummarySearch:
         for column, text in enumerate(texts):
             if text.null_count == len(text) or (column in self._numeric and not not_numbers[:, column].any()):
                 continue
-            for word, positions in summary_words(text).items():
+            for word, positions in summary_words(text, self._blanks).items():
                 self._worded[column, word] += len(positions)
                 # An ordinary label is in many rows, or in neighbouring ones; only totals are nested.
                 common = 2 * len(positions) > len(text) + 2 or (

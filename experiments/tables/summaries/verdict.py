@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ CONVINCING = 1e-3  # what the chances of all such rows must multiply to
 ODD = 0.02  # what a row's chance is multiplied by if it lacks cells that most rows have
 _ANY_AGREEMENT = 0.3  # the chance that a cell with few possible values is at their mean
 _NESTED = 30  # how many subtotals a larger one may span; the grand total spans any number
+_MOST_RESTORED = 4  # rows of data that may have passed for statistics below one summary
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +31,11 @@ class Suspect:
     odd: bool
     labelled: bool  # whether it has text wherever most rows do
 
-    @property
+    @cached_property
+    def places(self) -> np.ndarray:
+        return last_place(self.values)
+
+    @cached_property
     def own(self) -> np.ndarray:
         return np.stack([~np.isnan(self.values), np.nan_to_num(self.values)])
 
@@ -53,7 +60,9 @@ def judge(suspects: list[Suspect], whole: Whole) -> tuple[list[int], list[int]]:
         for word, uses in trial.uses.items()
         if uses > 1 and (3 * confirmed[word] < 2 * uses or trial.word_chances.get(word, 0) > SUSPICIOUS / 10)
     }:
-        suspects = [replace(suspect, word=None) if suspect.word in ordinary else suspect for suspect in suspects]
+        # A person called Max does not make data of the Max that stands with a Mean.
+        spared = {suspect for suspect, word in trial.stands_with.items() if word not in ordinary}
+        suspects = [replace(s, word=None) if s.word in ordinary and s not in spared else s for s in suspects]
         trial = _Trial(suspects, whole)
     if 0 < 3 * sum(suspect.odd for suspect in trial.found) < 2 * whole.odd:
         trial = _Trial(suspects, whole, odd=1)
@@ -75,30 +84,64 @@ class _Trial:
         self.word_chances: dict[Any, float] = {}  # of all the rows that have a word and no other hint
         self.uses: Counter[Any] = Counter(suspect.word for suspect in suspects if suspect.word)
         self._like, self._rows, self._odd, self._by_numbers_alone = whole.like, whole.rows, odd, by_numbers_alone
-        left_out, cuts, runs = np.zeros_like(whole.tally), [np.zeros_like(whole.tally)], _runs(suspects)
+        self.stands_with: dict[Suspect, Any] = {}  # the word, in the same column, of the row that matches in its run
+        self._left_out, self._cuts = np.zeros_like(whole.tally), [np.zeros_like(whole.tally)]
+        self._tail: list[Suspect] = []  # the last rows found, if they only follow one that matches
+        top, *runs = _runs(suspects)
         for run in runs:
-            above = run[0].above - left_out
-            follows = bool(self.found) and self.found[-1].position + 1 == run[0].position
-            starts = cuts[max(1, len(cuts) - _NESTED) : len(cuts) - follows]
-            blocks = above[:, None] - np.stack([*reversed(starts), cuts[0]], 1)
-            if run[0].position and any(self._is_summary(suspect, run, blocks, follows) for suspect in run):
-                self.found += run
-                left_out += sum(suspect.own for suspect in run)
-                cuts += [] if follows else [above]
-        top = runs[0]
-        below = whole.tally - left_out - sum(suspect.own for suspect in top)
+            self._consider(run)
+        below = whole.tally - self._left_out - sum(suspect.own for suspect in top)
         if any(self._is_summary(suspect, top, below[:, None], False) for suspect in top):
             self.found += top
 
+    def _consider(self, run: list[Suspect]) -> None:
+        run, restored, matching = self._bounded(run)
+        blocks, follows = self._blocks(run, restored), self._follows(run)
+        if not any(self._is_summary(suspect, run, blocks, follows) for suspect in run):
+            return
+        self.found[len(self.found) - len(restored) :] = run
+        self._left_out = self._left_out - sum(suspect.own for suspect in restored)
+        self._cuts += [] if follows else [run[0].above - self._left_out]
+        self._left_out = self._left_out + sum(suspect.own for suspect in run)
+        self._tail = run[run.index(matching) + 1 :] if matching else [*self._tail, *run] * follows
+        if matching and matching.word:
+            self.stands_with |= {s: matching.word for s in run if s.word and s.word[0] == matching.word[0]}
+
+    def _bounded(self, run: list[Suspect]) -> tuple[list[Suspect], list[Suspect], Suspect | None]:
+        """A row with "5 min late" passes for a statistic if it adjoins a mean, which then matches only with it as data.
+
+        Returns the run without such rows at its start, those at the end of the last run, and the row that matches.
+        """
+        if len(run) == 1 and not (self._tail or self._follows(run)):
+            return run, [], None
+        tail = [] if self._follows(run) else self._tail[-_MOST_RESTORED:]
+        for count, start in product(range(len(tail) + 1), range(len(run))):
+            blocks = self._blocks(rest := run[start:], restored := tail[len(tail) - count :])
+            for suspect in rest:
+                if self._compare(suspect, rest, blocks).is_exact.any():
+                    return rest, restored, suspect
+        return run, [], None
+
+    def _follows(self, run: list[Suspect]) -> bool:
+        return bool(self.found) and self.found[-1].position + 1 == run[0].position
+
+    def _blocks(self, run: list[Suspect], restored: list[Suspect]) -> np.ndarray:
+        """The counts and sums of the data since each recent summary, and since the start."""
+        cuts, above = self._cuts, run[0].above - self._left_out + sum(suspect.own for suspect in restored)
+        starts = cuts[max(1, len(cuts) - _NESTED) : len(cuts) - self._follows(run)]
+        return above[:, None] - np.stack([*reversed(starts), cuts[0]], 1)
+
+    def _compare(self, suspect: Suspect, run: list[Suspect], blocks: np.ndarray) -> Match:
+        return compare(suspect.values, suspect.places, run[0].neighbour, blocks, self._like)
+
     def _is_summary(self, suspect: Suspect, run: list[Suspect], blocks: np.ndarray, follows: bool) -> bool:
-        match = compare(suspect.values, last_place(suspect.values), run[0].neighbour, blocks, self._like)
+        match = self._compare(suspect, run, blocks)
         to_end = self._rows - 1 - run[-1].position
         if suspect.word:
             return follows or self._confirms_word(suspect, match, blocks, not to_end or not run[0].position)
-        agrees = (match.misses == 0) & (match.sums + match.means > 0)
-        if not agrees.any():
+        if not match.is_exact.any():
             return False
-        best = int(np.where(agrees, match.chance, np.inf).argmin())
+        best = int(np.where(match.is_exact, match.chance, np.inf).argmin())
         chance, has_sum, rows = float(match.chance[best]), match.sums[best] > 0, int(match.rows[best])
         at_edge = to_end <= 1 or not suspect.position
         if not has_sum and not follows and (suspect.labelled or match.numbered[best] or not (at_edge or suspect.odd)):
@@ -141,7 +184,8 @@ def _runs(suspects: list[Suspect]) -> list[list[Suspect]]:
     for suspect in suspects:
         last = runs[-1] if runs else []
         adjoins = last and last[-1].word and last[-1].position + 1 == suspect.position
-        if adjoins and suspect.word and suspect.word not in [other.word for other in last]:
+        # The first may be data by someone called Max, so its word may come again.
+        if adjoins and suspect.word and suspect.word not in [other.word for other in last[1:] or last]:
             last.append(suspect)
         else:
             runs.append([suspect])

@@ -21,9 +21,10 @@ _WORD = rf"(?:^|{_BREAK})(?P<word>{'|'.join(TOTALS + _STATISTICS)})(?:$|{_BREAK}
 _LONGEST = 40  # letters; a longer cell is a remark
 
 
-def summary_words(text: pa.Array) -> dict[str, np.ndarray]:
-    """The positions of the cells that have each word, as in "Mean:" or "Batch 2 total"."""
+def summary_words(text: pa.Array, blanks: pa.Array) -> dict[str, np.ndarray]:
+    """The positions of the cells that have each word, as "Mean:" or "Batch 2 total" do and `blanks` do not."""
     labels = text.dictionary_encode()
-    found = pc.struct_field(pc.extract_regex(pc.utf8_lower(labels.dictionary), _WORD), "word")
-    words = pc.if_else(pc.less_equal(pc.utf8_length(labels.dictionary), _LONGEST), found, None).take(labels.indices)
+    lower = pc.utf8_lower(labels.dictionary)
+    is_label = pc.and_not(pc.less_equal(pc.utf8_length(lower), _LONGEST), pc.is_in(lower, blanks))
+    words = pc.if_else(is_label, pc.struct_field(pc.extract_regex(lower, _WORD), "word"), None).take(labels.indices)
     return {word: pc.indices_nonzero(pc.equal(words, word)).to_numpy() for word in words.drop_null().unique().tolist()}
