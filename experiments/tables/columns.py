@@ -17,6 +17,7 @@ from dubio.core.columns.cells import BLANKS, Kind, Spelling, as_label, day_comes
 from dubio.core.errors import InputError
 from dubio.core.progress import note
 from dubio.experiments.tables.formats import TEXT
+from dubio.experiments.tables.header import refuse_second_header
 from dubio.experiments.tables.options import ReadOptions, has_decimal_comma
 from dubio.experiments.tables.units import same_unit, split_units, text_cells
 
@@ -68,7 +69,13 @@ def typed_chunks(
     for at, reader in readers.items():
         reader.settle_dates(chunk.iloc[:, at] for chunk in chunks)
     for chunk in chunks:
-        table = pd.DataFrame({r.name: r.read(chunk.iloc[:, at]) for at, r in readers.items()}, chunk.index, copy=False)
+        try:
+            columns = {reader.name: reader.read(chunk.iloc[:, at]) for at, reader in readers.items()}
+        except InputError:
+            for number, row in chunk[chunk.astype(object).isin(names).sum(axis=1) > 1].head().iterrows():
+                refuse_second_header(row, f"{path}, row {number}", names)
+            raise
+        table = pd.DataFrame(columns, chunk.index, copy=False)
         units = {r.name: r.unit or first.attrs.get("units", {}).get(names[at]) for at, r in readers.items()}
         table.attrs["units"] = {name: unit for name, unit in units.items() if unit}
         yield table

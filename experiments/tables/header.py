@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dubio.core.arrays import find_columns, loosely
-from dubio.core.columns.cells import as_label
+from dubio.core.columns.cells import as_label, looks_like
 from dubio.core.errors import InputError, listing, nearest
 from dubio.core.progress import note
 from dubio.experiments.tables.formats import HEADER_WITHIN, TEXT, UNCALCULATED, Sheet, chunk_rows
@@ -90,6 +90,7 @@ def chunks_below(header: Header, needed: Sequence[str], path: Path) -> Iterator[
     """At least one chunk, indexed by the file's row numbers, without the empty rows."""
     width, start, sheet = len(header.names), header.number + 1, header.below
     beside: list[int] = []
+    too_long: list[int] = []  # in a workbook, where a number adjoins the last column
     uncalculated: dict[int, int] = {}  # the first such row of each column
     has_values = np.zeros(width, bool)
     while (rows := list(islice(sheet.rows, chunk_rows(width)))) or start == header.number + 1:
@@ -98,6 +99,7 @@ def chunks_below(header: Header, needed: Sequence[str], path: Path) -> Iterator[
                 if any(_cell(cell) is not None for cell in row[width:]):
                     _require_note_beside(row, start + at, header)
                     beside = beside or [start + at]
+                    too_long += [start + at] * (type(row[width]) in (int, float))
                 rows[at] = [*row[:width], *[None] * (width - len(row))]
         columns: list[Any] = list(zip(*rows, strict=True)) or [()] * width
         for at, cells in enumerate(columns):
@@ -115,16 +117,32 @@ def chunks_below(header: Header, needed: Sequence[str], path: Path) -> Iterator[
         _tell_of_formula(number, header.names[at], is_lost, path)
     if beside:
         note(f"{path}: left out what stands beside the table, from row {beside[0]} on")
+    if too_long:
+        note(
+            f"warning: {path} has numbers right after the last named column, in row{'s' * (len(too_long) > 1)} "
+            f"{listing(too_long)}; if cells were pasted there from another table, they may be under the wrong names"
+        )
 
 
 def _require_note_beside(row: Sequence[Any], number: int, header: Header) -> None:
     """In a text file, a cell too many may have pushed the others along, unless an empty one sets it apart."""
     width, separator = len(header.names), header.below.separator
     if separator and _cell(row[width]) is not None:
+        refuse_second_header(row, f"row {number}", header.names)
         option = "--decimal-comma" if width == 1 else "--separator"
         raise InputError(
             f"row {number} has {len(row)} cells, but the header in row {header.number} has {width}; name every column "
             f"(that of R's row names too), put quotes around a cell that holds the separator, or give {option}"
+        )
+
+
+def refuse_second_header(row: Iterable[Any], place: str, names: Iterable[str]) -> None:
+    """For a row that could not be read. Taking its words for blanks would put the rows below in the wrong columns."""
+    cells = {loosely(cell) for cell in row if isinstance(cell, str)} - {""}
+    if len(cells.intersection(map(loosely, names))) > 1 and all(looks_like(cell) == "text" for cell in cells):
+        raise InputError(
+            f"{place} is a second header, which differs from the first; delete it, and put each cell below it "
+            "under its own column's name"
         )
 
 

@@ -263,3 +263,27 @@ def test_a_designs_own_order_is_no_factor_and_a_limit_of_detection_is_named(sugg
     table = pd.DataFrame({"StdOrder": [3, 1, 4, 2], "x": [1, 2, 3, 5], "y": [1, 3, 2, 5]})
     assert "StdOrder" not in suggest("--maximize y", runs=table)[0]
     assert "a limit of detection" in suggest("--maximize y", runs=table.assign(y=["<0.5", 3, 2, 5]))[1]
+
+
+@pytest.mark.parametrize("spare", ["", "abcd"])
+def test_suggestions_that_were_appended_with_their_header_are_refused_as_such(suggest, spare):
+    runs = measured().drop(columns="waste").assign(**dict.fromkeys(spare, ""))
+    table, _, _ = suggest("--maximize yield --space space.toml -n 2", runs=runs)
+    joined = runs.to_csv(index=False) + table.to_csv(index=False)
+    _, notes, code = suggest("--maximize yield --space space.toml", runs=joined)
+    assert code == 2
+    assert "row 27 is a second header" in notes
+
+
+def test_predictions_that_were_pasted_among_the_results_get_a_warning(suggest):
+    runs = measured().drop(columns="waste").assign(operator="Kim", notes="", batch="")
+    table, notes, _ = suggest("--maximize yield --space space.toml -n 2", runs=runs)
+    assert "pasted" not in notes
+    by_position = runs.to_csv(index=False) + table.to_csv(index=False, header=False)
+    assert (
+        "rows 27, 28 may be a pasted prediction" in suggest("--maximize yield --space space.toml", runs=by_position)[1]
+    )
+    by_name = pd.concat([runs, table.assign(**{"yield": table.yield_mean})])
+    with_ranges = runs.iloc[:, :5].assign(least=runs["yield"] - 1, most=runs["yield"] + 1, purity=0.9)
+    for fine in (by_name, by_name[[*runs.columns[:5], *table.columns[5:]]], with_ranges):
+        assert "pasted" not in suggest("--maximize yield --space space.toml", runs=fine)[1]

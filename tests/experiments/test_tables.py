@@ -350,3 +350,13 @@ def test_a_named_index_of_parquet_is_a_column_in_every_chunk(tmp_path, monkeypat
     monkeypatch.setattr(formats, "CHUNK_CELLS", 2)
     pd.DataFrame({"y": [1.5, 9, 4]}, pd.RangeIndex(10, 16, 2, name="t")).to_parquet(tmp_path / "t.parquet")
     assert cells(read_table(tmp_path / "t.parquet", ["y"])) == [[10, 1.5], [12, 9], [14, 4]]
+
+
+@pytest.mark.parametrize(("extra", "warns"), [([4.2, 6.1], True), (["redo"], False), ([None, 4.2], False)])
+def test_a_workbooks_row_that_runs_past_the_header_gets_a_warning(tmp_path, capsys, extra, warns):
+    book = openpyxl.Workbook()
+    for row in (["temp", "yield"], [20, 3.5], [40, 4.5], [60, 5.1, *extra]):
+        book.active.append(row)
+    book.save(path := tmp_path / "runs.xlsx")
+    assert read_table(path, ["yield"])["yield"].tolist() == [3.5, 4.5, 5.1]
+    assert ("last named column, in row 4;" in capsys.readouterr().err) == warns

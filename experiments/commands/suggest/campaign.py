@@ -145,6 +145,7 @@ def _outcomes(cells: pd.DataFrame, request: SuggestRequest, log: Log) -> tuple[p
         if outcome in goals.signs:
             statuses = statuses.mask(statuses.isna() | ((words == "failed") & (statuses != "cancelled")), words)
         cells.isetitem(position, column.mask(words.notna()))
+    _warn_of_pasted_predictions(cells, request, log)
     kept = statuses != "cancelled"
     results, statuses = _typed(cells[kept], path, request, dict.fromkeys(goals.outcomes, "number")), statuses[kept]
     for outcome, (low, high) in goals.bounds.items():
@@ -167,6 +168,22 @@ def _outcomes(cells: pd.DataFrame, request: SuggestRequest, log: Log) -> tuple[p
     counts = [counted(len(statuses) - failed - pending, "result"), *(f"{n} {word}" for word, n in others.items() if n)]
     log(f"{path.name} has {', '.join(counts)}")
     return results, statuses
+
+
+def _warn_of_pasted_predictions(cells: pd.DataFrame, request: SuggestRequest, log: Log) -> None:
+    """A whole suggestion, pasted below the runs, has its mean, its interval and a chance from the outcome's cell on."""
+    for outcome, at in find_columns(list(request.goals.signs), list(cells.columns)).items():
+        four = cells.iloc[:, at : at + 4].astype(object)
+        if four.shape[1] < 4 or four.columns[1] in prediction_columns(request.goals):
+            continue
+        mean, lower, upper, chance = numbers = [pd.to_numeric(column, errors="coerce") for _, column in four.items()]
+        pasted = mean.between(lower, upper) & (lower < upper) & chance.between(0, 1)
+        others = mean.notna() & ~pasted
+        if pasted.any() and others.any() and any(column[others].isna().all() for column in numbers):
+            log(
+                f"warning: {outcome} in {rows_text(cells.index[pasted])} may be a pasted prediction, and counts as a "
+                "result; clear it if it was not measured, and clear the three cells to its right"
+            )
 
 
 def _typed(
