@@ -92,6 +92,8 @@ def test_they_are_found_in_any_format_and_spelling_and_can_be_kept(left_out):
     table = pd.concat(SUMMARIES["a language without a word list"])
     assert left_out(table, "t.xlsx") == left_out(table, "t.parquet") == left_out(table, decimal_comma=True) == [12, 13]
     assert left_out(table.assign(temp=table.temp.map("${:,.2f}".format), rate=table.rate.map("{}%".format))) == [12, 13]
+    assert left_out(table.replace({"rate": {1.25: "\uff11.\uff12\uff15"}})) == [12, 13]  # full-width digits
+    assert left_out(pd.concat([RUNS, summary("mean", "Mean")]).map(lambda x: x if type(x) is str else f"{x}m²")) == [12]
     assert left_out(table, keep_totals=True) == []
 
 

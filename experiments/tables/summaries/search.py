@@ -96,6 +96,8 @@ class SummarySearch:
         if not self._decimal_comma:
             with suppress(pa.ArrowInvalid):
                 return text.cast(pa.float64())
+        # Only for full-width digits, since it would also make 10m2 of 10m².
+        text = pc.if_else(pc.match_substring_regex(text, "[\uff10-\uff19]"), pc.utf8_normalize(text, "NFKC"), text)
         text = pc.replace_substring(split_units(text)[0], "\u2212", "-")
         text = pc.replace_substring_regex(text, r"[^-\d,eE]" if self._decimal_comma else r"[^-\d.eE]", "")
         text = pc.replace_substring(text, ",", ".")
