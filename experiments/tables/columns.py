@@ -72,8 +72,7 @@ def typed_chunks(
         try:
             columns = {reader.name: reader.read(chunk.iloc[:, at]) for at, reader in readers.items()}
         except InputError:
-            for number, row in chunk[chunk.astype(object).isin(names).sum(axis=1) > 1].head().iterrows():
-                refuse_second_header(row, f"{path}, row {number}", names)
+            _look_for_second_header(chunk, path)
             raise
         table = pd.DataFrame(columns, chunk.index, copy=False)
         units = {r.name: r.unit or first.attrs.get("units", {}).get(names[at]) for at, r in readers.items()}
@@ -81,6 +80,14 @@ def typed_chunks(
         yield table
     for reader in readers.values():
         reader.check_points(first.attrs.get("point_in_doubt", False))
+
+
+def _look_for_second_header(chunk: pd.DataFrame, path: Path) -> None:
+    names, repeated = list(chunk.columns), np.zeros(len(chunk), int)
+    for _, column in chunk.items():  # one at a time, since the chunk may be a whole file
+        repeated += _where(pc.is_in(text_cells(column), pa.array(names)))
+    for number, row in chunk.iloc[np.flatnonzero(repeated > 1)[:5]].iterrows():
+        refuse_second_header(row, f"{path}, row {number}", names)
 
 
 class _ColumnReader:
