@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from inspect import currentframe
 
 
@@ -47,6 +47,10 @@ def listing(items: Sequence[object], most: int = 6) -> str:
     """The first few items, and a count of the rest."""
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def rows_text(rows: Collection[object]) -> str:
+    return f"{'row' if len(rows) == 1 else 'rows'} {listing(list(rows))}"
 
 
 def counted(number: int, noun: str) -> str:

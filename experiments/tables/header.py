@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from dubio.core.arrays import find_columns, loosely
 from dubio.core.columns.cells import as_label, looks_like
-from dubio.core.errors import InputError, listing, nearest
+from dubio.core.errors import InputError, listing, nearest, rows_text
 from dubio.core.progress import note
 from dubio.experiments.tables.formats import HEADER_WITHIN, TEXT, UNCALCULATED, Sheet, chunk_rows
 
@@ -119,8 +119,8 @@ def chunks_below(header: Header, needed: Sequence[str], path: Path) -> Iterator[
         note(f"{path}: left out what stands beside the table, from row {beside[0]} on")
     if too_long:
         note(
-            f"warning: {path} has numbers right after the last named column, in row{'s' * (len(too_long) > 1)} "
-            f"{listing(too_long)}; if cells were pasted there from another table, they may be under the wrong names"
+            f"warning: {path} has numbers right after the last named column, in {rows_text(too_long)}; "
+            "if cells were pasted there from another table, they may be under the wrong names"
         )
 
 

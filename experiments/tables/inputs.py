@@ -9,7 +9,7 @@ import pandas as pd
 from dubio.core.arrays import find_column, find_columns, loosely
 from dubio.core.columns.cells import as_label, kind_of
 from dubio.core.columns.suspects import suspects
-from dubio.core.errors import InputError, counted, listing, nearest
+from dubio.core.errors import InputError, counted, listing, nearest, rows_text
 from dubio.experiments.tables.options import ReadOptions
 from dubio.experiments.tables.reading import place, read_cells, typed_table
 
@@ -20,10 +20,6 @@ _ADVICE = {
     "id": "if it only names the rows, give --ignore",
     "group": "if new rows will come from new ones, give --group",
 }
-
-
-def rows_text(rows: pd.Index) -> str:
-    return f"{'row' if len(rows) == 1 else 'rows'} {listing(rows.tolist())}"
 
 
 def complete_rows(table: pd.DataFrame, path: Path, skip: bool, advice: str = "") -> pd.Series:

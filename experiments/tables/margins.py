@@ -10,7 +10,7 @@ import pandas as pd
 
 from dubio.core.arrays import find_columns, loosely
 from dubio.core.columns.cells import looks_like
-from dubio.core.errors import listing
+from dubio.core.errors import rows_text
 from dubio.core.progress import note
 from dubio.experiments.tables.formats import TEXT
 from dubio.experiments.tables.summaries.words import TOTALS
@@ -64,5 +64,5 @@ def footnotes(last: pd.DataFrame, path: Path) -> list[int]:
             break
         found.insert(0, row)
     if found:
-        note(f"{path}: left out the remark below the table, in row{'s' * (len(found) > 1)} {listing(found)}")
+        note(f"{path}: left out the remark below the table, in {rows_text(found)}")
     return found

@@ -59,6 +59,11 @@ def same_unit(unit: str) -> str:
     return unit.removesuffix("s") if unit.isalpha() and (len(unit) > 3 or unit in ("hrs", "lbs")) else unit
 
 
+def blank_words(given: Sequence[str]) -> list[str]:
+    """All that stand for no value among numbers, in lower case."""
+    return [*BLANKS, *(word.lower() for word in given)]
+
+
 def row_of_units(cells: pd.DataFrame, blank: Sequence[str]) -> dict[str, str] | None:
     """The units by column, if the first row holds no value, and has units above the columns of numbers."""
     if cells.empty:
@@ -66,7 +71,7 @@ def row_of_units(cells: pd.DataFrame, blank: Sequence[str]) -> dict[str, str] | 
     dashes = [bool(re.fullmatch(_NO_UNIT, str(cell))) for cell in cells.iloc[0].dropna()]
     if len(dashes) > 1 and all(dashes):
         return {}
-    words = {*BLANKS, *(word.lower() for word in blank)}
+    words = blank_words(blank)
     units, others = {}, []
     for (name, column), cell in zip(cells.iloc[1:50].items(), cells.iloc[0], strict=True):
         if pd.isna(cell) is True or str(cell).lower() in words or not name or re.fullmatch(_NO_UNIT, str(cell)):

@@ -12,11 +12,11 @@ from dubio.agents import Category, Cost, Integer, Pool, Real, Space
 from dubio.agents.optimization.campaign import prediction_columns
 from dubio.core.arrays import as_tensor, find_column, find_columns, loosely
 from dubio.core.columns.cells import Kind, as_label, kind_of
-from dubio.core.errors import InputError, counted, nearest
+from dubio.core.errors import InputError, counted, nearest, rows_text
 from dubio.experiments.commands.suggest.infer_space import infer_space, not_a_factor, stretched_ranges
 from dubio.experiments.commands.suggest.request import SuggestRequest
 from dubio.experiments.problems.spaces import as_toml, read_descriptors
-from dubio.experiments.tables.inputs import require_finite_column, rows_text
+from dubio.experiments.tables.inputs import require_finite_column
 from dubio.experiments.tables.reading import place, read_cells, typed_table
 
 _STATUS_WORDS = {

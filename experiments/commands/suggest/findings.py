@@ -7,11 +7,10 @@ import pandas as pd
 
 from dubio.agents import Optimizer
 from dubio.agents.optimization.campaign import LONE_BEST
-from dubio.core.errors import counted, listing
+from dubio.core.errors import counted, listing, rows_text
 from dubio.experiments.commands.suggest.campaign import Campaign
 from dubio.experiments.commands.suggest.infer_space import int_if_whole
 from dubio.experiments.commands.suggest.request import SuggestRequest
-from dubio.experiments.tables.inputs import rows_text
 
 
 def findings(

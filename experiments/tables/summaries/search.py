@@ -9,14 +9,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dubio.core.columns.cells import BLANKS
 from dubio.core.errors import listing
 from dubio.core.progress import note
 from dubio.experiments.tables.options import ReadOptions, has_decimal_comma
 from dubio.experiments.tables.summaries.arithmetic import Profile, compare
 from dubio.experiments.tables.summaries.verdict import ODD, SUSPICIOUS, Suspect, Whole, judge
 from dubio.experiments.tables.summaries.words import TOTALS, summary_words
-from dubio.experiments.tables.units import split_units, text_cells
+from dubio.experiments.tables.units import blank_words, split_units, text_cells
 
 _LAST_ROWS = 4  # of a chunk, which may be the table's last
 _MOST_TOTALS, _MOST_MEANS = 50_000, 5_000  # rows that are kept for one word in one column
@@ -25,7 +24,7 @@ _MOST_TOTALS, _MOST_MEANS = 50_000, 5_000  # rows that are kept for one word in 
 class SummarySearch:
     def __init__(self, options: ReadOptions) -> None:
         self._decimal_comma = has_decimal_comma(options)
-        self._blanks = pa.array([*BLANKS, *(word.lower() for word in options.blank or ())])
+        self._blanks = pa.array(blank_words(options.blank or ()))
         self._suspects: list[Suspect] = []
         self._worded: Counter[tuple[int, str]] = Counter()
         self._seen = 0  # rows with a number
